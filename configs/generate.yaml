@@ -1,0 +1,5 @@
+defaults:
+  - shared/model_and_engine
+  - _self_
+
+seed: null  # null: different samples on each run

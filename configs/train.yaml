@@ -1,0 +1,49 @@
+defaults:
+  - shared/model_and_engine
+  - algorithm: grpo
+  - _self_
+  - recipe: null
+
+steps: 14
+prompts_per_step: 8
+seed: 0
+workers: 1  # data parallel: each is an engine and a trainer that share a GPU
+sleep_level: 2  # 1 also keeps a copy of the engine's weights on the host
+output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
+
+data:
+  train: arithmetic  # the built-in task, or a JSONL file
+  val: null  # a JSONL file; null holds rows out of data.train
+  val_size: 128  # the most rows to validate on
+  system_prompt: null
+  chat_template_options: {}  # for example {enable_thinking: false}
+
+reward: gsm8k  # 1 if the response's final number is the answer's, else 0
+
+sampling:
+  n: 8
+  max_tokens: null  # null: 16 for the built-in task, 256 for a file
+
+trainer:
+  class_path: trainer_adapters.native.trainer.NativeTrainer
+  learning_rate: 2.0e-5
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  micro_batch_tokens: 2048  # per worker, padding included; a longer sample goes alone
+  gradient_checkpointing: false
+  offload: true  # move to host memory while the engine is awake
+
+sync:
+  bucket_mib: 256
+  transport: auto  # CUDA IPC where it works, else shared memory; or shared_memory
+
+validation:
+  every: 5  # steps; the first and last are always validated, and 0 means only those
+
+checkpoint:
+  every: 0  # steps; the last is always saved, and 0 means only that one
+
+ray:
+  address: null  # null: RAY_ADDRESS if set (`ray job submit` sets it), else a private Ray
+  cpus_per_worker: null  # null: an equal share of a node, at most 8
+  placement_timeout_s: 120

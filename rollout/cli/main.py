@@ -1,0 +1,78 @@
+"""The `rollout` command."""
+
+import argparse
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub.utils import disable_progress_bars
+from omegaconf import OmegaConf
+
+from rollout.cli.generate import generate
+from rollout.cli.settings import load_config
+from rollout.config import GenerateConfig, TrainConfig
+from rollout.errors import RolloutError
+from rollout.tracking.terminal import printable
+
+_OVERRIDE = re.compile(r"[+~]*[\w.]+=")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="rollout", description="Colocated RL training and generation.")
+    parser.add_argument("command", choices=COMMANDS, help="add --help after one to see its options")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    chosen = parser.parse_args(arguments)
+    logging.basicConfig(format="%(message)s")
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    try:
+        COMMANDS[chosen.command](chosen.arguments)
+    except RolloutError as error:
+        print(printable(f"error: {error}"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _train(arguments: list[str]) -> None:
+    parser = _config_parser("train", "Train a model with GRPO.", "KEY=VALUE")
+    options = parser.parse_intermixed_args(arguments)
+    config = load_config("train", TrainConfig, options.words, options.config)
+    if options.show_config:
+        return _show(config)
+    from rollout.controller.launch import train  # imports Ray, which the other commands do without
+
+    train(config)
+
+
+def _generate(arguments: list[str]) -> None:
+    parser = _config_parser("generate", "Print samples from a model.", "PROMPT|KEY=VALUE")
+    parser.add_argument("--prompt", action="append", default=[], help="a prompt that looks like KEY=VALUE")
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument("--json", action="store_true", help="one object per prompt, with ids and log-probs")
+    options = parser.parse_intermixed_args(arguments)
+    overrides = [word for word in options.words if _OVERRIDE.match(word)]
+    config = load_config("generate", GenerateConfig, overrides, options.config)
+    if options.show_config:
+        return _show(config)
+    prompts = [word for word in options.words if word not in overrides] + options.prompt
+    generate(config, prompts, raw=options.raw, as_json=options.json)
+
+
+def _config_parser(command: str, description: str, words: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"rollout {command}", description=description)
+    parser.add_argument("words", nargs="*", metavar=words, help="for example, model.path=Qwen/Qwen3-1.7B")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of settings")
+    parser.add_argument("--show-config", action="store_true", help="print every key and its value, and stop")
+    return parser
+
+
+def _show(config: object) -> None:
+    print(printable(OmegaConf.to_yaml(OmegaConf.structured(config))), end="")
+
+
+COMMANDS = {"train": _train, "generate": _generate}

@@ -1,0 +1,89 @@
+"""Joins a Ray cluster, or starts a private one that talks to loopback alone."""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+
+from rollout.errors import RolloutError
+
+OBJECT_STORE_BYTES = 2**29  # only token ids pass through it
+
+
+def loopback_environment(home: Path) -> dict[str, str]:
+    """Variables under which Ray listens on loopback and calls nothing outside. Writes into `home`."""
+    # Even with usage statistics off, Ray asks the cloud metadata addresses who it is, unless it
+    # finds this file. The path is fixed under the home folder, so Ray gets a home of its own.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # `pip install --user` must still be found
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, it makes the node's address 127.0.0.1
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+@contextmanager
+def ray_connection(address: str | None, workers: int) -> Iterator[None]:
+    address = address or os.environ.get("RAY_ADDRESS")
+    with ExitStack() as cleanup:
+        if address and address != "local":
+            try:
+                ray.init(address, logging_level=logging.WARNING)
+            except (ConnectionError, ValueError) as error:
+                raise RolloutError(
+                    f"Cannot join the Ray cluster at {address}: {error} "
+                    "Check ray.address and RAY_ADDRESS; with neither, a private Ray starts."
+                ) from error
+        else:
+            _start_private_ray(workers, cleanup)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _start_private_ray(workers: int, cleanup: ExitStack) -> None:
+    real_home = str(Path.home())
+    variables = loopback_environment(
+        Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ray-home")))
+    )
+    private_home = {"HOME": variables.pop("HOME")}
+    cleanup.enter_context(_environment(variables))
+    # This process read the loopback variable when it imported Ray.
+    cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    with _environment(private_home):
+        ray.init(
+            "local",
+            num_cpus=max(workers, ray._private.utils.get_num_cpus()),
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            logging_level=logging.WARNING,
+            runtime_env={"env_vars": {"HOME": real_home}},  # actors use the model and kernel caches
+        )
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

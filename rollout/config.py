@@ -1,0 +1,192 @@
+"""The types and limits of every config key. Defaults and meanings are in configs/."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rollout.engine.sizing import choose_dtype
+from rollout.errors import RolloutError, require_choice, require_integer, require_number
+from rollout.ops.selection import PAGE_SIZES
+from rollout.types import SamplingParams
+from rollout.weights.files import LOAD_FORMATS
+
+
+@dataclass
+class ModelConfig:
+    path: str
+    dtype: str
+    load_format: str
+
+    def __post_init__(self) -> None:
+        choose_dtype(self.dtype, "cpu")
+        require_choice("model.load_format", self.load_format, LOAD_FORMATS)
+
+
+@dataclass
+class EngineConfig:
+    max_model_len: int | None
+    gpu_memory_utilization: float
+    kv_cache_tokens: int | None
+    page_size: int
+    max_batch_size: int
+    prefill_chunk_tokens: int
+    group_attention: bool
+    backend: str
+    poison_on_wake: bool
+
+    def __post_init__(self) -> None:
+        require_choice("engine.page_size", self.page_size, PAGE_SIZES)
+
+
+@dataclass
+class SamplingConfig:
+    n: int
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    stop: list[str]
+
+    def __post_init__(self) -> None:
+        try:
+            self.params()
+        except RolloutError as error:
+            raise RolloutError(f"sampling: {error}") from None
+
+    def params(self, **changes: Any) -> SamplingParams:
+        given = {key: value for key, value in asdict(self).items() if value is not None}
+        return SamplingParams(**given | changes)
+
+
+@dataclass
+class DataConfig:
+    train: str
+    val: str | None
+    val_size: int
+    system_prompt: str | None
+    chat_template_options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        require_integer("data.val_size", self.val_size, 1)
+
+
+@dataclass
+class AlgorithmConfig:
+    name: str
+    clip_low: float
+    clip_high: float
+    updates_per_step: int
+    kl_coef: float
+    importance_cap: float | None
+
+    def __post_init__(self) -> None:
+        require_choice("algorithm.name", self.name, ["grpo"])
+        require_number("algorithm.clip_low", self.clip_low, 0, 1)
+        require_number("algorithm.clip_high", self.clip_high, 0)
+        require_integer("algorithm.updates_per_step", self.updates_per_step, 1)
+        require_number("algorithm.kl_coef", self.kl_coef, 0)
+        if self.importance_cap is not None:
+            require_number("algorithm.importance_cap", self.importance_cap, 1)
+
+
+@dataclass
+class TrainerConfig:
+    class_path: str
+    learning_rate: float
+    weight_decay: float
+    max_grad_norm: float
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    offload: bool
+
+    def __post_init__(self) -> None:
+        require_number("trainer.learning_rate", self.learning_rate, 0)
+        require_number("trainer.weight_decay", self.weight_decay, 0)
+        require_number("trainer.max_grad_norm", self.max_grad_norm, 1e-12)
+        require_integer("trainer.micro_batch_tokens", self.micro_batch_tokens, 1)
+
+
+@dataclass
+class SyncConfig:
+    bucket_mib: float
+    transport: str
+
+    def __post_init__(self) -> None:
+        require_number("sync.bucket_mib", self.bucket_mib, 0.001, 16_384)
+        require_choice("sync.transport", self.transport, ["auto", "shared_memory"])
+
+
+@dataclass
+class Schedule:
+    every: int
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        return step == last_step or (self.every > 0 and step % self.every == 0)
+
+
+@dataclass
+class RayConfig:
+    address: str | None
+    cpus_per_worker: int | None
+    placement_timeout_s: float
+
+    def __post_init__(self) -> None:
+        if self.cpus_per_worker is not None:
+            require_integer("ray.cpus_per_worker", self.cpus_per_worker, 1)
+        require_number("ray.placement_timeout_s", self.placement_timeout_s, 1)
+
+
+@dataclass
+class GenerationConfig:
+    """What every command that runs an engine has."""
+
+    device: str
+    model: ModelConfig
+    engine: EngineConfig
+    sampling: SamplingConfig
+
+    def engine_keywords(self) -> dict[str, Any]:
+        model = {"dtype": self.model.dtype, "load_format": self.model.load_format}
+        return {"device": self.device, **model, **asdict(self.engine)}
+
+
+@dataclass
+class GenerateConfig(GenerationConfig):
+    seed: int | None
+
+
+@dataclass
+class TrainConfig(GenerationConfig):
+    steps: int
+    prompts_per_step: int
+    seed: int
+    workers: int
+    sleep_level: int
+    output_dir: str
+    data: DataConfig
+    reward: str
+    algorithm: AlgorithmConfig
+    trainer: TrainerConfig
+    sync: SyncConfig
+    validation: Schedule
+    checkpoint: Schedule
+    ray: RayConfig
+
+    def __post_init__(self) -> None:
+        require_choice("device", self.device, ["auto", "cpu", "cuda"])
+        require_integer("steps", self.steps, 1)
+        require_integer("workers", self.workers, 1)
+        require_integer("seed", self.seed, 0, 2**63 - 1)
+        require_choice("sleep_level", self.sleep_level, [1, 2])
+        require_integer("validation.every", self.validation.every, 0)
+        require_integer("checkpoint.every", self.checkpoint.every, 0)
+        require_integer(
+            "prompts_per_step (one for each worker and update)",
+            self.prompts_per_step,
+            self.workers * self.algorithm.updates_per_step,
+        )
+        if self.sampling.n < 2 or self.sampling.temperature == 0:
+            raise RolloutError(
+                "GRPO learns from the differences between a prompt's samples. "
+                "Set sampling.n to 2 or more, and sampling.temperature above 0."
+            )

@@ -1,0 +1,61 @@
+"""Checks all that can be checked cheaply, then starts the workers and runs the controller."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from rollout.cluster.workers import start_workers
+from rollout.config import TrainConfig
+from rollout.controller.controller import Controller
+from rollout.controller.run_folder import RunFolder
+from rollout.engine.sizing import require_kv_tokens
+from rollout.engine.text import TextCodec
+from rollout.errors import RolloutError
+from rollout.models.registry import read_config
+from rollout.tasks.task import Task, load_task
+from rollout.tracking.progress import ProgressDisplay
+from rollout.tracking.tracker import Tracker
+from rollout.weights.files import find_model, weight_files
+
+
+def train(config: TrainConfig) -> None:
+    config, task = prepare(config)
+    folder = RunFolder(config)
+    with ProgressDisplay(config.steps) as display:
+        display.say(
+            f"Training {config.model.path} on {len(task.train)} prompts, with {len(task.val)} held out. "
+            f"Metrics go to {folder.metrics_file}"
+        )
+        with start_workers(config) as workers:
+            display.say(f"Workers: {config.workers}, on {workers.device}")
+            Controller(config, task, workers, folder, Tracker(folder.metrics_file, display)).run()
+        display.say(f"Saved the model to {folder.checkpoint(config.steps)}")
+
+
+def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
+    """The task, and the config with its open values settled and its paths valid in any process."""
+    model_folder = find_model(config.model.path, weights=False)
+    model_config = read_config(model_folder)
+    task = load_task(config, TextCodec(model_folder, model_config))
+
+    prompt_length = len(task.longest.prompt_ids)
+    needed = prompt_length + task.max_tokens
+    context = min(config.engine.max_model_len or needed, model_config.max_position_embeddings)
+    if needed > context:
+        raise RolloutError(
+            f"{task.longest.example.origin}: a prompt of {prompt_length} tokens and {task.max_tokens} new ones "
+            f"pass the context length of {context}. Shorten the prompt, lower sampling.max_tokens, "
+            "or raise engine.max_model_len if the model allows."
+        )
+    max_model_len = config.engine.max_model_len or needed
+    require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
+    if config.model.load_format != "dummy":
+        weight_files(find_model(config.model.path, weights=True))
+
+    is_local = Path(config.model.path).expanduser().is_dir()
+    return replace(
+        config,
+        model=replace(config.model, path=str(model_folder.resolve())) if is_local else config.model,
+        engine=replace(config.engine, max_model_len=max_model_len),
+        sampling=replace(config.sampling, max_tokens=task.max_tokens),
+        output_dir=str(Path(config.output_dir).expanduser().resolve()),
+    ), task

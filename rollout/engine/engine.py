@@ -1,0 +1,363 @@
+"""The generation engine: requests, the step loop, sleep and weight updates."""
+
+import logging
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Literal, Self
+
+import torch
+
+from rollout.batches import DecodeBatch, PrefillBatch
+from rollout.engine.requests import Request, Requests
+from rollout.engine.runner import ModelRunner, PendingTokens
+from rollout.engine.sizing import choose_device, choose_dtype, choose_limits
+from rollout.engine.text import TextCodec
+from rollout.errors import RolloutError, require_choice
+from rollout.memory.device_memory import TAGS, DeviceMemory, Tag
+from rollout.models.layers import head_dim_of
+from rollout.models.registry import build_model, read_config
+from rollout.models.rotary import rotary_frequencies
+from rollout.ops.backend import AttentionShape
+from rollout.ops.selection import DEFAULT_PAGE_SIZE, choose_backend, create_backend
+from rollout.scheduler.scheduler import Counters, Scheduler
+from rollout.types import Group, Prompt, SamplingParams
+from rollout.weights.files import LOAD_FORMATS, find_model, random_tensors, read_tensors, weight_files
+from rollout.weights.update import NamedTensors, WeightUpdate
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """Generates groups of samples, and can give up its device between rollouts.
+
+    `model` is a hub name or a folder; docs/engine.md describes the keywords. Calls from several
+    threads take turns.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        page_size: int = DEFAULT_PAGE_SIZE,
+        max_model_len: int | None = None,
+        gpu_memory_utilization: float = 0.8,
+        kv_cache_tokens: int | None = None,
+        max_batch_size: int = 512,
+        prefill_chunk_tokens: int = 8192,
+        group_attention: bool = True,
+        backend: str = "auto",
+        load_format: str = "safetensors",
+        poison_on_wake: bool = False,
+    ) -> None:
+        require_choice("load_format", load_format, LOAD_FORMATS)
+        self.device = choose_device(device)
+        self.dtype = choose_dtype(dtype, self.device.type)
+        folder = find_model(model, weights=False)
+        config = read_config(folder)
+        heads = config.num_attention_heads, config.num_key_value_heads
+        shape = AttentionShape(*heads, head_dim_of(config), page_size, self.dtype)
+        backend = choose_backend(backend, self.device, shape)
+        decoder = build_model(config)
+        self._parameters = decoder.parameters
+        limits = choose_limits(
+            config,
+            shape,
+            self.device,
+            self._parameters.size * self.dtype.itemsize,
+            max_model_len=max_model_len,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kv_cache_tokens=kv_cache_tokens,
+            max_batch_size=max_batch_size,
+            prefill_chunk_tokens=prefill_chunk_tokens,
+        )
+        self._text = TextCodec(folder, config)
+        files = None if load_format == "dummy" else weight_files(find_model(model, weights=True))
+
+        self._lock = threading.RLock()
+        self._closed = False
+        self._scheduler = Scheduler(limits)
+        self._requests = Requests(self._text, limits.max_model_len)
+        self._pending: PendingTokens | None = None
+        self._update: WeightUpdate | None = None
+        self._weights_fault: str | None = "none were loaded"
+        self._scheduler.weight_version = -1  # the first load commits version 0
+        with self._working(), _announcing_slow_start(backend), ExitStack() as undo:
+            self._memory = memory = DeviceMemory(self.device, poison_on_wake)
+            undo.callback(memory.close)
+            self._parameters.allocate(memory, self.dtype)
+            self.update_weights(
+                random_tensors(self._parameters.targets) if files is None else read_tensors(files)
+            )
+            pages_per_row = -(-limits.max_model_len // page_size)
+            self._runner = ModelRunner(
+                decoder,
+                create_backend(backend, shape, memory, max_batch_size, pages_per_row, group_attention),
+                memory,
+                shape,
+                limits,
+                layers=config.num_hidden_layers,
+                frequencies=rotary_frequencies(config.rope_parameters, shape.head_dim),
+                drawable=self._text.drawable,
+            )
+            self._runner.warm_up()
+            undo.pop_all()
+
+    @property
+    def is_sleeping(self) -> bool:
+        """True until both tags are awake."""
+        return bool(self._memory.asleep)
+
+    @property
+    def weight_version(self) -> int:
+        """0 as loaded, and one more for each committed update."""
+        return self._scheduler.weight_version
+
+    @property
+    def max_model_len(self) -> int:
+        return self._scheduler.limits.max_model_len
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return self._scheduler.limits.pages * self._scheduler.limits.page_size
+
+    @property
+    def counters(self) -> Counters:
+        """Totals since the start: prefilled and cached tokens, decode steps and preemptions."""
+        return Counters(**vars(self._scheduler.counters))
+
+    @property
+    def has_requests(self) -> bool:
+        """True while `step` still has a group to return."""
+        return bool(self._requests.open or self._requests.ended)
+
+    def generate(
+        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Group]:
+        """One group for each prompt, in order. If any prompt is refused, none is run."""
+        with self._working():
+            self._require_ready()
+            requests = self._create_requests(prompts, params)
+            try:
+                for request in requests:
+                    self._open(request)
+                for request in requests:
+                    while request.unfinished:
+                        self._advance()
+                return [self._requests.ended[request.id] for request in requests]
+            finally:
+                for request in requests:
+                    self._requests.ended.pop(request.id, None)
+                    if self._requests.open.pop(request.id, None):
+                        self._scheduler.abort(request.sequences)
+
+    def submit(self, prompt: Prompt, params: SamplingParams | None = None, *, first_sample: int = 0) -> int:
+        """Queue a prompt and return its request id. Its samples are numbered from `first_sample`."""
+        with self._working():
+            self._require_ready()
+            request = self._requests.create(self._text.encode(prompt), _or_default(params), first_sample)
+            self._open(request)
+            return request.id
+
+    def step(self) -> dict[int, Group]:
+        """Run one batch, and return the requests that have ended, by id. Each is returned once."""
+        with self._working():
+            if not self._requests.ended:
+                self._require_ready()
+                self._advance()
+            ended, self._requests.ended = self._requests.ended, {}
+            return ended
+
+    def abort(self, request_id: int) -> None:
+        """End a request; the next `step` returns what it has drawn. Does nothing if it has ended."""
+        with self._working():
+            if request := self._requests.open.get(request_id):
+                self._scheduler.abort(request.sequences)
+                self._requests.collect(self._scheduler.take_finished())
+
+    def reset_prefix_cache(self) -> None:
+        """Never needed for correctness: sleep and weight updates drop the cache themselves."""
+        with self._working():
+            self._scheduler.pages.forget_prefixes()
+
+    def sleep(self, level: Literal[1, 2] = 1) -> None:
+        """Free the device. Level 1 keeps the weights on the host; level 2 discards them.
+
+        Unfinished requests keep their tokens and go on after the wake.
+        """
+        require_choice("The sleep level", level, (1, 2))
+        with self._working():
+            self._drop_kv()
+            self._update = None
+            if level == 2:
+                self._invalidate_weights("a level 2 sleep discarded them")
+            elif self._weights_fault is None:
+                self._memory.back_up()
+            self._memory.sleep()
+
+    def wake_up(self, tags: Iterable[Tag] | None = None) -> None:
+        """Take back the memory of "weights", "kv_cache" or, by default, both."""
+        if tags is None:
+            tags = TAGS
+        chosen = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
+        for tag in chosen:
+            require_choice("Each wake tag", tag, TAGS)
+        with self._working():
+            self._memory.wake(chosen)
+
+    def update_weights(self, named_tensors: NamedTensors) -> int:
+        """Replace every weight, given by its Hugging Face name, and return the new version."""
+        with self._lock:
+            update = self.begin_update()
+            update.write_all(named_tensors)
+            return update.commit()
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                with self._working():
+                    self._memory.synchronize()
+                    self._runner.close()
+                    self._memory.close()
+                self._closed = True
+                del self._runner
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Shields the engine from other threads, and from the caller's autograd, autocast and stream."""
+        with self._lock:
+            if self._closed:
+                raise RolloutError("The engine is closed. Create a new one.")
+            with ExitStack() as modes:
+                modes.enter_context(torch.inference_mode(False))
+                modes.enter_context(torch.no_grad())
+                modes.enter_context(torch.autocast(self.device.type, enabled=False))
+                if self.device.type == "cuda":
+                    modes.enter_context(torch.cuda.device(self.device))
+                    modes.enter_context(torch.cuda.stream(torch.cuda.default_stream(self.device)))
+                yield
+
+    def _require_ready(self) -> None:
+        missing = []
+        if self._memory.asleep:
+            missing.append(f"it is asleep, so call wake_up(tags={sorted(self._memory.asleep)})")
+        if self._weights_fault:
+            missing.append(f"it has no valid weights, as {self._weights_fault}, so call update_weights()")
+        if missing:
+            raise RolloutError(f"The engine cannot generate: {'; and '.join(missing)}.")
+
+    def _create_requests(
+        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None
+    ) -> list[Request]:
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise RolloutError("generate takes a list of prompts. Put a single prompt in a list.")
+        prompts = list(prompts)
+        settings = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(settings) != len(prompts):
+            raise RolloutError(
+                f"Got {len(settings)} params for {len(prompts)} prompts. Give one, or one each."
+            )
+        requests = []
+        numbered: Counter[bytes] = Counter()
+        for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
+            try:
+                ids = self._text.encode(prompt)
+                key = ids.tobytes()
+                requests.append(self._requests.create(ids, _or_default(setting), numbered[key]))
+            except RolloutError as error:
+                raise RolloutError(f"prompts[{index}]: {error}") from None
+            numbered[key] += len(requests[-1].sequences)
+        return requests
+
+    def _open(self, request: Request) -> None:
+        self._requests.open[request.id] = request
+        for sequence in request.sequences:
+            self._scheduler.add(sequence)
+
+    def _advance(self) -> None:
+        """Launch the next batch, then read the last one's results while it runs."""
+        try:
+            launched = None
+            match self._scheduler.next_batch():
+                case PrefillBatch() as batch:
+                    self._runner.prefill(batch)
+                case DecodeBatch() as batch:
+                    launched = self._runner.decode(batch)
+            self._record_pending()
+            self._pending = launched
+        except BaseException:
+            # Pages were published for a step that may not have run.
+            self._pending = None
+            self._scheduler.restart()
+            raise
+
+    def _record_pending(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self._scheduler.record(pending.batch, *pending.wait())
+        self._requests.collect(self._scheduler.take_finished())
+
+    def _drop_kv(self) -> None:
+        self._record_pending()
+        self._scheduler.restart()
+
+    def _invalidate_weights(self, reason: str) -> None:
+        self._weights_fault = reason
+        self._memory.invalidate_backup()
+
+    def begin_update(self) -> WeightUpdate:
+        """Start an update that can be fed piece by piece. It cancels any that is unfinished."""
+        with self._working():
+            if "weights" in self._memory.asleep:
+                raise RolloutError("The weights are asleep. Call wake_up(tags=['weights']) before updating.")
+            self._update = WeightUpdate(self._parameters, self._before_write, self._commit)
+            return self._update
+
+    def _before_write(self, update: WeightUpdate) -> None:
+        with self._lock:
+            if update is not self._update or self._closed:
+                raise RolloutError("This weight update has ended, or a sleep or another update cancelled it.")
+            if self._weights_fault is None:
+                # From here to the commit nothing can generate, so no KV of the old weights survives.
+                self._drop_kv()
+                self._memory.synchronize()  # writes go on the caller's stream
+            self._invalidate_weights("an update was left incomplete")
+
+    def _commit(self, update: WeightUpdate) -> int:
+        with self._working():
+            self._before_write(update)
+            self._memory.synchronize()
+            self._update = self._weights_fault = None
+            self._scheduler.weight_version += 1
+            return self.weight_version
+
+
+def _or_default(params: SamplingParams | None) -> SamplingParams:
+    if params is not None and not isinstance(params, SamplingParams):
+        raise RolloutError(f"params must be a SamplingParams, not a {type(params).__name__}.")
+    return params or SamplingParams()
+
+
+@contextmanager
+def _announcing_slow_start(backend: str) -> Iterator[None]:
+    message = (
+        "Still starting. On first use FlashInfer compiles its attention, norm and activation kernels, "
+        "which takes several minutes; they are cached for later runs."
+    )
+    timer = threading.Timer(30, logger.warning, [message])
+    if backend == "flashinfer":
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,84 @@
+"""Requests: checked on the way in, split into sequences, and gathered again into groups."""
+
+import hashlib
+import itertools
+import secrets
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollout.engine.text import TextCodec
+from rollout.errors import RolloutError, require_integer
+from rollout.scheduler.sequence import Sequence
+from rollout.types import Group, Sample, SamplingParams
+
+
+@dataclass
+class Request:
+    id: int
+    sequences: list[Sequence]
+    unfinished: int
+
+
+class Requests:
+    def __init__(self, text: TextCodec, max_model_len: int) -> None:
+        self.open: dict[int, Request] = {}
+        self.ended: dict[int, Group] = {}
+        self._text = text
+        self._max_model_len = max_model_len
+        self._ids = itertools.count()
+
+    def create(self, prompt: np.ndarray, params: SamplingParams, first_sample: int) -> Request:
+        """Check and build a request. It has no effect until it is put in `open`."""
+        require_integer("first_sample", first_sample, 0)
+        require_room(len(prompt), self._max_model_len)
+        for token in params.stop_token_ids:
+            require_integer("Each of stop_token_ids", token, 0, self._text.vocab_size - 1)
+        stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._text.eos_ids)
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        prompt_hash = hashlib.sha256(prompt.tobytes()).hexdigest()
+        request_id = next(self._ids)
+        sequences = [
+            Sequence(
+                request_id,
+                prompt,
+                params,
+                key=derive_key(int(seed), prompt_hash, index),
+                max_tokens=min(params.max_tokens, self._max_model_len - len(prompt)),
+                stop_tokens=stop_tokens,
+                hits_stop_text=self._text.stop_watcher(params.stop) if params.stop else None,
+            )
+            for index in range(first_sample, first_sample + params.n)
+        ]
+        return Request(request_id, sequences, len(sequences))
+
+    def collect(self, finished: list[Sequence]) -> None:
+        for sequence in finished:
+            request = self.open.get(sequence.request_id)
+            if request is None:  # its caller has gone
+                continue
+            request.unfinished -= 1
+            if request.unfinished == 0:
+                samples = [self._as_sample(each) for each in request.sequences]
+                self.ended[request.id] = Group(sequence.prompt.tolist(), samples)
+                del self.open[request.id]
+
+    def _as_sample(self, sequence: Sequence) -> Sample:
+        assert sequence.finish_reason is not None
+        text = self._text.decode(sequence.token_ids, sequence.params.stop)
+        return Sample(
+            sequence.token_ids, sequence.logprobs, sequence.weight_versions, text, sequence.finish_reason
+        )
+
+
+def require_room(prompt_length: int, max_model_len: int) -> None:
+    if prompt_length >= max_model_len:
+        raise RolloutError(
+            f"A prompt of {prompt_length} tokens leaves no room in the context length of {max_model_len}. "
+            "Shorten it, or raise max_model_len if the model allows."
+        )
+
+
+def derive_key(*parts: int | str) -> int:
+    """64 bits that depend on these parts alone, in any process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8])

@@ -1,0 +1,136 @@
+"""Runs the scheduler's batches on the device, without waiting for them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from rollout.batches import (
+    SAMPLING_FIELDS,
+    SCRATCH_PAGE,
+    TOKEN_ON_DEVICE,
+    DecodeBatch,
+    PrefillBatch,
+    PrefillChunk,
+)
+from rollout.engine.decode_inputs import DecodeInputs
+from rollout.engine.graphs import DecodeGraphs
+from rollout.memory.device_memory import DeviceMemory
+from rollout.models.decoder import Decoder
+from rollout.models.layers import Step
+from rollout.models.rotary import fill_rotary_table
+from rollout.ops.backend import Attend, Attention, AttentionShape, DecodeShape, Ops, Placement, upload
+from rollout.scheduler.scheduler import Limits
+
+PAGES_PER_COPY = 64  # bounds the temporary that copying pages needs
+
+
+@dataclass(frozen=True)
+class PendingTokens:
+    """A decode step that has been launched, and where its results will land on the host."""
+
+    batch: DecodeBatch
+    results: torch.Tensor
+    arrived: torch.cuda.Event | None
+
+    def wait(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        tokens, logprobs = self.results.numpy()[:, : len(self.batch)]
+        return tokens, logprobs.view(np.float32)
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        model: Decoder,
+        backend: tuple[Ops, Attention],
+        memory: DeviceMemory,
+        shape: AttentionShape,
+        limits: Limits,
+        *,
+        layers: int,
+        frequencies: torch.Tensor,
+        drawable: int,
+    ) -> None:
+        self._model = model
+        self._ops, self._attention = backend
+        self._memory = memory
+        self._page_size = shape.page_size
+        self._drawable = drawable
+        self._graphs: DecodeGraphs | None = None
+        rows = limits.max_batch_size
+        kv_shape = [layers, 2, limits.pages + 1, shape.page_size, shape.kv_heads, shape.head_dim]
+        self._kv_cache = memory.discarded("KV cache", kv_shape, shape.dtype)
+        self._rotary_table = memory.rebuilt(
+            "rotary table",
+            [limits.max_model_len, shape.head_dim],
+            torch.float32,
+            partial(fill_rotary_table, frequencies),
+        )
+        self._inputs = DecodeInputs(memory, rows, shape.page_size)
+        self._last_tokens = memory.discarded("last tokens", [rows + 1], torch.int32)
+        self._results = memory.discarded("decode results", [2, rows], torch.int32)
+
+    def warm_up(self) -> None:
+        """Run every kernel path once, so that none is first compiled, or first fails, mid-run."""
+        if self._attention.graph_shapes:
+            scratch = np.full(1, SCRATCH_PAGE, np.int32)
+            self.prefill(PrefillBatch([PrefillChunk(np.zeros(2, np.int32), 0, scratch)], []))
+            self._graphs = DecodeGraphs(self._memory, self._attention.graph_shapes, self._prepare_capture)
+
+    def prefill(self, batch: PrefillBatch) -> None:
+        columns = []
+        for chunk in batch.chunks:
+            positions = np.arange(chunk.start, chunk.end, dtype=np.int32)
+            columns.append((chunk.tokens, positions, chunk.pages[positions // self._page_size]))
+        device = self._memory.device
+        tokens, *places = (upload(np.concatenate(parts), device) for parts in zip(*columns, strict=True))
+        self._model(tokens, self._step(self._attention.plan_prefill(batch), *places))
+        for first in range(0, len(batch.page_copies), PAGES_PER_COPY):
+            sources, destinations = upload(
+                np.array(batch.page_copies[first : first + PAGES_PER_COPY]), device
+            ).T
+            self._kv_cache[:, :, destinations] = self._kv_cache[:, :, sources]
+
+    def decode(self, batch: DecodeBatch) -> PendingTokens:
+        self._inputs.write(batch)
+        shape, attend = self._attention.plan_decode(batch)
+        if self._graphs is None:
+            self._decode_on_device(shape.rows, attend)
+        else:
+            self._graphs.replay(shape)
+        if not self._results.is_cuda:
+            return PendingTokens(batch, self._results.clone(), None)
+        results, arrived = self._results.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record()
+        return PendingTokens(batch, results, arrived)
+
+    def close(self) -> None:
+        if self._graphs is not None:
+            self._graphs.close()
+            self._graphs = None
+
+    def _decode_on_device(self, rows: int, attend: Attend) -> None:
+        """Reads and writes only fixed buffers, which lets a graph replay it."""
+        field = partial(self._inputs.field, rows=rows)
+        given, slots = field("tokens"), field("slots")
+        tokens = torch.where(given == TOKEN_ON_DEVICE, self._last_tokens.index_select(0, slots), given)
+        hidden = self._model(tokens, self._step(attend, field("positions"), field("write_pages")))
+        logits = self._ops.logits(hidden, self._model.head.tensor)
+        drawn, logprobs = self._results[0, :rows], self._results[1, :rows].view(torch.float32)
+        self._ops.sample(logits, self._inputs.sampling(rows), self._drawable, (drawn, logprobs))
+        self._last_tokens[slots] = drawn
+
+    def _step(self, attend: Attend, positions: torch.Tensor, write_pages: torch.Tensor) -> Step:
+        return Step(self._ops, attend, Placement(positions, write_pages, self._rotary_table), self._kv_cache)
+
+    def _prepare_capture(self, shape: DecodeShape) -> Callable[[], None]:
+        zero = np.zeros(1, np.int32)
+        pages = np.full((1, 1), SCRATCH_PAGE, np.int32)
+        batch = DecodeBatch(zero, zero, zero, zero, pages, zero, np.zeros(1, SAMPLING_FIELDS))
+        self._inputs.write(batch)
+        _, attend = self._attention.plan_decode(batch, shape)
+        return partial(self._decode_on_device, shape.rows, attend)

@@ -1,0 +1,102 @@
+"""Settles the device, the dtype and how much KV there is, before anything is allocated."""
+
+from typing import Any
+
+import torch
+
+from rollout.errors import RolloutError, format_bytes, require_choice, require_integer, require_number
+from rollout.ops.backend import AttentionShape
+from rollout.scheduler.scheduler import Limits
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+SHORT_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+CPU_KV_BYTES = 2**31
+# The CUDA context, the graphs, and the workspaces of cuBLAS and FlashInfer.
+GPU_OVERHEAD_BYTES = 2**30
+
+
+def choose_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise RolloutError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}.")
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        raise RolloutError(f"device is {device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use cpu.")
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def choose_dtype(dtype: str | torch.dtype, device_type: str) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    name = SHORT_DTYPE_NAMES.get(name, name)
+    require_choice("dtype", name, ("auto", *DTYPES))
+    if name == "auto":
+        return torch.bfloat16 if device_type == "cuda" else torch.float32
+    return DTYPES[name]
+
+
+def choose_limits(
+    config: Any,
+    shape: AttentionShape,
+    device: torch.device,
+    weight_bytes: int,
+    *,
+    max_model_len: int | None,
+    gpu_memory_utilization: float,
+    kv_cache_tokens: int | None,
+    max_batch_size: int,
+    prefill_chunk_tokens: int,
+) -> Limits:
+    """A function of the settings and the card's size alone: what is free today plays no part."""
+    if max_model_len is None:
+        max_model_len = config.max_position_embeddings
+    require_integer(
+        "max_model_len (within the model's context)", max_model_len, 2, config.max_position_embeddings
+    )
+    require_number("gpu_memory_utilization", gpu_memory_utilization, 0, 1)
+    require_integer("max_batch_size", max_batch_size, 1, 4096)
+    require_integer("prefill_chunk_tokens", prefill_chunk_tokens, 1, 65_536)
+    page_bytes = config.num_hidden_layers * shape.bytes_per_token * shape.page_size
+    pages_per_sequence = -(-max_model_len // shape.page_size)
+    most_useful = max_batch_size * pages_per_sequence
+
+    require_kv_tokens(kv_cache_tokens, max_model_len)
+    if kv_cache_tokens is not None:
+        pages = -(-kv_cache_tokens // shape.page_size)
+    elif device.type == "cpu":
+        pages = min(most_useful, max(pages_per_sequence, CPU_KV_BYTES // page_bytes))
+    else:
+        budget = int(torch.cuda.get_device_properties(device).total_memory * gpu_memory_utilization)
+        working = GPU_OVERHEAD_BYTES + _activation_bytes(config, shape, max_batch_size, prefill_chunk_tokens)
+        pages = min(most_useful, (budget - weight_bytes - working) // page_bytes)
+        if pages < pages_per_sequence:
+            raise RolloutError(
+                f"Too little KV memory: one request of {max_model_len} tokens needs "
+                f"{format_bytes(pages_per_sequence * page_bytes)}, but of the {format_bytes(budget)} allowed, "
+                f"weights take {format_bytes(weight_bytes)} and working memory {format_bytes(working)}. "
+                f"Raise gpu_memory_utilization from {gpu_memory_utilization}, or lower max_model_len."
+            )
+    return Limits(shape.page_size, pages, max_model_len, max_batch_size, prefill_chunk_tokens)
+
+
+def require_kv_tokens(kv_cache_tokens: int | None, max_model_len: int) -> None:
+    if kv_cache_tokens is None:
+        return
+    require_integer("kv_cache_tokens", kv_cache_tokens, 1)
+    if kv_cache_tokens < max_model_len:
+        raise RolloutError(
+            f"Too little KV memory: it holds {kv_cache_tokens} tokens, but one request may need {max_model_len}. "
+            f"Raise kv_cache_tokens to {max_model_len}, or lower max_model_len."
+        )
+
+
+def _activation_bytes(config: Any, shape: AttentionShape, rows: int, prefill_tokens: int) -> int:
+    qkv = (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim
+    per_token = (4 * config.hidden_size + 3 * config.intermediate_size + 2 * qkv) * shape.dtype.itemsize
+    logits_and_candidates = 2 * rows * config.vocab_size * 4
+    return (rows + prefill_tokens) * per_token + logits_and_candidates

@@ -1,0 +1,121 @@
+"""Turns prompts into token ids, and token ids into text."""
+
+import array
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollout.errors import RolloutError
+from rollout.models.registry import read_json
+from rollout.types import Prompt
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class TextCodec:
+    def __init__(self, folder: Path, config: Any) -> None:
+        self.tokenizer = _load_tokenizer(folder)
+        self.vocab_size: int = config.vocab_size
+        self.drawable = self.vocab_size
+        """Ids from here on only pad the embedding table; they have no text and are never drawn."""
+        eos = config.eos_token_id
+        if (folder / "generation_config.json").is_file():
+            eos = read_json(folder / "generation_config.json").get("eos_token_id", eos)
+        eos_ids = eos if isinstance(eos, list) else [eos]
+        if self.tokenizer is not None:
+            self.drawable = min(self.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
+            eos_ids = [*eos_ids, self.tokenizer.eos_token_id]
+        self.eos_ids = frozenset(token for token in eos_ids if token is not None)
+
+    def encode(self, prompt: Prompt, template_options: Mapping[str, Any] | None = None) -> np.ndarray:
+        given: Any = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
+        if not isinstance(given, Sequence) or isinstance(given, bytes):
+            raise RolloutError(f"A prompt is text, chat messages or token ids, not a {type(given).__name__}.")
+        if len(given) == 0:
+            raise RolloutError("The prompt is empty. Give at least one token.")
+        if isinstance(given, str):
+            bos = self._require_tokenizer("A text prompt").bos_token
+            given = self._tokenize(given, add_special_tokens=not (bos and given.startswith(bos)))
+        elif isinstance(given[0], Mapping):
+            # The template writes its own BOS.
+            given = self._tokenize(self._render(given, template_options or {}), add_special_tokens=False)
+        try:
+            ids = np.frombuffer(array.array("i", given), np.int32)
+        except (TypeError, OverflowError):
+            ids = None
+        if ids is None or len(ids) == 0 or ids.min() < 0 or ids.max() >= self.vocab_size:
+            raise RolloutError(f"A prompt needs token ids that are integers from 0 to {self.vocab_size - 1}.")
+        return ids
+
+    def decode(self, token_ids: list[int], stop: Sequence[str] = ()) -> str:
+        """The text before the first stop string. Empty for a model without a tokenizer."""
+        if self.tokenizer is None:
+            return ""
+        if stop:
+            # Searched with special tokens shown, since a stop string may be one.
+            shown = self.tokenizer.decode(token_ids)
+            if found := [index for index in map(shown.find, stop) if index >= 0]:
+                text = shown[: min(found)]
+                for token in self.tokenizer.added_tokens_decoder.values():
+                    text = text.replace(token.content, "") if token.special else text
+                return text
+        return self.tokenizer.decode(token_ids, skip_special_tokens=True)
+
+    def stop_watcher(self, stop: Sequence[str]) -> Callable[[int], bool]:
+        """A function to call with each new token, which is true once a stop string has appeared."""
+        tokenizer = self._require_tokenizer("A stop string")
+        # A token is at least one byte; the spare ones keep a leading space and a split character whole.
+        window = max(len(text.encode(errors="replace")) for text in stop) + 4
+        recent: list[int] = []
+
+        def hits_stop(token: int) -> bool:
+            recent.append(token)
+            del recent[:-window]
+            tail = tokenizer.decode(recent)
+            return any(text in tail for text in stop)
+
+        return hits_stop
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RolloutError(f"The prompt is not valid Unicode at character {error.start}.") from None
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _render(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
+        tokenizer = self._require_tokenizer("A chat prompt")
+        if not tokenizer.chat_template:
+            raise RolloutError("This model has no chat template. Give the prompt as text or token ids.")
+        for message in messages:
+            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+                raise RolloutError(f"A chat message needs a role and content, unlike {message!r}.")
+            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+                raise RolloutError(
+                    f"A chat message's content must be text, unlike {message.get('content')!r}."
+                )
+        try:
+            return tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **options
+            )
+        except Exception as error:  # a template can raise anything
+            raise RolloutError(f"The model's chat template refused these messages: {error}") from error
+
+    def _require_tokenizer(self, need: str) -> Any:
+        if self.tokenizer is None:
+            raise RolloutError(f"{need} needs a tokenizer, and the model's folder has none. Use token ids.")
+        return self.tokenizer
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
+        return None
+    from transformers import AutoTokenizer  # slow to import
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise RolloutError(f"Cannot load the tokenizer in {folder}: {error}") from error

@@ -1,0 +1,39 @@
+"""The one error type, and helpers for wording it."""
+
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+
+
+class RolloutError(Exception):
+    """A refusal. The message names the cause and what to change."""
+
+
+def require_integer(name: str, value: object, low: int, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise RolloutError(f"{name} must be an integer {_span(low, high)}, not {value!r}.")
+
+
+def require_number(name: str, value: object, low: float, high: float = math.inf) -> None:
+    is_finite = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_finite or not low <= value <= high:  # type: ignore[operator]
+        raise RolloutError(f"{name} must be a number {_span(low, high)}, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        raise RolloutError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def list_some(names: Iterable[str], limit: int = 5) -> str:
+    everything = list(names)
+    rest = f" and {len(everything) - limit} more" if len(everything) > limit else ""
+    return ", ".join(everything[:limit]) + rest
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def _span(low: float, high: float) -> str:
+    return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

@@ -1,0 +1,104 @@
+"""Regions of CUDA virtual memory: the address stays while the physical memory comes and goes."""
+
+import weakref
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from rollout.errors import RolloutError
+from rollout.memory.host import HostRegion
+
+
+class CudaDriverError(RolloutError):
+    pass
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """Unpack the (status, value) of a driver call."""
+    status, *values = result
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise CudaDriverError(f"The CUDA driver reported {status.name}.")
+    return values[0] if values else None
+
+
+class DeviceBytes:
+    """Raw device memory in the form that `torch.as_tensor` adopts. Tensors keep this object alive."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 2,
+        }
+
+
+class CudaRegion:
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._mapping = _Mapping(size, device)
+        self._mapping.map()
+        owner = DeviceBytes(self._mapping.address, size)
+        # The addresses are given up with the last tensor, so none can dangle.
+        weakref.finalize(owner, self._mapping.free).atexit = False
+        self.bytes = torch.as_tensor(owner, device=device)
+
+    def map(self) -> None:
+        self._mapping.map()
+
+    def unmap(self) -> None:
+        """The caller must first wait for every kernel that uses the region."""
+        self._mapping.unmap()
+
+
+class _Mapping:
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._properties = driver.CUmemAllocationProp()
+        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        self._properties.location.id = device.index
+        self._access = driver.CUmemAccessDesc()
+        self._access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        self._access.location.id = device.index
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        granule = checked(driver.cuMemGetAllocationGranularity(self._properties, minimum))
+        self._size = -(-size // granule) * granule
+        self._is_mapped = False
+        self.address = int(checked(driver.cuMemAddressReserve(self._size, 0, 0, 0)))
+
+    def map(self) -> None:
+        if self._is_mapped:
+            return
+        handle = checked(driver.cuMemCreate(self._size, self._properties, 0))
+        try:
+            checked(driver.cuMemMap(self.address, self._size, 0, handle, 0))
+            self._is_mapped = True
+        finally:
+            # The mapping now holds the only reference, so unmapping frees the memory.
+            checked(driver.cuMemRelease(handle))
+        checked(driver.cuMemSetAccess(self.address, self._size, [self._access], 1))
+
+    def unmap(self) -> None:
+        if self._is_mapped:
+            checked(driver.cuMemUnmap(self.address, self._size))
+            self._is_mapped = False
+
+    def free(self) -> None:
+        self.unmap()
+        checked(driver.cuMemAddressFree(self.address, self._size))
+
+
+class PinnedBytes:
+    """Page-locked host memory of an exact size. PyTorch's own rounds up to a power of two."""
+
+    def __init__(self, size: int) -> None:
+        self.bytes = HostRegion(size).bytes
+        checked(driver.cuMemHostRegister(self.bytes.data_ptr(), size, 0))
+        weakref.finalize(self, _unpin, self.bytes).atexit = False
+
+
+def _unpin(pinned: torch.Tensor) -> None:
+    driver.cuMemHostUnregister(pinned.data_ptr())

@@ -1,0 +1,34 @@
+"""Rotary position frequencies and their table."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rollout.errors import require_choice
+
+
+def rotary_frequencies(rope: Mapping[str, Any], head_dim: int) -> torch.Tensor:
+    kind = rope.get("rope_type", "default")
+    require_choice("The model's rope_type", kind, ("default", "linear", "llama3"))
+    require_choice("The model's partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
+    # In fp32, as in training: more precise angles would differ from the trainer's far into a sequence.
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim
+    frequencies = 1.0 / rope["rope_theta"] ** exponents
+    if kind == "linear":
+        return frequencies / rope["factor"]
+    if kind == "llama3":
+        # Waves that turn often within the original context are kept, slow ones are stretched,
+        # and those between are blended.
+        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        return frequencies * kept + frequencies / rope["factor"] * (1 - kept)
+    return frequencies
+
+
+def fill_rotary_table(frequencies: torch.Tensor, table: torch.Tensor) -> None:
+    positions = torch.arange(len(table), dtype=torch.float32, device=table.device)
+    angles = positions[:, None] * frequencies.to(table.device)
+    torch.cat([angles.cos(), angles.sin()], dim=1, out=table)

@@ -1,0 +1,89 @@
+"""Head norms, rotation and the KV write in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from rollout.ops.backend import HeadNorms, Placement
+
+HEADS_PER_PROGRAM = 8
+
+
+def rotate_and_store(
+    qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor
+) -> torch.Tensor:
+    page_size, kv_heads, head_dim = kv.shape[2:]
+    heads = qkv.shape[1] // head_dim
+    query = qkv.new_empty(len(qkv), heads - 2 * kv_heads, head_dim)
+    _rotate_and_store[len(qkv), triton.cdiv(heads, HEADS_PER_PROGRAM)](
+        qkv,
+        query,
+        kv[0],
+        kv[1],
+        *placement,
+        *(norms or (None, None, 0.0)),
+        *kv.stride()[1:4],
+        QUERY_HEADS=query.shape[1],
+        KV_HEADS=kv_heads,
+        HALF=head_dim // 2,
+        PAGE_SIZE=page_size,
+        HEADS=HEADS_PER_PROGRAM,
+    )
+    return query
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv,
+    query,
+    keys,
+    values,
+    positions,
+    write_pages,
+    rotary_table,
+    query_norm,
+    key_norm,
+    eps,
+    PAGE_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    column = tl.arange(0, HALF)[None, :]
+    exists = head < QUERY_HEADS + 2 * KV_HEADS
+    is_query = head < QUERY_HEADS
+    is_value = head >= QUERY_HEADS + KV_HEADS
+
+    position = tl.load(positions + token).to(tl.int64)
+    page = tl.load(write_pages + token).to(tl.int64)
+    source = qkv + (token * (QUERY_HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
+    raw_first = tl.load(source, mask=exists, other=0.0)
+    raw_second = tl.load(source + HALF, mask=exists, other=0.0)
+    first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
+    if query_norm is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, axis=1) / (2 * HALF) + eps)[:, None]
+        first *= scale * tl.where(is_query, tl.load(query_norm + column), tl.load(key_norm + column))
+        second *= scale * tl.where(
+            is_query, tl.load(query_norm + HALF + column), tl.load(key_norm + HALF + column)
+        )
+    cos = tl.load(rotary_table + position * 2 * HALF + column)
+    sin = tl.load(rotary_table + position * 2 * HALF + HALF + column)
+    new_first = (first * cos - second * sin).to(raw_first.dtype)
+    new_second = (second * cos + first * sin).to(raw_first.dtype)
+
+    place = page * PAGE_STRIDE + position % PAGE_SIZE * TOKEN_STRIDE + column
+    to_query = query + (token * QUERY_HEADS + head) * 2 * HALF + column
+    to_key = keys + place + (head - QUERY_HEADS) * HEAD_STRIDE
+    to_value = values + place + (head - QUERY_HEADS - KV_HEADS) * HEAD_STRIDE
+    tl.store(to_query, new_first, mask=is_query)
+    tl.store(to_query + HALF, new_second, mask=is_query)
+    tl.store(to_key, new_first, mask=~is_query & ~is_value)
+    tl.store(to_key + HALF, new_second, mask=~is_query & ~is_value)
+    tl.store(to_value, raw_first, mask=is_value & exists)
+    tl.store(to_value + HALF, raw_second, mask=is_value & exists)

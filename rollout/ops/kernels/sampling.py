@@ -1,0 +1,213 @@
+"""Keyed sampling: each row's token and log-prob from one pass over the logits.
+
+`_scan` summarises every block of the vocabulary in parallel, and `_pick` joins a row's summaries.
+A row with filters also needs a threshold. The block maxima bound it from below, so `_pick` searches
+only the few logits above that bound, and rereads only the blocks that hold them.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from rollout.ops import noise
+from rollout.ops.backend import SamplingRows
+
+BLOCK = 1024
+# The rows of a summary: for each block, its largest logit, its mass relative to that, and so on.
+PEAK, MASS, DRAWABLE_PEAK, DRAWABLE_MASS, BEST_SCORE, BEST_OFFSET = map(tl.constexpr, range(6))
+SUMMARY_ROWS = tl.constexpr(6)
+LOWEST = tl.constexpr(-3.0e38)  # below every logit, and finite so that it can be subtracted
+MIX_FIRST, MIX_SECOND = tl.constexpr(noise.MIX_FIRST), tl.constexpr(noise.MIX_SECOND)
+LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
+
+
+def sample(
+    logits: torch.Tensor, rows: SamplingRows, drawable: int, out: tuple[torch.Tensor, torch.Tensor]
+) -> None:
+    count, vocab = logits.shape
+    blocks = triton.cdiv(vocab, BLOCK)
+    padded = triton.next_power_of_2(blocks)
+    summaries = logits.new_empty(count, SUMMARY_ROWS.value, padded)
+    sizes = {"VOCAB": vocab, "DRAWABLE": drawable, "BLOCK": BLOCK, "PADDED": padded}
+    _scan[blocks, count](
+        logits, summaries, rows.key_low, rows.key_high, rows.temperature, **sizes, num_warps=2
+    )
+    _pick[(count,)](logits, summaries, torch.empty_like(logits), *rows, *out, **sizes)
+
+
+@triton.jit
+def _mix(bits):
+    bits = (bits ^ (bits >> 16)) * tl.full((), MIX_FIRST, tl.uint32)
+    bits = (bits ^ (bits >> 15)) * tl.full((), MIX_SECOND, tl.uint32)
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _gumbel(key_low, key_high, tokens):
+    bits = _mix(tokens.to(tl.uint32) ^ key_low.to(tl.uint32, bitcast=True))
+    bits = _mix(bits + key_high.to(tl.uint32, bitcast=True))
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, LARGEST_UNIFORM)
+    # -log(1 - u), by its series where the subtraction would lose the digits of u.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -tl.log(tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform)))
+
+
+@triton.jit
+def _scaled(logits, temperature, tokens, limit):
+    inverse = 1 / tl.where(temperature > 0, temperature, 1.0)
+    scaled = tl.load(logits + tokens, mask=tokens < limit, other=-float("inf")) * inverse
+    # The maximum keeps the product from being fused into a later subtraction, so that every use
+    # sees the same rounded value.
+    return tl.maximum(scaled, -float("inf"), propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _scan(
+    logits,
+    summaries,
+    key_lows,
+    key_highs,
+    temperatures,
+    VOCAB: tl.constexpr,
+    DRAWABLE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PADDED: tl.constexpr,
+):
+    block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    temperature = tl.load(temperatures + row)
+    scaled = _scaled(logits + row * VOCAB, temperature, tokens, VOCAB)
+    peak = tl.maximum(tl.max(scaled), LOWEST)
+    weights = tl.exp(scaled - peak)
+    drawable = tl.where(tokens < DRAWABLE, scaled, -float("inf"))
+    gumbel = _gumbel(tl.load(key_lows + row), tl.load(key_highs + row), tokens)
+    score, offset = tl.max(drawable + tl.where(temperature > 0, gumbel, 0.0), 0, return_indices=True)
+
+    summary = summaries + row * SUMMARY_ROWS * PADDED + block
+    tl.store(summary + PEAK * PADDED, peak)
+    tl.store(summary + MASS * PADDED, tl.sum(weights))
+    tl.store(summary + DRAWABLE_PEAK * PADDED, tl.max(drawable))
+    tl.store(summary + DRAWABLE_MASS * PADDED, tl.sum(tl.where(tokens < DRAWABLE, weights, 0.0)))
+    tl.store(summary + BEST_SCORE * PADDED, score)
+    tl.store(summary + BEST_OFFSET * PADDED, offset.to(tl.float32))
+
+
+@triton.jit
+def _weight_above(values, count, threshold, peak, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """How many of `values` reach the threshold, or their mass relative to `peak`."""
+    total = tl.zeros([BLOCK], tl.float32)
+    for first in range(0, count, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        value = tl.load(values + index, mask=index < count, other=-float("inf"))
+        total += tl.where(value >= threshold, tl.exp(value - peak) if BY_MASS else 1.0, 0.0)
+    return tl.sum(total)
+
+
+@triton.jit
+def _float_at_rank(rank):
+    """Floats in increasing order, numbered by a uint32."""
+    sign = tl.full((), 0x80000000, tl.uint32)
+    bits = tl.where(rank >= sign, rank ^ sign, rank ^ tl.full((), 0xFFFFFFFF, tl.uint32))
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _threshold(values, count, target, peak, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The largest float that leaves `target` weight at or above it, found bit by bit."""
+    rank = tl.zeros((), tl.uint32)
+    bit = tl.full((), 0x80000000, tl.uint32)
+    for _ in range(32):
+        weight = _weight_above(values, count, _float_at_rank(rank | bit), peak, BY_MASS, BLOCK)
+        rank = tl.where(weight >= target, rank | bit, rank)
+        bit = bit >> 1
+    return tl.where(rank == 0, LOWEST, _float_at_rank(rank))
+
+
+@triton.jit
+def _pick(
+    logits,
+    summaries,
+    candidates,
+    key_lows,
+    key_highs,
+    temperatures,
+    top_ks,
+    top_ps,
+    min_ps,
+    filtered_logprobs,
+    out_tokens,
+    out_logprobs,
+    VOCAB: tl.constexpr,
+    DRAWABLE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PADDED: tl.constexpr,
+):
+    BLOCKS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * VOCAB
+    candidates += row * VOCAB
+    summary = summaries + row * SUMMARY_ROWS * PADDED
+    blocks = tl.arange(0, PADDED)
+    exists = blocks < BLOCKS
+
+    peaks = tl.load(summary + PEAK * PADDED + blocks, mask=exists, other=LOWEST)
+    peak = tl.max(peaks)
+    rescale = tl.exp(peaks - peak)
+    mass = tl.sum(tl.load(summary + MASS * PADDED + blocks, mask=exists, other=0.0) * rescale)
+    kept_mass = tl.sum(tl.load(summary + DRAWABLE_MASS * PADDED + blocks, mask=exists, other=0.0) * rescale)
+    scores = tl.load(summary + BEST_SCORE * PADDED + blocks, mask=exists, other=-float("inf"))
+    best_block = tl.minimum(tl.argmax(scores, 0), BLOCKS - 1)
+    token = best_block * BLOCK + tl.load(summary + BEST_OFFSET * PADDED + best_block).to(tl.int32)
+
+    temperature = tl.load(temperatures + row)
+    top_k, top_p, min_p = tl.load(top_ks + row), tl.load(top_ps + row), tl.load(min_ps + row)
+    has_top_k = (top_k > 0) & (top_k < DRAWABLE)
+    is_sound = mass > 0  # false for NaN
+    if is_sound & (temperature > 0) & (has_top_k | (top_p < 1) | (min_p > 0)):
+        block_peaks = summary + DRAWABLE_PEAK * PADDED
+        top = tl.max(tl.load(block_peaks + blocks, mask=exists, other=LOWEST))
+        threshold = tl.full((), LOWEST, tl.float32)
+        if has_top_k:
+            threshold = _threshold(block_peaks, BLOCKS, top_k, peak, False, PADDED)
+        elif top_p < 1:
+            # All the tokens below this, together, weigh less than what top_p leaves out.
+            threshold = peak + tl.log((1 - top_p) * kept_mass / DRAWABLE)
+
+        if has_top_k | (top_p < 1):
+            count = 0
+            for block in range(BLOCKS):
+                if tl.load(block_peaks + block) >= threshold:
+                    scaled = _scaled(logits, temperature, block * BLOCK + tl.arange(0, BLOCK), DRAWABLE)
+                    above = (scaled >= threshold).to(tl.int32)
+                    tl.store(candidates + count + tl.cumsum(above, 0) - 1, scaled, mask=above > 0)
+                    count += tl.sum(above)
+            tl.debug_barrier()  # threads now read candidates that others wrote
+            if has_top_k:
+                threshold = _threshold(candidates, count, top_k, peak, False, BLOCK)
+                kept_mass = _weight_above(candidates, count, threshold, peak, True, BLOCK)
+            if top_p < 1:
+                nucleus = _threshold(candidates, count, top_p * kept_mass, peak, True, BLOCK)
+                threshold = tl.maximum(threshold, nucleus)
+        if min_p > 0:
+            threshold = tl.maximum(threshold, top + tl.log(min_p))
+        threshold = tl.minimum(threshold, top)
+
+        key_low, key_high = tl.load(key_lows + row), tl.load(key_highs + row)
+        best = tl.full((), -float("inf"), tl.float32)
+        kept_mass = tl.zeros((), tl.float32)
+        for block in range(BLOCKS):
+            if tl.load(block_peaks + block) >= threshold:
+                tokens = block * BLOCK + tl.arange(0, BLOCK)
+                scaled = _scaled(logits, temperature, tokens, DRAWABLE)
+                kept = tl.where(scaled >= threshold, scaled, -float("inf"))
+                kept_mass += tl.sum(tl.exp(kept - peak))
+                score, offset = tl.max(kept + _gumbel(key_low, key_high, tokens), 0, return_indices=True)
+                token = tl.where(score > best, block * BLOCK + offset, token)
+                best = tl.maximum(best, score)
+
+    # Even from bad logits the token must be valid: the next step embeds it before the host looks.
+    token = tl.where(is_sound, tl.minimum(token, DRAWABLE - 1), 0)
+    total = tl.where(tl.load(filtered_logprobs + row) != 0, kept_mass, mass)
+    logprob = _scaled(logits, temperature, token, VOCAB) - peak - tl.log(total)
+    tl.store(out_tokens + row, token)
+    tl.store(out_logprobs + row, tl.where(is_sound, logprob, float("nan")))

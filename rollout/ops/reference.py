@@ -1,0 +1,128 @@
+"""The back end in plain PyTorch. It runs the CPU, and is what the GPU kernels are tested against."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from rollout.batches import DecodeBatch, PrefillBatch
+from rollout.ops import noise
+from rollout.ops.backend import Attend, AttentionShape, DecodeShape, HeadNorms, Placement, SamplingRows
+
+# Decode gathers KV for several rows at once; this bounds the copy.
+GATHER_TOKENS = 16_384
+
+
+class ReferenceOps:
+    def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        return F.rms_norm(hidden.float(), weight.shape, weight.float(), eps).to(hidden.dtype)
+
+    def add_rms_norm(
+        self, hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    ) -> torch.Tensor:
+        return self.rms_norm(residual.add_(hidden), weight, eps)
+
+    def silu_and_mul(self, gate_and_up: torch.Tensor) -> torch.Tensor:
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def rotate_and_store(
+        self, qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor
+    ) -> torch.Tensor:
+        page_size, kv_heads, head_dim = kv.shape[2:]
+        heads = qkv.view(len(qkv), -1, head_dim).float()
+        query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if norms is not None:
+            query = self.rms_norm(query, norms.query, norms.eps)
+            key = self.rms_norm(key, norms.key, norms.eps)
+        cos, sin = placement.rotary_table[placement.positions, None].chunk(2, dim=-1)
+
+        def rotate(vectors: torch.Tensor) -> torch.Tensor:
+            first, second = vectors.chunk(2, dim=-1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(qkv.dtype)
+
+        offsets = placement.positions % page_size
+        kv[0, placement.write_pages, offsets] = rotate(key)
+        kv[1, placement.write_pages, offsets] = value.to(qkv.dtype)
+        return rotate(query)
+
+    def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return F.linear(hidden, weight).float()
+
+    def sample(
+        self, logits: torch.Tensor, rows: SamplingRows, drawable: int, out: tuple[torch.Tensor, torch.Tensor]
+    ) -> None:
+        tokens, logprobs = out
+        settings = zip(*(column.tolist() for column in rows), strict=True)
+        for row, (key_low, key_high, temperature, top_k, top_p, min_p, filtered) in enumerate(settings):
+            scaled = logits[row] / (temperature or 1.0)
+            kept = scores = scaled[:drawable]
+            if temperature > 0:
+                kept = _filter(kept, top_k, top_p, min_p)
+                scores = kept + torch.from_numpy(noise.gumbel(key_low, key_high, drawable)).to(kept.device)
+            token = scores.argmax()
+            tokens[row] = token
+            logprobs[row] = (kept if filtered else scaled).log_softmax(0)[token]
+
+
+def _filter(scaled: torch.Tensor, top_k: int, top_p: float, min_p: float) -> torch.Tensor:
+    """Each filter is a threshold, so tokens that tie with the last one kept are kept too."""
+    if 0 < top_k < len(scaled):
+        scaled = scaled.masked_fill(scaled < scaled.topk(top_k).values[-1], -math.inf)
+    if top_p < 1:
+        ordered = scaled.sort(descending=True).values
+        last = (ordered.softmax(0).cumsum(0) < top_p).sum().clamp(max=len(scaled) - 1)
+        scaled = scaled.masked_fill(scaled < ordered[last], -math.inf)
+    if min_p > 0:
+        scaled = scaled.masked_fill(scaled < scaled.max() + math.log(min_p), -math.inf)
+    return scaled
+
+
+class ReferenceAttention:
+    def __init__(self, shape: AttentionShape, device: torch.device) -> None:
+        self.graph_shapes: list[DecodeShape] = []
+        self._page_size = shape.page_size
+        self._device = device
+
+    def plan_prefill(self, batch: PrefillBatch) -> Attend:
+        runs = [
+            self._plan_run(chunk.pages[None], np.arange(chunk.start, chunk.end)[None])
+            for chunk in batch.chunks
+        ]
+        return _concatenated(runs, [len(chunk.tokens) for chunk in batch.chunks])
+
+    def plan_decode(self, batch: DecodeBatch, shape: DecodeShape | None = None) -> tuple[DecodeShape, Attend]:
+        size = max(1, GATHER_TOKENS // (int(batch.positions.max()) + 1))
+        spans = [slice(first, first + size) for first in range(0, len(batch), size)]
+        runs = [self._plan_run(batch.pages[span], batch.positions[span, None]) for span in spans]
+        return DecodeShape(len(batch)), _concatenated(runs, [len(batch.slots[span]) for span in spans])
+
+    def _plan_run(self, pages: np.ndarray, query_positions: np.ndarray) -> Attend:
+        """Causal attention for [sequences, queries] positions, over [sequences, pages] of KV."""
+        key_positions = np.arange(query_positions.max() + 1)
+        # Past its end a sequence rereads its last token: unwritten KV may be NaN, which no mask hides.
+        written = np.minimum(key_positions, query_positions[:, -1:])
+        page_ids = np.take_along_axis(pages, written // self._page_size, axis=1).astype(np.int64)
+        places = torch.from_numpy(page_ids * self._page_size + written % self._page_size).to(self._device)
+        visible = torch.from_numpy(key_positions <= query_positions[:, None, :, None]).to(self._device)
+
+        def attend(query: torch.Tensor, kv: torch.Tensor) -> torch.Tensor:
+            key, value = (
+                half.flatten(0, 1)
+                .index_select(0, places.flatten())
+                .unflatten(0, places.shape)
+                .transpose(1, 2)
+                for half in kv
+            )
+            query = query.unflatten(0, query_positions.shape).transpose(1, 2)
+            output = F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
+            return output.transpose(1, 2).flatten(0, 1)
+
+        return attend
+
+
+def _concatenated(runs: list[Attend], sizes: list[int]) -> Attend:
+    return lambda query, kv: torch.cat(
+        [run(part, kv) for run, part in zip(runs, query.split(sizes), strict=True)]
+    )

@@ -1,0 +1,58 @@
+"""A line per step, under a live bar when the output is a terminal."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+from rollout.tracking.terminal import printable
+
+SHOWN = {
+    "reward/mean": "reward {:.3f}",
+    "response/length_mean": "length {:.1f}",
+    "mismatch/logprob_abs_mean": "mismatch {:.1e}",
+    "time/step": "{:.1f} s",
+    "val/reward/mean": "held-out reward {:.3f}",
+}
+
+
+class ProgressDisplay:
+    def __init__(self, steps: int) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+        self._bar = Progress(
+            TextColumn("{task.description:<10}"),
+            *columns,
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("start", total=steps)
+        self._steps = steps
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def say(self, message: str) -> None:
+        self._console.print(printable(message))
+
+    def show_phase(self, phase: str) -> None:
+        self._bar.update(self._task, description=phase)
+
+    def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
+        parts = [form.format(metrics[key]) for key, form in SHOWN.items() if key in metrics]
+        self.say("  ".join([f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts]))
+        self._bar.update(self._task, completed=step)

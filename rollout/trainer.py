@@ -1,0 +1,51 @@
+"""What the controller needs from a trainer. `trainer.class_path` names the class."""
+
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from rollout.config import TrainConfig
+from rollout.errors import RolloutError
+from rollout.types import Sample
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    prompt_ids: list[int]
+    samples: list[Sample]
+    rewards: list[float]
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(self.prompt_ids) + len(sample.token_ids) for sample in self.samples)
+
+
+class Trainer(Protocol):
+    """One rank. torch.distributed is ready before it is built, and every rank gets every call."""
+
+    def __init__(self, config: TrainConfig, device: torch.device) -> None: ...
+
+    def train(self, groups: list[ScoredGroup]) -> dict[str, float]:
+        """Learn from this rank's share of a step, and return metrics over all ranks."""
+
+    def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Every parameter, whole, under its Hugging Face name, in the same order on each rank."""
+
+    def offload(self) -> None:
+        """Leave the device to the engine."""
+
+    def reload(self) -> None: ...
+
+    def save(self, folder: Path) -> None:
+        """Write a Hugging Face model into an existing folder."""
+
+
+def load_trainer_class(class_path: str) -> type[Trainer]:
+    try:
+        return pkgutil.resolve_name(class_path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise RolloutError(f"trainer.class_path {class_path!r} cannot be imported: {error}.") from error

@@ -1,0 +1,83 @@
+"""Finds a model's files, on disk or on the hub, and streams its tensors."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from rollout.errors import RolloutError, list_some
+from rollout.models.registry import read_json
+
+LOAD_FORMATS = ("safetensors", "dummy")
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+def find_model(model: str | os.PathLike[str], *, weights: bool) -> Path:
+    """The model's folder. From the hub, weights are fetched only when asked for."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise RolloutError(f"The model must be a hub name or a folder, not {model!r}.")
+    folder = Path(model).expanduser()
+    if folder.is_file():
+        raise RolloutError(f"{folder} is a file. Give the model's folder, the one with config.json.")
+    if not folder.is_dir():
+        if not isinstance(model, str) or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise RolloutError(f"The model folder {folder} does not exist. Check the path.")
+        folder = _download(
+            model, [*DESCRIPTION_FILES, "model*.safetensors"] if weights else DESCRIPTION_FILES
+        )
+    if not (folder / "config.json").is_file():
+        raise RolloutError(f"{folder} has no config.json. Give a model saved in Hugging Face format.")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Every shard, each known to open."""
+    if (folder / SINGLE_FILE).is_file():
+        names = [SINGLE_FILE]
+    elif (folder / INDEX_FILE).is_file():
+        names = sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))
+    else:
+        raise RolloutError(
+            f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Save the weights as safetensors, "
+            "or set load_format to 'dummy' for random ones."
+        )
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise RolloutError(f"{folder} lacks {list_some(missing)}, named in {INDEX_FILE}. Fetch it again.")
+    for name in names:
+        try:
+            with safe_open(folder / name, "pt"):
+                pass
+        except (SafetensorError, OSError) as error:
+            raise RolloutError(f"{folder / name} is damaged ({error}). Fetch it again.") from error
+    return [folder / name for name in names]
+
+
+def read_tensors(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+    for path in files:
+        with safe_open(path, "pt") as shard:
+            for name in shard.keys():  # noqa: SIM118 (not a dict)
+                yield name, shard.get_tensor(name)
+
+
+def random_tensors(like: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The same on every call, and without touching the global generator."""
+    generator = torch.Generator(next(iter(like.values())).device).manual_seed(0)
+    for name, target in like.items():
+        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        yield name, torch.empty_like(target).normal_(mean, 0.02, generator=generator)
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub client's errors depend on its HTTP library
+        reason = str(error).strip().partition("\n")[0]
+        raise RolloutError(
+            f"{name!r} is not a folder here, and the Hugging Face hub did not supply it ({reason}). "
+            "Check the name, or log in with `hf auth login` for a gated model."
+        ) from error
