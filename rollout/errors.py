@@ -21,7 +21,7 @@ def require_number(name: str, value: object, low: float, high: float = math.inf)
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in list(choices):
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise RolloutError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
 
 

@@ -14,6 +14,7 @@ from rollout.models.registry import read_config
 from rollout.tasks.task import Task, load_task
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
+from rollout.trainer import load_trainer_class
 from rollout.weights.files import find_model, weight_files
 
 
@@ -48,6 +49,7 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
         )
     max_model_len = config.engine.max_model_len or needed
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
+    load_trainer_class(config.trainer.class_path)
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
 

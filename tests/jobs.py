@@ -1,0 +1,43 @@
+"""Runs the command line as a user would, on a tiny model and a small data file."""
+
+import json
+import subprocess
+import sys
+
+ROLLOUT = [sys.executable, "-m", "rollout"]
+TIMEOUT_S = 900
+
+
+def run(command, **options):
+    result = subprocess.run(
+        [*map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=TIMEOUT_S, **options
+    )
+    assert result.returncode == 0, result.stdout
+    return result.stdout
+
+
+def train(output_dir, *overrides, **options):
+    run([*ROLLOUT, "train", f"output_dir={output_dir}", *overrides], **options)
+    return read_metrics(output_dir)
+
+
+def read_metrics(output_dir):
+    return [json.loads(line) for line in (output_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def write_sevens(path, rows=40):
+    """In GSM8K's shape. A random model can learn that the answer is always 7."""
+    lines = [json.dumps({"question": f"Q{row}?", "answer": "Always.\n#### 7"}) for row in range(rows)]
+    path.write_text("\n".join(lines))
+    return path
+
+
+def tiny_job(tiny, data_file):
+    return [
+        f"model.path={tiny(tokenizer=True)}",
+        f"data.train={write_sevens(data_file)}",
+        "sampling.max_tokens=8",
+        "sampling.n=16",
+        "trainer.learning_rate=3e-3",
+        "engine.poison_on_wake=true",
+    ]

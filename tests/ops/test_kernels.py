@@ -1,0 +1,105 @@
+"""Our Triton kernels against the reference ops: compiled on a GPU, interpreted without one."""
+
+import math
+
+import pytest
+import torch
+
+from rollout.ops.backend import HeadNorms, Placement, SamplingRows
+from rollout.ops.kernels import merge, rotary, sampling
+from rollout.ops.reference import ReferenceOps
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on inf and NaN
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VOCAB = 151_936 if DEVICE == "cuda" else 3500
+# temperature, top_k, top_p, min_p
+SETTINGS = [
+    (0.0, 0, 1.0, 0.0),
+    (0.0, 5, 0.5, 0.0),
+    (1.0, 0, 1.0, 0.0),
+    (0.7, 1, 1.0, 0.0),
+    (0.7, 3, 1.0, 0.0),
+    (1.3, 400, 1.0, 0.0),
+    (0.7, 0, 0.8, 0.0),
+    (1.0, 0, 1e-6, 0.0),
+    (1.0, -1, 1.0, 0.05),
+    (1.0, 0, 1.0, 1.0),
+    (0.9, 20, 0.9, 0.1),
+    (1e-6, 20, 0.9, 0.0),
+]
+
+
+def draw(sample, logits, settings, drawable, filtered):
+    def column(values, dtype):
+        return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+    temperature, top_k, top_p, min_p = zip(*settings, strict=True)
+    keys = torch.randint(-(2**31), 2**31, (2, len(logits)), generator=torch.Generator().manual_seed(1))
+    rows = SamplingRows(
+        *keys.to(DEVICE, torch.int32),
+        column(temperature, torch.float32),
+        column(top_k, torch.int32),
+        column(top_p, torch.float32),
+        column(min_p, torch.float32),
+        column([filtered] * len(logits), torch.int32),
+    )
+    out = column([-1] * len(logits), torch.int32), column([1.0] * len(logits), torch.float32)
+    sample(logits, rows, drawable, out)
+    return out
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "tied", "padded"])
+def test_sampling_equals_the_reference(kind, filtered):
+    settings = SETTINGS * (8 if DEVICE == "cuda" else 1)
+    logits = torch.randn(len(settings), VOCAB, generator=torch.Generator().manual_seed(0)).to(DEVICE) * 4
+    drawable = VOCAB - 1300 if kind == "padded" else VOCAB
+    if kind == "tied":
+        logits = logits.round() - 30
+        logits[:, :1100] = -math.inf
+    if kind == "padded":
+        logits[:, -1] = 20
+    tokens, logprobs = draw(sampling.sample, logits, settings, drawable, filtered)
+    expected_tokens, expected_logprobs = draw(ReferenceOps().sample, logits, settings, drawable, filtered)
+    assert tokens.tolist() == expected_tokens.tolist()
+    torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("sample", [sampling.sample, ReferenceOps().sample], ids=["kernel", "reference"])
+@pytest.mark.parametrize("setting", [SETTINGS[0], SETTINGS[2], SETTINGS[-2]])
+def test_bad_logits_give_a_valid_token_and_a_nan(sample, setting):
+    logits = torch.zeros(5, VOCAB, device=DEVICE)
+    logits[0], logits[1, 2000], logits[2, 7], logits[3] = math.nan, math.nan, math.inf, -math.inf
+    tokens, logprobs = draw(sample, logits, [setting] * 5, VOCAB, False)
+    assert logprobs.isnan().tolist() == [True, True, True, True, False]
+    assert all(0 <= token < VOCAB for token in tokens.tolist())
+
+
+@pytest.mark.parametrize("with_norms", [False, True])
+@pytest.mark.parametrize(("query_heads", "kv_heads", "head_dim"), [(9, 3, 64), (16, 8, 128)])
+def test_rotate_and_store_equals_the_reference(query_heads, kv_heads, head_dim, with_norms):
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        qkv = torch.randn(5, (query_heads + 2 * kv_heads) * head_dim)
+        norms = HeadNorms(torch.randn(head_dim), torch.randn(head_dim), 1e-6) if with_norms else None
+        places = torch.tensor([[0, 15, 16, 17, 63], [3, 3, 1, 1, 2]], dtype=torch.int32)
+        placement = Placement(*places, torch.randn(64, head_dim))
+        kv, expected_kv = torch.zeros(2, 2, 4, 16, kv_heads, head_dim)
+    expected = ReferenceOps().rotate_and_store(qkv, norms, placement, expected_kv)
+    torch.testing.assert_close(rotary.rotate_and_store(qkv, norms, placement, kv), expected)
+    torch.testing.assert_close(kv, expected_kv)
+
+
+def test_merging_two_parts_equals_attention_over_both():
+    torch.manual_seed(0)
+    scores, values = torch.randn(3, 9, 20, device=DEVICE) * 5, torch.randn(20, 64, device=DEVICE)
+    scores[2, :, :12] += 200  # one part outweighs the other by more than fp32 can hold
+
+    def attend(keys):
+        return scores[..., keys].softmax(-1) @ values[keys], scores[..., keys].logsumexp(-1) / math.log(2)
+
+    own, expected = attend(slice(12, 20)), attend(slice(0, 20))[0]
+    expected[1] = own[0][1]
+    shared = tuple(part.flip(0) for part in attend(slice(0, 12)))
+    seats = torch.tensor([2, -1, 0], dtype=torch.int32, device=DEVICE)
+    torch.testing.assert_close(merge.merge_shared(own, shared, seats), expected)

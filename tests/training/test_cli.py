@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from rollout.cli.main import main
+from rollout.cli.settings import CONFIG_FOLDER, load_config
+from rollout.config import TrainConfig
+from rollout.controller import launch
+
+
+@pytest.fixture
+def refusal(tiny, tmp_path, capsys, monkeypatch):
+    """The message with which `rollout train` stops, which must come before any worker starts."""
+    monkeypatch.setattr(launch, "start_workers", lambda config: pytest.fail("the workers were started"))
+    monkeypatch.chdir(tmp_path)
+    model = tiny(tokenizer=True)
+
+    def refuse(*overrides):
+        capsys.readouterr()
+        assert main(["train", f"model.path={model}", *overrides]) == 2
+        [message] = capsys.readouterr().err.splitlines()
+        return message
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("trainer.lerning_rate=1", "Did you mean trainer.learning_rate?"),
+        ("+stepz=1", "Did you mean steps?"),
+        ("temperature=1", "Did you mean sampling.temperature?"),
+        ("model=x", "model.path"),
+        ("steps=many", "steps"),
+        ("steps=0", "steps must be an integer of at least 1"),
+        ("steps", "KEY=VALUE"),
+        ("algorithm=dpo", "grpo"),
+        ("recipe=qwen3_1.7b_gsm8k", "needs a value for data.train"),
+        ("reward=bleu", "gsm8k"),
+        ("sampling.n=1", "sampling.n to 2"),
+        ("sampling.top_p=2", "top_p"),
+        ("workers=9", "prompts_per_step"),
+        ("data.train=absent.jsonl", "absent.jsonl: No such file"),
+        ("model.path=./absent", "absent does not exist"),
+        ("sampling.max_tokens=500", "pass the context length of 512"),
+        ("engine.max_model_len=20", "pass the context length of 20"),
+        ("engine.kv_cache_tokens=16", "Too little KV memory"),
+        ("trainer.class_path=absent.Trainer", "cannot be imported"),
+        ("output_dir=/dev/null/run", "Choose another output_dir"),
+        ("--config=absent.yaml", "absent.yaml"),
+    ],
+)
+def test_bad_settings_get_one_clear_line(refusal, override, expected):
+    assert expected in refusal(override)
+
+
+def test_an_unsupported_architecture(refusal, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    assert "Unsupported architecture 'gpt2'" in refusal(f"model.path={tmp_path}")
+
+
+def test_an_earlier_run_is_not_overwritten(refusal, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("precious")
+    assert "already holds a run" in refusal(f"output_dir={tmp_path}")
+    assert (tmp_path / "metrics.jsonl").read_text() == "precious"
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in (CONFIG_FOLDER / "recipe").iterdir()))
+def test_overrides_win_over_a_file_and_a_file_over_a_recipe(recipe, tmp_path):
+    (tmp_path / "mine.yaml").write_text("steps: 7\nseed: 7\ndata: {train: rows.jsonl}\n")
+    overrides = ["seed=8", f"recipe={recipe}", "data.chat_template_options.style=terse"]
+    config = load_config("train", TrainConfig, overrides, tmp_path / "mine.yaml")
+    assert (config.model.path, config.steps, config.seed) == ("Qwen/Qwen3-1.7B", 7, 8)
+    assert config.data.chat_template_options == {"enable_thinking": "thinking" in recipe, "style": "terse"}
+
+
+def test_generate_prints_json_or_harmless_text(tiny, capsys):
+    settings = [f"model.path={tiny(tokenizer=True)}", "device=cpu", "sampling.n=2", "sampling.max_tokens=40", "seed=0"]
+    assert main(["generate", "one, two?", *settings, "--json", "--prompt", "x=1"]) == 0
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(row["prompt"], len(row["samples"])) for row in rows] == [("one, two?", 2), ("x=1", 2)]
+
+    assert main(["generate", "\x1b[2J[bold]", *settings]) == 0
+    output = capsys.readouterr().out
+    assert "\\x1b[2J[bold]" in output
+    assert "\x1b" not in output

@@ -1,0 +1,165 @@
+"""Whole training jobs on real Ray."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rollout import Engine, SamplingParams
+from rollout.cluster.connection import loopback_environment
+from tests.jobs import ROLLOUT, read_metrics, run, tiny_job, train
+from tests.models import load_reference, logprob_errors
+
+ROOT = Path(__file__).parents[2]
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+SHORT = ["device=cpu", "steps=3", "prompts_per_step=5", "algorithm.kl_coef=0.05", "trainer.learning_rate=1e-4"]
+
+
+@pytest.fixture(scope="module")
+def job(tiny, tmp_path_factory):
+    return tiny_job(tiny, tmp_path_factory.mktemp("data") / "sevens.jsonl")
+
+
+@pytest.fixture(scope="module")
+def one_worker(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one_worker")
+    train(folder, *job, *SHORT)
+    return folder
+
+
+def assert_same_run(folder, expected_folder):
+    for row, expected in zip(read_metrics(folder), read_metrics(expected_folder), strict=True):
+        results = {key: value for key, value in expected.items() if not key.startswith("time/")}
+        assert {key: row[key] for key in results} == pytest.approx(results, rel=1e-3, abs=1e-4)
+    weights, expected_weights = (load_file(each / "checkpoints/step-3/model.safetensors") for each in (folder, expected_folder))
+    torch.testing.assert_close(weights, expected_weights, atol=2e-5, rtol=0)
+
+
+def test_a_tiny_model_learns_and_its_checkpoint_loads(job, tmp_path):
+    settings = ["device=cpu", "steps=20", "validation.every=8", "checkpoint.every=15", "sync.bucket_mib=0.1"]
+    rows = train(tmp_path, *job, *settings, "algorithm.updates_per_step=2", "sampling.temperature=0.8")
+    assert [row["step"] for row in rows] == list(range(21))
+    assert [row["step"] for row in rows if "val/reward/mean" in row] == [0, 8, 16, 20]
+    assert rows[-1]["val/reward/mean"] >= rows[0]["val/reward/mean"] + 0.5
+    assert max(row["mismatch/logprob_abs_max"] for row in rows[1:]) < 1e-3
+    assert any(row["train/clip_fraction"] > 0 for row in rows[1:])
+    assert {"time/generate", "time/score", "time/train", "time/sync", "time/switch"} <= set(rows[1])
+
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-15", "step-20"]
+    checkpoint = tmp_path / "checkpoints/step-20"
+    prompt = [{"role": "user", "content": "Q99?"}]
+    groups = Engine(checkpoint, device="cpu").generate([prompt], SamplingParams(temperature=0, max_tokens=8))
+    assert "7" in groups[0].samples[0].text
+    assert logprob_errors(load_reference(checkpoint), groups).max() < 1e-3
+
+
+def test_two_workers_equal_one_and_keep_to_themselves(job, one_worker, tmp_path):
+    assert read_metrics(one_worker)[-1]["train/kl"] > 0
+    home = tmp_path / "home"
+    home.mkdir()
+    # An odd number of groups in small micro-batches gives the ranks unequal work.
+    settings = ["workers=2", "sleep_level=1", "trainer.micro_batch_tokens=100", "trainer.gradient_checkpointing=true"]
+    command = [*ROLLOUT, "train", *job, *SHORT, *settings, f"output_dir={tmp_path}/run"]
+    addresses, processes = set(), set()
+    with psutil.Popen(command, env=os.environ | {"HOME": str(home)}) as driver:
+        while driver.poll() is None:
+            with suppress(psutil.Error):
+                for process in [driver, *driver.children(recursive=True)]:
+                    processes.add(process)
+                    connections = process.net_connections()
+                    addresses |= {end.ip for each in connections for end in (each.laddr, each.raddr) if end}
+            time.sleep(0.5)
+    assert driver.returncode == 0
+    assert_same_run(tmp_path / "run", one_worker)
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert list(home.iterdir()) == []
+    _, alive = psutil.wait_procs(processes, timeout=20)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def ray_node(environment, *arguments):
+    command = [*RAY, "start", "--block", "--num-cpus=1", f"--object-store-memory={2**27}", *arguments]
+    node = psutil.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+    try:
+        assert any("runtime started" in line for line in node.stdout)
+        yield
+    finally:
+        started = [node, *node.children(recursive=True)]
+        node.terminate()
+        for process in psutil.wait_procs(started, timeout=5)[1]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        node.stdout.close()
+
+
+def test_ray_job_submit_on_two_nodes_equals_a_local_run(job, one_worker, tmp_path):
+    environment = os.environ | loopback_environment(tmp_path)
+    port, dashboard = free_port(), free_port()
+    with ExitStack() as cluster:
+        head = ["--head", f"--port={port}", f"--dashboard-port={dashboard}"]
+        agent = f"--dashboard-agent-listen-port={free_port()}"
+        cluster.enter_context(ray_node(environment, *head, agent))
+        cluster.enter_context(ray_node(environment, f"--address=127.0.0.1:{port}", "--dashboard-agent-listen-port=0"))
+        submit = [*RAY, "job", "submit", f"--address=http://127.0.0.1:{dashboard}", "--"]
+        run([*submit, *ROLLOUT, "train", *job, *SHORT, "workers=2", f"output_dir={tmp_path}/run"], env=environment)
+        assert_same_run(tmp_path / "run", one_worker)
+
+        too_many = [*job, *SHORT, "workers=3", f"ray.address='127.0.0.1:{port}'", f"output_dir={tmp_path}/refused"]
+        refused = subprocess.run([*ROLLOUT, "train", *too_many], env=environment, capture_output=True, text=True)
+        assert refused.returncode == 2
+        assert "room for 2" in refused.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_trains(job, tmp_path, source):
+    project = tmp_path / "project"
+    for name in ("rollout", "trainer_adapters", "configs"):
+        shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        run([sys.executable, "-m", "build", "--outdir", tmp_path, project])
+        [requirement] = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for arguments in (["init"], ["add", "."], ["commit", "-m", "test"]):
+            run([*git, *arguments])
+        requirement = f"git+{project.as_uri()}"
+
+    # A new environment that borrows this one's dependencies, but not its link to the checkout.
+    run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"])
+    python = tmp_path / "venv/bin/python"
+    run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement])
+    [site_packages] = tmp_path.glob("venv/lib/*/site-packages")
+    (site_packages / "dependencies.pth").write_text(str(Path(torch.__file__).parents[1]))
+    shutil.rmtree(project)
+
+    clean = {"cwd": tmp_path, "env": {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}}
+    assert str(site_packages) in run([python, "-c", "import rollout; print(rollout.__file__)"], **clean)
+    run([tmp_path / "venv/bin/rollout", "train", *job, "device=cpu", "steps=1"], **clean)
+    [folder] = (tmp_path / "outputs").iterdir()
+    assert [row["step"] for row in read_metrics(folder)] == [0, 1]
+    assert json.loads((folder / "run_config.json").read_text())["steps"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_smollm2_learns_the_built_in_task(smollm2, tmp_path, seed):
+    rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", f"seed={seed}")
+    assert rows[-1]["val/reward/mean"] >= rows[0]["val/reward/mean"] + 0.2
