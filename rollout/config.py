@@ -145,9 +145,9 @@ class GenerationConfig:
     engine: EngineConfig
     sampling: SamplingConfig
 
-    def engine_keywords(self) -> dict[str, Any]:
+    def engine_keywords(self, **changes: Any) -> dict[str, Any]:
         model = {"dtype": self.model.dtype, "load_format": self.model.load_format}
-        return {"device": self.device, **model, **asdict(self.engine)}
+        return {"device": self.device, **model, **asdict(self.engine), **changes}
 
 
 @dataclass

@@ -10,7 +10,12 @@ TIMEOUT_S = 900
 
 def run(command, **options):
     result = subprocess.run(
-        [*map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=TIMEOUT_S, **options
+        [*map(str, command)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=TIMEOUT_S,
+        **options,
     )
     assert result.returncode == 0, result.stdout
     return result.stdout

@@ -87,7 +87,8 @@ def reference_logprobs(model, prompt_ids, token_ids, temperature=1.0):
 
 def logprob_errors(model, groups, temperature=1.0):
     errors = [
-        reference_logprobs(model, group.prompt_ids, sample.token_ids, temperature) - torch.tensor(sample.logprobs)
+        reference_logprobs(model, group.prompt_ids, sample.token_ids, temperature)
+        - torch.tensor(sample.logprobs)
         for group in groups
         for sample in group.samples
     ]
@@ -97,7 +98,9 @@ def logprob_errors(model, groups, temperature=1.0):
 def assert_as_accurate_as_transformers(folder, groups, dtype, device):
     exact, rounded = load_reference(folder, device=device), load_reference(folder, dtype, device)
     pairs = [(group.prompt_ids, sample.token_ids) for group in groups for sample in group.samples]
-    theirs = torch.cat([reference_logprobs(exact, *pair) - reference_logprobs(rounded, *pair) for pair in pairs])
+    theirs = torch.cat(
+        [reference_logprobs(exact, *pair) - reference_logprobs(rounded, *pair) for pair in pairs]
+    )
     ours = logprob_errors(exact, groups)
     assert ours.mean() <= 1.5 * theirs.abs().mean()
     assert ours.max() <= 2 * theirs.abs().max()

@@ -28,7 +28,7 @@ def generate(config: GenerateConfig, prompts: list[str], *, raw: bool, as_json: 
     )
     require_room(longest, context)
 
-    with Engine(config.model.path, **config.engine_keywords() | {"max_model_len": context}) as engine:
+    with Engine(config.model.path, **config.engine_keywords(max_model_len=context)) as engine:
         groups = engine.generate(ids, params)
     for prompt, group in zip(prompts, groups, strict=True):
         if as_json:

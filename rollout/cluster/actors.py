@@ -44,7 +44,7 @@ class Actor:
 
 class EngineActor(Actor):
     def start(self, config: TrainConfig) -> None:
-        self.engine = Engine(config.model.path, **config.engine_keywords() | {"device": self.device})
+        self.engine = Engine(config.model.path, **config.engine_keywords(device=self.device))
 
     def generate(self, prompts: list[list[int]], params: list[SamplingParams]) -> list[Group]:
         return self.engine.generate(prompts, params)

@@ -67,7 +67,7 @@ def _start_private_ray(workers: int, cleanup: ExitStack) -> None:
     with _environment(private_home):
         ray.init(
             "local",
-            num_cpus=max(workers, ray._private.utils.get_num_cpus()),
+            num_cpus=max(workers, int(ray._private.utils.get_num_cpus())),
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
             logging_level=logging.WARNING,

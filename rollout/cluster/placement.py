@@ -55,7 +55,8 @@ def reserve(config: TrainConfig) -> Placement:
     if not group.wait(config.ray.placement_timeout_s):
         remove_placement_group(group)
         raise RolloutError(
-            f"{config.workers} x {bundle} did not come free in {config.ray.placement_timeout_s:g} s, as other "
-            "jobs hold the cluster. Lower workers or ray.cpus_per_worker, or raise ray.placement_timeout_s."
+            f"{config.workers} x {bundle} did not come free in {config.ray.placement_timeout_s:g} s, as "
+            "other jobs hold the cluster. Lower workers or ray.cpus_per_worker, or raise "
+            "ray.placement_timeout_s."
         )
     return Placement(group, device, cpus)

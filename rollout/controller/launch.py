@@ -43,8 +43,8 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
     context = min(config.engine.max_model_len or needed, model_config.max_position_embeddings)
     if needed > context:
         raise RolloutError(
-            f"{task.longest.example.origin}: a prompt of {prompt_length} tokens and {task.max_tokens} new ones "
-            f"pass the context length of {context}. Shorten the prompt, lower sampling.max_tokens, "
+            f"{task.longest.example.origin}: a prompt of {prompt_length} tokens and {task.max_tokens} new "
+            f"ones pass the context length of {context}. Shorten the prompt, lower sampling.max_tokens, "
             "or raise engine.max_model_len if the model allows."
         )
     max_model_len = config.engine.max_model_len or needed

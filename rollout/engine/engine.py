@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -203,7 +203,8 @@ class Engine:
         """Take back the memory of "weights", "kv_cache" or, by default, both."""
         if tags is None:
             tags = TAGS
-        chosen = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
+        is_list = isinstance(tags, Iterable) and not isinstance(tags, str)
+        chosen: list[Any] = list(tags) if is_list else [tags]
         for tag in chosen:
             require_choice("Each wake tag", tag, TAGS)
         with self._working():

@@ -1,5 +1,6 @@
 """Settles the device, the dtype and how much KV there is, before anything is allocated."""
 
+import os
 from typing import Any
 
 import torch
@@ -68,17 +69,23 @@ def choose_limits(
     require_kv_tokens(kv_cache_tokens, max_model_len)
     if kv_cache_tokens is not None:
         pages = -(-kv_cache_tokens // shape.page_size)
+        if pages * page_bytes > (total := _total_bytes(device)):
+            raise RolloutError(
+                f"kv_cache_tokens={kv_cache_tokens} needs {format_bytes(pages * page_bytes)}, more than this "
+                f"machine's {format_bytes(total)} on {device}. Lower it."
+            )
     elif device.type == "cpu":
         pages = min(most_useful, max(pages_per_sequence, CPU_KV_BYTES // page_bytes))
     else:
-        budget = int(torch.cuda.get_device_properties(device).total_memory * gpu_memory_utilization)
+        budget = int(_total_bytes(device) * gpu_memory_utilization)
         working = GPU_OVERHEAD_BYTES + _activation_bytes(config, shape, max_batch_size, prefill_chunk_tokens)
         pages = min(most_useful, (budget - weight_bytes - working) // page_bytes)
         if pages < pages_per_sequence:
             raise RolloutError(
                 f"Too little KV memory: one request of {max_model_len} tokens needs "
-                f"{format_bytes(pages_per_sequence * page_bytes)}, but of the {format_bytes(budget)} allowed, "
-                f"weights take {format_bytes(weight_bytes)} and working memory {format_bytes(working)}. "
+                f"{format_bytes(pages_per_sequence * page_bytes)}, but of the {format_bytes(budget)} "
+                f"allowed, weights take {format_bytes(weight_bytes)} and working memory "
+                f"{format_bytes(working)}. "
                 f"Raise gpu_memory_utilization from {gpu_memory_utilization}, or lower max_model_len."
             )
     return Limits(shape.page_size, pages, max_model_len, max_batch_size, prefill_chunk_tokens)
@@ -90,9 +97,15 @@ def require_kv_tokens(kv_cache_tokens: int | None, max_model_len: int) -> None:
     require_integer("kv_cache_tokens", kv_cache_tokens, 1)
     if kv_cache_tokens < max_model_len:
         raise RolloutError(
-            f"Too little KV memory: it holds {kv_cache_tokens} tokens, but one request may need {max_model_len}. "
-            f"Raise kv_cache_tokens to {max_model_len}, or lower max_model_len."
+            f"Too little KV memory: it holds {kv_cache_tokens} tokens, but one request may need "
+            f"{max_model_len}. Raise kv_cache_tokens to {max_model_len}, or lower max_model_len."
         )
+
+
+def _total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _activation_bytes(config: Any, shape: AttentionShape, rows: int, prefill_tokens: int) -> int:

@@ -1,6 +1,7 @@
 """A CUDA graph memory pool whose segments are engine buffers, so that it sleeps with the rest."""
 
 import ctypes
+from typing import Any
 
 import torch
 
@@ -27,4 +28,4 @@ class GraphPool:
         addresses = [ctypes.cast(each, ctypes.c_void_p).value for each in (self._allocate, do_nothing)]
         self._allocator = torch._C._cuda_customAllocator(*addresses)  # type: ignore[arg-type]
         self._pool = torch.cuda.MemPool(self._allocator)
-        self.id = self._pool.id
+        self.id: Any = self._pool.id

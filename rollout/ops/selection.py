@@ -24,7 +24,8 @@ def choose_backend(name: str, device: torch.device, shape: AttentionShape) -> st
         raise RolloutError(f"FlashInfer has no float32 attention. Use bfloat16 or float16, or {slow_way}.")
     if shape.head_dim not in FLASHINFER_HEAD_DIMS:
         raise RolloutError(
-            f"FlashInfer runs head sizes {FLASHINFER_HEAD_DIMS}, and this model has {shape.head_dim}: {slow_way}."
+            f"FlashInfer runs head sizes {FLASHINFER_HEAD_DIMS}, and this model has {shape.head_dim}: "
+            f"{slow_way}."
         )
     return "flashinfer"
 

@@ -46,6 +46,7 @@ class Scheduler:
         self.weight_version = 0
         self.unfinished: dict[Sequence, None] = {}  # in order of arrival
         self._finished: list[Sequence] = []
+        self._prefill: _Prefill | None
         self._clear()
 
     def add(self, sequence: Sequence) -> None:
@@ -97,7 +98,7 @@ class Scheduler:
         self._slots = SlotTable(limits.max_batch_size, limits.max_model_len, limits.page_size)
         # Keyed by tokens, which regroups the samples of a prompt that arrive as separate requests.
         self._waiting: OrderedDict[bytes, dict[Sequence, None]] = OrderedDict()
-        self._prefill: _Prefill | None = None
+        self._prefill = None
 
     def _enqueue(self, sequence: Sequence, first: bool = False) -> None:
         key = sequence.all_tokens().tobytes()

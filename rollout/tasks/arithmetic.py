@@ -9,7 +9,9 @@ SYSTEM_PROMPT = "Be brief."
 
 def examples() -> list[Example]:
     return [
-        Example(f"What is {first} plus {second}?", str(first + second), f"the built-in sum {first} + {second}")
+        Example(
+            f"What is {first} plus {second}?", str(first + second), f"the built-in sum {first} + {second}"
+        )
         for first in range(10, 80)
         for second in range(1, 10)
     ]

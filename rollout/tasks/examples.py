@@ -43,11 +43,12 @@ def _parse(line: str, origin: str) -> Example:
         row = json.loads(line, parse_float=str, parse_int=str)
     except json.JSONDecodeError as error:
         raise RolloutError(
-            f"{origin} is not valid JSON ({error.msg} at column {error.colno}). Give one JSON object per line."
+            f"{origin} is not valid JSON ({error.msg} at column {error.colno}). "
+            "Give one JSON object per line."
         ) from None
     if not isinstance(row, dict):
         raise RolloutError(f"{origin} is not a JSON object. Give one JSON object per line.")
-    prompt = next((row[key] for key in PROMPT_KEYS if key in row), None)
+    prompt: Any = next((row[key] for key in PROMPT_KEYS if key in row), None)
     if not (isinstance(prompt, str) and prompt.strip()) and not _is_messages(prompt):
         raise RolloutError(
             f"{origin} needs text or chat messages under 'prompt' or 'question'. Its keys are {list(row)}."

@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from rollout import Engine, SamplingParams
-from tests.models import ARCHITECTURES, assert_as_accurate_as_transformers, load_reference, logprob_errors, random_prompts
+from tests.models import (
+    ARCHITECTURES,
+    assert_as_accurate_as_transformers,
+    load_reference,
+    logprob_errors,
+    random_prompts,
+)
 
 # On both sides of the edges of pages (16, 32, 64) and of 48-token prefill chunks.
 EDGE_LENGTHS = [1, 2, 15, 16, 17, 18, 32, 33, 48, 49, 50, 64, 65, 66, 130]
@@ -55,7 +61,9 @@ def test_smollm2_matches_transformers(smollm2):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("architecture", ["llama3", "qwen2", "qwen3"])
 def test_half_precision_is_as_accurate_as_transformers(tiny, device, architecture, dtype):
-    engine = Engine(tiny(architecture), device=device, dtype=dtype, max_batch_size=32, prefill_chunk_tokens=48)
+    engine = Engine(
+        tiny(architecture), device=device, dtype=dtype, max_batch_size=32, prefill_chunk_tokens=48
+    )
     groups = engine.generate(random_prompts(EDGE_LENGTHS), SamplingParams(n=2, max_tokens=20, seed=0))
     assert_as_accurate_as_transformers(tiny(architecture), groups, dtype, device)
 

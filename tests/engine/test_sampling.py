@@ -46,7 +46,10 @@ def test_chi_square(engine, tiny, setting):
     assert counts[expected == 0].sum() == 0
 
     common, rare = expected >= 5, (expected > 0) & (expected < 5)
-    bins = [[*each[common].tolist(), *([each[rare].sum().item()] if rare.any() else [])] for each in (counts, expected)]
+    bins = [
+        [*each[common].tolist(), *([each[rare].sum().item()] if rare.any() else [])]
+        for each in (counts, expected)
+    ]
     assert stats.chisquare(*bins).pvalue > 0.001
     if engine.device.type == "cpu":
         logprobs = [sample.logprobs[0] for sample in samples]

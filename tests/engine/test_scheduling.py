@@ -75,7 +75,10 @@ def test_samples_do_not_depend_on_how_they_are_scheduled(engine, tiny, limits):
 
 def test_samples_are_distinct_repeatable_and_new_with_a_new_seed(engine):
     prompts = random_prompts([10])
-    seeded = [tokens_of(engine.generate(prompts, SamplingParams(n=8, max_tokens=16, seed=seed)))[0] for seed in (0, 0, 1, None, None)]
+    seeded = [
+        tokens_of(engine.generate(prompts, SamplingParams(n=8, max_tokens=16, seed=seed)))[0]
+        for seed in (0, 0, 1, None, None)
+    ]
     assert seeded[0] == seeded[1]
     assert len({tuple(tokens) for samples in seeded[1:] for tokens in samples}) == 32
 
@@ -89,7 +92,9 @@ def test_a_request_joins_a_running_batch(engine):
     assert list(run_to_end(engine)) == [late, 0]
 
 
-@pytest.mark.parametrize(("steps", "drawn"), [(0, 0), (1, 0), (8, 3)], ids=["waiting", "prefilling", "running"])
+@pytest.mark.parametrize(
+    ("steps", "drawn"), [(0, 0), (1, 0), (8, 3)], ids=["waiting", "prefilling", "running"]
+)
 def test_abort_ends_a_request_once_and_spares_the_rest(engine, tiny, steps, drawn):
     prompts = random_prompts([100, 20])
     chunked = Engine(tiny(), device="cpu", prefill_chunk_tokens=32)

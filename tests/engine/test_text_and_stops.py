@@ -26,8 +26,8 @@ def sample_of(engine, **params):
 
 def test_every_form_of_prompt_has_one_bos(engine, folder):
     chat = [{"role": "user", "content": "hi"}]
-    groups = engine.generate(["hi", "<s>hi", chat], SamplingParams(max_tokens=1))
-    hi = AutoTokenizer.from_pretrained(folder).encode("hi", add_special_tokens=False)
+    groups = engine.generate(["hi\n", "<s>hi\n", chat], SamplingParams(max_tokens=1))
+    hi = AutoTokenizer.from_pretrained(folder).encode("hi\n", add_special_tokens=False)
     assert [group.prompt_ids for group in groups] == [[BOS, *hi]] * 3
 
 

@@ -36,8 +36,12 @@ def test_graphs_are_accurate_as_uneven_groups_drain(tiny, monkeypatch, page_size
     prompts = random_prompts([400, 65, 129, 3, 200, 64, 300, 33, 450])
     sizes = [40, 17, 16, 9, 1, 30, 2, 5, 20]
     requests = [prompt for prompt, size in zip(prompts, sizes, strict=True) for _ in range(size)]
-    params = [SamplingParams(max_tokens=1 + index * 7 % 45, ignore_eos=True, seed=0) for index in range(sum(sizes))]
-    with Engine(folder, page_size=page_size, group_attention=grouped, max_batch_size=160, poison_on_wake=True) as engine:
+    params = [
+        SamplingParams(max_tokens=1 + index * 7 % 45, ignore_eos=True, seed=0) for index in range(sum(sizes))
+    ]
+    with Engine(
+        folder, page_size=page_size, group_attention=grouped, max_batch_size=160, poison_on_wake=True
+    ) as engine:
         shapes = record_shapes(engine, monkeypatch)
         groups = engine.generate(requests, params)
         engine.sleep(1)

@@ -23,7 +23,9 @@ QWEN3_1_7B = {
 
 
 def test_smollm2_learns_and_the_engine_agrees_with_the_trainer(smollm2, tmp_path):
-    output = run([*ROLLOUT, "train", f"model.path={smollm2}", "engine.poison_on_wake=true", f"output_dir={tmp_path}"])
+    output = run(
+        [*ROLLOUT, "train", f"model.path={smollm2}", "engine.poison_on_wake=true", f"output_dir={tmp_path}"]
+    )
     assert "on cuda" in output
     assert "shared memory" not in output
     rows = read_metrics(tmp_path)
@@ -32,7 +34,12 @@ def test_smollm2_learns_and_the_engine_agrees_with_the_trainer(smollm2, tmp_path
 
 
 def test_a_tiny_model_learns_on_the_other_paths(tiny, tmp_path):
-    settings = ["model.dtype=float16", "sync.transport=shared_memory", "sleep_level=1", "algorithm.kl_coef=0.001"]
+    settings = [
+        "model.dtype=float16",
+        "sync.transport=shared_memory",
+        "sleep_level=1",
+        "algorithm.kl_coef=0.001",
+    ]
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     rows = train(tmp_path, *tiny_job(tiny, tmp_path / "sevens.jsonl"), *settings, "steps=30", env=environment)
     assert rows[-1]["val/reward/mean"] >= rows[0]["val/reward/mean"] + 0.5

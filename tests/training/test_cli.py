@@ -75,7 +75,13 @@ def test_overrides_win_over_a_file_and_a_file_over_a_recipe(recipe, tmp_path):
 
 
 def test_generate_prints_json_or_harmless_text(tiny, capsys):
-    settings = [f"model.path={tiny(tokenizer=True)}", "device=cpu", "sampling.n=2", "sampling.max_tokens=40", "seed=0"]
+    settings = [
+        f"model.path={tiny(tokenizer=True)}",
+        "device=cpu",
+        "sampling.n=2",
+        "sampling.max_tokens=40",
+        "seed=0",
+    ]
     assert main(["generate", "one, two?", *settings, "--json", "--prompt", "x=1"]) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [(row["prompt"], len(row["samples"])) for row in rows] == [("one, two?", 2), ("x=1", 2)]

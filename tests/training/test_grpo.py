@@ -57,12 +57,18 @@ def test_sliced_logprobs_and_their_gradients_equal_autograd(monkeypatch):
     ours = logprobs.TargetLogprobs.apply(*inputs, targets, 0.7)
     plain = (inputs[0] @ inputs[1].T / 0.7).log_softmax(-1)[range(10), targets]
     torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(plain, inputs, upstream))
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(plain, inputs, upstream)
+    )
 
 
 def test_micro_batches_keep_to_the_budget_with_padding_counted():
     trajectories = [Trajectory([1], [2] * length, [0.0] * length, 0.0) for length in (3, 50, 10, 9, 4, 8)]
-    assert [[each.input_length for each in batch] for batch in pack(trajectories, 24)] == [[50], [10, 9], [8, 4, 3]]
+    assert [[each.input_length for each in batch] for batch in pack(trajectories, 24)] == [
+        [50],
+        [10, 9],
+        [8, 4, 3],
+    ]
 
 
 def test_each_target_is_predicted_from_the_token_before_it():

@@ -22,7 +22,13 @@ from tests.models import load_reference, logprob_errors
 
 ROOT = Path(__file__).parents[2]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
-SHORT = ["device=cpu", "steps=3", "prompts_per_step=5", "algorithm.kl_coef=0.05", "trainer.learning_rate=1e-4"]
+SHORT = [
+    "device=cpu",
+    "steps=3",
+    "prompts_per_step=5",
+    "algorithm.kl_coef=0.05",
+    "trainer.learning_rate=1e-4",
+]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +47,9 @@ def assert_same_run(folder, expected_folder):
     for row, expected in zip(read_metrics(folder), read_metrics(expected_folder), strict=True):
         results = {key: value for key, value in expected.items() if not key.startswith("time/")}
         assert {key: row[key] for key in results} == pytest.approx(results, rel=1e-3, abs=1e-4)
-    weights, expected_weights = (load_file(each / "checkpoints/step-3/model.safetensors") for each in (folder, expected_folder))
+    weights, expected_weights = (
+        load_file(each / "checkpoints/step-3/model.safetensors") for each in (folder, expected_folder)
+    )
     torch.testing.assert_close(weights, expected_weights, atol=2e-5, rtol=0)
 
 
@@ -68,7 +76,12 @@ def test_two_workers_equal_one_and_keep_to_themselves(job, one_worker, tmp_path)
     home = tmp_path / "home"
     home.mkdir()
     # An odd number of groups in small micro-batches gives the ranks unequal work.
-    settings = ["workers=2", "sleep_level=1", "trainer.micro_batch_tokens=100", "trainer.gradient_checkpointing=true"]
+    settings = [
+        "workers=2",
+        "sleep_level=1",
+        "trainer.micro_batch_tokens=100",
+        "trainer.gradient_checkpointing=true",
+    ]
     command = [*ROLLOUT, "train", *job, *SHORT, *settings, f"output_dir={tmp_path}/run"]
     addresses, processes = set(), set()
     with psutil.Popen(command, env=os.environ | {"HOME": str(home)}) as driver:
@@ -115,13 +128,26 @@ def test_ray_job_submit_on_two_nodes_equals_a_local_run(job, one_worker, tmp_pat
         head = ["--head", f"--port={port}", f"--dashboard-port={dashboard}"]
         agent = f"--dashboard-agent-listen-port={free_port()}"
         cluster.enter_context(ray_node(environment, *head, agent))
-        cluster.enter_context(ray_node(environment, f"--address=127.0.0.1:{port}", "--dashboard-agent-listen-port=0"))
+        cluster.enter_context(
+            ray_node(environment, f"--address=127.0.0.1:{port}", "--dashboard-agent-listen-port=0")
+        )
         submit = [*RAY, "job", "submit", f"--address=http://127.0.0.1:{dashboard}", "--"]
-        run([*submit, *ROLLOUT, "train", *job, *SHORT, "workers=2", f"output_dir={tmp_path}/run"], env=environment)
+        run(
+            [*submit, *ROLLOUT, "train", *job, *SHORT, "workers=2", f"output_dir={tmp_path}/run"],
+            env=environment,
+        )
         assert_same_run(tmp_path / "run", one_worker)
 
-        too_many = [*job, *SHORT, "workers=3", f"ray.address='127.0.0.1:{port}'", f"output_dir={tmp_path}/refused"]
-        refused = subprocess.run([*ROLLOUT, "train", *too_many], env=environment, capture_output=True, text=True)
+        too_many = [
+            *job,
+            *SHORT,
+            "workers=3",
+            f"ray.address='127.0.0.1:{port}'",
+            f"output_dir={tmp_path}/refused",
+        ]
+        refused = subprocess.run(
+            [*ROLLOUT, "train", *too_many], env=environment, capture_output=True, text=True
+        )
         assert refused.returncode == 2
         assert "room for 2" in refused.stderr
 

@@ -141,7 +141,8 @@ class NativeTrainer:
 
         if self._loss_scale != 1:
             for parameter in self._parameters:
-                parameter.grad /= self._loss_scale  # type: ignore[operator]
+                if parameter.grad is not None:
+                    parameter.grad.div_(self._loss_scale)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._config.trainer.max_grad_norm)
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         if not norm.isfinite():

@@ -14,8 +14,8 @@ from rollout.ops.backend import SamplingRows
 
 BLOCK = 1024
 # The rows of a summary: for each block, its largest logit, its mass relative to that, and so on.
-PEAK, MASS, DRAWABLE_PEAK, DRAWABLE_MASS, BEST_SCORE, BEST_OFFSET = map(tl.constexpr, range(6))
-SUMMARY_ROWS = tl.constexpr(6)
+PEAK, MASS, BEST_SCORE, BEST_OFFSET = map(tl.constexpr, range(4))
+SUMMARY_ROWS = tl.constexpr(4)
 LOWEST = tl.constexpr(-3.0e38)  # below every logit, and finite so that it can be subtracted
 MIX_FIRST, MIX_SECOND = tl.constexpr(noise.MIX_FIRST), tl.constexpr(noise.MIX_SECOND)
 LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
@@ -25,14 +25,15 @@ def sample(
     logits: torch.Tensor, rows: SamplingRows, drawable: int, out: tuple[torch.Tensor, torch.Tensor]
 ) -> None:
     count, vocab = logits.shape
-    blocks = triton.cdiv(vocab, BLOCK)
+    # Ids that are never drawn get blocks of their own, after the others.
+    blocks = triton.cdiv(drawable, BLOCK) + triton.cdiv(vocab - drawable, BLOCK)
     padded = triton.next_power_of_2(blocks)
     summaries = logits.new_empty(count, SUMMARY_ROWS.value, padded)
     sizes = {"VOCAB": vocab, "DRAWABLE": drawable, "BLOCK": BLOCK, "PADDED": padded}
     _scan[blocks, count](
         logits, summaries, rows.key_low, rows.key_high, rows.temperature, **sizes, num_warps=2
     )
-    _pick[(count,)](logits, summaries, torch.empty_like(logits), *rows, *out, **sizes)
+    _pick[(count,)](logits, summaries, torch.empty_like(logits), *rows, *out, blocks, **sizes)
 
 
 @triton.jit
@@ -62,6 +63,13 @@ def _scaled(logits, temperature, tokens, limit):
 
 
 @triton.jit
+def _best(scores, COUNT: tl.constexpr):
+    """The largest score and its first index, which is in range even among NaNs."""
+    best = tl.max(scores)
+    return best, tl.min(tl.where(scores == best, tl.arange(0, COUNT), COUNT - 1))
+
+
+@triton.jit
 def _scan(
     logits,
     summaries,
@@ -74,20 +82,22 @@ def _scan(
     PADDED: tl.constexpr,
 ):
     block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    DRAWABLE_BLOCKS: tl.constexpr = (DRAWABLE + BLOCK - 1) // BLOCK
     temperature = tl.load(temperatures + row)
-    scaled = _scaled(logits + row * VOCAB, temperature, tokens, VOCAB)
+    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    if block < DRAWABLE_BLOCKS:
+        scaled = _scaled(logits + row * VOCAB, temperature, tokens, DRAWABLE)
+    else:
+        scaled = _scaled(
+            logits + row * VOCAB, temperature, tokens + DRAWABLE - DRAWABLE_BLOCKS * BLOCK, VOCAB
+        )
     peak = tl.maximum(tl.max(scaled), LOWEST)
-    weights = tl.exp(scaled - peak)
-    drawable = tl.where(tokens < DRAWABLE, scaled, -float("inf"))
     gumbel = _gumbel(tl.load(key_lows + row), tl.load(key_highs + row), tokens)
-    score, offset = tl.max(drawable + tl.where(temperature > 0, gumbel, 0.0), 0, return_indices=True)
+    score, offset = _best(scaled + tl.where(temperature > 0, gumbel, 0.0), BLOCK)
 
     summary = summaries + row * SUMMARY_ROWS * PADDED + block
     tl.store(summary + PEAK * PADDED, peak)
-    tl.store(summary + MASS * PADDED, tl.sum(weights))
-    tl.store(summary + DRAWABLE_PEAK * PADDED, tl.max(drawable))
-    tl.store(summary + DRAWABLE_MASS * PADDED, tl.sum(tl.where(tokens < DRAWABLE, weights, 0.0)))
+    tl.store(summary + MASS * PADDED, tl.sum(tl.exp(scaled - peak)))
     tl.store(summary + BEST_SCORE * PADDED, score)
     tl.store(summary + BEST_OFFSET * PADDED, offset.to(tl.float32))
 
@@ -137,12 +147,13 @@ def _pick(
     filtered_logprobs,
     out_tokens,
     out_logprobs,
+    ALL_BLOCKS: tl.constexpr,
     VOCAB: tl.constexpr,
     DRAWABLE: tl.constexpr,
     BLOCK: tl.constexpr,
     PADDED: tl.constexpr,
 ):
-    BLOCKS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
+    BLOCKS: tl.constexpr = (DRAWABLE + BLOCK - 1) // BLOCK
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCAB
     candidates += row * VOCAB
@@ -150,13 +161,14 @@ def _pick(
     blocks = tl.arange(0, PADDED)
     exists = blocks < BLOCKS
 
-    peaks = tl.load(summary + PEAK * PADDED + blocks, mask=exists, other=LOWEST)
-    peak = tl.max(peaks)
-    rescale = tl.exp(peaks - peak)
-    mass = tl.sum(tl.load(summary + MASS * PADDED + blocks, mask=exists, other=0.0) * rescale)
-    kept_mass = tl.sum(tl.load(summary + DRAWABLE_MASS * PADDED + blocks, mask=exists, other=0.0) * rescale)
+    peaks = tl.load(summary + PEAK * PADDED + blocks, mask=blocks < ALL_BLOCKS, other=LOWEST)
+    masses = tl.load(summary + MASS * PADDED + blocks, mask=blocks < ALL_BLOCKS, other=0.0)
+    # The whole vocabulary's mass is relative to `peak`, and the kept tokens' to `top`.
+    peak, top = tl.max(peaks), tl.max(tl.where(exists, peaks, LOWEST))
+    mass = tl.sum(masses * tl.exp(peaks - peak))
+    kept_mass = tl.sum(tl.where(exists, masses * tl.exp(peaks - top), 0.0))
     scores = tl.load(summary + BEST_SCORE * PADDED + blocks, mask=exists, other=-float("inf"))
-    best_block = tl.minimum(tl.argmax(scores, 0), BLOCKS - 1)
+    best_block = tl.minimum(_best(scores, PADDED)[1], BLOCKS - 1)
     token = best_block * BLOCK + tl.load(summary + BEST_OFFSET * PADDED + best_block).to(tl.int32)
 
     temperature = tl.load(temperatures + row)
@@ -164,14 +176,13 @@ def _pick(
     has_top_k = (top_k > 0) & (top_k < DRAWABLE)
     is_sound = mass > 0  # false for NaN
     if is_sound & (temperature > 0) & (has_top_k | (top_p < 1) | (min_p > 0)):
-        block_peaks = summary + DRAWABLE_PEAK * PADDED
-        top = tl.max(tl.load(block_peaks + blocks, mask=exists, other=LOWEST))
+        block_peaks = summary + PEAK * PADDED
         threshold = tl.full((), LOWEST, tl.float32)
         if has_top_k:
-            threshold = _threshold(block_peaks, BLOCKS, top_k, peak, False, PADDED)
+            threshold = _threshold(block_peaks, BLOCKS, top_k, top, False, PADDED)
         elif top_p < 1:
             # All the tokens below this, together, weigh less than what top_p leaves out.
-            threshold = peak + tl.log((1 - top_p) * kept_mass / DRAWABLE)
+            threshold = top + tl.log((1 - top_p) * kept_mass / DRAWABLE)
 
         if has_top_k | (top_p < 1):
             count = 0
@@ -183,10 +194,10 @@ def _pick(
                     count += tl.sum(above)
             tl.debug_barrier()  # threads now read candidates that others wrote
             if has_top_k:
-                threshold = _threshold(candidates, count, top_k, peak, False, BLOCK)
-                kept_mass = _weight_above(candidates, count, threshold, peak, True, BLOCK)
+                threshold = _threshold(candidates, count, top_k, top, False, BLOCK)
+                kept_mass = _weight_above(candidates, count, threshold, top, True, BLOCK)
             if top_p < 1:
-                nucleus = _threshold(candidates, count, top_p * kept_mass, peak, True, BLOCK)
+                nucleus = _threshold(candidates, count, top_p * kept_mass, top, True, BLOCK)
                 threshold = tl.maximum(threshold, nucleus)
         if min_p > 0:
             threshold = tl.maximum(threshold, top + tl.log(min_p))
@@ -200,14 +211,15 @@ def _pick(
                 tokens = block * BLOCK + tl.arange(0, BLOCK)
                 scaled = _scaled(logits, temperature, tokens, DRAWABLE)
                 kept = tl.where(scaled >= threshold, scaled, -float("inf"))
-                kept_mass += tl.sum(tl.exp(kept - peak))
-                score, offset = tl.max(kept + _gumbel(key_low, key_high, tokens), 0, return_indices=True)
+                kept_mass += tl.sum(tl.exp(kept - top))
+                score, offset = _best(kept + _gumbel(key_low, key_high, tokens), BLOCK)
                 token = tl.where(score > best, block * BLOCK + offset, token)
                 best = tl.maximum(best, score)
 
     # Even from bad logits the token must be valid: the next step embeds it before the host looks.
     token = tl.where(is_sound, tl.minimum(token, DRAWABLE - 1), 0)
-    total = tl.where(tl.load(filtered_logprobs + row) != 0, kept_mass, mass)
-    logprob = _scaled(logits, temperature, token, VOCAB) - peak - tl.log(total)
+    logit = _scaled(logits, temperature, token, VOCAB)
+    is_filtered = tl.load(filtered_logprobs + row) != 0
+    logprob = tl.where(is_filtered, logit - top - tl.log(kept_mass), logit - peak - tl.log(mass))
     tl.store(out_tokens + row, token)
     tl.store(out_logprobs + row, tl.where(is_sound, logprob, float("nan")))
