@@ -4,7 +4,7 @@ defaults:
   - _self_
   - recipe: null
 
-steps: 14
+steps: 10
 prompts_per_step: 8
 seed: 0
 workers: 1  # data parallel: each is an engine and a trainer that share a GPU

@@ -60,7 +60,7 @@ class SamplingConfig:
 
 @dataclass
 class DataConfig:
-    train: str
+    train: str | None
     val: str | None
     val_size: int
     system_prompt: str | None

@@ -7,7 +7,7 @@ model:
   path: Qwen/Qwen3-1.7B
 
 data:
-  train: ???
+  train: null
   val_size: 512
   system_prompt: "Solve the problem step by step. End with #### and the final number."
   chat_template_options:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -26,18 +26,17 @@ def load_config(
     name: str, schema: type[Config], overrides: Sequence[str], file: Path | None = None
 ) -> Config:
     """Later wins: the defaults, the chosen groups, the user's file, then the other overrides."""
+    parsed = [_parse_override(each) for each in overrides]
     choices = [each for each in overrides if each.partition("=")[0].lstrip("+") in GROUPS]
     try:
         with initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
             config = compose(name, [each.lstrip("+") for each in choices])
         known = list(_keys(config))
         layers = [_read_file(file)] if file else []
-        layers += [_parse_override(each) for each in overrides if each not in choices]
+        layers += [layer for each, layer in zip(overrides, parsed, strict=True) if each not in choices]
         for layer in layers:
             _refuse_unknown(_keys(layer), known)
-        merged = OmegaConf.merge(OmegaConf.structured(schema), config, *layers)
-        if missing := OmegaConf.missing_keys(merged):
-            raise RolloutError(f"This recipe needs a value for {', '.join(sorted(missing))}.")
+        merged = OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(config), *layers)
         return cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         raise RolloutError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}") from None
@@ -48,7 +47,7 @@ def load_config(
 def _parse_override(text: str) -> DictConfig:
     try:
         override = OverridesParser.create().parse_override(text)
-    except OverrideParseException:
+    except HydraException:
         override = None
     if override is None or override.is_sweep_override() or override.is_delete():
         raise RolloutError(

@@ -50,6 +50,8 @@ def load_task(config: TrainConfig, text: TextCodec) -> Task:
     if text.tokenizer is None:
         raise RolloutError(f"{config.model.path} has no tokenizer, which training needs. Add its files.")
     data, reward = config.data, REWARDS[config.reward]
+    if data.train is None:
+        raise RolloutError("This recipe needs a value for data.train: a JSONL file.")
     is_built_in = data.train == arithmetic.NAME
     system_prompt = (
         arithmetic.SYSTEM_PROMPT if is_built_in and data.system_prompt is None else data.system_prompt

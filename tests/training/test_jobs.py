@@ -3,11 +3,10 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -100,38 +99,18 @@ def test_two_workers_equal_one_and_keep_to_themselves(job, one_worker, tmp_path)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @contextmanager
-def ray_node(environment, *arguments):
-    command = [*RAY, "start", "--block", "--num-cpus=1", f"--object-store-memory={2**27}", *arguments]
-    node = psutil.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
-    try:
-        assert any("runtime started" in line for line in node.stdout)
-        yield
-    finally:
-        started = [node, *node.children(recursive=True)]
-        node.terminate()
-        for process in psutil.wait_procs(started, timeout=5)[1]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        node.stdout.close()
+def two_nodes(environment):
+    command = [sys.executable, ROOT / "tests/two_nodes.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as cluster:
+        yield json.loads(cluster.stdout.readline())
 
 
 def test_ray_job_submit_on_two_nodes_equals_a_local_run(job, one_worker, tmp_path):
     environment = os.environ | loopback_environment(tmp_path)
-    port, dashboard = free_port(), free_port()
-    with ExitStack() as cluster:
-        head = ["--head", f"--port={port}", f"--dashboard-port={dashboard}"]
-        agent = f"--dashboard-agent-listen-port={free_port()}"
-        cluster.enter_context(ray_node(environment, *head, agent))
-        cluster.enter_context(
-            ray_node(environment, f"--address=127.0.0.1:{port}", "--dashboard-agent-listen-port=0")
-        )
-        submit = [*RAY, "job", "submit", f"--address=http://127.0.0.1:{dashboard}", "--"]
+    with two_nodes(environment) as cluster:
+        submit = [*RAY, "job", "submit", f"--address=http://{cluster['dashboard']}", "--"]
         run(
             [*submit, *ROLLOUT, "train", *job, *SHORT, "workers=2", f"output_dir={tmp_path}/run"],
             env=environment,
@@ -142,7 +121,7 @@ def test_ray_job_submit_on_two_nodes_equals_a_local_run(job, one_worker, tmp_pat
             *job,
             *SHORT,
             "workers=3",
-            f"ray.address='127.0.0.1:{port}'",
+            f"ray.address='{cluster['address']}'",
             f"output_dir={tmp_path}/refused",
         ]
         refused = subprocess.run(
