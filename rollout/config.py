@@ -156,6 +156,24 @@ class GenerateConfig(GenerationConfig):
 
 
 @dataclass
+class BenchConfig(GenerationConfig):
+    workloads: list[str]
+    prompt_scale: float
+    repeats: int
+    measure: list[str]
+    peak_bytes_per_second: float
+    peak_flops: float
+    output: str
+
+    def __post_init__(self) -> None:
+        require_integer("The number of workloads", len(self.workloads), 1)
+        require_number("prompt_scale", self.prompt_scale, 0, 1000)
+        require_integer("repeats", self.repeats, 1)
+        require_number("peak_bytes_per_second", self.peak_bytes_per_second, 1)
+        require_number("peak_flops", self.peak_flops, 1)
+
+
+@dataclass
 class TrainConfig(GenerationConfig):
     steps: int
     prompts_per_step: int

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from rollout.cli.generate import generate
 from rollout.cli.settings import load_config
-from rollout.config import GenerateConfig, TrainConfig
+from rollout.config import BenchConfig, GenerateConfig, TrainConfig
 from rollout.errors import RolloutError
 from rollout.tracking.terminal import printable
 
@@ -63,6 +63,17 @@ def _generate(arguments: list[str]) -> None:
     generate(config, prompts, raw=options.raw, as_json=options.json)
 
 
+def _bench(arguments: list[str]) -> None:
+    parser = _config_parser("bench", "Measure the engine on RL workloads.", "KEY=VALUE")
+    options = parser.parse_intermixed_args(arguments)
+    config = load_config("bench", BenchConfig, options.words, options.config)
+    if options.show_config:
+        return _show(config)
+    from rollout.cli.bench import bench  # imports transformers' models
+
+    bench(config)
+
+
 def _config_parser(command: str, description: str, words: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"rollout {command}", description=description)
     parser.add_argument("words", nargs="*", metavar=words, help="for example, model.path=Qwen/Qwen3-1.7B")
@@ -75,4 +86,4 @@ def _show(config: object) -> None:
     print(printable(OmegaConf.to_yaml(OmegaConf.structured(config))), end="")
 
 
-COMMANDS = {"train": _train, "generate": _generate}
+COMMANDS = {"train": _train, "generate": _generate, "bench": _bench}

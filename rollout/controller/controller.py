@@ -24,22 +24,25 @@ class Controller:
         self.tracker = tracker
 
     def run(self) -> None:
-        config = self.config
         self.hand_over_to_engines()
         self.validate()
         self.tracker.end_step(0)
-        for step in range(1, config.steps + 1):
-            groups = self.roll_out(step)
-            self.hand_over_to_trainers()
-            with self.tracker.phase("train"):
-                self.tracker.add(self.workers.train(groups))
-            if config.checkpoint.is_due(step, config.steps):
-                with self.tracker.phase("save"), self.folder.writing_checkpoint(step) as folder:
-                    self.workers.save(folder)
-            self.hand_over_to_engines()
-            if config.validation.is_due(step, config.steps):
-                self.validate()
-            self.tracker.end_step(step)
+        for step in range(1, self.config.steps + 1):
+            self.take_step(step)
+
+    def take_step(self, step: int) -> None:
+        config = self.config
+        groups = self.roll_out(step)
+        self.hand_over_to_trainers()
+        with self.tracker.phase("train"):
+            self.tracker.add(self.workers.train(groups))
+        if config.checkpoint.is_due(step, config.steps):
+            with self.tracker.phase("save"), self.folder.writing_checkpoint(step) as folder:
+                self.workers.save(folder)
+        self.hand_over_to_engines()
+        if config.validation.is_due(step, config.steps):
+            self.validate()
+        self.tracker.end_step(step)
 
     def hand_over_to_engines(self) -> None:
         with self.tracker.phase("switch"):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from rollout.errors import require_choice
 from rollout.models.parameters import Parameters
@@ -34,8 +33,8 @@ class Linear:
         biases = {f"{name}.bias": (size,) for name, size in outputs.items()}
         self.bias = parameters.declare(biases) if bias else None
 
-    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
-        return F.linear(hidden, self.weight.tensor, self.bias.tensor if self.bias else None)
+    def __call__(self, hidden: torch.Tensor, step: Step, gated: bool = False) -> torch.Tensor:
+        return step.ops.linear(hidden, self.weight.tensor, self.bias.tensor if self.bias else None, gated)
 
 
 class SelfAttention:
@@ -62,8 +61,8 @@ class SelfAttention:
     def __call__(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         kv = step.kv_cache[self.layer]
         norms = HeadNorms(self.norms[0].tensor, self.norms[1].tensor, self.eps) if self.norms else None
-        query = step.ops.rotate_and_store(self.qkv(hidden), norms, step.placement, kv)
-        return self.out(step.attend(query, kv).flatten(1))
+        query = step.ops.rotate_and_store(self.qkv(hidden, step), norms, step.placement, kv)
+        return self.out(step.attend(query, kv).flatten(1), step)
 
 
 class GatedMlp:
@@ -76,4 +75,4 @@ class GatedMlp:
         self.down = Linear(parameters, inner, {f"{name}.down_proj": hidden}, bias)
 
     def __call__(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
-        return self.down(step.ops.silu_and_mul(self.gate_and_up(hidden)))
+        return self.down(self.gate_and_up(hidden, step, gated=True), step)

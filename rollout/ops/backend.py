@@ -83,7 +83,10 @@ class Ops(Protocol):
     ) -> torch.Tensor:
         """Add `hidden` to `residual` in place and return the sum's norm. May overwrite `hidden`."""
 
-    def silu_and_mul(self, gate_and_up: torch.Tensor) -> torch.Tensor: ...
+    def linear(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
+    ) -> torch.Tensor:
+        """If `gated`, the SiLU of the product's first half times its second half."""
 
     def rotate_and_store(
         self, qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor

@@ -2,11 +2,13 @@
 
 import flashinfer
 import torch
+import torch.nn.functional as F
 
-from rollout.ops.kernels import rotary, sampling
+from rollout.ops.kernels import linear, norm, rotary, sampling
 
 
 class GpuOps:
+    add_rms_norm = staticmethod(norm.add_rms_norm)
     rotate_and_store = staticmethod(rotary.rotate_and_store)
     sample = staticmethod(sampling.sample)
 
@@ -21,14 +23,13 @@ class GpuOps:
         self._norms.rmsnorm(output, hidden, weight, eps, self._overlap_launches)
         return output
 
-    def add_rms_norm(
-        self, hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    def linear(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
     ) -> torch.Tensor:
-        self._norms.fused_add_rmsnorm(hidden, residual, weight, eps, self._overlap_launches)
-        return hidden
-
-    def silu_and_mul(self, gate_and_up: torch.Tensor) -> torch.Tensor:
-        return flashinfer.silu_and_mul(gate_and_up, enable_pdl=self._overlap_launches)
+        if len(hidden) <= linear.MOST_ROWS and bias is None:
+            return linear.linear(hidden, weight, gated)
+        product = F.linear(hidden, weight, bias)
+        return flashinfer.silu_and_mul(product, enable_pdl=self._overlap_launches) if gated else product
 
     def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         # Rounding a logit of 20 to bf16 would move its log-prob by up to 0.06.

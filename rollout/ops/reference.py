@@ -23,8 +23,13 @@ class ReferenceOps:
     ) -> torch.Tensor:
         return self.rms_norm(residual.add_(hidden), weight, eps)
 
-    def silu_and_mul(self, gate_and_up: torch.Tensor) -> torch.Tensor:
-        gate, up = gate_and_up.chunk(2, dim=-1)
+    def linear(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
+    ) -> torch.Tensor:
+        product = F.linear(hidden, weight, bias)
+        if not gated:
+            return product
+        gate, up = product.chunk(2, dim=-1)
         return F.silu(gate) * up
 
     def rotate_and_store(

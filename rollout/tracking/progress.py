@@ -25,8 +25,8 @@ SHOWN = {
 
 
 class ProgressDisplay:
-    def __init__(self, steps: int) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, steps: int, quiet: bool = False) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         self._bar = Progress(
             TextColumn("{task.description:<10}"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rollout.ops.backend import HeadNorms, Placement, SamplingRows
-from rollout.ops.kernels import merge, rotary, sampling
+from rollout.ops.kernels import linear, merge, norm, rotary, sampling
 from rollout.ops.reference import ReferenceOps
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on inf and NaN
@@ -103,3 +103,25 @@ def test_merging_two_parts_equals_attention_over_both():
     shared = tuple(part.flip(0) for part in attend(slice(0, 12)))
     seats = torch.tensor([2, -1, 0], dtype=torch.int32, device=DEVICE)
     torch.testing.assert_close(merge.merge_shared(own, shared, seats), expected)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 64, 64), (7, 40, 576), (linear.MOST_ROWS, 96, 1040)]
+)
+def test_linear_equals_the_reference(rows, outputs, inputs, gated):
+    torch.manual_seed(0)
+    hidden = torch.randn(rows, inputs, device=DEVICE).half()
+    weight = (torch.randn(outputs, inputs, device=DEVICE) * inputs**-0.5).half()
+    expected = ReferenceOps().linear(hidden.double(), weight.double(), None, gated)
+    torch.testing.assert_close(linear.linear(hidden, weight, gated), expected.half())
+
+
+@pytest.mark.parametrize("width", [64, 576, 4096])
+def test_add_rms_norm_equals_the_reference(width):
+    torch.manual_seed(0)
+    hidden, residual = torch.randn(2, 3, width, device=DEVICE)
+    weight, expected_residual = torch.randn(width, device=DEVICE), residual.clone()
+    expected = ReferenceOps().add_rms_norm(hidden, expected_residual, weight, 1e-6)
+    torch.testing.assert_close(norm.add_rms_norm(hidden, residual, weight, 1e-6), expected)
+    torch.testing.assert_close(residual, expected_residual)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from rollout.ops.backend import HeadNorms, Placement
+from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
 HEADS_PER_PROGRAM = 8
 
@@ -28,6 +29,7 @@ def rotate_and_store(
         HALF=head_dim // 2,
         PAGE_SIZE=page_size,
         HEADS=HEADS_PER_PROGRAM,
+        **launch_options(qkv.device),
     )
     return query
 
@@ -52,7 +54,9 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
+    release_next(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     column = tl.arange(0, HALF)[None, :]
@@ -62,18 +66,23 @@ def _rotate_and_store(
 
     position = tl.load(positions + token).to(tl.int64)
     page = tl.load(write_pages + token).to(tl.int64)
+    cos = tl.load(rotary_table + position * 2 * HALF + column)
+    sin = tl.load(rotary_table + position * 2 * HALF + HALF + column)
+    if query_norm is not None:
+        first_gain = tl.where(is_query, tl.load(query_norm + column), tl.load(key_norm + column))
+        second_gain = tl.where(
+            is_query, tl.load(query_norm + HALF + column), tl.load(key_norm + HALF + column)
+        )
+    wait_for_previous(OVERLAP)
+
     source = qkv + (token * (QUERY_HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
     raw_first = tl.load(source, mask=exists, other=0.0)
     raw_second = tl.load(source + HALF, mask=exists, other=0.0)
     first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(first * first + second * second, axis=1) / (2 * HALF) + eps)[:, None]
-        first *= scale * tl.where(is_query, tl.load(query_norm + column), tl.load(key_norm + column))
-        second *= scale * tl.where(
-            is_query, tl.load(query_norm + HALF + column), tl.load(key_norm + HALF + column)
-        )
-    cos = tl.load(rotary_table + position * 2 * HALF + column)
-    sin = tl.load(rotary_table + position * 2 * HALF + HALF + column)
+        first *= scale * first_gain
+        second *= scale * second_gain
     new_first = (first * cos - second * sin).to(raw_first.dtype)
     new_second = (second * cos + first * sin).to(raw_first.dtype)
 

@@ -1,0 +1,20 @@
+defaults:
+  - shared/model_and_engine
+  - _self_
+
+model:
+  path: qwen3-1.7b  # a folder name in configs/shapes, or any model
+  load_format: dummy
+
+workloads: [math, long-prompt, tail]
+prompt_scale: 1.0  # multiplies each workload's number of prompts
+repeats: 1  # of each generation; the median is reported
+
+# docs/performance.md says what each one times.
+measure: [generate, filters, busy, sleep, no-group-attention, transformers, step]
+
+# For the floor. These are an H100's.
+peak_bytes_per_second: 3.0e12
+peak_flops: 798.0e12
+
+output: bench.json

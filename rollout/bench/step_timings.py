@@ -1,0 +1,77 @@
+"""Times whole GRPO steps: the real controller, actors and trainer, on a workload's prompts and lengths."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+
+from rollout.bench.engine_timings import SLEEP_CYCLES, timed
+from rollout.bench.workloads import Workload
+from rollout.cluster.workers import Workers, start_workers
+from rollout.config import TrainConfig
+from rollout.controller.controller import Controller
+from rollout.controller.run_folder import RunFolder
+from rollout.tasks.examples import Example
+from rollout.tasks.rewards import gsm8k
+from rollout.tasks.task import Problem, Task
+from rollout.tracking.progress import ProgressDisplay
+from rollout.tracking.tracker import Tracker
+from rollout.trainer import ScoredGroup
+from rollout.types import Group
+
+STEPS = 2  # the first makes the optimizer's state and pins host memory; the last is reported
+
+
+class WorkloadController(Controller):
+    workload: Workload
+
+    def roll_out(self, step: int) -> list[ScoredGroup]:
+        with self.tracker.phase("generate"):
+            drawn = iter(
+                self.workers.generate(*self.workload.requests(self.config.sampling.params(seed=step)))
+            )
+        problems, groups = [], []
+        for prompt, lengths in zip(self.workload.prompts, self.workload.lengths, strict=True):
+            samples = [next(drawn).samples[0] for _ in lengths]
+            # A shape has no tokenizer, so the ids stand in for text, and each first sample is the right one.
+            groups.append(Group(prompt, [replace(each, text=str(each.token_ids)) for each in samples]))
+            problems.append(Problem(prompt, Example("", str(samples[0].token_ids[-1]), self.workload.name)))
+        with self.tracker.phase("score"):
+            return self.score(problems, groups, prefix="")
+
+
+def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, dict[str, float]]]:
+    with tempfile.TemporaryDirectory() as output_dir:
+        config = replace(config, output_dir=output_dir, steps=STEPS + 1)  # never due for a checkpoint
+        folder = RunFolder(config)
+        with start_workers(config) as workers:
+            tracker = Tracker(folder.metrics_file, ProgressDisplay(STEPS, quiet=True))
+            controller = WorkloadController(config, Task([], [], gsm8k, 0), workers, folder, tracker)
+            controller.workload = workload
+            controller.hand_over_to_engines()
+            yield "sleep 2 and update", _time_update_cycle(workers)
+            for step in range(1, STEPS + 1):
+                controller.take_step(step)
+        metrics = json.loads(folder.metrics_file.read_text().splitlines()[-1])
+    phases = {f"{key[5:]}_s": value for key, value in metrics.items() if key.startswith("time/")}
+    seconds = phases.pop("step_s")
+    yield (
+        "step",
+        {"seconds": seconds, **phases, "sync_and_switch": (phases["sync_s"] + phases["switch_s"]) / seconds},
+    )
+
+
+def _time_update_cycle(workers: Workers) -> dict[str, float]:
+    """The engine's part of a switch: the trainer's own offload is in the step's figure."""
+    cycles = []
+    for _ in range(SLEEP_CYCLES):
+        sleep = timed(workers.sleep)
+        workers.reload_trainers()
+        wake = timed(lambda: workers.wake_up("weights"))
+        update = timed(workers.sync_weights)
+        workers.offload_trainers()
+        wake += timed(lambda: workers.wake_up("kv_cache"))
+        cycles.append((sleep + wake + update, sleep, wake, update))
+    names = "seconds", "sleep_s", "wake_s", "update_s"
+    return dict(zip(names, map(median, zip(*cycles, strict=True)), strict=True))

@@ -1,0 +1,109 @@
+"""Runs the chosen measurements, one engine at a time."""
+
+import resource
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from rollout.bench.engine_timings import busy_fraction, time_generation, time_sleep
+from rollout.bench.floor import Floor
+from rollout.bench.report import Report
+from rollout.bench.transformers_timings import random_model, time_transformers
+from rollout.bench.workloads import RECIPES, Workload, draw_workload
+from rollout.config import BenchConfig, TrainConfig
+from rollout.engine.engine import Engine
+from rollout.engine.sizing import choose_device, choose_dtype
+from rollout.errors import require_choice
+from rollout.models.registry import read_config
+from rollout.weights.files import find_model
+
+MEASURES = ("generate", "filters", "busy", "sleep", "no-group-attention", "transformers", "step")
+FILTERS = {"top_k": 20, "top_p": 0.9}
+CUT = {"samples": 32, "length": 128}  # what transformers can do in seconds
+
+
+class Suite:
+    def __init__(self, config: BenchConfig, train_config: TrainConfig) -> None:
+        for measure in config.measure:
+            require_choice("Each of measure", measure, MEASURES)
+        for name in config.workloads:
+            require_choice("Each of workloads", name, RECIPES)
+        self._config = config
+        self._train_config = train_config
+        self._params = config.sampling.params(seed=0)
+        self._device = choose_device(config.device)
+        self._dtype = choose_dtype(config.model.dtype, self._device.type)
+        self._model_config = model = read_config(find_model(config.model.path, weights=False))
+        self._floor = Floor(model, self._dtype.itemsize, config.peak_bytes_per_second, config.peak_flops)
+        self._workloads = [
+            draw_workload(name, model.vocab_size, config.prompt_scale) for name in config.workloads
+        ]
+        self._report = Report(Path(config.output).expanduser(), asdict(config), self._device)
+
+    def run(self) -> None:
+        chosen = set(self._config.measure)
+        if chosen - {"no-group-attention", "step"}:
+            self._measure_engine(chosen)
+        if "no-group-attention" in chosen:
+            with self._start_engine(group_attention=False) as engine:
+                for workload in self._workloads:
+                    self._generate("no-group-attention", engine, workload)
+        if "transformers" in chosen:
+            self._measure_transformers()
+        if "step" in chosen:
+            from rollout.bench.step_timings import time_steps  # imports Ray
+
+            for measure, figures in time_steps(self._train_config, self._workloads[0]):
+                self._report.add(measure, self._workloads[0].name if measure == "step" else None, **figures)
+
+    def _measure_engine(self, chosen: set[str]) -> None:
+        with self._start_engine() as engine:
+            for workload in self._workloads:
+                if "generate" in chosen:
+                    self._generate("generate", engine, workload)
+                if "transformers" in chosen:
+                    self._generate("generate", engine, workload.cut(**CUT))
+            if "filters" in chosen:
+                self._generate("filters", engine, self._workloads[0], **FILTERS)
+            if "busy" in chosen and self._device.type == "cuda":
+                last = self._workloads[-1]
+                self._report.add("busy", last.name, fraction=busy_fraction(engine, last, self._params))
+            if "sleep" in chosen:
+                self._report.add("sleep 1", None, **time_sleep(engine, 1))
+                self._report.add("sleep 2", None, **time_sleep(engine, 2))
+
+    def _measure_transformers(self) -> None:
+        model = random_model(self._model_config, self._device, self._dtype)
+        for workload in (each.cut(**CUT) for each in self._workloads):
+            self._add_rate("transformers", workload, time_transformers(model, workload))
+        del model
+        torch.cuda.empty_cache()
+
+    def _start_engine(self, **changes: bool) -> Engine:
+        started = time.perf_counter()
+        engine = Engine(self._config.model.path, **self._config.engine_keywords(**changes))
+        if not changes:
+            self._report.add("start", None, seconds=time.perf_counter() - started)
+        time_generation(engine, self._workloads[0].cut(samples=512, length=4), self._params)  # warms up
+        return engine
+
+    def _generate(self, measure: str, engine: Engine, workload: Workload, **changes: float) -> None:
+        preemptions = engine.counters.preemptions
+        seconds = time_generation(engine, workload, replace(self._params, **changes), self._config.repeats)  # type: ignore[arg-type]
+        peak_host_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        self._add_rate(
+            measure,
+            workload,
+            seconds,
+            preemptions=engine.counters.preemptions - preemptions,
+            peak_host_mib=peak_host_mib,
+        )
+
+    def _add_rate(self, measure: str, workload: Workload, seconds: float, **extras: float) -> None:
+        rates = {
+            "tokens_per_second": workload.output_tokens / seconds,
+            "ratio_to_floor": seconds / self._floor.seconds(workload),
+        }
+        self._report.add(measure, workload.name, seconds=seconds, **rates, **extras)

@@ -1,0 +1,46 @@
+"""Lets a kernel start while the one before it ends (Hopper's programmatic dependent launch).
+
+A small decode step is some 250 kernels of a few microseconds each, so the gaps between them count.
+A kernel launched this way must call `wait_for_previous` before it writes anything, and before it
+reads anything that another kernel of the step writes. Weights may be read earlier.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@cache
+def launch_options(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
+        return {"OVERLAP": True, "launch_pdl": True}
+    return {"OVERLAP": False}
+
+
+@triton.jit
+def wait_for_previous(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def release_next(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses, size):
+    """Start moving `size` bytes, a multiple of 16, from each address into the L2 cache."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
+        "=r,l,r",
+        [addresses, tl.full(addresses.shape, size, tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -1,0 +1,62 @@
+"""The benchmark's definitions and plumbing. Nothing here depends on how long anything takes."""
+
+import json
+
+import pytest
+
+from rollout.bench.floor import Floor
+from rollout.bench.workloads import draw_workload
+from rollout.cli.bench import SHAPES
+from rollout.cli.main import main
+from rollout.models.registry import build_model, read_config
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "floor"),
+    [("math", 332_439, 12.7), ("long-prompt", 131_072, 3.0), ("tail", 8192, 1.34)],
+)
+def test_workloads_and_floors_are_the_published_ones(name, tokens, floor):
+    workload = draw_workload(name, 151_936)
+    assert workload.prompts[0][:3] == [101989, 111250, 11612]
+    assert workload.output_tokens == tokens
+    assert Floor(read_config(SHAPES["qwen3-1.7b"]), 2, 3e12, 798e12).seconds(workload) == pytest.approx(
+        floor, rel=0.02
+    )
+
+
+@pytest.mark.parametrize(("shape", "billions"), [("qwen3-1.7b", 1.72), ("llama-3.1-8b", 8.03)])
+def test_shapes_have_the_real_models_sizes(shape, billions):
+    assert round(build_model(read_config(SHAPES[shape])).parameters.size / 1e9, 2) == billions
+
+
+def test_every_measure_runs_and_is_written(tiny, tmp_path, capsys):
+    model = tiny(max_position_embeddings=2048, num_hidden_layers=1, head_dim=16)
+    assert (
+        main(
+            ["bench", f"model.path={model}", "device=cpu", "workloads=[tail]", f"output={tmp_path}/out.json"]
+        )
+        == 0
+    )
+    results = {
+        (row["measure"], row["workload"]): row
+        for row in json.loads((tmp_path / "out.json").read_text())["results"]
+    }
+    assert set(results) == {
+        *((measure, None) for measure in ("start", "sleep 1", "sleep 2", "sleep 2 and update")),
+        *((measure, "tail") for measure in ("generate", "filters", "no-group-attention", "step")),
+        *((measure, "tail, cut") for measure in ("generate", "transformers")),
+    }
+    generated = results["generate", "tail"]
+    assert generated["seconds"] * generated["tokens_per_second"] == pytest.approx(8192)
+    assert {"generate_s", "score_s", "train_s", "sync_s", "switch_s"} <= set(results["step", "tail"])
+    assert "x floor" in capsys.readouterr().out
+
+
+def test_a_workload_cut_short_is_not_reported(tiny, tmp_path, capsys):
+    assert (
+        main(
+            ["bench", f"model.path={tiny()}", "device=cpu", "workloads=[tail]", f"output={tmp_path}/out.json"]
+        )
+        == 2
+    )
+    assert "drew 2048 of its 8192 tokens" in capsys.readouterr().err
