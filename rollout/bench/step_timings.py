@@ -49,8 +49,8 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
             tracker = Tracker(folder.metrics_file, ProgressDisplay(STEPS, quiet=True))
             controller = WorkloadController(config, Task([], [], gsm8k, 0), workers, folder, tracker)
             controller.workload = workload
-            controller.hand_over_to_engines()
             yield "sleep 2 and update", _time_update_cycle(workers)
+            controller.hand_over_to_engines()
             for step in range(1, STEPS + 1):
                 controller.take_step(step)
         metrics = json.loads(folder.metrics_file.read_text().splitlines()[-1])
@@ -63,15 +63,13 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
 
 
 def _time_update_cycle(workers: Workers) -> dict[str, float]:
-    """The engine's part of a switch: the trainer's own offload is in the step's figure."""
+    """Back to back, with the trainer's weights left on the device: its offload is in the step's figure."""
     cycles = []
     for _ in range(SLEEP_CYCLES):
-        sleep = timed(workers.sleep)
-        workers.reload_trainers()
         wake = timed(lambda: workers.wake_up("weights"))
         update = timed(workers.sync_weights)
-        workers.offload_trainers()
         wake += timed(lambda: workers.wake_up("kv_cache"))
+        sleep = timed(workers.sleep)
         cycles.append((sleep + wake + update, sleep, wake, update))
     names = "seconds", "sleep_s", "wake_s", "update_s"
     return dict(zip(names, map(median, zip(*cycles, strict=True)), strict=True))

@@ -9,6 +9,10 @@ from cuda.bindings import driver
 from rollout.errors import RolloutError
 from rollout.memory.host import HostRegion
 
+# The driver wipes freed memory in the background. One large request waits for all of that to end,
+# where smaller ones take the pages that are already clean.
+CHUNK_BYTES = 2**30
+
 
 class CudaDriverError(RolloutError):
     pass
@@ -39,10 +43,14 @@ class DeviceBytes:
 class CudaRegion:
     def __init__(self, size: int, device: torch.device) -> None:
         self._mapping = _Mapping(size, device)
-        self._mapping.map()
         owner = DeviceBytes(self._mapping.address, size)
         # The addresses are given up with the last tensor, so none can dangle.
         weakref.finalize(owner, self._mapping.free).atexit = False
+        try:
+            self._mapping.map()
+        except MemoryError:
+            self._mapping.unmap()
+            raise
         self.bytes = torch.as_tensor(owner, device=device)
 
     def map(self) -> None:
@@ -66,25 +74,26 @@ class _Mapping:
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         granule = checked(driver.cuMemGetAllocationGranularity(self._properties, minimum))
         self._size = -(-size // granule) * granule
-        self._is_mapped = False
+        self._mapped = 0
         self.address = int(checked(driver.cuMemAddressReserve(self._size, 0, 0, 0)))
 
     def map(self) -> None:
-        if self._is_mapped:
-            return
-        handle = checked(driver.cuMemCreate(self._size, self._properties, 0))
-        try:
-            checked(driver.cuMemMap(self.address, self._size, 0, handle, 0))
-            self._is_mapped = True
-        finally:
-            # The mapping now holds the only reference, so unmapping frees the memory.
-            checked(driver.cuMemRelease(handle))
-        checked(driver.cuMemSetAccess(self.address, self._size, [self._access], 1))
+        while self._mapped < self._size:
+            address, size = self.address + self._mapped, min(CHUNK_BYTES, self._size - self._mapped)
+            handle = checked(driver.cuMemCreate(size, self._properties, 0))
+            try:
+                checked(driver.cuMemMap(address, size, 0, handle, 0))
+                self._mapped += size
+            finally:
+                # The mapping now holds the only reference, so unmapping frees the memory.
+                checked(driver.cuMemRelease(handle))
+            checked(driver.cuMemSetAccess(address, size, [self._access], 1))
 
     def unmap(self) -> None:
-        if self._is_mapped:
-            checked(driver.cuMemUnmap(self.address, self._size))
-            self._is_mapped = False
+        while self._mapped:
+            start = (self._mapped - 1) // CHUNK_BYTES * CHUNK_BYTES
+            checked(driver.cuMemUnmap(self.address + start, self._mapped - start))
+            self._mapped = start
 
     def free(self) -> None:
         self.unmap()

@@ -16,6 +16,7 @@ class GpuOps:
         # The public norm functions choose between CUDA and CuTe kernels by what else is installed.
         # Naming the module means that every install runs the kernels that were tested.
         self._norms = flashinfer.norm.get_norm_module()
+        self._is_hopper = torch.cuda.get_device_capability(device)[0] == 9  # what our product is tuned for
         self._overlap_launches = flashinfer.utils.device_support_pdl(device)
 
     def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -26,7 +27,7 @@ class GpuOps:
     def linear(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
     ) -> torch.Tensor:
-        if len(hidden) <= linear.MOST_ROWS and bias is None:
+        if len(hidden) <= linear.MOST_ROWS and bias is None and self._is_hopper:
             return linear.linear(hidden, weight, gated)
         product = F.linear(hidden, weight, bias)
         return flashinfer.silu_and_mul(product, enable_pdl=self._overlap_launches) if gated else product

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rollout.ops.backend import HeadNorms, Placement, SamplingRows
-from rollout.ops.kernels import linear, merge, norm, rotary, sampling
+from rollout.ops.kernels import linear, norm, rotary, sampling
 from rollout.ops.reference import ReferenceOps
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on inf and NaN
@@ -88,21 +88,6 @@ def test_rotate_and_store_equals_the_reference(query_heads, kv_heads, head_dim, 
     expected = ReferenceOps().rotate_and_store(qkv, norms, placement, expected_kv)
     torch.testing.assert_close(rotary.rotate_and_store(qkv, norms, placement, kv), expected)
     torch.testing.assert_close(kv, expected_kv)
-
-
-def test_merging_two_parts_equals_attention_over_both():
-    torch.manual_seed(0)
-    scores, values = torch.randn(3, 9, 20, device=DEVICE) * 5, torch.randn(20, 64, device=DEVICE)
-    scores[2, :, :12] += 200  # one part outweighs the other by more than fp32 can hold
-
-    def attend(keys):
-        return scores[..., keys].softmax(-1) @ values[keys], scores[..., keys].logsumexp(-1) / math.log(2)
-
-    own, expected = attend(slice(12, 20)), attend(slice(0, 20))[0]
-    expected[1] = own[0][1]
-    shared = tuple(part.flip(0) for part in attend(slice(0, 12)))
-    seats = torch.tensor([2, -1, 0], dtype=torch.int32, device=DEVICE)
-    torch.testing.assert_close(merge.merge_shared(own, shared, seats), expected)
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -23,7 +23,7 @@ def add_rms_norm(
 def _add_rms_norm(
     hidden, residual, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
 ):
-    release_next(OVERLAP)  # a product, which can fetch its weights meanwhile
+    release_next(OVERLAP)
     column = tl.arange(0, BLOCK)
     exists = column < WIDTH
     place = tl.program_id(0).to(tl.int64) * WIDTH + column

@@ -31,16 +31,3 @@ def wait_for_previous(OVERLAP: tl.constexpr):
 def release_next(OVERLAP: tl.constexpr):
     if OVERLAP:
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(addresses, size):
-    """Start moving `size` bytes, a multiple of 16, from each address into the L2 cache."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
-        "=r,l,r",
-        [addresses, tl.full(addresses.shape, size, tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )

@@ -8,6 +8,7 @@ only the few logits above that bound, and rereads only the blocks that hold them
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import libdevice
 
 from rollout.ops import noise
 from rollout.ops.backend import SamplingRows
@@ -18,6 +19,7 @@ PEAK, MASS, BEST_SCORE, BEST_OFFSET = map(tl.constexpr, range(4))
 SUMMARY_ROWS = tl.constexpr(4)
 LOWEST = tl.constexpr(-3.0e38)  # below every logit, and finite so that it can be subtracted
 MIX_FIRST, MIX_SECOND = tl.constexpr(noise.MIX_FIRST), tl.constexpr(noise.MIX_SECOND)
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
 
 
@@ -30,10 +32,12 @@ def sample(
     padded = triton.next_power_of_2(blocks)
     summaries = logits.new_empty(count, SUMMARY_ROWS.value, padded)
     sizes = {"VOCAB": vocab, "DRAWABLE": drawable, "BLOCK": BLOCK, "PADDED": padded}
+    # Fused into a later subtraction, logit / temperature would be rounded differently at each use.
+    options = {**sizes, "enable_fp_fusion": False}
     _scan[blocks, count](
-        logits, summaries, rows.key_low, rows.key_high, rows.temperature, **sizes, num_warps=2
+        logits, summaries, rows.key_low, rows.key_high, rows.temperature, **options, num_warps=2
     )
-    _pick[(count,)](logits, summaries, torch.empty_like(logits), *rows, *out, blocks, **sizes)
+    _pick[(count,)](logits, summaries, torch.empty_like(logits), *rows, *out, blocks, **options)
 
 
 @triton.jit
@@ -44,22 +48,25 @@ def _mix(bits):
 
 
 @triton.jit
+def _fast_log(values):
+    """Good to about 1e-7 absolute, which is ample for noise. Log-probs use the exact one."""
+    return tl.log(values) if IS_INTERPRETED else libdevice.fast_logf(values)
+
+
+@triton.jit
 def _gumbel(key_low, key_high, tokens):
     bits = _mix(tokens.to(tl.uint32) ^ key_low.to(tl.uint32, bitcast=True))
     bits = _mix(bits + key_high.to(tl.uint32, bitcast=True))
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, LARGEST_UNIFORM)
     # -log(1 - u), by its series where the subtraction would lose the digits of u.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
-    return -tl.log(tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform)))
+    return -_fast_log(tl.where(uniform < 1 / 32, series, -_fast_log(1 - uniform)))
 
 
 @triton.jit
 def _scaled(logits, temperature, tokens, limit):
     inverse = 1 / tl.where(temperature > 0, temperature, 1.0)
-    scaled = tl.load(logits + tokens, mask=tokens < limit, other=-float("inf")) * inverse
-    # The maximum keeps the product from being fused into a later subtraction, so that every use
-    # sees the same rounded value.
-    return tl.maximum(scaled, -float("inf"), propagate_nan=tl.PropagateNan.ALL)
+    return tl.load(logits + tokens, mask=tokens < limit, other=-float("inf")) * inverse
 
 
 @triton.jit

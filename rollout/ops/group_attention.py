@@ -1,0 +1,65 @@
+"""Group attention: a bundle of rows reads its shared prompt once per step, not once per row."""
+
+import numpy as np
+import torch
+
+from rollout.batches import DecodeBatch
+from rollout.memory.device_memory import DeviceMemory
+from rollout.ops.backend import AttentionShape, stage
+from rollout.ops.bundles import Bundles, find_bundles, is_worth_grouping, split_work
+from rollout.ops.kernels import shared_prompt
+
+ROWS_PER_BUNDLE = 4  # a graph has room for one bundle per this many rows
+FEWEST_ROWS = 8
+FEWEST_SPAN_TOKENS = 256
+PROGRAMS_PER_MULTIPROCESSOR = 2
+
+
+class GroupAttention:
+    """The shared part of a decode step's attention, and the choice of whether to have one."""
+
+    def __init__(
+        self,
+        shape: AttentionShape,
+        memory: DeviceMemory,
+        max_rows: int,
+        pages_per_row: int,
+        multiprocessors: int,
+    ) -> None:
+        self._shape = shape
+        self._width = max(1, shared_prompt.QUERIES * shape.kv_heads // shape.query_heads)
+        self._busy_spans = max(1, PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // shape.kv_heads)
+        # One buffer, so that one copy fills it: the seats, the spans, then the pages.
+        self._sizes = [2 * max_rows, self._most_spans(max_rows) * (2 + self._width)]
+        size = sum(self._sizes) + max_rows // ROWS_PER_BUNDLE * pages_per_row + 1
+        self._plan = memory.discarded("group attention plan", [size], torch.int32)
+
+    def find(self, batch: DecodeBatch, rows: int) -> Bundles:
+        return find_bundles(batch, self._width, rows // ROWS_PER_BUNDLE)
+
+    def find_if_faster(self, batch: DecodeBatch, rows: int) -> Bundles | None:
+        page_bytes = self._shape.page_size * self._shape.bytes_per_token
+        most_saved = int(batch.prompt_pages.sum())
+        if rows < FEWEST_ROWS or not is_worth_grouping(most_saved, page_bytes, rows):
+            return None
+        bundles = self.find(batch, rows)
+        return bundles if is_worth_grouping(bundles.saved_pages, page_bytes, rows) else None
+
+    def plan(self, batch: DecodeBatch, bundles: Bundles) -> None:
+        fewest_pages = FEWEST_SPAN_TOKENS // self._shape.page_size
+        work = split_work(batch, bundles, self._width, self._busy_spans, fewest_pages)
+        plan = np.concatenate([np.zeros(sum(self._sizes), np.int32), work.pages])
+        plan[: work.seats.size] = work.seats.flat
+        plan[self._sizes[0] : self._sizes[0] + work.spans.size] = work.spans.flat
+        self._plan[: len(plan)].copy_(stage(plan, self._plan.device), non_blocking=True)
+
+    def complete(
+        self, query: torch.Tensor, kv: torch.Tensor, own: tuple[torch.Tensor, torch.Tensor]
+    ) -> torch.Tensor:
+        """Add the shared prompts to `own`, the output and log-sum-exp over each row's other pages."""
+        seats, spans, pages = self._plan.tensor_split([self._sizes[0], sum(self._sizes)])
+        spans = spans.view(-1, 2 + self._width)[: self._most_spans(len(query))]
+        return shared_prompt.merge(own, shared_prompt.attend_shared(query, kv, spans, pages), seats)
+
+    def _most_spans(self, rows: int) -> int:
+        return rows // ROWS_PER_BUNDLE + self._busy_spans

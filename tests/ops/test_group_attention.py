@@ -1,0 +1,85 @@
+"""Group attention against plain attention in fp64, by the largest error."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from rollout.batches import DecodeBatch
+from rollout.memory.device_memory import DeviceMemory
+from rollout.ops.backend import AttentionShape
+from rollout.ops.group_attention import GroupAttention
+from rollout.ops.reference import ReferenceAttention
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+# (samples, shared pages): past a bundle's width, long enough to be cut, short, alone, and unshared.
+GROUPS = [(35, 3), (3, 70), (2, 1), (1, 5), (3, 0)]
+
+
+def uneven_batch(page_size):
+    rng = np.random.default_rng(0)
+    free = iter(rng.permutation(400) + 1)
+    rows = []
+    for samples, shared in GROUPS:
+        prompt = [next(free) for _ in range(shared)]
+        rows += [(prompt, [next(free), next(free)]) for _ in range(samples)]
+    rows = [rows[index] for index in rng.permutation(len(rows))]
+    pages = np.array([(prompt + own + [0] * 70)[:72] for prompt, own in rows], np.int32)
+    prompt_pages = np.array([len(prompt) for prompt, _ in rows], np.int32)
+    positions = (prompt_pages * page_size + rng.integers(0, 2 * page_size, len(rows))).astype(np.int32)
+    return DecodeBatch(positions, positions, positions, positions, pages, prompt_pages, positions)
+
+
+def attention_inputs(shape, batch, sharpness):
+    torch.manual_seed(0)
+    query = torch.randn(len(batch), shape.query_heads, shape.head_dim, device=DEVICE) * sharpness
+    kv = torch.randn(2, 401, shape.page_size, shape.kv_heads, shape.head_dim, device=DEVICE)
+    kv[:, sorted(set(range(1, 401)) - set(batch.pages.flat))] = math.nan
+    query, kv = query.to(shape.dtype), kv.to(shape.dtype)
+    return query, kv, ReferenceAttention(shape, DEVICE).plan_decode(batch)[1](query.double(), kv.double())
+
+
+def attend_own(query, kv, batch, skipped_pages):
+    outputs, weights = [], []
+    for row, skipped in enumerate(skipped_pages):
+        tokens = slice(skipped * kv.shape[2], batch.positions[row] + 1)
+        own = kv[:, batch.pages[row].tolist()].flatten(1, 2)[:, tokens].float()
+        keys, values = own.repeat_interleave(query.shape[1] // kv.shape[3], dim=2)
+        scores = torch.einsum("hd,thd->ht", query[row].float(), keys) * query.shape[2] ** -0.5
+        outputs.append(torch.einsum("ht,thd->hd", scores.softmax(-1), values))
+        weights.append(scores.logsumexp(-1) / math.log(2))
+    return torch.stack(outputs), torch.stack(weights)
+
+
+@pytest.mark.parametrize("sharpness", [1, 60])  # at 60, one part outweighs another by more than fp32 holds
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "page_size"), [(9, 3, 64, 16), (4, 2, 128, 32)])
+def test_the_shared_part_and_the_merge(heads, kv_heads, head_dim, page_size, sharpness):
+    shape, batch = (
+        AttentionShape(heads, kv_heads, head_dim, page_size, torch.float16),
+        uneven_batch(page_size),
+    )
+    query, kv, expected = attention_inputs(shape, batch, sharpness)
+    groups = GroupAttention(shape, DeviceMemory(DEVICE), len(batch), 72, multiprocessors=8)
+    bundles = groups.find(batch, len(batch))
+    assert (bundles.seats >= 0).sum() == 40
+    groups.plan(batch, bundles)
+    own = attend_own(query, kv, batch, batch.prompt_pages * (bundles.seats >= 0))
+    assert (groups.complete(query, kv, own) - expected).abs().max() < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [16, 64])
+def test_the_largest_error_is_no_more_than_plain_attentions(page_size):
+    from rollout.ops.backend import DecodeShape
+    from rollout.ops.flashinfer_attention import FlashInferAttention
+
+    shape, batch = AttentionShape(16, 8, 128, page_size, torch.bfloat16), uneven_batch(page_size)
+    query, kv, expected = attention_inputs(shape, batch, sharpness=3)
+    attention = FlashInferAttention(shape, DeviceMemory(DEVICE), len(batch), 72, grouping=True)
+    plain, grouped = (
+        (attention.plan_decode(batch, DecodeShape(len(batch), grouped))[1](query, kv) - expected).abs().max()
+        for grouped in (False, True)
+    )
+    assert plain < 0.02
+    assert grouped <= 2 * plain  # a row's own part is rounded once more
