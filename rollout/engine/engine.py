@@ -272,7 +272,8 @@ class Engine:
         numbered: Counter[bytes] = Counter()
         for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
             try:
-                ids = self._text.encode(prompt)
+                if index == 0 or prompt is not prompts[index - 1]:  # trainers repeat a prompt for each sample
+                    ids = self._text.encode(prompt)
                 key = ids.tobytes()
                 requests.append(self._requests.create(ids, _or_default(setting), numbered[key]))
             except RolloutError as error:

@@ -27,6 +27,7 @@ class Requests:
         self._text = text
         self._max_model_len = max_model_len
         self._ids = itertools.count()
+        self._last_listed: tuple[np.ndarray, list[int]] = np.empty(0), []
 
     def create(self, prompt: np.ndarray, params: SamplingParams, first_sample: int) -> Request:
         """Check and build a request. It has no effect until it is put in `open`."""
@@ -60,8 +61,14 @@ class Requests:
             request.unfinished -= 1
             if request.unfinished == 0:
                 samples = [self._as_sample(each) for each in request.sequences]
-                self.ended[request.id] = Group(sequence.prompt.tolist(), samples)
+                self.ended[request.id] = Group(self._as_list(sequence.prompt), samples)
                 del self.open[request.id]
+
+    def _as_list(self, prompt: np.ndarray) -> list[int]:
+        """A prompt's requests often end together, and copying a list is far cheaper than making one."""
+        if not np.array_equal(prompt, self._last_listed[0]):
+            self._last_listed = prompt, prompt.tolist()
+        return self._last_listed[1].copy()
 
     def _as_sample(self, sequence: Sequence) -> Sample:
         assert sequence.finish_reason is not None
