@@ -9,7 +9,7 @@ prompts_per_step: 8
 seed: 0
 workers: 1  # data parallel: each is an engine and a trainer that share a GPU
 sleep_level: 2  # 1 also keeps a copy of the engine's weights on the host
-output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
+output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}  # name an earlier run's to resume it
 
 data:
   train: arithmetic  # the built-in task, or a JSONL file
@@ -34,14 +34,24 @@ trainer:
   offload: true  # move to host memory while the engine is awake
 
 sync:
-  bucket_mib: 256
+  bucket_mib: 256  # each trainer holds two
   transport: auto  # CUDA IPC where it works, else shared memory; or shared_memory
 
 validation:
   every: 5  # steps; the first and last are always validated, and 0 means only those
 
 checkpoint:
-  every: 0  # steps; the last is always saved, and 0 means only that one
+  every: 50  # steps; the last is always saved, and 0 means only that one
+  keep: null  # how many of the newest to keep; null keeps all
+
+guard:
+  logprob_gap: null  # the largest mean gap to train on; null: 0.01 in float32, otherwise 0.15
+
+recovery:
+  restarts_per_step: 3  # of engines that died or stalled
+  engine_timeout_s: 300  # for one batch, wake or bucket
+  start_timeout_s: 3600  # for an engine's start, which may compile kernels
+  trainer_timeout_s: 14400  # for one step, save or load
 
 ray:
   address: null  # null: RAY_ADDRESS if set (`ray job submit` sets it), else a private Ray

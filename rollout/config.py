@@ -125,6 +125,37 @@ class Schedule:
 
 
 @dataclass
+class CheckpointConfig(Schedule):
+    keep: int | None
+
+    def __post_init__(self) -> None:
+        if self.keep is not None:
+            require_integer("checkpoint.keep", self.keep, 1)
+
+
+@dataclass
+class GuardConfig:
+    logprob_gap: float | None
+
+    def __post_init__(self) -> None:
+        if self.logprob_gap is not None:
+            require_number("guard.logprob_gap", self.logprob_gap, 0)
+
+
+@dataclass
+class RecoveryConfig:
+    restarts_per_step: int
+    engine_timeout_s: float
+    start_timeout_s: float
+    trainer_timeout_s: float
+
+    def __post_init__(self) -> None:
+        require_integer("recovery.restarts_per_step", self.restarts_per_step, 0)
+        for name in ("engine_timeout_s", "start_timeout_s", "trainer_timeout_s"):
+            require_number(f"recovery.{name}", getattr(self, name), 3, 1e7)
+
+
+@dataclass
 class RayConfig:
     address: str | None
     cpus_per_worker: int | None
@@ -187,7 +218,9 @@ class TrainConfig(GenerationConfig):
     trainer: TrainerConfig
     sync: SyncConfig
     validation: Schedule
-    checkpoint: Schedule
+    checkpoint: CheckpointConfig
+    guard: GuardConfig
+    recovery: RecoveryConfig
     ray: RayConfig
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The one error type, and helpers for wording it."""
+"""The error types, and helpers for wording refusals."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -7,6 +7,14 @@ from numbers import Integral, Real
 
 class RolloutError(Exception):
     """A refusal. The message names the cause and what to change."""
+
+
+class Stopped(Exception):
+    """A signal ended the job."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
 
 
 def require_integer(name: str, value: object, low: int, high: float = math.inf) -> None:

@@ -30,7 +30,10 @@ class Trainer(Protocol):
     def __init__(self, config: TrainConfig, device: torch.device) -> None: ...
 
     def train(self, groups: list[ScoredGroup]) -> dict[str, float]:
-        """Learn from this rank's share of a step, and return metrics over all ranks."""
+        """Learn from this rank's share of a step, and return metrics over all ranks.
+
+        Before any update it must pass the batch's log-prob gap to `rollout.guard.LogprobGap`.
+        """
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Every parameter, whole, under its Hugging Face name, in the same order on each rank."""
@@ -41,7 +44,10 @@ class Trainer(Protocol):
     def reload(self) -> None: ...
 
     def save(self, folder: Path) -> None:
-        """Write a Hugging Face model into an existing folder."""
+        """Write a Hugging Face model, and whatever else `load` needs, into an existing folder."""
+
+    def load(self, folder: Path) -> None:
+        """Return to exactly the state that `save` wrote."""
 
 
 def load_trainer_class(class_path: str) -> type[Trainer]:

@@ -1,5 +1,7 @@
 """What goes into the engine and what comes out."""
 
+import itertools
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +13,8 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 MAX_SAMPLES = 65_536
 MAX_TOKENS = 4_194_304
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
 MIN_TEMPERATURE = 1e-6
 
 
@@ -46,8 +50,10 @@ class SamplingParams:
             require_integer("seed", self.seed, -(2**63), 2**64 - 1)
 
         stop = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
-        if not all(isinstance(text, str) and text for text in stop):
-            raise RolloutError(f"stop must hold non-empty strings, not {self.stop!r}.")
+        if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in stop):
+            raise RolloutError(
+                f"stop must hold strings of 1 to {MAX_STOP_LENGTH} characters, not {reprlib.repr(stop)}."
+            )
         stop_token_ids = _as_tuple("stop_token_ids", self.stop_token_ids)
         for token in stop_token_ids:
             require_integer("Each of stop_token_ids", token, 0)
@@ -80,4 +86,7 @@ def _as_tuple(name: str, values: object) -> tuple[Any, ...]:
         return ()
     if not isinstance(values, Iterable):
         raise RolloutError(f"{name} must be a list, not {values!r}.")
-    return tuple(values)
+    listed = tuple(itertools.islice(values, MAX_STOPS + 1))
+    if len(listed) > MAX_STOPS:
+        raise RolloutError(f"{name} may have at most {MAX_STOPS} entries.")
+    return listed

@@ -25,4 +25,4 @@ validation:
   every: 10
 
 checkpoint:
-  every: 50
+  keep: 3  # each is 20 GB, with the optimizer

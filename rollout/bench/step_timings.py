@@ -28,9 +28,7 @@ class WorkloadController(Controller):
 
     def roll_out(self, step: int) -> list[ScoredGroup]:
         with self.tracker.phase("generate"):
-            drawn = iter(
-                self.workers.generate(*self.workload.requests(self.config.sampling.params(seed=step)))
-            )
+            drawn = iter(self.generate(*self.workload.requests(self.config.sampling.params(seed=step))))
         problems, groups = [], []
         for prompt, lengths in zip(self.workload.prompts, self.workload.lengths, strict=True):
             samples = [next(drawn).samples[0] for _ in lengths]
@@ -44,15 +42,15 @@ class WorkloadController(Controller):
 def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, dict[str, float]]]:
     with tempfile.TemporaryDirectory() as output_dir:
         config = replace(config, output_dir=output_dir, steps=STEPS + 1)  # never due for a checkpoint
-        folder = RunFolder(config)
+        folder = RunFolder(config, workload.name)
         with start_workers(config) as workers:
             tracker = Tracker(folder.metrics_file, ProgressDisplay(STEPS, quiet=True))
             controller = WorkloadController(config, Task([], [], gsm8k, 0), workers, folder, tracker)
             controller.workload = workload
             yield "sleep 2 and update", _time_update_cycle(workers)
             controller.hand_over_to_engines()
-            for step in range(1, STEPS + 1):
-                controller.take_step(step)
+            for _ in range(STEPS):
+                controller.take_step()
         metrics = json.loads(folder.metrics_file.read_text().splitlines()[-1])
     phases = {f"{key[5:]}_s": value for key, value in metrics.items() if key.startswith("time/")}
     seconds = phases.pop("step_s")
@@ -67,8 +65,9 @@ def _time_update_cycle(workers: Workers) -> dict[str, float]:
     cycles = []
     for _ in range(SLEEP_CYCLES):
         wake = timed(lambda: workers.wake_up("weights"))
-        update = timed(workers.sync_weights)
+        update = timed(lambda: workers.sync_weights(version=0))
         wake += timed(lambda: workers.wake_up("kv_cache"))
+        update += timed(workers.verify_weights)
         sleep = timed(workers.sleep)
         cycles.append((sleep + wake + update, sleep, wake, update))
     names = "seconds", "sleep_s", "wake_s", "update_s"

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +11,11 @@ from pathlib import Path
 from huggingface_hub.utils import disable_progress_bars
 from omegaconf import OmegaConf
 
+from rollout.cli.doctor import doctor
 from rollout.cli.generate import generate
 from rollout.cli.settings import load_config
 from rollout.config import BenchConfig, GenerateConfig, TrainConfig
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, Stopped
 from rollout.tracking.terminal import printable
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")
@@ -32,6 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except RolloutError as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return 2
+    except Stopped as stop:
+        print(f"Stopped by {signal.Signals(stop.signal_number).name}.", file=sys.stderr)
+        return 128 + stop.signal_number
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
@@ -74,6 +79,14 @@ def _bench(arguments: list[str]) -> None:
     bench(config)
 
 
+def _doctor(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="rollout doctor", description="Check this installation and machine."
+    )
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    doctor(parser.parse_args(arguments).device)
+
+
 def _config_parser(command: str, description: str, words: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"rollout {command}", description=description)
     parser.add_argument("words", nargs="*", metavar=words, help="for example, model.path=Qwen/Qwen3-1.7B")
@@ -86,4 +99,4 @@ def _show(config: object) -> None:
     print(printable(OmegaConf.to_yaml(OmegaConf.structured(config))), end="")
 
 
-COMMANDS = {"train": _train, "generate": _generate, "bench": _bench}
+COMMANDS = {"train": _train, "generate": _generate, "bench": _bench, "doctor": _doctor}

@@ -1,7 +1,9 @@
-"""The two processes of a worker. Each is built in `start`, so that its errors reach the driver whole."""
+"""The two processes of a worker. Each is built in a method, so that errors reach the driver whole."""
 
 import os
 import socket
+import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -14,11 +16,14 @@ from huggingface_hub.utils import disable_progress_bars
 from rollout.config import TrainConfig
 from rollout.engine.engine import Engine
 from rollout.engine.sizing import choose_device, choose_dtype
+from rollout.memory.checksums import Checksums
 from rollout.memory.device_memory import Tag
 from rollout.trainer import ScoredGroup, load_trainer_class
 from rollout.types import Group, SamplingParams
 from rollout.weights.transport import BucketHandle, Piece, WeightReceiver, WeightSender
+from rollout.weights.update import checkpoint_name
 
+SLICE_SECONDS = 1.0
 Rendezvous = str | tuple[str, int]  # a file, or a host and port
 
 
@@ -43,11 +48,37 @@ class Actor:
 
 
 class EngineActor(Actor):
-    def start(self, config: TrainConfig) -> None:
-        self.engine = Engine(config.model.path, **config.engine_keywords(device=self.device))
+    def __init__(self, device: str, threads: int) -> None:
+        super().__init__(device, threads)
+        self._groups: dict[int, Group | None] = {}
+        self._handle: BucketHandle | None = None
 
-    def generate(self, prompts: list[list[int]], params: list[SamplingParams]) -> list[Group]:
-        return self.engine.generate(prompts, params)
+    def start_asleep(self, config: TrainConfig) -> None:
+        if not hasattr(self, "engine"):  # asked again when a neighbour was lost while starting
+            self.engine = Engine(config.model.path, **config.engine_keywords(device=self.device))
+        self.engine.sleep(2)
+
+    def begin_generation(self, prompts: list[list[int]], params: list[SamplingParams]) -> None:
+        for request in self._groups:  # of a generation that the controller gave up
+            self.engine.abort(request)
+        # Cached and recomputed KV differ in rounding, and a redone or resumed step must not.
+        self.engine.reset_prefix_cache()
+        numbered: Counter[tuple[int | None, ...]] = Counter()
+        self._groups = {}
+        for prompt, each in zip(prompts, params, strict=True):
+            key = each.seed, *prompt
+            self._groups[self.engine.submit(prompt, each, first_sample=numbered[key])] = None
+            numbered[key] += each.n
+
+    def continue_generation(self) -> list[Group | None] | None:
+        """Work for a slice of time. Returns the groups once all have ended."""
+        deadline = time.monotonic() + SLICE_SECONDS
+        while self.engine.has_requests:
+            self._groups.update(each for each in self.engine.step().items() if each[0] in self._groups)
+            if time.monotonic() > deadline:
+                return None
+        groups, self._groups = list(self._groups.values()), {}
+        return groups
 
     def sleep(self, level: Literal[1, 2]) -> None:
         self.engine.sleep(level)
@@ -55,8 +86,9 @@ class EngineActor(Actor):
     def wake_up(self, tags: list[Tag]) -> None:
         self.engine.wake_up(tags)
 
-    def open_bucket(self, handle: BucketHandle) -> None:
-        self._receiver = WeightReceiver(handle, self.device)
+    def open_buckets(self, handle: BucketHandle) -> None:
+        if handle != self._handle:
+            self._receiver, self._handle = WeightReceiver(handle, self.device), handle
 
     def begin_update(self) -> None:
         self._update = self.engine.begin_update()
@@ -64,8 +96,11 @@ class EngineActor(Actor):
     def drain_bucket(self, pieces: list[Piece]) -> None:
         self._receiver.drain(pieces, self._update)
 
-    def commit_update(self) -> int:
-        return self._update.commit()
+    def commit_update(self, version: int) -> None:
+        self._update.commit(version)
+
+    def weight_checksums(self) -> dict[str, int]:
+        return self.engine.weight_checksums()
 
 
 class TrainerActor(Actor):
@@ -95,8 +130,11 @@ class TrainerActor(Actor):
         self._sync_dtype = choose_dtype(config.model.dtype, self._device_type)
         self.trainer = load_trainer_class(config.trainer.class_path)(config, self.device)
 
-    def sees_folder(self, folder: Path) -> bool:
+    def can_write(self, folder: Path) -> bool:
         return os.access(folder, os.W_OK)
+
+    def can_read(self, folder: Path) -> bool:
+        return os.access(folder, os.R_OK)
 
     def train(self, groups: list[ScoredGroup]) -> dict[str, float]:
         return self.trainer.train(groups)
@@ -110,15 +148,24 @@ class TrainerActor(Actor):
     def save(self, folder: Path) -> None:
         self.trainer.save(folder)
 
-    def create_bucket(self, size: int, on_host: bool) -> BucketHandle:
+    def load(self, folder: Path) -> None:
+        self.trainer.load(folder)
+
+    def create_buckets(self, size: int, on_host: bool) -> BucketHandle:
         self._sender = WeightSender(size, torch.device("cpu") if on_host else self.device)
         return self._sender.handle
 
-    def begin_sync(self) -> None:
-        self._buckets: Iterator[list[Piece]] = self._sender.fill(
-            self.trainer.named_weights(), self._sync_dtype
-        )
+    def begin_sync(self) -> list[Piece]:
+        """Also fills the first bucket."""
+        # Taken from the trainer's own tensors, so that a fault in the transport shows too.
+        self._checksums = Checksums(self._sync_dtype)
+        tensors = self._checksums.passing(self.trainer.named_weights())
+        self._buckets: Iterator[list[Piece]] = self._sender.fill(tensors, self._sync_dtype)
+        return self.fill_bucket()
 
     def fill_bucket(self) -> list[Piece]:
         """Empty once everything has been sent."""
         return next(self._buckets, [])
+
+    def sent_checksums(self) -> dict[str, int]:
+        return {checkpoint_name(name): checksum for name, checksum in self._checksums.result().items()}

@@ -3,22 +3,20 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import ray
-from ray.exceptions import RayActorError, RayTaskError
-
-from rollout.cluster.actors import EngineActor, TrainerActor
 from rollout.cluster.connection import ray_connection
+from rollout.cluster.engines import Engines, EnginesLost
 from rollout.cluster.placement import Placement, reserve
 from rollout.cluster.routing import balance
+from rollout.cluster.trainers import Trainers
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError
+from rollout.guard import require_same_weights
 from rollout.memory.cuda import CudaDriverError
 from rollout.memory.device_memory import Tag
 from rollout.trainer import ScoredGroup
-from rollout.types import Group, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +27,11 @@ def start_workers(config: TrainConfig) -> Iterator["Workers"]:
     with ray_connection(config.ray.address, config.workers):
         placement = reserve(config)
         try:
-            yield Workers(config, placement)
+            try:
+                workers = Workers(config, placement)
+            except EnginesLost as lost:
+                raise RolloutError(f"The workers did not start: {lost}. Run `rollout doctor`.") from None
+            yield workers
         finally:
             placement.release()
 
@@ -37,114 +39,105 @@ def start_workers(config: TrainConfig) -> Iterator["Workers"]:
 class Workers:
     def __init__(self, config: TrainConfig, placement: Placement) -> None:
         self.device = placement.device
-        self.engines = [placement.start_actor(EngineActor, rank) for rank in range(config.workers)]
-        self.trainers = [placement.start_actor(TrainerActor, rank) for rank in range(config.workers)]
-        self._sleep_level = config.sleep_level
-        self._require_colocation(Path(config.output_dir))
-
+        self.engines = Engines(config, placement)
+        self.trainers = Trainers(config, placement)
+        self._config = config
+        self._ranks = range(config.workers)
+        self._unstarted = set(self._ranks)
+        self._sent_checksums: list[dict[str, int]] = []
+        if not self.trainers.call_each("can_write", [(Path(config.output_dir),)])[0]:
+            raise RolloutError(
+                f"The first trainer cannot write to {config.output_dir}. Put output_dir on shared storage."
+            )
         # Each needs most of the device to start, so they take turns from the first.
-        _call(self.engines, "start", config)
-        self.sleep()
-        on_one_node = len(set(_call(self.trainers, "node"))) == 1
-        [rendezvous] = _call(self.trainers[:1], "host_rendezvous", config.workers, on_one_node)
-        _gather(
-            [trainer.start.remote(config, rank, rendezvous) for rank, trainer in enumerate(self.trainers)]
-        )
+        self._start_engines(config)
+        self.trainers.start()
+        self.share_buckets()
 
-        size = int(config.sync.bucket_mib * 2**20)
+    def share_buckets(self) -> None:
         try:
-            self._share_buckets(size, on_host=config.sync.transport == "shared_memory")
+            self._share_buckets(on_host=self._config.sync.transport == "shared_memory")
         except CudaDriverError as error:
             logger.warning(
-                "CUDA IPC is not available (%s) Weights go through shared memory, which is slower.", error
+                "CUDA IPC is not available: %s Weights go through shared memory, which is slower.", error
             )
-            self._share_buckets(size, on_host=True)
-
-    def generate(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[Group]:
-        costs = [len(prompt) + each.n * each.max_tokens for prompt, each in zip(prompts, params, strict=True)]
-        shares = balance(costs, len(self.engines))
-        calls = [
-            engine.generate.remote([prompts[index] for index in share], [params[index] for index in share])
-            for engine, share in zip(self.engines, shares, strict=True)
-        ]
-        groups: dict[int, Group] = {}
-        for share, results in zip(shares, _gather(calls), strict=True):
-            groups.update(zip(share, results, strict=True))
-        return [groups[index] for index in range(len(prompts))]
+            self._share_buckets(on_host=True)
 
     def train(self, groups: Sequence[ScoredGroup]) -> dict[str, float]:
-        shares = balance([group.token_count for group in groups], len(self.trainers))
-        calls = [
-            trainer.train.remote([groups[index] for index in share])
-            for trainer, share in zip(self.trainers, shares, strict=True)
+        shares = balance([group.token_count for group in groups], self._config.workers)
+        return self.trainers.call_each("train", [([groups[index] for index in share],) for share in shares])[
+            0
         ]
-        return _gather(calls)[0]
 
-    def sync_weights(self) -> int:
+    def sync_weights(self, version: int) -> None:
         """Each trainer feeds the engine beside it, in lockstep, since gathering a tensor takes all ranks."""
-        _gather(
-            [each.begin_update.remote() for each in self.engines]
-            + [each.begin_sync.remote() for each in self.trainers]
-        )
-        while any(buckets := _call(self.trainers, "fill_bucket")):
-            _gather(
-                [
-                    engine.drain_bucket.remote(pieces)
-                    for engine, pieces in zip(self.engines, buckets, strict=True)
-                ]
-            )
-        return _call(self.engines, "commit_update")[0]
+        everyone = [()] * self._config.workers
+        filling = self.trainers.begin("begin_sync", everyone)
+        self.engines.call("begin_update")
+        while any(buckets := filling()):
+            filling = self.trainers.begin("fill_bucket", everyone)  # the other one, meanwhile
+            self.engines.call_each("drain_bucket", {rank: (buckets[rank],) for rank in self._ranks})
+        checksums = self.trainers.begin("sent_checksums", everyone)
+        self.engines.call("commit_update", version)
+        self._sent_checksums = checksums()
+
+    def verify_weights(self) -> None:
+        for rank, held in self.engines.call("weight_checksums").items():
+            require_same_weights(rank, self._sent_checksums[rank], held)
 
     def sleep(self) -> None:
-        _call(self.engines, "sleep", self._sleep_level)
+        self.engines.call("sleep", self._config.sleep_level)
 
     def wake_up(self, tag: Tag) -> None:
-        _call(self.engines, "wake_up", [tag])
+        self.engines.call("wake_up", [tag])
 
     def offload_trainers(self) -> None:
-        _call(self.trainers, "offload")
+        self.trainers.call("offload")
 
     def reload_trainers(self) -> None:
-        _call(self.trainers, "reload")
+        self.trainers.call("reload")
 
     def save(self, folder: Path) -> None:
-        _call(self.trainers, "save", folder)
+        self.trainers.call("save", folder)
 
-    def _require_colocation(self, output_dir: Path) -> None:
-        places = _call(self.engines + self.trainers, "identity")
-        for engine, trainer in zip(places, places[len(self.engines) :], strict=False):
-            if engine != trainer:
+    def load(self, folder: Path) -> None:
+        if not all(self.trainers.call("can_read", folder)):
+            raise RolloutError(f"Not every trainer can read {folder}. Put output_dir on shared storage.")
+        self.trainers.call("load", folder)
+
+    def replace_lost_engines(self) -> None:
+        """Ends with every engine asleep and the trainers on the device. It may lose engines itself."""
+        self._unstarted.update(self.engines.respawn_lost())
+        survivors = [rank for rank in self._ranks if rank not in self._unstarted]
+        self.engines.call_each("sleep", dict.fromkeys(survivors, (self._config.sleep_level,)))
+        self.offload_trainers()
+        # The weights come from the trainer before anything is generated, so reading files would be wasted.
+        self._start_engines(replace(self._config, model=replace(self._config.model, load_format="dummy")))
+        self._open_buckets()
+        self.reload_trainers()
+
+    def require_colocation(self, ranks: Sequence[int]) -> None:
+        trainer_places = self.trainers.call("identity")
+        for rank, place in self.engines.call_each(
+            "identity", dict.fromkeys(ranks, ()), starting=True
+        ).items():
+            if place != trainer_places[rank]:
                 raise RolloutError(
-                    f"Ray put an engine on {engine} and its trainer on {trainer}. "
+                    f"Ray put an engine on {place} and its trainer on {trainer_places[rank]}. "
                     "Let Ray set CUDA_VISIBLE_DEVICES for its actors."
                 )
-        if not all(_call(self.trainers[:1], "sees_folder", output_dir)):
-            raise RolloutError(
-                f"The first trainer cannot write to {output_dir}. Put output_dir on shared storage."
-            )
 
-    def _share_buckets(self, size: int, on_host: bool) -> None:
-        handles = _call(self.trainers, "create_bucket", size, on_host)
-        _gather(
-            [engine.open_bucket.remote(handle) for engine, handle in zip(self.engines, handles, strict=True)]
+    def _start_engines(self, config: TrainConfig) -> None:
+        ranks = sorted(self._unstarted)
+        self.require_colocation(ranks)
+        self.engines.call_each("start_asleep", dict.fromkeys(ranks, (config,)), starting=True)
+        self._unstarted.clear()
+
+    def _share_buckets(self, on_host: bool) -> None:
+        self._buckets = self.trainers.call(
+            "create_buckets", int(self._config.sync.bucket_mib * 2**20), on_host
         )
+        self._open_buckets()
 
-
-def _call(actors: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
-    return _gather([getattr(actor, method).remote(*arguments) for actor in actors])
-
-
-def _gather(calls: list[Any]) -> list[Any]:
-    """Raises at the first failure: the other ranks may be waiting for the failed one for ever."""
-    results, waiting = {}, calls
-    try:
-        while waiting:
-            [done], waiting = ray.wait(waiting)
-            results[done] = ray.get(done)
-    except RayTaskError as error:
-        if isinstance(error.cause, RolloutError):
-            raise error.cause from None
-        raise
-    except RayActorError as error:
-        raise RolloutError(f"A worker process died. {error}") from error
-    return [results[call] for call in calls]
+    def _open_buckets(self) -> None:
+        self.engines.call_each("open_buckets", {rank: (self._buckets[rank],) for rank in self._ranks})

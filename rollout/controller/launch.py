@@ -6,10 +6,11 @@ from pathlib import Path
 from rollout.cluster.workers import start_workers
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
-from rollout.controller.run_folder import RunFolder
+from rollout.controller.run_folder import open_run_folder
+from rollout.controller.stopping import StopSignals
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, Stopped
 from rollout.models.registry import read_config
 from rollout.tasks.task import Task, load_task
 from rollout.tracking.progress import ProgressDisplay
@@ -20,16 +21,33 @@ from rollout.weights.files import find_model, weight_files
 
 def train(config: TrainConfig) -> None:
     config, task = prepare(config)
-    folder = RunFolder(config)
-    with ProgressDisplay(config.steps) as display:
+    with (
+        StopSignals() as signals,
+        open_run_folder(config, task.fingerprint()) as folder,
+        ProgressDisplay(config.steps) as display,
+    ):
+        model_folder = folder.checkpoints.path(config.steps)
+        if folder.resumed and folder.resumed.step == config.steps and folder.last_step_is_recorded:
+            return display.say(
+                f"This run has finished, and its model is in {model_folder}. Raise steps to go on."
+            )
         display.say(
             f"Training {config.model.path} on {len(task.train)} prompts, with {len(task.val)} held out. "
             f"Metrics go to {folder.metrics_file}"
         )
+        if folder.resumed:
+            display.say(f"Resuming after step {folder.resumed.step}")
         with start_workers(config) as workers:
             display.say(f"Workers: {config.workers}, on {workers.device}")
-            Controller(config, task, workers, folder, Tracker(folder.metrics_file, display)).run()
-        display.say(f"Saved the model to {folder.checkpoint(config.steps)}")
+            signals.defer()
+            try:
+                Controller(
+                    config, task, workers, folder, Tracker(folder.metrics_file, display), signals.check
+                ).run()
+            except Stopped:
+                display.say(f"To resume, run the same command with output_dir={folder.path}")
+                raise
+        display.say(f"Saved the model to {model_folder}")
 
 
 def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:

@@ -1,36 +1,131 @@
-"""The files of a run."""
+"""The files of a run, and the rules for going on with one."""
 
+import fcntl
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from rollout.config import TrainConfig
-from rollout.errors import RolloutError
+from rollout.controller.checkpoints import (
+    FORMAT_VERSION,
+    Checkpoints,
+    RunState,
+    flush_to_disk,
+    require_known_format,
+)
+from rollout.errors import RolloutError, list_some
+from rollout.models.registry import read_json
+
+logger = logging.getLogger(__name__)
+# Where, how fast and for how long a run goes, as against what it learns from and how.
+MAY_CHANGE = (
+    *("steps", "workers", "device", "sleep_level", "output_dir"),
+    *("engine", "sync", "ray", "recovery", "guard", "validation", "checkpoint"),
+    *("trainer.micro_batch_tokens", "trainer.gradient_checkpointing", "trainer.offload"),
+    *("data.train", "data.val"),  # they may move; their rows are compared by fingerprint
+)
+
+
+@contextmanager
+def open_run_folder(config: TrainConfig, data_fingerprint: str) -> Iterator["RunFolder"]:
+    path = Path(config.output_dir)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / ".lock").open("a")
+    except OSError as error:
+        raise RolloutError(f"Cannot write to {path}: {error.strerror}. Choose another output_dir.") from error
+    with lock:  # released by the kernel however this process ends
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise RolloutError(
+                f"Another job is running in {path}. Stop it, or choose another output_dir."
+            ) from None
+        yield RunFolder(config, data_fingerprint)
 
 
 class RunFolder:
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, data_fingerprint: str) -> None:
+        """Changes nothing until the stored run is known to fit."""
         self.path = Path(config.output_dir)
         self.metrics_file = self.path / "metrics.jsonl"
-        try:
-            if self.metrics_file.exists() or (self.path / "checkpoints").exists():
-                raise RolloutError(f"{self.path} already holds a run. Choose another output_dir.")
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / "run_config.json").write_text(json.dumps(asdict(config), indent=2) + "\n")
-        except OSError as error:
+        self.checkpoints = Checkpoints(self.path / "checkpoints", config.checkpoint.keep)
+        config_file = self.path / "run_config.json"
+        settings = {"format_version": FORMAT_VERSION, **asdict(config), "data_fingerprint": data_fingerprint}
+        if not config_file.exists() and (self.metrics_file.exists() or (self.path / "checkpoints").exists()):
             raise RolloutError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another output_dir."
-            ) from error
+                f"{self.path} already holds a run, without its {config_file.name}. Choose another output_dir."
+            )
 
-    def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step}"
+        lines = self._finished_lines()
+        if self.checkpoints.steps() or any(lines):  # step 0 alone is no progress
+            stored = read_json(config_file)
+            require_known_format(stored, config_file)
+            self._refuse_conflicts(stored, json.loads(json.dumps(settings)))
+        self.resumed: RunState | None = self.checkpoints.latest()
+        step = self.resumed.step if self.resumed else -1
+        if step > config.steps:
+            raise RolloutError(
+                f"{self.path} is already at step {step}, past steps={config.steps}. Raise steps."
+            )
+        if self.resumed is None and any(lines):
+            logger.warning("The run in %s saved no checkpoint, so it starts again from step 0.", self.path)
+        self.last_step_is_recorded = step in lines
 
-    @contextmanager
-    def writing_checkpoint(self, step: int) -> Iterator[Path]:
-        """The checkpoint gets its name only once it is whole."""
-        partial = self.checkpoint(step).with_name(f".partial-{step}")
-        partial.mkdir(parents=True, exist_ok=True)
-        yield partial
-        partial.rename(self.checkpoint(step))
+        self.checkpoints.remove_unfinished()
+        _replace(config_file, json.dumps(settings, indent=2) + "\n")
+        # Steps after the checkpoint are run again, and write their lines again.
+        _replace(self.metrics_file, "".join(line for each, line in lines.items() if each <= step))
+
+    def _finished_lines(self) -> dict[int, str]:
+        if not self.metrics_file.exists():
+            return {}
+        *whole, _torn = self.metrics_file.read_text(errors="replace").split("\n")
+        lines = {}
+        for number, line in enumerate(whole, start=1):
+            try:
+                lines[int(json.loads(line)["step"])] = line + "\n"
+            except (ValueError, KeyError, TypeError):
+                if line.strip():
+                    raise RolloutError(
+                        f"{self.metrics_file}, line {number} is damaged. Mend or delete that line."
+                    ) from None
+        return lines
+
+    def _refuse_conflicts(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        conflicts = list(_differences(stored, wanted))
+        if conflicts:
+            raise RolloutError(
+                f"{self.path} holds a run with other settings: {list_some(conflicts)}. "
+                "Give the same ones to resume it, or choose another output_dir."
+            )
+
+
+def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """A key that only one of them has belongs to another release, and is no conflict."""
+    for key in sorted(stored.keys() & wanted.keys()):
+        name, before, now = prefix + key, stored[key], wanted[key]
+        if name in MAY_CHANGE or before == now:
+            continue
+        if name == "data_fingerprint":
+            yield "the prompts or answers differ"
+        elif not prefix and isinstance(before, dict) and isinstance(now, dict):
+            yield from _differences(before, now, f"{name}.")
+        else:
+            yield f"{name} was {before!r} and is now {now!r}"
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        draft.write_text(text)
+        flush_to_disk(draft)
+        draft.replace(path)
+    except OSError as error:
+        raise RolloutError(
+            f"Cannot write {path}: {error.strerror}. Free some space, or choose another output_dir."
+        ) from error

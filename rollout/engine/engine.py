@@ -16,12 +16,14 @@ from rollout.engine.runner import ModelRunner, PendingTokens
 from rollout.engine.sizing import choose_device, choose_dtype, choose_limits
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_choice
+from rollout.memory.checksums import checksums_of
 from rollout.memory.device_memory import TAGS, DeviceMemory, Tag
 from rollout.models.layers import head_dim_of
 from rollout.models.registry import build_model, read_config
 from rollout.models.rotary import rotary_frequencies
 from rollout.ops.backend import AttentionShape
 from rollout.ops.selection import DEFAULT_PAGE_SIZE, choose_backend, create_backend
+from rollout.ops.self_check import KernelCheck
 from rollout.scheduler.scheduler import Counters, Scheduler
 from rollout.types import Group, Prompt, SamplingParams
 from rollout.weights.files import LOAD_FORMATS, find_model, random_tensors, read_tensors, weight_files
@@ -94,9 +96,20 @@ class Engine:
                 random_tensors(self._parameters.targets) if files is None else read_tensors(files)
             )
             pages_per_row = -(-limits.max_model_len // page_size)
+            kernels = create_backend(backend, shape, memory, max_batch_size, pages_per_row, group_attention)
+            sizes = (
+                config.hidden_size,
+                config.vocab_size,
+                self._text.drawable,
+                max_batch_size,
+                limits.max_model_len,
+            )
+            self._kernel_check = KernelCheck(*kernels, self.device, shape, *sizes)
+            if backend != "reference":
+                self._kernel_check.require_passing()
             self._runner = ModelRunner(
                 decoder,
-                create_backend(backend, shape, memory, max_batch_size, pages_per_row, group_attention),
+                kernels,
                 memory,
                 shape,
                 limits,
@@ -208,6 +221,8 @@ class Engine:
         for tag in chosen:
             require_choice("Each wake tag", tag, TAGS)
         with self._working():
+            if "kv_cache" in self._memory.asleep:
+                self._require_no_kv("a sleep")
             self._memory.wake(chosen)
 
     def update_weights(self, named_tensors: NamedTensors) -> int:
@@ -217,6 +232,22 @@ class Engine:
             update.write_all(named_tensors)
             return update.commit()
 
+    def begin_update(self) -> WeightUpdate:
+        """Start an update that can be fed piece by piece. It cancels any that is unfinished."""
+        with self._working():
+            if "weights" in self._memory.asleep:
+                raise RolloutError("The weights are asleep. Call wake_up(tags=['weights']) before updating.")
+            self._update = WeightUpdate(self._parameters, self._before_write, self._commit)
+            return self._update
+
+    def weight_checksums(self) -> dict[str, int]:
+        """Of the weights in use, by Hugging Face name. Engines with equal weights and dtype agree."""
+        with self._working():
+            if "weights" in self._memory.asleep:
+                raise RolloutError("The weights are asleep. Call wake_up(tags=['weights']) first.")
+            checksums = checksums_of(self._parameters.in_use())
+            return checksums | {alias: checksums[name] for alias, name in self._parameters.tied.items()}
+
     def close(self) -> None:
         with self._lock:
             if not self._closed:
@@ -225,7 +256,7 @@ class Engine:
                     self._runner.close()
                     self._memory.close()
                 self._closed = True
-                del self._runner
+                del self._runner, self._kernel_check
 
     def __enter__(self) -> Self:
         return self
@@ -313,17 +344,15 @@ class Engine:
         self._record_pending()
         self._scheduler.restart()
 
+    def _require_no_kv(self, event: str) -> None:
+        if not self._scheduler.pages.is_empty:
+            raise RolloutError(
+                f"The prefix cache outlived {event}, which is a bug in the engine. Create a new one."
+            )
+
     def _invalidate_weights(self, reason: str) -> None:
         self._weights_fault = reason
         self._memory.invalidate_backup()
-
-    def begin_update(self) -> WeightUpdate:
-        """Start an update that can be fed piece by piece. It cancels any that is unfinished."""
-        with self._working():
-            if "weights" in self._memory.asleep:
-                raise RolloutError("The weights are asleep. Call wake_up(tags=['weights']) before updating.")
-            self._update = WeightUpdate(self._parameters, self._before_write, self._commit)
-            return self._update
 
     def _before_write(self, update: WeightUpdate) -> None:
         with self._lock:
@@ -335,12 +364,13 @@ class Engine:
                 self._memory.synchronize()  # writes go on the caller's stream
             self._invalidate_weights("an update was left incomplete")
 
-    def _commit(self, update: WeightUpdate) -> int:
+    def _commit(self, update: WeightUpdate, version: int | None) -> int:
         with self._working():
             self._before_write(update)
+            self._require_no_kv("a weight update")
             self._memory.synchronize()
             self._update = self._weights_fault = None
-            self._scheduler.weight_version += 1
+            self._scheduler.weight_version = self.weight_version + 1 if version is None else version
             return self.weight_version
 
 
@@ -353,7 +383,7 @@ def _or_default(params: SamplingParams | None) -> SamplingParams:
 @contextmanager
 def _announcing_slow_start(backend: str) -> Iterator[None]:
     message = (
-        "Still starting. On first use FlashInfer compiles its attention, norm and activation kernels, "
+        "Still starting. On first use FlashInfer compiles its attention and activation kernels, "
         "which takes several minutes; they are cached for later runs."
     )
     timer = threading.Timer(30, logger.warning, [message])

@@ -70,6 +70,7 @@ class ModelRunner:
             torch.float32,
             partial(fill_rotary_table, frequencies),
         )
+        memory.resident(lambda: [frequencies])
         self._inputs = DecodeInputs(memory, rows, shape.page_size)
         self._last_tokens = memory.discarded("last tokens", [rows + 1], torch.int32)
         self._results = memory.discarded("decode results", [2, rows], torch.int32)

@@ -13,6 +13,7 @@ from rollout.models.registry import read_json
 from rollout.types import Prompt
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+MOST_CHARACTERS_PER_TOKEN = 32  # averaged over a whole context
 
 
 class TextCodec:
@@ -21,6 +22,7 @@ class TextCodec:
         self.vocab_size: int = config.vocab_size
         self.drawable = self.vocab_size
         """Ids from here on only pad the embedding table; they have no text and are never drawn."""
+        self._most_characters = config.max_position_embeddings * MOST_CHARACTERS_PER_TOKEN
         eos = config.eos_token_id
         if (folder / "generation_config.json").is_file():
             eos = read_json(folder / "generation_config.json").get("eos_token_id", eos)
@@ -80,6 +82,10 @@ class TextCodec:
         return hits_stop
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > self._most_characters:  # tokenizing it could take minutes
+            raise RolloutError(
+                f"A prompt of {len(text)} characters is far past the context length. Shorten it."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:

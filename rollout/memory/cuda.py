@@ -104,7 +104,7 @@ class PinnedBytes:
     """Page-locked host memory of an exact size. PyTorch's own rounds up to a power of two."""
 
     def __init__(self, size: int) -> None:
-        self.bytes = HostRegion(size).bytes
+        self.bytes = HostRegion(size, huge_pages=True).bytes  # far fewer pages to lock
         checked(driver.cuMemHostRegister(self.bytes.data_ptr(), size, 0))
         weakref.finalize(self, _unpin, self.bytes).atexit = False
 

@@ -2,13 +2,14 @@
 
 import enum
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
 
 from rollout.errors import RolloutError, format_bytes
+from rollout.memory.checksums import checksums_of
 from rollout.memory.cuda import CudaRegion, PinnedBytes
 from rollout.memory.host import HostRegion
 
@@ -31,10 +32,18 @@ class Buffer:
     region: HostRegion | CudaRegion
     rebuild: Callable[[], object] | None = None
     backup: HostRegion | PinnedBytes | None = None
+    checksum: int | None = None
+    """Of what a wake must put back, if anything."""
 
     @property
     def size(self) -> int:
         return self.region.bytes.numel()
+
+    def current_checksum(self) -> int:
+        return checksums_of({self.name: self.region.bytes})[self.name]
+
+    def is_damaged(self) -> bool:
+        return self.checksum is not None and self.checksum != self.current_checksum()
 
 
 class DeviceMemory:
@@ -44,6 +53,7 @@ class DeviceMemory:
         self.asleep: set[Tag] = set()
         self._poison_on_wake = poison_on_wake
         self._backup_is_current = False
+        self._residents: list[Callable[[], Iterable[object]]] = []
         self.synchronize()  # also creates the CUDA context, which driver calls need
 
     def backed_up(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -58,7 +68,26 @@ class DeviceMemory:
         tensor = self._allocate(name, shape, dtype, "kv_cache", WakePolicy.REBUILT)
         self.buffers[-1].rebuild = lambda: fill(tensor)
         fill(tensor)
+        self.buffers[-1].checksum = self.buffers[-1].current_checksum()
         return tensor
+
+    def resident(self, find: Callable[[], Iterable[object]]) -> None:
+        """Declare small tensors that stay on the device through a sleep, such as a library's own."""
+        self._residents.append(find)
+
+    def resident_tensors(self) -> list[torch.Tensor]:
+        backups = [buffer.backup.bytes for buffer in self.buffers if buffer.backup is not None]
+        return backups + [
+            each for find in self._residents for each in find() if isinstance(each, torch.Tensor)
+        ]
+
+    def buffer_of(self, tensor: torch.Tensor) -> Buffer | None:
+        if tensor.device != self.device or tensor.layout != torch.strided:
+            return None
+        address = tensor.data_ptr()
+        return next(
+            (each for each in self.buffers if 0 <= address - each.region.bytes.data_ptr() < each.size), None
+        )
 
     def back_up(self) -> None:
         """Copy the backed-up buffers to the host, unless they are unchanged since the last copy."""
@@ -69,10 +98,14 @@ class DeviceMemory:
                 if buffer.backup is None:
                     buffer.backup = self._allocate_backup(buffer.size)
                 buffer.backup.bytes.copy_(buffer.region.bytes)
+                buffer.checksum = buffer.current_checksum()
         self._backup_is_current = True
 
     def invalidate_backup(self) -> None:
         self._backup_is_current = False
+        for buffer in self.buffers:
+            if buffer.policy is WakePolicy.BACKED_UP:
+                buffer.checksum = None
 
     def sleep(self) -> None:
         self.synchronize()
@@ -103,11 +136,19 @@ class DeviceMemory:
             if buffer.rebuild is not None:
                 buffer.rebuild()
         self.synchronize()
+        if damaged := [each.name for each in waking if each.is_damaged()]:
+            for buffer in waking:
+                buffer.region.unmap()
+            raise RolloutError(
+                f"The wake did not restore the {' and '.join(damaged)}, so the engine stays asleep. "
+                "Create a new engine, and run `rollout doctor` if this happens again."
+            )
         self.asleep.difference_update(tags)
 
     def close(self) -> None:
         self.sleep()
         self.buffers.clear()
+        self._residents.clear()
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -8,6 +8,7 @@ import torch
 from rollout.errors import RolloutError
 from rollout.memory.device_memory import DeviceMemory
 
+GRAPH_POOL = "graph pool"
 _Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
 
 
@@ -17,7 +18,7 @@ class GraphPool:
     def __init__(self, memory: DeviceMemory) -> None:
         def allocate(size: int, _device: int, _stream: int) -> int | None:
             try:
-                return memory.discarded("graph pool", [size], torch.uint8).data_ptr()
+                return memory.discarded(GRAPH_POOL, [size], torch.uint8).data_ptr()
             except RolloutError:
                 return None  # PyTorch turns a null pointer into its out-of-memory error
 

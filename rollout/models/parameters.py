@@ -43,5 +43,12 @@ class Parameters:
         blocks = storage.split([weight.padded_size for weight in self._weights])
         for weight, block in zip(self._weights, blocks, strict=True):
             weight.tensor = block[: math.prod(weight.shape)].view(weight.shape)
-            views = weight.tensor.split([shape[0] for shape in weight.parts.values()])
-            self.targets.update(zip(weight.parts, views, strict=True))
+        self.targets = self.in_use()
+
+    def in_use(self) -> dict[str, torch.Tensor]:
+        """Each checkpoint tensor, as cut from what the layers compute with at this moment."""
+        views: dict[str, torch.Tensor] = {}
+        for weight in self._weights:
+            sizes = [shape[0] for shape in weight.parts.values()]
+            views.update(zip(weight.parts, weight.tensor.split(sizes), strict=True))
+        return views

@@ -14,8 +14,8 @@ from rollout.ops.page_lists import running_total
 # The cost model, per layer, fitted on an H100. Plain attention rereads a shared prompt mostly from
 # the L2 cache, so a saved byte is worth much less than a byte of memory traffic.
 REREAD_BYTES_PER_SECOND = 15e12
-EXTRA_LAUNCH_SECONDS = 10e-6
-EXTRA_SECONDS_PER_ROW = 60e-9
+EXTRA_LAUNCH_SECONDS = 9e-6
+EXTRA_SECONDS_PER_ROW = 25e-9
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ from rollout.ops.group_attention import FEWEST_ROWS, GroupAttention
 from rollout.ops.page_lists import PageLists, compress, running_total
 
 PLAN_BYTES = 2 * 2**20
+# Small tensors that a wrapper allocates for itself. No graph reads them, and each plan rewrites them.
+RESIDENT = ("_kv_lens_buffer",)
+RESIDENT_IN_PREFILL = (*RESIDENT, "_qo_indptr_buf", "_paged_kv_indptr_buf", "_paged_kv_last_page_len_buf")
 
 
 def graph_sizes(max_rows: int) -> list[int]:
@@ -49,6 +52,10 @@ class FlashInferAttention:
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, backend="fa2")
         self._prefill.reset_workspace_buffer(self._workspace, self._schedule)
         self._decode = {rows: self._decode_wrapper(rows) for rows in self._sizes}
+        self._library_cache = (
+            flashinfer.utils._cache_buf
+        )  # shared by the process; held here so the audit sees it
+        memory.resident(self._flashinfers_own_tensors)
 
         self._groups = GroupAttention(shape, memory, max_rows, pages_per_row, multiprocessors)
         self._grouping = grouping
@@ -98,6 +105,11 @@ class FlashInferAttention:
         self._planned.synchronize()
         yield
         self._planned.record()
+
+    def _flashinfers_own_tensors(self) -> list[object]:
+        slopes = [each for (name, _), each in self._library_cache.items() if name.startswith("alibi_slopes")]
+        in_decode = [getattr(wrapper, name, None) for wrapper in self._decode.values() for name in RESIDENT]
+        return [*slopes, *in_decode, *(getattr(self._prefill, name, None) for name in RESIDENT_IN_PREFILL)]
 
     def _staged(self, lists: PageLists) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         # Given page ids on the host, plan() would copy them with a wait for the running step.

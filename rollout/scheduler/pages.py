@@ -27,6 +27,10 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def is_empty(self) -> bool:
+        return len(self._free) == self.count and not self._page_of
+
     def allocate(self, count: int) -> np.ndarray:
         pages = np.array([self._free.pop() if self._free else self._evict() for _ in range(count)], np.int32)
         self._holders[pages] = 1

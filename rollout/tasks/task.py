@@ -1,5 +1,6 @@
 """A run's prompts and reward, all checked and tokenized before any model loads."""
 
+import hashlib
 import json
 import logging
 import random
@@ -34,6 +35,14 @@ class Task:
     @cached_property
     def longest(self) -> Problem:
         return max(self.train + self.val, key=lambda problem: len(problem.prompt_ids))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for problems in (self.train, self.val):
+            for problem in problems:
+                digest.update(json.dumps([problem.prompt_ids, problem.example.answer]).encode())
+            digest.update(b"\n")
+        return digest.hexdigest()
 
     def problems_for(self, step: int, count: int, seed: int) -> list[Problem]:
         """A function of its arguments alone. Steps count from 1, and each epoch is a new shuffle."""

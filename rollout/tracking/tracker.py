@@ -2,11 +2,13 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from rollout.errors import RolloutError
 from rollout.tracking.progress import ProgressDisplay
 
 
@@ -16,17 +18,27 @@ class Tracker:
         self._display = display
         self._metrics: dict[str, float] = {}
         self._step_started = time.perf_counter()
+        self._inner_seconds = 0.0
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """A phase inside another, such as a recovery, is counted only under its own name."""
         self._display.show_phase(name)
         started = time.perf_counter()
-        yield
-        key = f"time/{name}"
-        self._metrics[key] = self._metrics.get(key, 0.0) + time.perf_counter() - started
+        outer, self._inner_seconds = self._inner_seconds, 0.0
+        try:
+            yield
+        finally:
+            seconds, key = time.perf_counter() - started, f"time/{name}"
+            self._metrics[key] = self._metrics.get(key, 0.0) + seconds - self._inner_seconds
+            self._inner_seconds = outer + seconds
 
     def add(self, metrics: Mapping[str, float]) -> None:
         self._metrics.update(metrics)
+
+    def results(self) -> dict[str, float]:
+        """The step's metrics so far, apart from times."""
+        return {key: value for key, value in self._metrics.items() if not key.startswith("time/")}
 
     def end_step(self, step: int) -> None:
         now = time.perf_counter()
@@ -34,6 +46,13 @@ class Tracker:
         self._metrics, self._step_started = {}, now
         # JSON has no NaN or infinity.
         row = {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
-        with self._metrics_file.open("a") as file:
-            file.write(json.dumps({"step": step, **row}) + "\n")
+        try:
+            with self._metrics_file.open("a") as file:
+                file.write(json.dumps({"step": step, **row}) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise RolloutError(
+                f"Cannot write {self._metrics_file}: {error.strerror}. Mend that, then start the job again."
+            ) from error
         self._display.show_step(step, metrics)

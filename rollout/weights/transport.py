@@ -1,12 +1,14 @@
-"""Moves weights between two processes on one machine, through a bucket that both have mapped.
+"""Moves weights between two processes on one machine, through two buckets that both have mapped.
 
-The sender fills the bucket and describes it; the receiver copies it out. They take strict turns,
-and each finishes its copies before it answers, so the bucket is never reused before it is read.
-It is mapped once for the life of the pair, so repeated syncs allocate nothing.
+The sender fills one bucket and describes it, while the receiver copies the other out. Each finishes
+its copies before it answers, and the sender may be at most one bucket ahead, so none is reused
+before it is read. They are mapped once for the life of the pair, so repeated syncs allocate nothing.
 """
 
+import itertools
 import mmap
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -42,9 +44,10 @@ class Piece:
 
 
 class WeightSender:
-    def __init__(self, size: int, device: torch.device) -> None:
-        """A bucket on `device`: CUDA IPC on a GPU, shared memory on the CPU."""
-        size = max(ALIGNMENT, size // ALIGNMENT * ALIGNMENT)
+    def __init__(self, bucket_bytes: int, device: torch.device) -> None:
+        """Buckets on `device`: CUDA IPC on a GPU, shared memory on the CPU."""
+        self._bucket_bytes = max(ALIGNMENT, bucket_bytes // ALIGNMENT * ALIGNMENT)
+        size = 2 * self._bucket_bytes
         if device.type == "cuda":
             torch.cuda.synchronize(device)
             # Not PyTorch's allocator: with expandable segments its memory has no IPC handle.
@@ -52,47 +55,50 @@ class WeightSender:
             self.handle = BucketHandle(
                 size, cuda_ipc=bytes(checked(driver.cuIpcGetMemHandle(address)).reserved)
             )
-            self._bucket = torch.as_tensor(DeviceBytes(int(address), size), device=device)
+            owner = DeviceBytes(int(address), size)
+            weakref.finalize(owner, driver.cuMemFree, address).atexit = False
+            self._buckets = torch.as_tensor(owner, device=device)
         else:
             # An anonymous file ignores a container's small /dev/shm, and cannot be left behind.
             self._file = open(os.memfd_create("rollout-weights"), "r+b")  # noqa: SIM115
             self._file.truncate(size)
             self.handle = BucketHandle(size, shared_memory=f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
-            self._bucket = _open_bucket(self.handle, device)
+            self._buckets = open_buckets(self.handle, device)
 
     def fill(self, tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype) -> Iterator[list[Piece]]:
-        """Yield each time the bucket is full. A tensor may be cut across any number of buckets."""
+        """Yield each time a bucket is full. A tensor may be cut across any number of buckets."""
         pieces: list[Piece] = []
-        used = 0
+        extents = itertools.cycle([(0, self._bucket_bytes), (self._bucket_bytes, 2 * self._bucket_bytes)])
+        used, end = next(extents)
         for name, tensor in tensors:
             values, start = tensor.detach().reshape(-1), 0
             while start < len(values):
-                count = min(len(values) - start, (len(self._bucket) - used) // dtype.itemsize)
+                count = min(len(values) - start, (end - used) // dtype.itemsize)
                 piece = Piece(name, tuple(tensor.shape), dtype, start, used, used + count * dtype.itemsize)
-                piece.within(self._bucket).copy_(values[start : start + count])
+                piece.within(self._buckets).copy_(values[start : start + count])
                 pieces.append(piece)
                 start += count
                 used = -(-piece.last // ALIGNMENT) * ALIGNMENT
-                if used == len(self._bucket):
-                    _finish_copies(self._bucket)
+                if used == end:
+                    _finish_copies(self._buckets)
                     yield pieces
-                    pieces, used = [], 0
+                    pieces, (used, end) = [], next(extents)
         if pieces:
-            _finish_copies(self._bucket)
+            _finish_copies(self._buckets)
             yield pieces
 
 
 class WeightReceiver:
     def __init__(self, handle: BucketHandle, device: torch.device) -> None:
-        self._bucket = _open_bucket(handle, device)
+        self._buckets = open_buckets(handle, device)
 
     def drain(self, pieces: list[Piece], update: WeightUpdate) -> None:
         for piece in pieces:
-            update.write_piece(piece.name, piece.shape, piece.start, piece.within(self._bucket))
-        _finish_copies(self._bucket)
+            update.write_piece(piece.name, piece.shape, piece.start, piece.within(self._buckets))
+        _finish_copies(self._buckets)
 
 
-def _open_bucket(handle: BucketHandle, device: torch.device) -> torch.Tensor:
+def open_buckets(handle: BucketHandle, device: torch.device) -> torch.Tensor:
     if handle.shared_memory is not None:
         with open(handle.shared_memory, "r+b") as file:
             return torch.frombuffer(mmap.mmap(file.fileno(), handle.size), dtype=torch.uint8)
@@ -102,7 +108,9 @@ def _open_bucket(handle: BucketHandle, device: torch.device) -> torch.Tensor:
     address = checked(
         driver.cuIpcOpenMemHandle(ipc, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
     )
-    return torch.as_tensor(DeviceBytes(int(address), handle.size), device=device)
+    owner = DeviceBytes(int(address), handle.size)
+    weakref.finalize(owner, driver.cuIpcCloseMemHandle, address).atexit = False
+    return torch.as_tensor(owner, device=device)
 
 
 def _finish_copies(bucket: torch.Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rollout.errors import RolloutError, list_some
+from rollout.errors import RolloutError, list_some, require_integer
 from rollout.models.parameters import Parameters
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
@@ -30,7 +30,7 @@ class WeightUpdate:
         self,
         parameters: Parameters,
         before_write: Callable[["WeightUpdate"], None],
-        on_commit: Callable[["WeightUpdate"], int],
+        on_commit: Callable[["WeightUpdate", int | None], int],
     ) -> None:
         self._parameters = parameters
         self._before_write = before_write
@@ -65,13 +65,16 @@ class WeightUpdate:
             self._failure = self._failure or str(error)
             raise
 
-    def commit(self) -> int:
+    def commit(self, version: int | None = None) -> int:
+        """Make the weights valid, as `version` or else the next one."""
+        if version is not None:
+            require_integer("version", version, 0)
         if self._failure is not None:
             raise RolloutError(f"This weight update failed ({self._failure}). Start a new one.")
         targets = self._parameters.targets
         complete = {self._stored_as(name) for name in self._spans if self._is_complete(name)}
         self._require_all(set(targets) - complete)
-        return self._on_commit(self)
+        return self._on_commit(self, version)
 
     def _write_piece(self, name: str, start: int, values: torch.Tensor) -> None:
         end = start + len(values)

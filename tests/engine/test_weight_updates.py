@@ -117,7 +117,10 @@ def test_transport_is_exact_for_any_bucket_size(engine, new_weights, fresh_outpu
     sender = WeightSender(bucket_bytes, engine.device)
     receiver = WeightReceiver(sender.handle, engine.device)
     update = engine.begin_update()
-    for pieces in sender.fill(new_weights.items(), torch.float32):
-        receiver.drain(pieces, update)
+    behind = []
+    for pieces in sender.fill(new_weights.items(), torch.float32):  # as far ahead as the sender may be
+        receiver.drain(behind, update)
+        behind = pieces
+    receiver.drain(behind, update)
     update.commit()
     assert drawn(engine.generate(PROMPTS, PARAMS)) == fresh_output

@@ -107,6 +107,9 @@ def test_add_rms_norm_equals_the_reference(width):
     torch.manual_seed(0)
     hidden, residual = torch.randn(2, 3, width, device=DEVICE)
     weight, expected_residual = torch.randn(width, device=DEVICE), residual.clone()
+    torch.testing.assert_close(
+        norm.rms_norm(hidden, weight, 1e-6), ReferenceOps().rms_norm(hidden, weight, 1e-6)
+    )
     expected = ReferenceOps().add_rms_norm(hidden, expected_residual, weight, 1e-6)
     torch.testing.assert_close(norm.add_rms_norm(hidden, residual, weight, 1e-6), expected)
     torch.testing.assert_close(residual, expected_residual)

@@ -32,8 +32,15 @@ class MicroBatch:
     targets: torch.Tensor
     rollout_logprobs: torch.Tensor
     advantages: torch.Tensor
+    sample_lengths: list[int]
     old_logprobs: torch.Tensor | None = None
     reference_logprobs: torch.Tensor | None = None
+
+    def logprob_gaps(self) -> list[torch.Tensor]:
+        """For each sample, how far each token's rollout log-prob is from the trainer's old one."""
+        assert self.old_logprobs is not None
+        gaps = (self.old_logprobs - self.rollout_logprobs).abs().cpu()
+        return list(gaps.split(self.sample_lengths)) if self.sample_lengths else []
 
 
 def trajectories_of(groups: list[ScoredGroup]) -> list[Trajectory]:
@@ -68,7 +75,10 @@ def collate(trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
     logprobs = [logprob for each in trajectories for logprob in each.logprobs]
     advantages = [each.advantage for each in trajectories for _ in each.token_ids]
     return MicroBatch(
-        input_ids.to(device),
-        *(torch.tensor(values, dtype=torch.long, device=device) for values in (predicting, targets)),
-        *(torch.tensor(values, dtype=torch.float32, device=device) for values in (logprobs, advantages)),
+        input_ids=input_ids.to(device),
+        predicting=torch.tensor(predicting, dtype=torch.long, device=device),
+        targets=torch.tensor(targets, dtype=torch.long, device=device),
+        rollout_logprobs=torch.tensor(logprobs, dtype=torch.float32, device=device),
+        advantages=torch.tensor(advantages, dtype=torch.float32, device=device),
+        sample_lengths=[len(each.token_ids) for each in trajectories],
     )

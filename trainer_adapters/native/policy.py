@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from rollout.config import TrainConfig
 from rollout.engine.sizing import choose_dtype
+from rollout.models.registry import read_config
+from rollout.weights.files import read_tensors, weight_files
 from trainer_adapters.native.logprobs import TargetLogprobs
 
 
@@ -31,18 +33,20 @@ class Policy(torch.nn.Module):
 def load_policy(folder: Path, config: TrainConfig, mesh: DeviceMesh, *, trainable: bool) -> Policy:
     """Trainable weights are fp32 masters; the arithmetic is in the engine's dtype either way."""
     compute_dtype = choose_dtype(config.model.dtype, mesh.device_type)
-    options = {"dtype": torch.float32 if trainable else compute_dtype, "trust_remote_code": False}
-    # Dropout would make the trainer's log-probs differ from the engine's.
-    model_config = AutoConfig.from_pretrained(folder, attention_dropout=0.0, trust_remote_code=False)
+    # A config.json may name hub kernels as its attention, which would run downloaded code.
+    options = {"dtype": torch.float32 if trainable else compute_dtype, "attn_implementation": "sdpa"}
+    model_config = read_config(folder)
+    model_config.attention_dropout = 0.0  # it would make the trainer's log-probs differ from the engine's
     disable_progress_bar()
     if config.model.load_format == "dummy":
         torch.manual_seed(config.seed)  # every rank, and the reference, must draw the same weights
         with torch.device(mesh.device_type):
-            model = AutoModelForCausalLM.from_config(model_config, **options)
+            model = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False, **options)
     else:
-        model = AutoModelForCausalLM.from_pretrained(
-            folder, config=model_config, use_safetensors=True, **options
-        )
+        # Given the folder, transformers would follow its pointers to pickles, adapters and code.
+        weights = dict(read_tensors(weight_files(folder)))
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
+        model = model_class.from_pretrained(None, config=model_config, state_dict=weights, **options)
     model.train(trainable).requires_grad_(trainable)
     if trainable and config.trainer.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})

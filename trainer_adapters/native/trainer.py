@@ -1,35 +1,26 @@
 """The built-in GRPO trainer."""
 
-import copy
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from rollout.config import TrainConfig
 from rollout.engine.sizing import choose_dtype
 from rollout.errors import RolloutError
+from rollout.guard import DEFAULT_GAP_LIMITS, FEWEST_SAMPLE_TOKENS, LogprobGap
 from rollout.trainer import ScoredGroup
-from rollout.weights.files import SINGLE_FILE, find_model
+from rollout.weights.files import find_model
+from trainer_adapters.native.checkpoint import load_state, save_state, whole
 from trainer_adapters.native.grpo import token_losses
 from trainer_adapters.native.micro_batches import MicroBatch, collate, pack, trajectories_of
 from trainer_adapters.native.offload import Offloader
 from trainer_adapters.native.policy import Policy, load_policy
 
-COPIED_FILES = (
-    "generation_config.json",
-    "*token*",
-    "*.jinja",
-    "chat_template.json",
-    "vocab.json",
-    "merges.txt",
-)
 # float16 flushes small gradients to zero, so its loss is scaled up for the backward pass.
 FLOAT16_LOSS_SCALE = 256.0
 
@@ -39,8 +30,10 @@ class NativeTrainer:
         self._config = config
         self._device = device
         self._ranks = dist.get_world_size()
-        is_float16 = choose_dtype(config.model.dtype, device.type) == torch.float16
-        self._loss_scale = FLOAT16_LOSS_SCALE if is_float16 else 1.0
+        dtype = choose_dtype(config.model.dtype, device.type)
+        self._loss_scale = FLOAT16_LOSS_SCALE if dtype == torch.float16 else 1.0
+        limit = config.guard.logprob_gap
+        self._gap_limit = DEFAULT_GAP_LIMITS[dtype] if limit is None else limit
         self._source = find_model(config.model.path, weights=config.model.load_format != "dummy")
         mesh = init_device_mesh(device.type, (self._ranks,))
         self._policy = load_policy(self._source, config, mesh, trainable=True)
@@ -68,7 +61,17 @@ class NativeTrainer:
                         batch.reference_logprobs = _logprobs(self._reference, batch)
 
         per_token: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
-        grad_norms = [self._update(batches, per_token) for batches in updates]
+        grad_norms = []
+        try:
+            for index, batches in enumerate(updates):
+                self._accumulate_gradients(batches, per_token)
+                if index == 0:  # every old log-prob is now known, and no weight has moved
+                    self._logprob_gap([batch for each in updates for batch in each]).require_within(
+                        self._gap_limit
+                    )
+                grad_norms.append(self._apply_gradients() if batches else 0.0)
+        finally:
+            self._optimizer.zero_grad()
         tokens = self._over_ranks(sum(len(batch.targets) for batches in updates for batch in batches))
         values = {name: torch.cat(parts).float() for name, parts in per_token.items()}
         metrics = {name: self._over_ranks(each.sum().item()) / tokens for name, each in values.items()}
@@ -84,9 +87,7 @@ class NativeTrainer:
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in self._policy.model.named_parameters():
-            with torch.no_grad():
-                whole = parameter.to_local() if self._ranks == 1 else parameter.full_tensor()
-            yield name, whole
+            yield name, whole(parameter)
 
     def offload(self) -> None:
         if self._config.trainer.offload:
@@ -98,20 +99,11 @@ class NativeTrainer:
         self._offloader.reload()
 
     def save(self, folder: Path) -> None:
-        is_writer = dist.get_rank() == 0
-        # Every rank takes part in gathering each tensor.
-        tensors = {name: tensor.detach().cpu() for name, tensor in self.named_weights() if is_writer}
-        if not is_writer:
-            return
-        save_file(tensors, folder / SINGLE_FILE, metadata={"format": "pt"})
-        model_config = copy.deepcopy(self._policy.model.config)
-        model_config.dtype = torch.float32
-        model_config.architectures = [type(self._policy.model).__name__]
-        model_config.save_pretrained(folder)
-        for path in {
-            path for pattern in COPIED_FILES for path in self._source.glob(pattern) if path.is_file()
-        }:
-            shutil.copyfile(path, folder / path.name)
+        save_state(folder, self._policy.model, self._optimizer, self._source)
+
+    def load(self, folder: Path) -> None:
+        load_state(folder, self._policy.model, self._optimizer)
+        self._release_cached_memory()
 
     def _micro_batches(self, groups: list[ScoredGroup]) -> list[MicroBatch]:
         packs = pack(trajectories_of(groups), self._config.trainer.micro_batch_tokens)
@@ -119,17 +111,19 @@ class NativeTrainer:
         most = int(self._over_ranks(len(packs), dist.ReduceOp.MAX))
         return [collate(each, self._device) for each in packs + [[]] * (most - len(packs))]
 
-    def _update(self, batches: list[MicroBatch], per_token: defaultdict[str, list[torch.Tensor]]) -> float:
-        """One optimizer step on the mean loss over every rank's tokens. Returns the gradient's norm."""
-        if not batches:
-            return 0.0
+    def _accumulate_gradients(
+        self, batches: list[MicroBatch], per_token: defaultdict[str, list[torch.Tensor]]
+    ) -> None:
+        """Of the mean loss over every rank's tokens."""
         tokens = self._over_ranks(sum(len(batch.targets) for batch in batches))
         for batch in batches:
             logprobs = _logprobs(self._policy, batch)
+            if batch.old_logprobs is None:
+                batch.old_logprobs = logprobs.detach()
             losses, diagnostics = token_losses(
                 self._config.algorithm,
                 logprobs,
-                old=logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs,
+                old=batch.old_logprobs,
                 rollout=batch.rollout_logprobs,
                 reference=batch.reference_logprobs,
                 advantages=batch.advantages,
@@ -139,6 +133,25 @@ class NativeTrainer:
             for name, values in diagnostics.items():
                 per_token[name].append(values)
 
+    def _logprob_gap(self, batches: list[MicroBatch]) -> LogprobGap:
+        samples = [gaps for batch in batches for gaps in batch.logprob_gaps()]
+        totals = [float(gaps.sum()) for gaps in samples]
+        worst = max(
+            (
+                total / max(len(gaps), FEWEST_SAMPLE_TOKENS)
+                for total, gaps in zip(totals, samples, strict=True)
+            ),
+            default=0.0,
+        )
+        return LogprobGap(
+            mean=self._over_ranks(sum(totals)) / self._over_ranks(sum(map(len, samples))),
+            first_token_mean=self._over_ranks(sum(float(gaps[0]) for gaps in samples))
+            / self._over_ranks(len(samples)),
+            worst_sample_mean=self._over_ranks(worst, dist.ReduceOp.MAX),
+        )
+
+    def _apply_gradients(self) -> float:
+        """Returns their norm."""
         if self._loss_scale != 1:
             for parameter in self._parameters:
                 if parameter.grad is not None:

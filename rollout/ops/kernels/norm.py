@@ -7,21 +7,33 @@ import triton.language as tl
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
 
+def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return _launch(hidden, None, weight, torch.empty_like(hidden), eps)
+
+
 def add_rms_norm(
     hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
 ) -> torch.Tensor:
+    return _launch(hidden, residual, weight, hidden, eps)
+
+
+def _launch(
+    hidden: torch.Tensor,
+    residual: torch.Tensor | None,
+    weight: torch.Tensor,
+    output: torch.Tensor,
+    eps: float,
+) -> torch.Tensor:
     rows, width = hidden.shape
     block = triton.next_power_of_2(width)
-    warps = min(16, max(1, block // 256))
-    _add_rms_norm[(rows,)](
-        hidden, residual, weight, eps, width, block, num_warps=warps, **launch_options(hidden.device)
-    )
-    return hidden
+    options = {"num_warps": min(16, max(1, block // 256)), **launch_options(hidden.device)}
+    _add_rms_norm[(rows,)](hidden, residual, weight, output, eps, width, block, **options)
+    return output
 
 
 @triton.jit
 def _add_rms_norm(
-    hidden, residual, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+    hidden, residual, weight, output, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
 ):
     release_next(OVERLAP)
     column = tl.arange(0, BLOCK)
@@ -30,7 +42,8 @@ def _add_rms_norm(
     gain = tl.load(weight + column, mask=exists).to(tl.float32)
     wait_for_previous(OVERLAP)
     total = tl.load(hidden + place, mask=exists, other=0.0).to(tl.float32)
-    total += tl.load(residual + place, mask=exists, other=0.0).to(tl.float32)
-    tl.store(residual + place, total.to(residual.dtype.element_ty), mask=exists)
+    if residual is not None:
+        total += tl.load(residual + place, mask=exists, other=0.0).to(tl.float32)
+        tl.store(residual + place, total.to(residual.dtype.element_ty), mask=exists)
     normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain
-    tl.store(hidden + place, normed.to(hidden.dtype.element_ty), mask=exists)
+    tl.store(output + place, normed.to(hidden.dtype.element_ty), mask=exists)

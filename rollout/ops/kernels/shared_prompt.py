@@ -9,8 +9,8 @@ import triton.language as tl
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
 QUERIES = 64  # a bundle's rows times the query heads of one KV head
-VALUES_PER_LOAD = 8192
-STAGES = 3
+VALUES_PER_LOAD = 4096
+STAGES = 5
 
 
 def attend_shared(

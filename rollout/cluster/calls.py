@@ -1,0 +1,50 @@
+"""Waits for actors' answers, never past a deadline, and says in words what went wrong."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from rollout.errors import RolloutError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An actor died, stalled or crashed. Unlike a refusal, another try may succeed."""
+
+    reason: str
+
+
+def answers(calls: Mapping[int, Any], timeout_s: float, setting: str) -> Iterator[tuple[int, Any]]:
+    """Each rank's result or `Failure`, as it comes. A `RolloutError` from an actor is raised as it is."""
+    waiting = {call: rank for rank, call in calls.items()}
+    deadline = time.monotonic() + timeout_s
+    while waiting:
+        done, _ = ray.wait(list(waiting), timeout=max(0, deadline - time.monotonic()))
+        if not done:
+            stalled = Failure(f"gave no answer in {timeout_s:g} s (see {setting})")
+            yield from ((rank, stalled) for rank in waiting.values())
+            return
+        yield waiting.pop(done[0]), _result_of(done[0])
+
+
+def _result_of(call: Any) -> Any:
+    try:
+        return ray.get(call)
+    except RayTaskError as error:
+        if isinstance(error.cause, RolloutError):
+            raise error.cause from None
+        logger.error("%s", error.traceback_str)
+        return Failure(f"failed with {type(error.cause).__name__}: {_first_line(error.cause)}")
+    except RayError as error:
+        return Failure(f"died: {_first_line(error)}")
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

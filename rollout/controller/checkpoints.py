@@ -1,0 +1,128 @@
+"""A run's checkpoints. Each is written under another name, and gets its own only once it is on disk."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rollout.errors import RolloutError, list_some
+from rollout.models.registry import read_json
+
+FORMAT_VERSION = 1
+STATE_FILE = "run_state.json"
+UNFINISHED = ".unfinished-"
+
+
+@dataclass(frozen=True)
+class RunState:
+    """With the config, this fixes all that follows: prompts and noise are functions of seed and step."""
+
+    step: int
+    seed: int
+    prompts_used: int
+    metrics: dict[str, float]
+    """What the step had measured when it was saved. Its line in metrics.jsonl is written later."""
+
+
+def require_known_format(content: Mapping[str, Any], path: Path) -> None:
+    version = content.get("format_version")
+    if version != FORMAT_VERSION:
+        raise RolloutError(
+            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade rollout, or choose another output_dir."
+        )
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int | None) -> None:
+        self._folder = folder
+        self._keep = keep
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self._folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def latest(self) -> RunState | None:
+        """A damaged one is refused, not passed over: going back further is the user's choice."""
+        steps = self.steps()
+        if not steps:
+            return None
+        folder = self.path(steps[-1])
+        fallback = f"resume from step {steps[-2]}" if len(steps) > 1 else "start from the beginning"
+        remedy = f"Restore it, or move {folder} away to {fallback}."
+        try:
+            content = read_json(folder / STATE_FILE)
+        except RolloutError as error:
+            raise RolloutError(f"Cannot read {folder / STATE_FILE}: {error.__cause__}. {remedy}") from None
+        require_known_format(content, folder / STATE_FILE)
+        try:
+            state, found = RunState(**content["state"]), _file_sizes(folder)
+            damaged = [name for name, size in content["files"].items() if found.get(name) != size]
+        except (KeyError, TypeError, AttributeError):
+            raise RolloutError(f"{folder / STATE_FILE} is damaged. {remedy}") from None
+        if damaged or state.step != steps[-1]:
+            raise RolloutError(
+                f"{folder} is damaged: {list_some(damaged) or 'its name'} has changed or gone. {remedy}"
+            )
+        return state
+
+    @contextmanager
+    def writing(self, state: RunState) -> Iterator[Path]:
+        partial = None
+        try:
+            self._folder.mkdir(exist_ok=True)
+            # A name of its own, as a killed job's trainer may still be writing to an older one.
+            partial = Path(tempfile.mkdtemp(prefix=UNFINISHED, dir=self._folder))
+            partial.chmod(self._folder.stat().st_mode)
+            yield partial
+            content = {
+                "format_version": FORMAT_VERSION,
+                "state": asdict(state),
+                "files": _file_sizes(partial),
+            }
+            (partial / STATE_FILE).write_text(json.dumps(content, indent=2) + "\n")
+            for path in (*partial.rglob("*"), partial):
+                flush_to_disk(path)
+            partial.rename(self.path(state.step))
+            flush_to_disk(self._folder)
+        except (OSError, RolloutError) as error:
+            steps = self.steps()
+            kept = f"{self.path(steps[-1])} is intact" if steps else "There is no earlier one"
+            raise RolloutError(
+                f"The checkpoint of step {state.step} was not saved: {str(error).rstrip('.')}. {kept}."
+            ) from error
+        finally:
+            if partial is not None:
+                shutil.rmtree(partial, ignore_errors=True)
+        for step in self.steps()[: -self._keep] if self._keep else ():
+            self.path(step).rename(self._folder / f"{UNFINISHED}removing-{step}")  # never half a checkpoint
+        self.remove_unfinished()
+
+    def remove_unfinished(self) -> None:
+        for path in self._folder.glob(f"{UNFINISHED}*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    return {
+        str(path.relative_to(folder)): path.stat().st_size
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }

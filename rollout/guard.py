@@ -1,0 +1,54 @@
+"""The checks that stop a run before it trains on samples that its policy did not produce."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from rollout.errors import RolloutError, list_some
+from rollout.memory.checksums import differing
+
+# Sound runs stay under a fifth of these. Junk is off by more than 1.
+DEFAULT_GAP_LIMITS = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
+SAMPLE_LIMIT_FACTOR = 10
+FEWEST_SAMPLE_TOKENS = 4  # a shorter sample is judged as if this long, since single tokens are noisy
+
+
+def require_same_weights(worker: int, sent: Mapping[str, int], held: Mapping[str, int]) -> None:
+    if wrong := differing(sent, held):
+        raise RolloutError(
+            f"After the sync and the wake, engine {worker} does not hold the trainer's weights: "
+            f"{len(wrong)} of {len(sent)} checksums differ ({list_some(wrong)}). Nothing was generated with "
+            "them. Run `rollout doctor`, and try sync.transport=shared_memory."
+        )
+
+
+@dataclass(frozen=True)
+class LogprobGap:
+    """Absolute differences between the rollout's and the trainer's log-probs, over all ranks."""
+
+    mean: float
+    first_token_mean: float
+    worst_sample_mean: float
+
+    def require_within(self, limit: float) -> None:
+        sample_limit = SAMPLE_LIMIT_FACTOR * limit
+        if self.mean <= limit and self.worst_sample_mean <= sample_limit:  # false for NaN
+            return
+        if self.mean <= limit:
+            cause = "Only a few samples are off, which points to a damaged KV page or a mixed-up sample."
+        elif self.first_token_mean <= limit:
+            cause = (
+                "First tokens agree and later ones do not, which points to decode attention or the KV cache."
+            )
+        else:
+            cause = (
+                "They differ from the first token on, which points to stale weights or a stale prefix cache, "
+                "or to a temperature or model setting that the two do not share."
+            )
+        raise RolloutError(
+            f"The rollout's log-probs differ from the trainer's by {self.mean:.3g} on average "
+            f"(limit {limit:g}) and by {self.worst_sample_mean:.3g} in the worst sample "
+            f"(limit {sample_limit:g}), so the batch was not trained on. {cause} "
+            "Run `rollout doctor`. If the gap is expected, raise guard.logprob_gap."
+        )

@@ -1,0 +1,61 @@
+"""Checksums that are computed where the tensors are, at the speed of the device's memory."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+
+VALUES_PER_CAST = 2**25  # bounds the temporary that a change of dtype needs
+
+
+class Checksums:
+    """Each row of a tensor is summed as integers, and the sums are hashed in order.
+
+    Tensors with the same shape and bits agree on any device. It detects accidents, not tampering.
+    """
+
+    def __init__(self, dtype: torch.dtype | None = None) -> None:
+        """With a `dtype`, each tensor is taken as it would be after rounding to it."""
+        self._dtype = dtype
+        self._sums: list[torch.Tensor] = []
+        self._row_counts: dict[str, int] = {}
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        rows = tensor.detach().reshape(len(tensor) if tensor.dim() > 1 else 1, -1)
+        self._row_counts[name] = len(rows)
+        if self._dtype in (None, rows.dtype):
+            self._sums.append(_row_sums(rows))
+        else:
+            blocks = rows.split(max(1, VALUES_PER_CAST // rows.shape[1]))
+            self._sums += [_row_sums(block.to(self._dtype)) for block in blocks]
+
+    def passing(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in tensors:
+            self.add(name, tensor)
+            yield name, tensor
+
+    def result(self) -> dict[str, int]:
+        """Waits for the device, once."""
+        sums = torch.cat(self._sums).cpu().numpy() if self._sums else b""
+        checksums, first = {}, 0
+        for name, count in self._row_counts.items():
+            checksums[name] = zlib.crc32(sums[first : first + count])  # type: ignore[arg-type]
+            first += count
+        return checksums
+
+
+def checksums_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    checksums = Checksums()
+    for name, tensor in tensors.items():
+        checksums.add(name, tensor)
+    return checksums.result()
+
+
+def differing(expected: Mapping[str, int], found: Mapping[str, int]) -> list[str]:
+    return [name for name, checksum in expected.items() if found.get(name) != checksum]
+
+
+def _row_sums(rows: torch.Tensor) -> torch.Tensor:
+    if not rows.is_contiguous() or rows.storage_offset() * rows.itemsize % 8:
+        rows = rows.clone(memory_format=torch.contiguous_format)
+    return rows.view(torch.uint8 if rows.shape[1] * rows.itemsize % 8 else torch.int64).sum(1)

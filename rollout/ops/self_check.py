@@ -1,0 +1,182 @@
+"""Runs every kernel path of a back end on small inputs, and compares it with the reference ops.
+
+The reference runs on the CPU, so it shares no kernel, library or driver with what it checks.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk
+from rollout.errors import RolloutError
+from rollout.ops.backend import (
+    Attention,
+    AttentionShape,
+    DecodeShape,
+    HeadNorms,
+    Ops,
+    Placement,
+    SamplingRows,
+)
+from rollout.ops.reference import ReferenceAttention, ReferenceOps
+
+CPU = torch.device("cpu")
+_on_cpu = partial(torch.tensor, device=CPU)  # whatever the default device is
+# In rounding steps of the dtype, relative to the largest value. Sound kernels stay under 2.
+TOLERANCE = 4
+LOGPROB_TOLERANCE = 1e-3
+REMEDY = (
+    "Reinstall the pinned versions of torch and flashinfer-python, "
+    "and delete ~/.cache/flashinfer and ~/.triton."
+)
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    name: str
+    error: float
+    """The largest of any element."""
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit  # false for NaN
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    ops: Ops
+    attention: Attention
+    device: torch.device
+    shape: AttentionShape
+    hidden_size: int
+    vocab_size: int
+    drawable: int
+    max_rows: int
+    max_length: int
+
+    def require_passing(self) -> None:
+        if failed := [each for each in self.results() if not each.passed]:
+            listed = "; ".join(
+                f"{each.name} is off by {each.error:.2g} (limit {each.limit:.2g})" for each in failed
+            )
+            raise RolloutError(
+                f"The engine will not start, as its kernels give wrong results: {listed}. {REMEDY}"
+            )
+
+    def results(self) -> Iterator[KernelResult]:
+        random = partial(_random, torch.Generator().manual_seed(0), self.shape.dtype)
+        hidden, gain, weight = (
+            random(40, self.hidden_size),
+            random(self.hidden_size),
+            random(128, self.hidden_size),
+        )
+        weight *= self.hidden_size**-0.5
+        yield self._compare("norm", lambda ops, *inputs: [ops.rms_norm(*inputs, 1e-6)], hidden, gain)
+        yield self._compare("add and norm", _add_and_norm, hidden, random(*hidden.shape), gain)
+        for rows in (3, len(hidden)):
+            yield self._compare(f"products of {rows} rows", _products, hidden[:rows], weight)
+        yield self._rotation(random)
+        yield self._sampling(random(4, self.vocab_size).float() * 4)
+        yield from self._attention(random)
+
+    def _compare(
+        self, name: str, run: Callable[..., list[torch.Tensor]], *inputs: torch.Tensor
+    ) -> KernelResult:
+        expected = run(
+            ReferenceOps(), *(each.float().clone() if each.is_floating_point() else each for each in inputs)
+        )
+        return self._judge(
+            name, run(self.ops, *(each.to(self.device, copy=True) for each in inputs)), expected
+        )
+
+    def _judge(self, name: str, found: list[torch.Tensor], expected: list[torch.Tensor]) -> KernelResult:
+        errors = [
+            (ours.cpu() - exact).abs().max() / exact.abs().max()
+            for ours, exact in zip(found, expected, strict=True)
+        ]
+        return KernelResult(
+            name, torch.stack(errors).max().item(), TOLERANCE * max(1e-5, torch.finfo(self.shape.dtype).eps)
+        )
+
+    def _rotation(self, random: Callable[..., torch.Tensor]) -> KernelResult:
+        shape = self.shape
+
+        def rotate(
+            ops: Ops, qkv: torch.Tensor, kv: torch.Tensor, gains: torch.Tensor, *places: torch.Tensor
+        ) -> Any:
+            norms = HeadNorms(gains[0], gains[1], 1e-6)
+            return [ops.rotate_and_store(qkv, each, Placement(*places), kv) for each in (None, norms)] + [kv]
+
+        qkv = random(3, (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim)
+        kv = random(2, 3, shape.page_size, shape.kv_heads, shape.head_dim)
+        positions, pages = (_on_cpu(each, dtype=torch.int32) for each in ([0, 15, 70], [2, 2, 1]))
+        table = random(71, shape.head_dim).float()
+        return self._compare(
+            "rotation and KV write", rotate, qkv, kv, random(2, shape.head_dim), positions, pages, table
+        )
+
+    def _sampling(self, logits: torch.Tensor) -> KernelResult:
+        def draw(ops: Ops, device: torch.device) -> torch.Tensor:
+            integers = _on_cpu([[1, 2, 3, 4], [5, 6, 7, 8], [0, 0, 20, 0], [0, 0, 1, 0]], dtype=torch.int32)
+            floats = _on_cpu([[0, 1, 0.7, 1.3], [1, 1, 0.9, 1], [0, 0, 0, 0.1]], dtype=torch.float32)
+            (low, high, top_k, filtered), (temperature, top_p, min_p) = integers.to(device), floats.to(device)
+            tokens, logprobs = torch.empty_like(low), torch.empty_like(top_p)
+            rows = SamplingRows(low, high, temperature, top_k, top_p, min_p, filtered)
+            ops.sample(logits.to(device), rows, self.drawable, (tokens, logprobs))
+            return torch.stack([tokens.cpu().float(), logprobs.cpu()])
+
+        error = (draw(self.ops, self.device) - draw(ReferenceOps(), CPU)).abs().max().item()
+        return KernelResult("sampling", error, LOGPROB_TOLERANCE)
+
+    def _attention(self, random: Callable[..., torch.Tensor]) -> Iterator[KernelResult]:
+        shape, reference = self.shape, ReferenceAttention(self.shape, CPU)
+        length, rows = min(self.max_length, 2 * shape.page_size + 5), min(self.max_rows, 8)
+        shared = math.ceil(length / shape.page_size) - 1
+        pages = np.array([[*range(shared, 0, -1), shared + 1 + row] for row in range(rows)], np.int32)
+        kv = random(2, shared + rows + 1, shape.page_size, shape.kv_heads, shape.head_dim)
+
+        def compare(name: str, tokens: int, plan: Callable[[Attention], Any]) -> KernelResult:
+            query = random(tokens, shape.query_heads, shape.head_dim) * 2
+            found = plan(self.attention)(query.to(self.device), kv.to(self.device))
+            return self._judge(name, [found], [plan(reference)(query.float(), kv.float())])
+
+        prefill = PrefillBatch([PrefillChunk(np.zeros(length - 1, np.int32), 1, pages[0])], [])
+        yield compare("prefill attention", length - 1, lambda each: each.plan_prefill(prefill))
+        positions = np.maximum(length - 1 - np.arange(rows, dtype=np.int32), shared * shape.page_size)
+        batch = DecodeBatch(
+            positions, positions, positions, positions, pages, np.full(rows, shared, np.int32), positions
+        )
+        for name, step in (
+            ("decode attention", DecodeShape(rows)),
+            ("group attention", DecodeShape(rows, True)),
+        ):
+            if not step.grouped or step in self.attention.graph_shapes:
+                yield compare(name, rows, partial(_plan_decode, batch, step))
+
+
+def _random(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=generator, device=CPU).to(dtype)
+
+
+def _add_and_norm(
+    ops: Ops, hidden: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor
+) -> list[torch.Tensor]:
+    return [ops.add_rms_norm(hidden, residual, gain, 1e-6), residual]
+
+
+def _products(ops: Ops, hidden: torch.Tensor, weight: torch.Tensor) -> list[torch.Tensor]:
+    return [
+        ops.linear(hidden, weight, None, False),
+        ops.linear(hidden, weight, None, True),
+        ops.logits(hidden, weight),
+    ]
+
+
+def _plan_decode(batch: DecodeBatch, shape: DecodeShape, attention: Attention) -> Any:
+    return attention.plan_decode(batch, shape)[1]

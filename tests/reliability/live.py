@@ -1,0 +1,95 @@
+"""Real Ray actors under a controller in this process, so that a test can reach into them."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+
+import ray
+from ray import cloudpickle
+
+from rollout.cli.settings import load_config
+from rollout.cluster.workers import start_workers
+from rollout.config import TrainConfig
+from rollout.controller.controller import Controller
+from rollout.controller.launch import prepare
+from rollout.controller.run_folder import RunFolder
+from rollout.tracking.progress import ProgressDisplay
+from rollout.tracking.tracker import Tracker
+
+
+class LiveJob:
+    """Starting actors is slow, so tests share them, and each goes back to the same checkpoint."""
+
+    def __init__(self, config, task, workers):
+        self.config, self.task, self.workers = config, task, workers
+        self.controller = self._controller()
+        self.controller.begin()
+        self.controller.take_step()
+
+    def rewind(self):
+        if self.workers.engines.lost:
+            self.workers.replace_lost_engines()
+        self.controller.hand_over_to_trainers()
+        self.controller = self._controller()
+        self.controller.begin()
+
+    def step(self):
+        """The next step's metrics, times aside."""
+        self.controller.take_step()
+        row = json.loads(self.folder.metrics_file.read_text().splitlines()[-1])
+        return {key: value for key, value in row.items() if not key.startswith("time/")}
+
+    def in_engine(self, function, *arguments, rank=-1):
+        return ray.get(self.workers.engines.actors[rank].__ray_call__.remote(function, *arguments))
+
+    def in_trainer(self, function, *arguments, rank=-1):
+        return ray.get(self.workers.trainers.actors[rank].__ray_call__.remote(function, *arguments))
+
+    def _controller(self):
+        folder = self.folder = RunFolder(self.config, self.task.fingerprint())
+        # Only step 1 is saved: it is the last of the stored run, and the controller's never comes.
+        config = replace(self.config, steps=10**6) if folder.resumed else self.config
+        return Controller(
+            config,
+            self.task,
+            self.workers,
+            folder,
+            Tracker(folder.metrics_file, ProgressDisplay(1, quiet=True)),
+        )
+
+
+@contextmanager
+def live_job(output_dir, overrides):
+    overrides = [
+        *overrides,
+        "steps=1",
+        "validation.every=1",
+        "checkpoint.every=0",
+        f"output_dir={output_dir}",
+    ]
+    config, task = prepare(load_config("train", TrainConfig, overrides))
+    with start_workers(config) as workers:
+        yield LiveJob(config, task, workers)
+
+
+def send_by_value(module_name):
+    """Actors cannot import the tests."""
+    cloudpickle.register_pickle_by_value(sys.modules[module_name])
+
+
+def strike(actor, method, number=signal.SIGKILL, after_calls=0):
+    """In an engine actor: signal itself at a later call of one of its engine's methods."""
+    run, left = getattr(actor.engine, method), iter(range(after_calls))
+
+    def struck(*arguments):
+        if next(left, None) is None:
+            os.kill(os.getpid(), number)
+        return run(*arguments)
+
+    setattr(actor.engine, method, struck)
+
+
+send_by_value(__name__)

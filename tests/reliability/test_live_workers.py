@@ -1,0 +1,217 @@
+"""Faults planted in running actors: each is caught before training, or survived without a trace."""
+
+import os
+import signal
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+from rollout import RolloutError
+from rollout.cluster import actors
+from rollout.memory.checksums import checksums_of
+from rollout.memory.cuda import CudaDriverError
+from tests.jobs import tiny_job
+from tests.reliability.live import live_job, send_by_value, strike
+
+send_by_value(__name__)
+NORM = "model.norm.weight"
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def shared_job(request, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("live")
+    settings = [
+        f"device={request.param}",
+        f"workers={2 if request.param == 'cpu' else 1}",
+        "sync.bucket_mib=0.1",
+    ]
+    with live_job(
+        folder, [*tiny_job(tiny, folder / "sevens.jsonl"), *settings, "recovery.restarts_per_step=2"]
+    ) as job:
+        job.rewind()
+        job.undisturbed = job.step()
+        yield job
+
+
+@pytest.fixture
+def job(shared_job):
+    shared_job.rewind()
+    return shared_job
+
+
+def assert_undisturbed(job):
+    # A GPU's backward pass sums in no fixed order.
+    assert job.step() == (
+        job.undisturbed if job.workers.device == "cpu" else pytest.approx(job.undisturbed, rel=1e-3)
+    )
+
+
+def trainer_checksums(actor):
+    return checksums_of({name: each.to_local() for name, each in actor.trainer._policy.named_parameters()})
+
+
+@pytest.fixture
+def plant(job):
+    """plant(fault) runs it in an engine actor. A fault is a generator, which undoes itself after its yield."""
+
+    def begin(actor, fault):
+        actor.fault = fault(actor.engine)
+        next(actor.fault)
+
+    yield lambda fault: job.in_engine(begin, fault)
+    job.in_engine(lambda actor: next(actor.fault, None))
+
+
+def skip_a_tensor(engine):
+    targets = engine._parameters.targets
+    real, targets[NORM] = targets[NORM], torch.empty_like(targets[NORM])
+    yield
+    targets[NORM] = real
+
+
+def keep_a_stale_derived_weight(engine):
+    weight = engine._runner._model.norms[-1]
+    real, weight.tensor = weight.tensor, weight.tensor.clone()
+    yield
+    weight.tensor = real
+
+
+def forget_to_rebuild(engine):
+    buffer = next(each for each in engine._memory.buffers if each.rebuild)
+    rebuild, buffer.rebuild = buffer.rebuild, None
+    yield
+    buffer.rebuild = rebuild
+
+
+def keep_the_prefix_cache(engine):
+    engine._scheduler.restart = lambda: None
+    yield
+    del engine._scheduler.restart
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (skip_a_tensor, rf"1 of 24 checksums differ \({NORM}\)"),
+        (keep_a_stale_derived_weight, rf"1 of 24 checksums differ \({NORM}\)"),
+        (forget_to_rebuild, "did not restore the (rotary table|query index ramp)"),
+        (keep_the_prefix_cache, "prefix cache outlived a sleep"),
+    ],
+)
+def test_a_planted_fault_is_caught_before_anything_is_generated(job, plant, fault, message):
+    plant(fault)
+    with pytest.raises(RolloutError, match=message):
+        job.step()
+    assert "val/reward/mean" not in job.controller.tracker.results()  # the first use of the faulty engine
+
+
+def scramble_positions(engine):
+    table = engine._runner._rotary_table
+    table.copy_(table.flip(1) * 2)
+    yield
+
+
+def test_junk_that_no_checksum_sees_is_not_trained_on(job, plant):
+    before = job.in_trainer(lambda actor: (actor.reload(), trainer_checksums(actor), actor.offload())[1])
+    plant(scramble_positions)
+    with pytest.raises(RolloutError, match=r"log-probs differ.*not trained on.*from the first token on"):
+        job.step()
+    assert job.in_trainer(trainer_checksums) == before
+
+
+def test_one_junk_sample_among_many_is_not_trained_on(job):
+    groups = job.controller.roll_out(2) * 8
+    junk = replace(groups[0].samples[0], token_ids=[1] * 4, logprobs=[-0.01] * 4)
+    groups[0] = replace(groups[0], samples=[junk, *groups[0].samples[1:]])
+    job.controller.hand_over_to_trainers()
+    with pytest.raises(RolloutError, match="Only a few samples are off"):
+        job.workers.train(groups)
+
+
+def test_denied_ipc_falls_back_with_a_warning(job, caplog):
+    def deny_once(actor):
+        def denied(*_):
+            actors.WeightReceiver = real
+            raise CudaDriverError("The CUDA driver reported CUDA_ERROR_NOT_PERMITTED.")
+
+        real, actors.WeightReceiver = actors.WeightReceiver, denied
+
+    job.in_engine(deny_once)
+    job.workers.share_buckets()
+    assert "NOT_PERMITTED. Weights go through shared memory" in caplog.text
+    assert_undisturbed(job)
+    job.workers.share_buckets()
+
+
+def test_a_pair_on_different_devices_is_refused(job):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(job.workers.trainers, "call", lambda _: ["another GPU"] * 2)
+        with pytest.raises(RolloutError, match="its trainer on another GPU"):
+            job.workers.require_colocation([0])
+
+
+def usage(actor):
+    process = psutil.Process()
+    on_gpu = (
+        (torch.cuda.memory_reserved(), -torch.cuda.mem_get_info()[0])
+        if actor.device.type == "cuda"
+        else (0, 0)
+    )
+    return {
+        "files": process.num_fds(),
+        "host": process.memory_info().rss,
+        "cached": on_gpu[0],
+        "card": on_gpu[1],
+    }
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+def test_memory_and_open_files_are_flat_over_100_cycles(job, expandable, record_property):
+    if job.workers.device == "cuda":
+        for place in (job.in_engine, job.in_trainer):
+            place(lambda _: torch.cuda.memory._set_allocator_settings(f"expandable_segments:{expandable}"))
+    elif expandable:
+        pytest.skip("an option of the CUDA allocator")
+    readings = []
+    for cycle in range(1, 101):
+        job.controller.hand_over_to_trainers()
+        job.controller.hand_over_to_engines()
+        job.controller.roll_out(cycle)
+        if cycle in (3, 100):
+            readings.append([job.in_engine(usage), job.in_trainer(usage)])
+    for third, last in zip(*readings, strict=True):
+        growth = {name: last[name] - third[name] for name in third}
+        record_property("growth", growth)
+        assert growth.pop("host") < 8 * 2**20  # the slack of malloc and of Python's own allocator
+        assert max(growth.values()) <= 0
+
+
+@pytest.mark.parametrize(
+    ("method", "after_calls"), [("step", 4), ("wake_up", 1), ("_before_write", 9), ("sleep", 0)]
+)
+def test_a_killed_engine_leaves_no_trace_in_the_metrics(job, method, after_calls, caplog):
+    job.in_engine(strike, method, signal.SIGKILL, after_calls)
+    assert_undisturbed(job)
+    assert caplog.text.count("Restarting, as engine") == 1
+    assert {*job.controller.roll_out(3)[-1].samples[0].weight_versions} == {2}
+
+
+def test_a_stalled_engine_is_replaced(job, monkeypatch, caplog):
+    monkeypatch.setattr(job.config.recovery, "engine_timeout_s", 8)
+    stalled = psutil.Process(job.in_engine(lambda _: os.getpid()))
+    job.in_engine(strike, "step", signal.SIGSTOP, 4)
+    assert_undisturbed(job)
+    assert "gave no answer in 8 s" in caplog.text
+    assert not stalled.is_running() or stalled.status() == psutil.STATUS_ZOMBIE
+
+
+def test_restarts_are_bounded(job, monkeypatch):
+    replace_lost = job.workers.replace_lost_engines
+    monkeypatch.setattr(
+        job.workers, "replace_lost_engines", lambda: (replace_lost(), job.in_engine(strike, "step"))
+    )
+    job.in_engine(strike, "step")
+    with pytest.raises(RolloutError, match=r"Giving up after 2 restarts.*died.*to resume"):
+        job.step()
