@@ -40,8 +40,8 @@ def time_generation(engine: Engine, workload: Workload, params: SamplingParams, 
     return median(times)
 
 
-def busy_fraction(engine: Engine, workload: Workload, params: SamplingParams) -> float:
-    """The share of the wall time in which a kernel or a copy was running, under the profiler."""
+def busy_fractions(engine: Engine, workload: Workload, params: SamplingParams) -> dict[str, float]:
+    """The time in which a kernel or a copy ran, over the wall time. The profiler slows the host."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         seconds = time_generation(engine, workload, params)
     events = trace.profiler.kineto_results.events()
@@ -51,7 +51,8 @@ def busy_fraction(engine: Engine, workload: Workload, params: SamplingParams) ->
     ):
         busy += max(0, end - max(start, reached))  # kernels overlap
         reached = max(reached, end)
-    return busy / 1e9 / seconds
+    unprofiled = time_generation(engine, workload, params)
+    return {"of_profiled_time": busy / 1e9 / seconds, "of_unprofiled_time": busy / 1e9 / unprofiled}
 
 
 def time_sleep(engine: Engine, level: Literal[1, 2]) -> dict[str, float]:

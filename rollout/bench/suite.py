@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from rollout.bench.engine_timings import busy_fraction, time_generation, time_sleep
+from rollout.bench.engine_timings import busy_fractions, time_generation, time_sleep
 from rollout.bench.floor import Floor
 from rollout.bench.report import Report
 from rollout.bench.transformers_timings import random_model, time_transformers
@@ -69,7 +69,7 @@ class Suite:
                 self._generate("filters", engine, self._workloads[0], **FILTERS)
             if "busy" in chosen and self._device.type == "cuda":
                 last = self._workloads[-1]
-                self._report.add("busy", last.name, fraction=busy_fraction(engine, last, self._params))
+                self._report.add("busy", last.name, **busy_fractions(engine, last, self._params))
             if "sleep" in chosen:
                 self._report.add("sleep 1", None, **time_sleep(engine, 1))
                 self._report.add("sleep 2", None, **time_sleep(engine, 2))

@@ -51,7 +51,6 @@ class EngineActor(Actor):
     def __init__(self, device: str, threads: int) -> None:
         super().__init__(device, threads)
         self._groups: dict[int, Group | None] = {}
-        self._handle: BucketHandle | None = None
 
     def start_asleep(self, config: TrainConfig) -> None:
         if not hasattr(self, "engine"):  # asked again when a neighbour was lost while starting
@@ -87,8 +86,7 @@ class EngineActor(Actor):
         self.engine.wake_up(tags)
 
     def open_buckets(self, handle: BucketHandle) -> None:
-        if handle != self._handle:
-            self._receiver, self._handle = WeightReceiver(handle, self.device), handle
+        self._receiver = WeightReceiver(handle, self.device)
 
     def begin_update(self) -> None:
         self._update = self.engine.begin_update()
@@ -119,6 +117,9 @@ class TrainerActor(Actor):
         )
         return host, port
 
+    def import_trainer(self, class_path: str) -> None:
+        self._trainer_class = load_trainer_class(class_path)
+
     def start(self, config: TrainConfig, rank: int, rendezvous: Rendezvous) -> None:
         if rank > 0 and isinstance(rendezvous, str):
             self._store = dist.FileStore(rendezvous, config.workers)
@@ -128,7 +129,7 @@ class TrainerActor(Actor):
         options: dict[str, Any] = {"device_id": self.device} if backend == "nccl" else {}
         dist.init_process_group(backend, store=self._store, rank=rank, world_size=config.workers, **options)
         self._sync_dtype = choose_dtype(config.model.dtype, self._device_type)
-        self.trainer = load_trainer_class(config.trainer.class_path)(config, self.device)
+        self.trainer = self._trainer_class(config, self.device)
 
     def can_write(self, folder: Path) -> bool:
         return os.access(folder, os.W_OK)

@@ -7,6 +7,7 @@ import site
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
 import ray
@@ -28,16 +29,24 @@ def loopback_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, it makes the node's address 127.0.0.1
-        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _token_of_this_process(),
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
+
+
+@cache
+def _token_of_this_process() -> str:
+    """Ray's client reads the token once, so a second job in one process must use the same."""
+    return secrets.token_hex(32)
 
 
 @contextmanager
 def ray_connection(address: str | None, workers: int) -> Iterator[None]:
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as cleanup:
+        # The first rank's error is reported, and Ray would print each of the others' as a traceback.
+        cleanup.enter_context(_environment({"RAY_IGNORE_UNHANDLED_ERRORS": "1"}))
         if address and address != "local":
             try:
                 ray.init(address, logging_level=logging.WARNING)

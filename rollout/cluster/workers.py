@@ -50,7 +50,10 @@ class Workers:
                 f"The first trainer cannot write to {config.output_dir}. Put output_dir on shared storage."
             )
         # Each needs most of the device to start, so they take turns from the first.
+        self.require_colocation(self._ranks)
+        importing = self.trainers.begin("import_trainer", [(config.trainer.class_path,)] * config.workers)
         self._start_engines(config)
+        importing()
         self.trainers.start()
         self.share_buckets()
 
@@ -110,6 +113,7 @@ class Workers:
         self._unstarted.update(self.engines.respawn_lost())
         survivors = [rank for rank in self._ranks if rank not in self._unstarted]
         self.engines.call_each("sleep", dict.fromkeys(survivors, (self._config.sleep_level,)))
+        self.require_colocation(sorted(self._unstarted))
         self.offload_trainers()
         # The weights come from the trainer before anything is generated, so reading files would be wasted.
         self._start_engines(replace(self._config, model=replace(self._config.model, load_format="dummy")))
@@ -128,9 +132,7 @@ class Workers:
                 )
 
     def _start_engines(self, config: TrainConfig) -> None:
-        ranks = sorted(self._unstarted)
-        self.require_colocation(ranks)
-        self.engines.call_each("start_asleep", dict.fromkeys(ranks, (config,)), starting=True)
+        self.engines.call_each("start_asleep", dict.fromkeys(self._unstarted, (config,)), starting=True)
         self._unstarted.clear()
 
     def _share_buckets(self, on_host: bool) -> None:

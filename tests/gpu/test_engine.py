@@ -78,6 +78,19 @@ def test_sleep_gives_the_memory_back_and_a_failed_wake_can_be_retried(tiny):
         assert drawn(engine.generate(prompts, PARAMS)) == before
 
 
+def test_a_neighbours_memory_does_not_change_the_kv_size(tiny):
+    sizes = []
+    for taken in (0, 2**30):
+        neighbour = torch.empty(taken, dtype=torch.uint8, device="cuda")
+        share = 1.2 * 2**30 / torch.cuda.get_device_properties(0).total_memory
+        with Engine(
+            tiny(max_position_embeddings=65_536), gpu_memory_utilization=share, max_batch_size=4
+        ) as engine:
+            sizes.append(engine.kv_cache_tokens)
+        del neighbour
+    assert sizes[0] == sizes[1] < 4 * 65_536
+
+
 def test_too_little_gpu_memory_is_refused_at_start(tiny):
     with pytest.raises(RolloutError, match=r"Too little KV memory.*gpu_memory_utilization"):
         Engine(tiny(), gpu_memory_utilization=0.001)

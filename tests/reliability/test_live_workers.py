@@ -26,6 +26,7 @@ def shared_job(request, tiny, tmp_path_factory):
         f"device={request.param}",
         f"workers={2 if request.param == 'cpu' else 1}",
         "sync.bucket_mib=0.1",
+        "data.system_prompt=Long enough to fill a page",
     ]
     with live_job(
         folder, [*tiny_job(tiny, folder / "sevens.jsonl"), *settings, "recovery.restarts_per_step=2"]
@@ -54,7 +55,7 @@ def trainer_checksums(actor):
 
 @pytest.fixture
 def plant(job):
-    """plant(fault) runs it in an engine actor. A fault is a generator, which undoes itself after its yield."""
+    """plant(fault) runs it in an engine actor. A fault is a generator that undoes itself after a yield."""
 
     def begin(actor, fault):
         actor.fault = fault(actor.engine)

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import time
 from contextlib import suppress
@@ -40,7 +41,13 @@ def attempt(folder, overrides, mishap=""):
         with suppress(psutil.Error):
             processes.update(driver.children(recursive=True))
         time.sleep(0.2)
-    deadline = time.monotonic() + 60
+    if driver.returncode == -signal.SIGKILL:
+        # Ray's two agents hold no device, and wait a minute for their dead head before they leave.
+        for process in processes:
+            with suppress(psutil.Error):
+                if process.name().endswith("Agent"):
+                    process.kill()
+    deadline = time.monotonic() + 20
     while alive := [each for each in processes if is_alive(each)]:
         assert time.monotonic() < deadline, alive
         time.sleep(0.2)
@@ -170,8 +177,10 @@ def test_a_later_format_is_refused(refusal, stored, name):
 
 
 def test_two_jobs_cannot_share_a_folder(refusal, stored):
-    hold = f"import fcntl; lock = open({str(stored / '.lock')!r}, 'a'); fcntl.lockf(lock, fcntl.LOCK_EX); print(); input()"
-    with subprocess.Popen([ROLLOUT[0], "-uc", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+    hold = "import fcntl, sys; f = open(sys.argv[1], 'a'); fcntl.lockf(f, fcntl.LOCK_EX); print(); input()"
+    with subprocess.Popen(
+        [ROLLOUT[0], "-uc", hold, stored / ".lock"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
         holder.stdout.readline()
         assert "Another job is running" in refusal()
         holder.communicate(b"\n")
