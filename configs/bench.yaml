@@ -11,7 +11,7 @@ prompt_scale: 1.0  # multiplies each workload's number of prompts
 repeats: 1  # of each generation; the median is reported
 
 # docs/performance.md says what each one times.
-measure: [generate, filters, busy, sleep, no-group-attention, transformers, step]
+measure: [generate, filters, sleep, no-group-attention, transformers, step, busy]
 
 # For the floor. These are an H100's.
 peak_bytes_per_second: 3.0e12

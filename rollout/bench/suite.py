@@ -19,7 +19,7 @@ from rollout.errors import require_choice
 from rollout.models.registry import read_config
 from rollout.weights.files import find_model
 
-MEASURES = ("generate", "filters", "busy", "sleep", "no-group-attention", "transformers", "step")
+MEASURES = ("generate", "filters", "sleep", "no-group-attention", "transformers", "step", "busy")
 FILTERS = {"top_k": 20, "top_p": 0.9}
 CUT = {"samples": 32, "length": 128}  # what transformers can do in seconds
 
@@ -44,7 +44,7 @@ class Suite:
 
     def run(self) -> None:
         chosen = set(self._config.measure)
-        if chosen - {"no-group-attention", "step"}:
+        if chosen - {"no-group-attention", "step", "busy"}:
             self._measure_engine(chosen)
         if "no-group-attention" in chosen:
             with self._start_engine(group_attention=False) as engine:
@@ -57,9 +57,14 @@ class Suite:
 
             for measure, figures in time_steps(self._train_config, self._workloads[0]):
                 self._report.add(measure, self._workloads[0].name if measure == "step" else None, **figures)
+        if "busy" in chosen and self._device.type == "cuda":
+            # Last, because the profiler keeps GPU memory and slows this process for good.
+            with self._start_engine() as engine:
+                last = self._workloads[-1]
+                self._report.add("busy", last.name, **busy_fractions(engine, last, self._params))
 
     def _measure_engine(self, chosen: set[str]) -> None:
-        with self._start_engine() as engine:
+        with self._start_engine(report=True) as engine:
             for workload in self._workloads:
                 if "generate" in chosen:
                     self._generate("generate", engine, workload)
@@ -67,9 +72,6 @@ class Suite:
                     self._generate("generate", engine, workload.cut(**CUT))
             if "filters" in chosen:
                 self._generate("filters", engine, self._workloads[0], **FILTERS)
-            if "busy" in chosen and self._device.type == "cuda":
-                last = self._workloads[-1]
-                self._report.add("busy", last.name, **busy_fractions(engine, last, self._params))
             if "sleep" in chosen:
                 self._report.add("sleep 1", None, **time_sleep(engine, 1))
                 self._report.add("sleep 2", None, **time_sleep(engine, 2))
@@ -81,10 +83,10 @@ class Suite:
         del model
         torch.cuda.empty_cache()
 
-    def _start_engine(self, **changes: bool) -> Engine:
+    def _start_engine(self, report: bool = False, **changes: bool) -> Engine:
         started = time.perf_counter()
         engine = Engine(self._config.model.path, **self._config.engine_keywords(**changes))
-        if not changes:
+        if report:
             self._report.add("start", None, seconds=time.perf_counter() - started)
         time_generation(engine, self._workloads[0].cut(samples=512, length=4), self._params)  # warms up
         return engine

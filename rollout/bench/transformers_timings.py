@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from rollout.bench.engine_timings import timed
@@ -24,7 +25,9 @@ def time_transformers(model: Any, workload: Workload) -> float:
     ids = torch.tensor(rows, device=model.device)
 
     def generate(tokens: int) -> None:
-        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens).cpu()
+        # cuDNN's attention plans again for every new length, which would be most of the time.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens).cpu()
 
     generate(2)
     return timed(lambda: generate(max(map(max, workload.lengths))))

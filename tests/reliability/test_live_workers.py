@@ -184,7 +184,7 @@ def test_memory_and_open_files_are_flat_over_100_cycles(job, expandable, record_
             readings.append([job.in_engine(usage), job.in_trainer(usage)])
     for third, last in zip(*readings, strict=True):
         growth = {name: last[name] - third[name] for name in third}
-        record_property("growth", growth)
+        record_property("growth", dict(growth))
         assert growth.pop("host") < 8 * 2**20  # the slack of malloc and of Python's own allocator
         assert max(growth.values()) <= 0
 
