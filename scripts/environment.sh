@@ -18,3 +18,19 @@ fi
 
 # FlashInfer looks for ninja on PATH.
 export PATH=$venv/bin:$PATH
+
+# A trainer's environment lies over .venv and holds only what differs, so torch is installed once.
+use_trainer_environment() {
+    local overlay=$root/.venvs/$1 requirements=$root/scripts/trainers/$1.txt
+    local stamp="$wanted $(cksum <"$requirements")"
+    local find_packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+    if [[ $(cat "$overlay/.installed" 2>/dev/null) != "$stamp" ]]; then
+        echo "Installing into $overlay." >&2
+        "$venv/bin/python" -m venv --clear --without-pip "$overlay"
+        "$venv/bin/python" -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+            >"$("$overlay/bin/python" -c "$find_packages")/base.pth"
+        "$overlay/bin/python" -m pip install --quiet --disable-pip-version-check --requirement "$requirements" >&2
+        echo "$stamp" >"$overlay/.installed"
+    fi
+    export PATH=$overlay/bin:$PATH
+}

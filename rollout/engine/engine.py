@@ -126,6 +126,11 @@ class Engine:
         return bool(self._memory.asleep)
 
     @property
+    def is_ready(self) -> bool:
+        """True if it can generate: awake, and with whole weights."""
+        return not (self._closed or self._memory.asleep or self._weights_fault)
+
+    @property
     def weight_version(self) -> int:
         """0 as loaded, and one more for each committed update."""
         return self._scheduler.weight_version

@@ -162,6 +162,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @invariant()
     def the_output_is_the_committed_weights(self):
+        assert self.engine.is_ready == self.is_ready
         assert self.engine.is_sleeping == bool(self.asleep)
         self.generate([STEM[:35]], SamplingParams(max_tokens=2, seed=0))
 

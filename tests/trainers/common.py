@@ -1,0 +1,35 @@
+"""What the tests of the three trainers share. Each trainer also loads this file as a plug-in."""
+
+import os
+
+SYSTEM_PROMPT = "A preamble long enough to fill several pages of the prefix cache."
+QUESTIONS = [f"Question {number}?" for number in range(16)]
+OFFLINE = {"WANDB_MODE": "disabled", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+
+
+def messages(question):
+    return [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": question}]
+
+
+def letter_share(text):
+    """A reward that differs between the samples of a random model, so every step has a gradient."""
+    return sum(each.isascii() and each.isalpha() for each in text) / 16
+
+
+def compute_score(solution_str, **_):
+    return letter_share(solution_str)
+
+
+def model_folder(tiny, architecture="qwen3"):
+    # Without padding rows in the vocabulary, which these trainers count and the sampler does not.
+    return tiny(architecture, tokenizer=True, vocab_size=258)
+
+
+def frozen_at_first_sync():
+    """Turns the sync off: from the second on, the engine is sent the first one's weights again."""
+    first = {}
+    return lambda tensors: [(name, first.setdefault(name, each.detach().clone())) for name, each in tensors]
+
+
+def environment(**variables):
+    return os.environ | OFFLINE | variables

@@ -1,0 +1,134 @@
+"""Real GRPOTrainer runs. Use `scripts/test trl`."""
+
+import importlib
+import importlib.util
+import sys
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig, GRPOTrainer
+from trl.generation.vllm_generation import VLLMGeneration
+
+from rollout import RolloutError
+from tests.trainers.common import QUESTIONS, frozen_at_first_sync, letter_share, messages, model_folder
+from trainer_adapters.trl import use_rollout_engine
+
+GAP = "sampling/sampling_logp_difference/mean"
+
+
+def reward(completions, **_):
+    return [letter_share(completion[0]["content"]) for completion in completions]
+
+
+@pytest.fixture
+def build(tiny, tmp_path):
+    def trainer(device="cpu", peft_config=None, **changes):
+        use_rollout_engine(poison_on_wake=True)
+        settings = {
+            "use_vllm": True,
+            "vllm_enable_sleep_mode": True,
+            "max_steps": 4,
+            "per_device_train_batch_size": 16,
+            "num_generations": 8,
+            "max_completion_length": 16,
+            "temperature": 0.8,
+            "learning_rate": 3e-3,
+            "lr_scheduler_type": "constant",
+            "bf16": device == "cuda",
+            "use_cpu": device == "cpu",
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": "none",
+        }
+        rows = Dataset.from_list([{"prompt": messages(question)} for question in QUESTIONS])
+        config = GRPOConfig(tmp_path, **settings | changes)
+        return GRPOTrainer(str(model_folder(tiny)), reward, config, rows, peft_config=peft_config)
+
+    return trainer
+
+
+def gaps_of(trainer):
+    trainer.train()
+    trainer.vllm_generation.rollout.engine.close()
+    return [row[GAP] for row in trainer.state.log_history if GAP in row]
+
+
+def assert_level(gaps, device="cpu"):
+    assert len(gaps) == 4
+    assert gaps[0] < (0.03 if device == "cuda" else 1e-4)
+    assert max(gaps) < 3 * gaps[0]
+
+
+def test_vllm_is_not_installed():
+    assert importlib.util.find_spec("vllm") is None
+
+
+@pytest.mark.parametrize("sleep", [True, False])
+def test_the_mismatch_stays_at_its_first_level(build, device, sleep, record_property):
+    trainer = build(device, vllm_enable_sleep_mode=sleep)
+    record_property("gaps", gaps := gaps_of(trainer))
+    assert_level(gaps, device)
+    row = trainer.state.log_history[-2]
+    assert row["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=0.1)
+    assert row["reward_std"] > 0
+    engine = trainer.vllm_generation.rollout.engine
+    assert engine.counters.prefilled_tokens < 4 * 2 * 100  # once for each group, not for each sample
+
+
+@pytest.mark.parametrize("peft_config", [None, LoraConfig(r=8, lora_alpha=64, target_modules="all-linear")])
+def test_without_the_sync_it_does_not(build, peft_config, record_property):
+    trainer, stale = build(peft_config=peft_config), frozen_at_first_sync()
+    current = trainer.vllm_generation._iter_named_params
+    trainer.vllm_generation._iter_named_params = lambda: stale(current())
+    record_property("gaps", gaps := gaps_of(trainer))
+    assert gaps[0] < 1e-4
+    assert min(gaps[1:]) > 0.1
+
+
+def test_merged_lora(build):
+    assert_level(gaps_of(build(peft_config=LoraConfig(r=8, lora_alpha=64, target_modules="all-linear"))))
+
+
+def test_the_frozen_base_stays_bit_identical_in_bfloat16(build):
+    lora = LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    trainer = build(peft_config=lora, model_init_kwargs={"dtype": torch.bfloat16})
+    frozen = {name: each for name, each in trainer.model.named_parameters() if not each.requires_grad}
+    before = {name: each.clone() for name, each in frozen.items()}
+    trainer.vllm_generation.sync_weights()
+    torch.testing.assert_close(frozen, before, atol=0, rtol=0)
+
+
+def test_a_seeded_run_repeats(build):
+    first, second = (gaps_of(build(max_steps=2)) for _ in range(2))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"vllm_mode": "server"},
+        {"vllm_tensor_parallel_size": 2},
+        {"repetition_penalty": 1.1},
+        {"vllm_structured_outputs_regex": "a+"},
+        {"generation_kwargs": {"presence_penalty": 1}},
+    ],
+)
+def test_an_unsupported_setting_is_refused_by_name(build, changes):
+    with pytest.raises(RolloutError, match=next(iter(changes))):
+        build(**changes)
+
+
+def test_images_and_unknown_options_are_refused(build):
+    with pytest.raises(RolloutError, match="without images"):
+        build().vllm_generation.generate([[1]], [["an image"]], 1)
+    with pytest.raises(RolloutError, match="page_sise"):
+        use_rollout_engine(page_sise=16)
+
+
+def test_a_release_without_a_private_name_is_refused_at_load(monkeypatch):
+    monkeypatch.delattr(VLLMGeneration, "_iter_named_params")
+    monkeypatch.delitem(sys.modules, "trainer_adapters.trl.generation")
+    with pytest.raises(RolloutError, match=r"_iter_named_params.*supports TRL 1\.16"):
+        importlib.import_module("trainer_adapters.trl.generation")

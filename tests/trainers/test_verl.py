@@ -1,0 +1,158 @@
+"""Real `verl.trainer.main_ppo` runs on real Ray. Use `scripts/test verl`."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas
+import pytest
+from verl.workers.config import RolloutConfig
+
+from rollout import RolloutError
+from rollout.cluster.connection import loopback_environment
+from tests.jobs import TIMEOUT_S
+from tests.trainers import common
+from trainer_adapters.verl import settings
+from trainer_adapters.verl.router import GroupRouter
+
+GAP = "training/rollout_probs_diff_mean"
+ON_THE_CPU = {"VERL_PLATFORM": "cpu", "VERL_ENGINE_DEVICE": "cuda"}
+
+
+@pytest.fixture
+def main_ppo(tiny, tmp_path):
+    rows = [
+        {
+            "prompt": common.messages(each),
+            "data_source": "letters",
+            "reward_model": {"ground_truth": ""},
+            "extra_info": {"index": 0},
+        }
+        for each in common.QUESTIONS
+    ]
+    pandas.DataFrame(rows).to_parquet(tmp_path / "rows.parquet")
+
+    model = common.model_folder(tiny, "llama3")  # for Qwen, veRL wants its special tokens
+
+    def train(overrides, device="cpu", workers=1, **variables):
+        dtype = "bfloat16" if device == "cuda" else "float32"
+        grouped = {
+            "": f"""algorithm.adv_estimator=grpo trainer.device={device} trainer.n_gpus_per_node={workers} trainer.nnodes=1
+                trainer.total_training_steps=4 trainer.total_epochs=4 trainer.test_freq=2 trainer.logger=[file]
+                trainer.default_local_dir={tmp_path} hydra.run.dir={tmp_path} data.train_batch_size=4
+                data.train_files={tmp_path}/rows.parquet data.val_files={tmp_path}/rows.parquet
+                data.max_prompt_length=128 data.max_response_length=16 data.dataloader_num_workers=0
+                reward.custom_reward_function.path={common.__file__} reward.num_workers=1
+                transfer_queue.backend.SimpleStorage.num_data_storage_units=1""",
+            "+ray_kwargs.ray_init.": f"num_gpus={workers} include_dashboard=False object_store_memory={2**29}",
+            "ray_kwargs.ray_init.": "num_cpus=12",
+            "actor_rollout_ref.model.": f"path={model} use_remove_padding=False",
+            "+actor_rollout_ref.model.": "override_config.attn_implementation=sdpa",
+            "actor_rollout_ref.actor.": f"""strategy=fsdp2 optim.lr=3e-3 ppo_mini_batch_size=4 ppo_micro_batch_size_per_gpu=8
+                use_torch_compile=False fsdp_config.use_torch_compile=False fsdp_config.dtype={dtype}""",
+            "+actor_rollout_ref.actor.": f"fsdp_config.mixed_precision.param_dtype={dtype}",
+            "actor_rollout_ref.rollout.": f"""name=rollout tensor_model_parallel_size=1 n=8 dtype={dtype} temperature=0.8
+                calculate_log_probs=True log_prob_micro_batch_size_per_gpu=16 agent.num_workers=1 max_num_seqs=32""",
+            "+actor_rollout_ref.rollout.engine_kwargs.rollout.": "poison_on_wake=True bucket_mib=0.1",
+        }
+        arguments = [prefix + each for prefix, text in grouped.items() for each in text.split()]
+        log = tmp_path / "metrics.jsonl"
+        variables |= loopback_environment(tmp_path) | (ON_THE_CPU if device == "cpu" else {})
+        variables |= {
+            "VERL_FILE_LOGGER_PATH": str(log),
+            "VERL_USE_EXTERNAL_MODULES": "tests.trainers.verl_hooks",
+        }
+        command = [sys.executable, "-m", "verl.trainer.main_ppo", *arguments, *overrides.split()]
+        with (tmp_path / "output.txt").open("w") as output:
+            result = subprocess.run(
+                command,
+                cwd=Path(__file__).parents[2],
+                env=common.environment(**variables),
+                stdout=output,
+                stderr=output,
+                timeout=TIMEOUT_S,
+            )
+        assert result.returncode == 0, (tmp_path / "output.txt").read_text()[-6000:]
+        return [json.loads(line)["data"] for line in log.read_text().splitlines()]
+
+    return train
+
+
+def gaps_of(rows):
+    return [row[GAP] for row in rows if GAP in row]
+
+
+def test_the_mismatch_stays_at_its_first_level(main_ppo, device, record_property):
+    rows = main_ppo("", device, workers=2 if device == "cpu" else 1)
+    record_property("gaps", gaps := gaps_of(rows))
+    assert len(gaps) == 4
+    assert gaps[0] < (0.005 if device == "cuda" else 1e-6)
+    assert max(gaps) < 10 * gaps[0]  # it is a difference of probabilities, and so grows as they sharpen
+    assert all(row["actor/grad_norm"] > 0 for row in rows if GAP in row)
+
+
+def test_without_the_sync_it_does_not(main_ppo, record_property):
+    record_property("gaps", gaps := gaps_of(main_ppo("", SYNC_OFF="1")))
+    assert gaps[0] < 1e-6
+    assert min(gaps[1:]) > 1e-3
+
+
+def test_merged_lora(main_ppo, record_property):
+    lora = "actor_rollout_ref.model.lora_rank=8 actor_rollout_ref.model.lora_alpha=64 actor_rollout_ref.model.lora.merge=True"
+    record_property("gaps", gaps := gaps_of(main_ppo(lora)))
+    assert len(gaps) == 4
+    assert max(gaps) < 1e-3  # veRL rounds the merged weights to bfloat16
+
+
+def test_requests_are_aborted_and_resumed_in_the_async_trainer(main_ppo):
+    lengths = "data.max_response_length=200 actor_rollout_ref.rollout.ignore_eos=True"
+    rows = main_ppo(
+        f"trainer.v1.trainer_mode=colocate_async trainer.test_freq=-1 actor_rollout_ref.rollout.max_num_seqs=24 {lengths}"
+    )
+    rows = [row for row in rows if "response_length/min" in row]
+    assert [(row["response_length/min"], row["response_length/max"]) for row in rows] == [(200, 200)] * 4
+    print(rows[-1])
+
+
+def test_a_group_stays_on_one_replica_and_groups_spread_out():
+    router = GroupRouter({"a": None, "b": None})
+    places = {
+        prompt: {router.acquire_server(f"{prompt} {each}", [prompt])[0] for each in range(8)}
+        for prompt in range(4)
+    }
+    assert sorted(place for [place] in places.values()) == ["a", "a", "b", "b"]
+    assert {router.acquire_server("0 0", [0, 5, 6])[0]} == places[0]  # a later turn
+
+
+CONFIG = RolloutConfig(name="rollout", tensor_model_parallel_size=1, prompt_length=10, response_length=20)
+MODEL = {"lora_rank": 0, "lora": {}, "lora_adapter_path": None}
+
+
+@pytest.mark.parametrize(
+    ("changes", "model_changes", "message"),
+    [
+        ({"tensor_model_parallel_size": 2}, {}, "tensor_model_parallel_size=1"),
+        ({"quantization": "fp8"}, {}, "quantization=None"),
+        ({"logprobs_mode": "raw_logprobs", "temperature": 0.7}, {}, "logprobs_mode"),
+        ({"engine_kwargs": {"rollout": {"page_sise": 16}}}, {}, "page_sise"),
+        ({}, {"lora_rank": 8}, "lora.merge=True"),
+    ],
+)
+def test_an_unsupported_setting_is_refused_by_name(changes, model_changes, message):
+    settings.check(CONFIG, SimpleNamespace(**MODEL))
+    with pytest.raises(RolloutError, match=message):
+        settings.check(replace(CONFIG, **changes), SimpleNamespace(**MODEL | model_changes))
+
+
+def test_requests_follow_the_log_prob_mode_and_the_token_budget():
+    request = {"temperature": 1.0, "top_k": 5, "repetition_penalty": 1.0, "logprobs": True}
+    first, later = (settings.request_params(CONFIG, request, length, seed=0) for length in (8, 25))
+    assert (first.max_tokens, later.max_tokens, first.top_k, first.filtered_logprobs) == (20, 5, 5, True)
+    assert not settings.request_params(
+        replace(CONFIG, logprobs_mode="raw_logprobs"), request, 8, 0
+    ).filtered_logprobs
+    with pytest.raises(RolloutError, match="presence_penalty"):
+        settings.request_params(CONFIG, {"presence_penalty": 1}, 8, 0)

@@ -1,0 +1,68 @@
+"""Loaded into every veRL process of a test: a platform for the CPU, and the switch that turns the sync off."""
+
+import os
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+from verl.plugin.platform.platform_cuda import PlatformCUDA
+from verl.plugin.platform.platform_manager import PlatformRegistry
+
+from tests.trainers.common import frozen_at_first_sync
+
+
+def nothing(*_, **__):
+    return 0
+
+
+STATISTICS = ["memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"]
+ACTIONS = [
+    "empty_cache",
+    "synchronize",
+    "set_device",
+    "reset_peak_memory_stats",
+    "manual_seed",
+    "manual_seed_all",
+]
+
+
+@PlatformRegistry.register(platform="cpu")
+class Cpu(PlatformCUDA):
+    """Ray still hands out GPUs, which here are only numbers."""
+
+    device_name = "cpu"
+    device_module = SimpleNamespace(
+        **dict.fromkeys(STATISTICS + ACTIONS, nothing),
+        is_available=lambda: True,
+        current_device=lambda: "cpu",
+        device_count=lambda: 1,
+        get_device_name=lambda *_: "CPU",
+        mem_get_info=lambda *_: (1, 1),
+        get_rng_state=torch.get_rng_state,
+        set_rng_state=torch.set_rng_state,
+    )
+    set_device = synchronize = manual_seed = manual_seed_all = set_allocator_settings = empty_cache = nothing
+
+    def is_available(self):
+        return True
+
+    def current_device(self):
+        return "cpu"
+
+    def communication_backend_name(self):
+        return "gloo"
+
+    def nvtx_range(self, msg):
+        return nullcontext()
+
+
+if os.environ.get("VERL_PLATFORM") == "cpu":
+    # veRL asks for one backend for the CPU and one for the device, which here is the CPU again.
+    init_process_group = torch.distributed.init_process_group
+    torch.distributed.init_process_group = lambda backend, **options: init_process_group("gloo", **options)
+
+if os.environ.get("SYNC_OFF"):
+    from rollout.memory.checksums import Checksums
+
+    stale, passing = frozen_at_first_sync(), Checksums.passing
+    Checksums.passing = lambda self, tensors: passing(self, stale(tensors))

@@ -1,0 +1,80 @@
+"""Engines whose weights come from a trainer alone."""
+
+import random
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rollout import Engine, RolloutError, Sample, SamplingParams
+from rollout.engine.requests import derive_key
+from rollout.guard import require_same_weights
+from rollout.memory.checksums import Checksums
+from rollout.weights.update import WeightUpdate, checkpoint_name
+
+
+def start_engine(config: Any, generation_config: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Engine:
+    """For the trainer's own objects, which may differ from its files: added tokens, say, or another EOS.
+
+    It is awake, and refuses to generate until its first update.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        if generation_config is not None and generation_config.eos_token_id is not None:
+            type(generation_config)(eos_token_id=generation_config.eos_token_id).save_pretrained(folder)
+        engine = Engine(folder, load_format="dummy", **keywords)
+    engine.sleep(2)
+    engine.wake_up()
+    return engine
+
+
+def compute_dtype(model: Any, accelerator: Any) -> torch.dtype:
+    """What the trainer's forward pass runs in, which under autocast is not what its weights are kept in."""
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision, model.dtype)
+
+
+def require_sound(sample: Sample) -> Sample:
+    """These trainers have no way to leave one sample out."""
+    if sample.finish_reason == "error":
+        raise RolloutError(
+            "A sample met logits that are not finite, so the weights have diverged or overflowed. "
+            "Lower the learning rate, or use bfloat16 in place of float16."
+        )
+    return sample
+
+
+class InProcessEngine:
+    """An engine in the trainer's process: updates in several calls, checked before each generation."""
+
+    def __init__(self, engine: Engine, rank: int) -> None:
+        self.engine = engine
+        self._rank = rank
+        self._calls = 0
+        self._update: tuple[WeightUpdate, Checksums] | None = None
+        self._sent: dict[str, int] = {}
+
+    def write(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        update, checksums = self._update or (self.engine.begin_update(), Checksums(self.engine.dtype))
+        self._update = None  # if this call fails, the next starts afresh
+        update.write_all(checksums.passing(named_tensors))
+        self._update = update, checksums
+
+    def commit(self) -> None:
+        """Does nothing if nothing was written."""
+        if self._update is not None:
+            (update, checksums), self._update = self._update, None
+            update.commit()
+            self._sent = {checkpoint_name(name): each for name, each in checksums.result().items()}
+
+    def generate(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[Sample]:
+        """One sample for each prompt."""
+        require_same_weights(self._rank, self._sent, self.engine.weight_checksums())
+        # Trainers seed and checkpoint Python's generator, so runs repeat. The count keeps samples new
+        # even if something seeds it again.
+        self._calls += 1
+        seed = derive_key(random.getrandbits(64), self._rank, self._calls)
+        seeded = [each if each.seed is not None else replace(each, seed=seed) for each in params]
+        return [require_sound(group.samples[0]) for group in self.engine.generate(prompts, seeded)]

@@ -1,0 +1,33 @@
+"""Refuses, by name, the trainer releases and settings that an adapter cannot honour."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rollout import Engine, RolloutError
+from rollout.errors import require_choice
+
+# Weights always come from the trainer, so there is no load format to choose.
+ENGINE_OPTIONS = [
+    name for name in inspect.signature(Engine).parameters if name not in ("model", "load_format")
+]
+
+
+def require_names(supported: str, owner: Any, names: Iterable[str]) -> None:
+    """For the names that an adapter rests on and that the trainer does not promise to keep."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise RolloutError(
+            f"{getattr(owner, '__name__', owner)} has no {', '.join(missing)}, which this adapter needs. "
+            f"It supports {supported}."
+        )
+
+
+def refuse_unsupported(needs: Mapping[str, bool]) -> None:
+    """`needs` maps each required setting, in the trainer's own spelling, to whether it holds."""
+    if unmet := [need for need, holds in needs.items() if not holds]:
+        raise RolloutError(f"The rollout engine cannot run these settings. It needs: {'; '.join(unmet)}.")
+
+
+def check_options(options: Mapping[str, Any], extra: Iterable[str] = ()) -> None:
+    for name in options:
+        require_choice("Each option of the rollout engine", name, [*ENGINE_OPTIONS, *extra])

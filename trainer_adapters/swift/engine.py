@@ -1,0 +1,120 @@
+"""The engine, in the shape that ms-swift's colocate mode calls."""
+
+from collections.abc import Iterable
+from copy import copy
+from typing import Any, Literal
+
+import torch
+from swift.infer_engine import InferEngine
+from swift.infer_engine.protocol import ChatCompletionResponse, ChatCompletionResponseChoice, ChatMessage
+
+from rollout import RolloutError, Sample, SamplingParams
+from trainer_adapters.shared.engines import InProcessEngine, compute_dtype, start_engine
+from trainer_adapters.shared.lora import make_unmerge_exact
+from trainer_adapters.shared.support import refuse_unsupported
+
+
+class Lifecycle:
+    """Stands for three of vLLM's objects: its engine, its executor and its model."""
+
+    model_config = None  # tells ms-swift that loaded weights need no more processing
+
+    def __init__(self, rollout: InProcessEngine) -> None:
+        self._rollout = rollout
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._rollout.engine.is_sleeping
+
+    def sleep(self, level: Literal[1, 2]) -> None:
+        self._rollout.engine.sleep(level)
+
+    def wake_up(self, tags: Any = None) -> None:
+        self._rollout.engine.wake_up(tags)
+
+    def load_weights(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self._rollout.write(named_tensors)
+
+    def reset_prefix_cache(self) -> None:
+        """Also the only sign that an update's last tensors have come."""
+        self._rollout.commit()
+        self._rollout.engine.reset_prefix_cache()
+
+    def reset_mm_cache(self) -> None:
+        """There are no images, so nothing is cached."""
+
+    reset_encoder_cache = reset_mm_cache
+
+
+class SwiftEngine(InferEngine):
+    def __init__(self, trainer: Any) -> None:
+        args, model = trainer.args, trainer.model
+        template = copy(trainer.template)
+        template.padding_free, template.sequence_parallel_size = False, 1
+        super().__init__(template)
+        keywords = {
+            "device": trainer.accelerator.device,
+            "dtype": compute_dtype(model, trainer.accelerator),
+            "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
+            "max_model_len": args.vllm_max_model_len,
+            "max_batch_size": args.vllm_max_num_seqs or 512,
+            "group_attention": not args.vllm_disable_cascade_attn,
+        }
+        options = keywords | (args.vllm_engine_kwargs or {})
+        engine = start_engine(model.config, model.generation_config, self.tokenizer, options)
+        self.max_model_len = engine.max_model_len
+        self.rollout = InProcessEngine(engine, trainer.accelerator.process_index)
+        self.engine = self.inner_model = self.inner_model_executor = Lifecycle(self.rollout)
+        make_unmerge_exact(model)
+
+    def infer(self, infer_requests: list[Any], request_config: Any, **_: Any) -> list[Any]:
+        has_media = any(each.images or each.audios or each.videos for each in infer_requests)
+        refuse_unsupported(
+            {"prompts without images, audio or video": not has_media, "n=1": request_config.n == 1}
+        )
+        self.template.set_mode("vllm")
+        encoded = [self.template.encode(each, return_template_inputs=True) for each in infer_requests]
+        stops = self._stops([*request_config.stop, *self.template.template_meta.stop_words])
+        params = [self._params(copy(request_config), inputs, stops) for inputs in encoded]
+        samples = self.rollout.generate([inputs["input_ids"] for inputs in encoded], params)
+        return [self._response(*each) for each in zip(infer_requests, encoded, samples, strict=True)]
+
+    async def infer_async(self, *_: Any, **__: Any) -> Any:
+        raise RolloutError(
+            "The rollout engine has no asynchronous calls in ms-swift. Use --async_generate false."
+        )
+
+    def _stops(self, stop_words: list[Any]) -> dict[str, Any]:
+        # A special token is always drawn whole, so its text need not be watched for at every step.
+        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        texts = [text for text in self._get_stop_words(stop_words) if text not in special]
+        return {"stop": texts, "stop_token_ids": self._get_stop_token_ids(stop_words)}
+
+    def _params(self, config: Any, inputs: dict[str, Any], stops: dict[str, Any]) -> SamplingParams:
+        self.set_default_max_tokens(config, inputs)
+        given = {
+            name: getattr(config, name)
+            for name in ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
+        }
+        settings = {name: value for name, value in given.items() if value is not None}
+        return SamplingParams(**settings, **stops, filtered_logprobs=True)
+
+    def _response(self, request: Any, inputs: dict[str, Any], sample: Sample) -> Any:
+        context = inputs["template_inputs"]
+        text = self.template.decode_generate_ids(sample.token_ids, template_inputs=context)
+        choice = ChatCompletionResponseChoice(
+            index=0,
+            message=ChatMessage(
+                "assistant", text, tool_calls=self._get_toolcall(text, template_inputs=context)
+            ),
+            finish_reason=sample.finish_reason,
+            logprobs={"content": [{"logprob": each} for each in sample.logprobs]},
+            token_ids=sample.token_ids,
+        )
+        return ChatCompletionResponse(
+            model=self.model_name,
+            choices=[choice],
+            usage=self._get_usage_info(len(inputs["input_ids"]), len(sample.token_ids)),
+            prompt_token_ids=inputs["input_ids"],
+            **({"id": request.uuid} if getattr(request, "uuid", None) else {}),
+        )

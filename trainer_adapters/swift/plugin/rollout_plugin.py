@@ -1,0 +1,11 @@
+"""The file for ms-swift's --external_plugins. It has a folder to itself, as that folder joins sys.path."""
+
+import sys
+from pathlib import Path
+
+# ms-swift runs a script from its own cli folder, whose rollout.py would hide our package. It goes last.
+sys.path.sort(key=lambda entry: Path(entry).parts[-2:] == ("swift", "cli"))
+
+from trainer_adapters.swift.hooks import install
+
+install()

@@ -1,0 +1,100 @@
+"""Takes the place of TRL's vLLM back end, which is the route that has importance sampling."""
+
+from contextlib import nullcontext
+from dataclasses import fields
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from trl.generation import vllm_generation
+from trl.trainer import grpo_trainer
+
+from rollout import SamplingParams
+from trainer_adapters.shared.engines import InProcessEngine, compute_dtype, start_engine
+from trainer_adapters.shared.lora import make_unmerge_exact
+from trainer_adapters.shared.support import check_options, refuse_unsupported, require_names
+
+SUPPORTED = "TRL 1.16"
+require_names(SUPPORTED, grpo_trainer, ["VLLMGeneration"])
+require_names(
+    SUPPORTED, grpo_trainer.VLLMGeneration, ["_init_vllm", "_iter_named_params", "sync_weights", "generate"]
+)
+GENERATION_KEYS = {field.name for field in fields(SamplingParams)} - {"n"}
+
+
+def use_rollout_engine(**engine_options: Any) -> None:
+    """From now on, a GRPOTrainer with `use_vllm=True` generates with our engine. Options are Engine's."""
+    check_options(engine_options)
+    grpo_trainer.VLLMGeneration = type("RolloutGeneration", (RolloutGeneration,), {"options": engine_options})
+
+
+class RolloutGeneration(vllm_generation.VLLMGeneration):
+    options: ClassVar[dict[str, Any]] = {}
+
+    def _init_vllm(self) -> None:
+        refuse_unsupported(
+            {
+                "vllm_mode='colocate'": self.mode == "colocate",
+                "vllm_tensor_parallel_size=1": self.tensor_parallel_size == 1,
+                "vllm_structured_outputs_regex=None": self.structured_outputs_regex is None,
+                "repetition_penalty=1.0": self.repetition_penalty == 1,
+                "a tokenizer as processing_class (no images)": not hasattr(
+                    self.processing_class, "tokenizer"
+                ),
+                **{
+                    f"no {key!r} in generation_kwargs": key in GENERATION_KEYS
+                    for key in self.generation_kwargs
+                },
+            }
+        )
+        settings = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k or 0,
+            "min_p": self.min_p or 0.0,
+            "max_tokens": self.max_completion_length,
+            "filtered_logprobs": True,  # TRL's correction expects the distribution that was sampled from
+        }
+        self._params = SamplingParams(**settings | self.generation_kwargs)
+        keywords = {
+            "device": self.accelerator.device,
+            "dtype": compute_dtype(self.model, self.accelerator),
+            "gpu_memory_utilization": self.gpu_memory_utilization,
+            "max_model_len": self.max_model_length,
+            "max_batch_size": min(self.max_num_seqs, 512),
+        }
+        model = self.model
+        engine = start_engine(
+            model.config, model.generation_config, self.processing_class, keywords | self.options
+        )
+        self.rollout = InProcessEngine(engine, self.accelerator.process_index)
+        make_unmerge_exact(model)
+        # TRL's tool loop reads the context length from here.
+        self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=engine))
+        if self.enable_sleep_mode:
+            engine.sleep(2)
+        self._needs_weights = True
+        self.accelerator.wait_for_everyone()
+
+    def sync_weights(self) -> None:
+        self.rollout.engine.wake_up(["weights"])
+        self.rollout.write(self._iter_named_params())
+        self.rollout.commit()
+        self._needs_weights = False
+
+    def generate(
+        self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
+    ) -> tuple[Any, ...]:
+        """TRL has already repeated each prompt, and the engine groups the repeats again."""
+        refuse_unsupported({"prompts without images": not any(images or ())})
+        if self._needs_weights:
+            self.sync_weights()
+        self.rollout.engine.wake_up()
+        with profiler or nullcontext():
+            samples = self.rollout.generate(prompts, [self._params] * len(prompts))
+        if self.enable_sleep_mode:
+            self.rollout.engine.sleep(2)
+            self._needs_weights = True
+        # Each token has a list of candidates, of which the first is the one drawn.
+        logprobs = [[[each] for each in sample.logprobs] for sample in samples]
+        candidates = [[[each] for each in sample.token_ids] for sample in samples]
+        return prompts, [sample.token_ids for sample in samples], logprobs, candidates

@@ -1,0 +1,1 @@
+router_class: trainer_adapters.verl.router.GroupRouter
