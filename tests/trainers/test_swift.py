@@ -30,14 +30,18 @@ def rlhf(tiny, tmp_path):
             if device == "cpu"
             else "--torch_dtype bfloat16"
         )
-        settings = f"""--rlhf_type grpo --use_vllm true --vllm_mode colocate --sleep_level 2 --tuner_type full
-            --model {model_folder(tiny)} --model_type qwen3 --template default --check_model false --use_hf true
-            --dataset {rows} --val_dataset {validation} --reward_funcs letters --eval_steps 1 --max_steps 4
-            --per_device_train_batch_size 16 --per_device_eval_batch_size 16 --gradient_accumulation_steps 1
-            --num_generations 8 --max_completion_length 16 --temperature 0.8 --beta 0 --learning_rate 3e-3
-            --lr_scheduler_type constant --rollout_importance_sampling_mode token_truncate --logging_steps 1
-            --save_strategy no --eval_strategy steps --report_to none --dataloader_num_workers 0 --add_version false
-            --vllm_engine_kwargs {{"poison_on_wake":true}} --output_dir {tmp_path}/run {hardware} {arguments}"""
+        settings = f"""
+            --rlhf_type grpo --use_vllm true --vllm_mode colocate --sleep_level 2 --tuner_type full
+            --model {model_folder(tiny)} --model_type qwen3 --template default --check_model false
+            --use_hf true --dataset {rows} --val_dataset {validation} --reward_funcs letters
+            --eval_steps 1 --max_steps 4 --per_device_train_batch_size 16
+            --per_device_eval_batch_size 16 --gradient_accumulation_steps 1 --num_generations 8
+            --max_completion_length 16 --temperature 0.8 --beta 0 --learning_rate 3e-3
+            --lr_scheduler_type constant --rollout_importance_sampling_mode token_truncate
+            --logging_steps 1 --save_strategy no --eval_strategy steps --report_to none
+            --dataloader_num_workers 0 --add_version false
+            --vllm_engine_kwargs {{"poison_on_wake":true}} --output_dir {tmp_path}/run {hardware}
+            {arguments}"""
         command = [
             sys.executable,
             "-m",

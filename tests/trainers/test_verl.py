@@ -1,5 +1,6 @@
 """Real `verl.trainer.main_ppo` runs on real Ray. Use `scripts/test verl`."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -9,14 +10,16 @@ from types import SimpleNamespace
 
 import pandas
 import pytest
-from verl.workers.config import RolloutConfig
+from verl.workers.config import HFModelConfig, RolloutConfig
 
 from rollout import RolloutError
 from rollout.cluster.connection import loopback_environment
 from tests.jobs import TIMEOUT_S
+from tests.models import load_reference
 from tests.trainers import common
 from trainer_adapters.verl import settings
 from trainer_adapters.verl.router import GroupRouter
+from trainer_adapters.verl.server import Server
 
 GAP = "training/rollout_probs_diff_mean"
 ON_THE_CPU = {"VERL_PLATFORM": "cpu", "VERL_ENGINE_DEVICE": "cuda"}
@@ -40,22 +43,28 @@ def main_ppo(tiny, tmp_path):
     def train(overrides, device="cpu", workers=1, **variables):
         dtype = "bfloat16" if device == "cuda" else "float32"
         grouped = {
-            "": f"""algorithm.adv_estimator=grpo trainer.device={device} trainer.n_gpus_per_node={workers} trainer.nnodes=1
-                trainer.total_training_steps=4 trainer.total_epochs=4 trainer.test_freq=2 trainer.logger=[file]
-                trainer.default_local_dir={tmp_path} hydra.run.dir={tmp_path} data.train_batch_size=4
-                data.train_files={tmp_path}/rows.parquet data.val_files={tmp_path}/rows.parquet
-                data.max_prompt_length=128 data.max_response_length=16 data.dataloader_num_workers=0
+            "": f"""
+                algorithm.adv_estimator=grpo trainer.device={device} trainer.n_gpus_per_node={workers}
+                trainer.nnodes=1 trainer.total_training_steps=4 trainer.total_epochs=4
+                trainer.test_freq=2 trainer.logger=[file] trainer.default_local_dir={tmp_path}
+                hydra.run.dir={tmp_path} data.train_batch_size=4 data.train_files={tmp_path}/rows.parquet
+                data.val_files={tmp_path}/rows.parquet data.max_prompt_length=128
+                data.max_response_length=16 data.dataloader_num_workers=0
                 reward.custom_reward_function.path={common.__file__} reward.num_workers=1
                 transfer_queue.backend.SimpleStorage.num_data_storage_units=1""",
-            "+ray_kwargs.ray_init.": f"num_gpus={workers} include_dashboard=False object_store_memory={2**29}",
+            "+ray_kwargs.ray_init.": f"""
+                num_gpus={workers} include_dashboard=False object_store_memory={2**29}""",
             "ray_kwargs.ray_init.": "num_cpus=12",
             "actor_rollout_ref.model.": f"path={model} use_remove_padding=False",
             "+actor_rollout_ref.model.": "override_config.attn_implementation=sdpa",
-            "actor_rollout_ref.actor.": f"""strategy=fsdp2 optim.lr=3e-3 ppo_mini_batch_size=4 ppo_micro_batch_size_per_gpu=8
+            "actor_rollout_ref.actor.": f"""
+                strategy=fsdp2 optim.lr=3e-3 ppo_mini_batch_size=4 ppo_micro_batch_size_per_gpu=8
                 use_torch_compile=False fsdp_config.use_torch_compile=False fsdp_config.dtype={dtype}""",
             "+actor_rollout_ref.actor.": f"fsdp_config.mixed_precision.param_dtype={dtype}",
-            "actor_rollout_ref.rollout.": f"""name=rollout tensor_model_parallel_size=1 n=8 dtype={dtype} temperature=0.8
-                calculate_log_probs=True log_prob_micro_batch_size_per_gpu=16 agent.num_workers=1 max_num_seqs=32""",
+            "actor_rollout_ref.rollout.": f"""
+                name=rollout tensor_model_parallel_size=1 n=8 dtype={dtype} temperature=0.8
+                calculate_log_probs=True log_prob_micro_batch_size_per_gpu=16 agent.num_workers=1
+                max_num_seqs=32""",
             "+actor_rollout_ref.rollout.engine_kwargs.rollout.": "poison_on_wake=True bucket_mib=0.1",
         }
         arguments = [prefix + each for prefix, text in grouped.items() for each in text.split()]
@@ -101,20 +110,65 @@ def test_without_the_sync_it_does_not(main_ppo, record_property):
 
 
 def test_merged_lora(main_ppo, record_property):
-    lora = "actor_rollout_ref.model.lora_rank=8 actor_rollout_ref.model.lora_alpha=64 actor_rollout_ref.model.lora.merge=True"
+    lora = " ".join(f"actor_rollout_ref.model.lora{each}" for each in ("_rank=8", "_alpha=64", ".merge=True"))
     record_property("gaps", gaps := gaps_of(main_ppo(lora)))
     assert len(gaps) == 4
     assert max(gaps) < 1e-3  # veRL rounds the merged weights to bfloat16
 
 
-def test_requests_are_aborted_and_resumed_in_the_async_trainer(main_ppo):
-    lengths = "data.max_response_length=200 actor_rollout_ref.rollout.ignore_eos=True"
+def test_the_async_trainer_gets_whole_responses(main_ppo):
     rows = main_ppo(
-        f"trainer.v1.trainer_mode=colocate_async trainer.test_freq=-1 actor_rollout_ref.rollout.max_num_seqs=24 {lengths}"
+        """trainer.v1.trainer_mode=colocate_async trainer.test_freq=-1 data.max_response_length=200
+        actor_rollout_ref.rollout.ignore_eos=True actor_rollout_ref.rollout.max_num_seqs=24"""
     )
     rows = [row for row in rows if "response_length/min" in row]
     assert [(row["response_length/min"], row["response_length/max"]) for row in rows] == [(200, 200)] * 4
-    print(rows[-1])
+
+
+def test_abort_returns_what_was_drawn_and_holds_new_requests_until_resume(tiny):
+    folder = common.model_folder(tiny, "llama3")
+    weights = load_reference(folder).state_dict()
+    config = replace(
+        CONFIG,
+        dtype="float32",
+        response_length=500,
+        ignore_eos=True,
+        engine_kwargs={"rollout": {"device": "cpu"}},
+    )
+
+    async def scenario():
+        server = Server()
+        await server.start(config, HFModelConfig(path=str(folder)), 0)
+        server.engine.update_weights(weights)
+
+        def request(**params):
+            return asyncio.ensure_future(server.generate("id", [1, 2, 3], {"logprobs": True, **params}))
+
+        running = [request() for _ in range(4)]
+        while server.engine.counters.decode_steps < 5:
+            await asyncio.sleep(0)
+        assert await server.abort_all_requests() == {"aborted_count": 4}
+        outputs = await asyncio.gather(*running)
+        assert all(
+            each.stop_reason == "aborted" and len(each.log_probs) == len(each.token_ids) for each in outputs
+        )
+        assert len({tuple(each.token_ids) for each in outputs}) == 4
+
+        held = request(max_tokens=3, logprobs=False)
+        await server.sleep()
+        await server.wake_up()
+        assert not held.done()
+        server.engine.update_weights(weights)
+        await server.resume_generation()
+        output = await held
+        assert (len(output.token_ids), output.log_probs, output.extra_fields["global_steps"]) == (3, None, 2)
+
+        await server.abort_all_requests(reject_request=True)
+        assert (await request()).stop_reason == "aborted"
+        with pytest.raises(RolloutError, match="without image_data"):
+            await server.generate("id", [1], {}, image_data=["an image"])
+
+    asyncio.run(scenario())
 
 
 def test_a_group_stays_on_one_replica_and_groups_spread_out():

@@ -1,4 +1,4 @@
-"""Loaded into every veRL process of a test: a platform for the CPU, and the switch that turns the sync off."""
+"""Loaded into every veRL process of a test: a platform for the CPU, and a switch to turn the sync off."""
 
 import os
 from contextlib import nullcontext

@@ -43,7 +43,7 @@ class Replica(RolloutReplica):
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         }
         self._server_address = settings.server_name(self.replica_rank)
-        self._server_handle = (
+        self._server_handle: Any = (
             ray.remote(Server)
             .options(
                 name=self._server_address,
