@@ -95,6 +95,8 @@ class Engine:
             self.update_weights(
                 random_tensors(self._parameters.targets) if files is None else read_tensors(files)
             )
+            # Or cuBLAS would cut its lasting workspace from a block left by loading, and pin all of it.
+            memory.release_cached_blocks()
             pages_per_row = -(-limits.max_model_len // page_size)
             kernels = create_backend(backend, shape, memory, max_batch_size, pages_per_row, group_attention)
             sizes = (

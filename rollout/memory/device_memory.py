@@ -112,14 +112,14 @@ class DeviceMemory:
         self.asleep.update(TAGS)
         for buffer in self.buffers:
             buffer.region.unmap()
-        self._release_cached_blocks()
+        self.release_cached_blocks()
 
     def wake(self, tags: Collection[Tag]) -> None:
         """Map all the buffers with these tags, or none of them."""
         waking = [buffer for buffer in self.buffers if buffer.tag in self.asleep and buffer.tag in tags]
         if not waking:
             return
-        self._release_cached_blocks()
+        self.release_cached_blocks()
         try:
             for buffer in waking:
                 buffer.region.map()
@@ -173,7 +173,7 @@ class DeviceMemory:
                 f"A level 1 sleep needs {format_bytes(size)} of host memory. Free some, or use level 2."
             ) from None
 
-    def _release_cached_blocks(self) -> None:
+    def release_cached_blocks(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

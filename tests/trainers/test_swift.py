@@ -1,6 +1,7 @@
 """Real `swift rlhf` runs. Use `scripts/test swift`."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,8 @@ def rlhf(tiny, tmp_path):
             "--external_plugins",
             *plugins,
         ]
+        with socket.create_server(("127.0.0.1", 0)) as listener:  # so that two runs can go at once
+            variables["MASTER_PORT"] = str(listener.getsockname()[1])
         variables = environment(HF_HOME=str(tmp_path), MODELSCOPE_CACHE=str(tmp_path), **variables)
         return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=TIMEOUT_S)
 

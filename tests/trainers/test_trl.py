@@ -87,8 +87,9 @@ def test_without_the_sync_it_does_not(build, peft_config, record_property):
     assert min(gaps[1:]) > 0.1
 
 
-def test_merged_lora(build):
-    assert_level(gaps_of(build(peft_config=LoraConfig(r=8, lora_alpha=64, target_modules="all-linear"))))
+def test_merged_lora(build, device):
+    lora = LoraConfig(r=8, lora_alpha=64, target_modules="all-linear")
+    assert_level(gaps_of(build(device, peft_config=lora)), device)
 
 
 def test_the_frozen_base_stays_bit_identical_in_bfloat16(build):
