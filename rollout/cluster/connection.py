@@ -48,6 +48,7 @@ def ray_connection(address: str | None, workers: int) -> Iterator[None]:
         # The first rank's error is reported, and Ray would print each of the others' as a traceback.
         cleanup.enter_context(_environment({"RAY_IGNORE_UNHANDLED_ERRORS": "1"}))
         if address and address != "local":
+            cleanup.callback(ray.shutdown)
             try:
                 ray.init(address, logging_level=logging.WARNING)
             except (ConnectionError, ValueError) as error:
@@ -57,10 +58,7 @@ def ray_connection(address: str | None, workers: int) -> Iterator[None]:
                 ) from error
         else:
             _start_private_ray(workers, cleanup)
-        try:
-            yield
-        finally:
-            ray.shutdown()
+        yield
 
 
 def _start_private_ray(workers: int, cleanup: ExitStack) -> None:
@@ -73,6 +71,7 @@ def _start_private_ray(workers: int, cleanup: ExitStack) -> None:
     # This process read the loopback variable when it imported Ray.
     cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
+    cleanup.callback(ray.shutdown)  # first, since a signal may come while Ray is starting
     with _environment(private_home):
         ray.init(
             "local",

@@ -45,6 +45,10 @@ def open_run_folder(config: TrainConfig, data_fingerprint: str) -> Iterator["Run
             raise RolloutError(
                 f"Another job is running in {path}. Stop it, or choose another output_dir."
             ) from None
+        except OSError as error:
+            raise RolloutError(
+                f"Cannot lock {path}: {error.strerror}. Put output_dir on storage with file locks."
+            ) from error
         yield RunFolder(config, data_fingerprint)
 
 

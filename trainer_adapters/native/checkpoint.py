@@ -19,7 +19,9 @@ from rollout.weights.files import SINGLE_FILE
 
 COPIED_FILES = (
     "generation_config.json",
-    "*token*",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
     "*.jinja",
     "chat_template.json",
     "vocab.json",
