@@ -12,9 +12,13 @@ sleep_level: 2  # 1 also keeps a copy of the engine's weights on the host
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}  # name an earlier run's to resume it
 
 data:
-  train: arithmetic  # the built-in task, or a JSONL file
-  val: null  # a JSONL file; null holds rows out of data.train
+  train: arithmetic  # the built-in task, or a file, a glob or hf://datasets/OWNER/NAME/FILES
+  val: null  # likewise; null holds rows out of data.train
   val_size: 128  # the most rows to validate on
+  prompt_key: null  # the column of the prompts, if it is not one that we look for; a.b is nested
+  answer_key: null
+  max_prompt_tokens: null  # null: whatever the context leaves after sampling.max_tokens
+  overlong: error  # or drop: leave longer prompts out, and say how many
   system_prompt: null
   chat_template_options: {}  # for example {enable_thinking: false}
 

@@ -63,11 +63,18 @@ class DataConfig:
     train: str | None
     val: str | None
     val_size: int
+    prompt_key: str | None
+    answer_key: str | None
+    max_prompt_tokens: int | None
+    overlong: str
     system_prompt: str | None
     chat_template_options: dict[str, Any]
 
     def __post_init__(self) -> None:
         require_integer("data.val_size", self.val_size, 1)
+        require_choice("data.overlong", self.overlong, ["error", "drop"])
+        if self.max_prompt_tokens is not None:
+            require_integer("data.max_prompt_tokens", self.max_prompt_tokens, 1)
 
 
 @dataclass

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
+import numpy as np
+
 from rollout.bench.engine_timings import SLEEP_CYCLES, timed
 from rollout.bench.workloads import Workload
 from rollout.cluster.workers import Workers, start_workers
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.run_folder import RunFolder
-from rollout.tasks.examples import Example
+from rollout.tasks.data.examples import Example
 from rollout.tasks.rewards import gsm8k
 from rollout.tasks.task import Problem, Task
 from rollout.tracking.progress import ProgressDisplay
@@ -34,7 +36,9 @@ class WorkloadController(Controller):
             samples = [next(drawn).samples[0] for _ in lengths]
             # A shape has no tokenizer, so the ids stand in for text, and each first sample is the right one.
             groups.append(Group(prompt, [replace(each, text=str(each.token_ids)) for each in samples]))
-            problems.append(Problem(prompt, Example("", str(samples[0].token_ids[-1]), self.workload.name)))
+            problems.append(
+                Problem(np.array(prompt), Example("", str(samples[0].token_ids[-1]), self.workload.name))
+            )
         with self.tracker.phase("score"):
             return self.score(problems, groups, prefix="")
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from huggingface_hub.utils import disable_progress_bars
 from omegaconf import OmegaConf
 
+from rollout.cli.data import data
 from rollout.cli.doctor import doctor
 from rollout.cli.generate import generate
 from rollout.cli.settings import load_config
 from rollout.config import BenchConfig, GenerateConfig, TrainConfig
 from rollout.errors import RolloutError, Stopped
-from rollout.tracking.terminal import printable
+from rollout.tracking.terminal import PrintableFormatter, printable
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")
 
@@ -26,7 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, help="add --help after one to see its options")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     chosen = parser.parse_args(arguments)
-    logging.basicConfig(format="%(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(PrintableFormatter())
+    logging.basicConfig(handlers=[handler])
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:
@@ -87,6 +90,19 @@ def _doctor(arguments: list[str]) -> None:
     doctor(parser.parse_args(arguments).device)
 
 
+def _data(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="rollout data", description="Print rows as training reads them.")
+    parser.add_argument(
+        "source", metavar="FILE", help="a file, a quoted glob, or hf://datasets/OWNER/NAME/FILES"
+    )
+    parser.add_argument(
+        "keys", nargs="*", metavar="KEY=VALUE", help="data.prompt_key=NAME, data.answer_key=NAME"
+    )
+    options = parser.parse_args(arguments)
+    settings = load_config("train", TrainConfig, options.keys).data
+    data(options.source, settings.prompt_key, settings.answer_key)
+
+
 def _config_parser(command: str, description: str, words: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"rollout {command}", description=description)
     parser.add_argument("words", nargs="*", metavar=words, help="for example, model.path=Qwen/Qwen3-1.7B")
@@ -99,4 +115,4 @@ def _show(config: object) -> None:
     print(printable(OmegaConf.to_yaml(OmegaConf.structured(config))), end="")
 
 
-COMMANDS = {"train": _train, "generate": _generate, "bench": _bench, "doctor": _doctor}
+COMMANDS = {"train": _train, "generate": _generate, "bench": _bench, "doctor": _doctor, "data": _data}

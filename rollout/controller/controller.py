@@ -136,7 +136,7 @@ class Controller:
             for index in range(len(problems))
         ]
         with self.tracker.phase("generate"):
-            groups = self.generate([problem.prompt_ids for problem in problems], params)
+            groups = self.generate([problem.prompt_ids.tolist() for problem in problems], params)
         with self.tracker.phase("score"):
             return self.score(problems, groups, prefix="")
 
@@ -144,7 +144,9 @@ class Controller:
         problems = self.task.val
         greedy = self.config.sampling.params(n=1, temperature=0)
         with self.tracker.phase("validate"):
-            groups = self.generate([problem.prompt_ids for problem in problems], [greedy] * len(problems))
+            groups = self.generate(
+                [problem.prompt_ids.tolist() for problem in problems], [greedy] * len(problems)
+            )
             self.score(problems, groups, prefix="val/")
 
     def score(self, problems: list[Problem], groups: list[Group], prefix: str) -> list[ScoredGroup]:
@@ -152,7 +154,7 @@ class Controller:
         scored = []
         for problem, group in zip(problems, groups, strict=True):
             if sound := [sample for sample in group.samples if sample.finish_reason != "error"]:
-                rewards = [self.task.reward(sample.text, problem.example.answer) for sample in sound]
+                rewards = [self.task.reward(sample.text, problem.example.answer or "") for sample in sound]
                 scored.append(ScoredGroup(group.prompt_ids, sound, rewards))
         samples = [sample for group in scored for sample in group.samples]
         if not samples:

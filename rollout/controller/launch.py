@@ -1,5 +1,6 @@
 """Checks all that can be checked cheaply, then starts the workers and runs the controller."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from rollout.controller.run_folder import open_run_folder
 from rollout.controller.stopping import StopSignals
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
-from rollout.errors import RolloutError, Stopped
+from rollout.errors import Stopped
 from rollout.models.registry import read_config
 from rollout.tasks.task import Task, load_task
 from rollout.tracking.progress import ProgressDisplay
@@ -54,18 +55,9 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
     """The task, and the config with its open values settled and its paths valid in any process."""
     model_folder = find_model(config.model.path, weights=False)
     model_config = read_config(model_folder)
-    task = load_task(config, TextCodec(model_folder, model_config))
-
-    prompt_length = len(task.longest.prompt_ids)
-    needed = prompt_length + task.max_tokens
-    context = min(config.engine.max_model_len or needed, model_config.max_position_embeddings)
-    if needed > context:
-        raise RolloutError(
-            f"{task.longest.example.origin}: a prompt of {prompt_length} tokens and {task.max_tokens} new "
-            f"ones pass the context length of {context}. Shorten the prompt, lower sampling.max_tokens, "
-            "or raise engine.max_model_len if the model allows."
-        )
-    max_model_len = config.engine.max_model_len or needed
+    context = min(config.engine.max_model_len or sys.maxsize, model_config.max_position_embeddings)
+    task = load_task(config, TextCodec(model_folder, model_config), context)
+    max_model_len = config.engine.max_model_len or len(task.longest.prompt_ids) + task.max_tokens
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
     load_trainer_class(config.trainer.class_path)
     if config.model.load_format != "dummy":

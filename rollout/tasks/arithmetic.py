@@ -1,6 +1,6 @@
 """The built-in task: sums that a small model can do, but rarely gets to within a short reply."""
 
-from rollout.tasks.examples import Example
+from rollout.tasks.data.examples import Example
 
 NAME = "arithmetic"
 MAX_TOKENS = 16

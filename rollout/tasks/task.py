@@ -4,24 +4,25 @@ import hashlib
 import json
 import logging
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+
+import numpy as np
 
 from rollout.config import DataConfig, TrainConfig
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_choice
 from rollout.tasks import arithmetic
-from rollout.tasks.examples import Example, read_examples
+from rollout.tasks.data.examples import Example, read_examples
 from rollout.tasks.rewards import REWARDS, Reward
 
 logger = logging.getLogger(__name__)
 FILE_MAX_TOKENS = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Problem:
-    prompt_ids: list[int]
+    prompt_ids: np.ndarray
     example: Example
 
 
@@ -31,6 +32,7 @@ class Task:
     val: list[Problem]
     reward: Reward
     max_tokens: int
+    _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
     @cached_property
     def longest(self) -> Problem:
@@ -40,27 +42,30 @@ class Task:
         digest = hashlib.sha256()
         for problems in (self.train, self.val):
             for problem in problems:
-                digest.update(json.dumps([problem.prompt_ids, problem.example.answer]).encode())
+                digest.update(json.dumps([problem.prompt_ids.tolist(), problem.example.answer]).encode())
             digest.update(b"\n")
         return digest.hexdigest()
 
     def problems_for(self, step: int, count: int, seed: int) -> list[Problem]:
         """A function of its arguments alone. Steps count from 1, and each epoch is a new shuffle."""
         places = [divmod(place, len(self.train)) for place in range((step - 1) * count, step * count)]
-        orders = {
-            epoch: random.Random(f"{seed} {epoch}").sample(self.train, len(self.train))
-            for epoch in {epoch for epoch, _ in places}
-        }
-        return [orders[epoch][index] for epoch, index in places]
+        return [self._order(seed, epoch)[index] for epoch, index in places]
+
+    def _order(self, seed: int, epoch: int) -> list[Problem]:
+        """The latest is kept, as shuffling a large dataset at every step would be slow."""
+        if (seed, epoch) not in self._orders:
+            self._orders.clear()
+            self._orders[seed, epoch] = random.Random(f"{seed} {epoch}").sample(self.train, len(self.train))
+        return self._orders[seed, epoch]
 
 
-def load_task(config: TrainConfig, text: TextCodec) -> Task:
+def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task:
     require_choice("reward", config.reward, REWARDS)
     if text.tokenizer is None:
         raise RolloutError(f"{config.model.path} has no tokenizer, which training needs. Add its files.")
     data, reward = config.data, REWARDS[config.reward]
     if data.train is None:
-        raise RolloutError("This recipe needs a value for data.train: a JSONL file.")
+        raise RolloutError("This recipe needs a value for data.train: your training file.")
     is_built_in = data.train == arithmetic.NAME
     system_prompt = (
         arithmetic.SYSTEM_PROMPT if is_built_in and data.system_prompt is None else data.system_prompt
@@ -75,21 +80,57 @@ def load_task(config: TrainConfig, text: TextCodec) -> Task:
         elif system_prompt and isinstance(prompt, list) and prompt[0].get("role") != "system":
             prompt = [{"role": "system", "content": system_prompt}, *prompt]
         try:
+            if example.answer is None:
+                raise RolloutError(
+                    f"It has no answer. Fill one in, or name its column with data.answer_key. "
+                    f"Its keys are {list(example.row)}."
+                )
             reward("", example.answer)
-            return Problem(text.encode(prompt, data.chat_template_options).tolist(), example)
+            return Problem(text.encode(prompt, data.chat_template_options), example)
         except RolloutError as error:
             raise RolloutError(f"{example.origin}: {error}") from None
 
-    train, val = _split(
-        arithmetic.examples() if is_built_in else read_examples(Path(data.train).expanduser()), data
-    )
+    train, val = _split(arithmetic.examples() if is_built_in else _read(data.train, data), data)
     max_tokens = config.sampling.max_tokens or (arithmetic.MAX_TOKENS if is_built_in else FILE_MAX_TOKENS)
-    return Task([*map(prepare, train)], [*map(prepare, val)], reward, max_tokens)
+    fitting = [
+        _without_overlong([*map(prepare, each)], data, max_tokens, context_length) for each in (train, val)
+    ]
+    return Task(fitting[0], fitting[1], reward, max_tokens)
+
+
+def _read(source: str, data: DataConfig) -> list[Example]:
+    return list(read_examples(source, data.prompt_key, data.answer_key))
+
+
+def _without_overlong(
+    problems: list[Problem], data: DataConfig, max_tokens: int, context_length: int
+) -> list[Problem]:
+    """A prompt is never truncated: it would no longer be the question that its answer belongs to."""
+    limit = min(context_length - max_tokens, data.max_prompt_tokens or context_length)
+    overlong = [problem for problem in problems if len(problem.prompt_ids) > limit]
+    if not overlong:
+        return problems
+    first = overlong[0]
+    if limit == data.max_prompt_tokens:
+        cause, remedy = f"is past data.max_prompt_tokens={limit}", "Raise that"
+    else:
+        cause = f"and {max_tokens} new ones pass the context length of {context_length}"
+        remedy = "Lower sampling.max_tokens, raise engine.max_model_len if the model allows"
+    summary = (
+        f"{first.example.origin}: a prompt of {len(first.prompt_ids)} tokens {cause}. "
+        f"In all, {len(overlong)} of {len(problems)} are too long."
+    )
+    if len(overlong) == len(problems):
+        raise RolloutError(f"{summary} {remedy}, or shorten the prompts.")
+    if data.overlong == "error":
+        raise RolloutError(f"{summary} {remedy}, or set data.overlong=drop.")
+    logger.warning("%s They are left out.", summary)
+    return [problem for problem in problems if len(problem.prompt_ids) <= limit]
 
 
 def _split(examples: list[Example], data: DataConfig) -> tuple[list[Example], list[Example]]:
     if data.val is not None:
-        val = read_examples(Path(data.val).expanduser())
+        val = _read(data.val, data)
         if len(val) > data.val_size:
             logger.warning(
                 "Validating on the first %d of %d rows; see data.val_size.", data.val_size, len(val)

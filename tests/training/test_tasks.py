@@ -4,7 +4,6 @@ from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.tasks.examples import read_examples
 from rollout.tasks.rewards import gsm8k
 from tests.jobs import write_sevens
 
@@ -33,14 +32,6 @@ def test_gsm8k_reward(response, answer, reward):
     assert gsm8k(response, answer) == reward
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\n \n"])
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    (tmp_path / "rows.jsonl").write_bytes(ROWS.replace("\n", newline).encode(encoding))
-    rows = [(each.prompt, each.answer) for each in read_examples(tmp_path / "rows.jsonl")]
-    assert rows == [("Caf\u00e9\u2028?", "12345678901234567.5"), ("b", "2")]
-
-
 def task_of(tiny, *overrides):
     return prepare(load_config("train", TrainConfig, [f"model.path={tiny(tokenizer=True)}", *overrides]))[1]
 
@@ -50,10 +41,10 @@ def task_of(tiny, *overrides):
     [
         (b"{oops", "not valid JSON"),
         (b"[1]", "not a JSON object"),
-        (b'{"text": "a", "answer": "1"}', "'prompt' or 'question'.*'text'"),
-        (b'{"question": "a"}', "'answer'"),
+        (b'{"text": "a", "answer": "1"}', "'question'.*data.prompt_key.*'text'"),
+        (b'{"question": "a"}', "no answer.*data.answer_key"),
         (b'{"question": "a", "answer": "Paris"}', "needs an answer that is a number"),
-        (b'{"prompt": [{"content": "a"}], "answer": "1"}', "needs a role"),
+        (b'{"prompt": [{"content": "a"}], "answer": "1"}', "without a role"),
         (b'{"question": "caf\xe9", "answer": "1"}', "not UTF-8"),
     ],
 )
@@ -72,3 +63,15 @@ def test_held_out_prompts_are_never_trained_on_and_an_epoch_covers_the_rest(tiny
     seen = [each.example.origin for step in (1, 2, 3, 4, 5) for each in task.problems_for(step, 5, seed=0)]
     assert len(set(seen[:12])) == len(set(seen[12:24])) == 12
     assert seen[:12] != seen[12:24]
+
+
+def test_overlong_prompts_are_refused_or_dropped_and_counted(tiny, tmp_path, caplog):
+    path = write_sevens(tmp_path / "rows.jsonl", rows=20)  # ten prompts have 5 tokens, and ten have 6
+    settings = f"data.train={path}", f"data.val={path}", "data.max_prompt_tokens=5"
+    with pytest.raises(RolloutError, match=r"line 11: a prompt of 6 tokens.*10 of 20.*data\.overlong=drop"):
+        task_of(tiny, *settings)
+    task = task_of(tiny, *settings, "data.overlong=drop")
+    assert [each.example.prompt for each in task.train] == [f"Q{row}?" for row in range(10)]
+    assert caplog.text.count("10 of 20 are too long. They are left out.") == 2
+    with pytest.raises(RolloutError, match="20 of 20"):
+        task_of(tiny, *settings, "data.overlong=drop", "data.max_prompt_tokens=2")

@@ -43,7 +43,7 @@ class Replica(RolloutReplica):
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         }
         self._server_address = settings.server_name(self.replica_rank)
-        self._server_handle: Any = (
+        server: Any = (
             ray.remote(Server)
             .options(
                 name=self._server_address,
@@ -53,5 +53,5 @@ class Replica(RolloutReplica):
             )
             .remote()
         )
-        self.servers = [self._server_handle]
-        await self._server_handle.start.remote(self.config, self.model_config, self.replica_rank)
+        self._server_handle, self.servers = server, [server]
+        await server.start.remote(self.config, self.model_config, self.replica_rank)

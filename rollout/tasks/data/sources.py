@@ -1,0 +1,59 @@
+"""Finds the files that a data setting names: a file, a glob, or files of a hub dataset."""
+
+import glob
+from pathlib import Path
+
+from rollout.errors import RolloutError
+
+HUB_PREFIX = "hf://datasets/"
+HUB_EXAMPLE = f"{HUB_PREFIX}openai/gsm8k/main/train-*.parquet"
+
+
+def find_files(source: str) -> list[Path]:
+    """In order of name, so that every machine reads the same rows in the same order."""
+    if source.startswith("hf://"):
+        return _from_hub(source)
+    path = Path(source).expanduser()
+    if path.is_dir():  # it often holds the test split too
+        raise RolloutError(f"{path} is a folder. Name its files, as in {path / 'train*.parquet'}.")
+    if path.exists():  # before globbing, as a name may have brackets in it
+        return [path]
+    if files := _matching(str(path), Path()):
+        return files
+    raise RolloutError(
+        f"Cannot read the data file {path}: No such file. Check the path. "
+        f"A hub dataset is written as in {HUB_EXAMPLE}."
+    )
+
+
+def _matching(pattern: str, folder: Path) -> list[Path]:
+    paths = (folder / name for name in sorted(glob.glob(pattern, root_dir=folder, recursive=True)))
+    return [path for path in paths if path.is_file()]
+
+
+def _from_hub(source: str) -> list[Path]:
+    from huggingface_hub import snapshot_download
+
+    parts = source.removeprefix(HUB_PREFIX).split("/", 2)
+    if not source.startswith(HUB_PREFIX) or len(parts) < 3 or not all(parts):
+        raise RolloutError(f"{source} must name a dataset and its files, as in {HUB_EXAMPLE}.")
+    owner, name_and_revision, pattern = parts
+    name, _, revision = name_and_revision.partition("@")
+    try:
+        folder = snapshot_download(
+            f"{owner}/{name}",
+            repo_type="dataset",
+            revision=revision or None,
+            allow_patterns=pattern.replace("**/", "*"),  # the hub's * also crosses folders
+        )
+    except Exception as error:  # the hub client's errors depend on its HTTP library
+        reason = str(error).strip().partition("\n")[0]
+        raise RolloutError(
+            f"The Hugging Face hub did not supply {owner}/{name} ({reason}). "
+            "Check the name, or log in with `hf auth login`."
+        ) from error
+    if files := _matching(pattern, Path(folder)):
+        return files
+    raise RolloutError(
+        f"The dataset {owner}/{name} has no file that matches {pattern}. Check its list of files."
+    )
