@@ -112,6 +112,7 @@ def test_a_seeded_run_repeats(build):
         {"vllm_mode": "server"},
         {"vllm_tensor_parallel_size": 2},
         {"repetition_penalty": 1.1},
+        {"vllm_model_impl": "transformers"},
         {"vllm_structured_outputs_regex": "a+"},
         {"generation_kwargs": {"presence_penalty": 1}},
     ],

@@ -94,8 +94,9 @@ def gaps_of(rows):
     return [row[GAP] for row in rows if GAP in row]
 
 
-def test_the_mismatch_stays_at_its_first_level(main_ppo, device, record_property):
-    rows = main_ppo("", device, workers=2 if device == "cpu" else 1)
+def test_the_mismatch_stays_at_its_first_level(main_ppo, device, tmp_path, record_property):
+    rows = main_ppo("", device, workers=2 if device == "cpu" else 1, VERL_LOGGING_LEVEL="INFO")
+    assert "class=trainer_adapters.verl.router.GroupRouter" in (tmp_path / "output.txt").read_text()
     record_property("gaps", gaps := gaps_of(rows))
     assert len(gaps) == 4
     assert gaps[0] < (0.005 if device == "cuda" else 1e-6)

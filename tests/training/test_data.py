@@ -110,6 +110,7 @@ def test_a_numeric_answer_is_never_rounded(tmp_path, written, expected):
         ("a.csv", "question,answer,Answer\n", "line 1 has two columns named 'answer'"),
         ("a.csv", "text,label\nq,1\n", "no header.*data.prompt_key"),
         ("a.csv", "question,answer\n", "no rows"),
+        ("a.csv", "question,answer\nq,1\nTotal,1\n", "line 3 looks like a spreadsheet's total"),
         ("a.jsonl", '{"question": "q"}\n\n{"question": "q",\n{"question": "q"}', "line 3 is not valid JSON"),
         ("a.jsonl", '{"question": "q", "answer": 1, "answer": 2}', "line 1.*'answer' appears twice"),
         ("a.jsonl", '{"question": "q", "images": ["cat.png"]}', "line 1 has images"),

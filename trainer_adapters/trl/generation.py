@@ -36,6 +36,7 @@ class RolloutGeneration(vllm_generation.VLLMGeneration):
                 "vllm_mode='colocate'": self.mode == "colocate",
                 "vllm_tensor_parallel_size=1": self.tensor_parallel_size == 1,
                 "vllm_structured_outputs_regex=None": self.structured_outputs_regex is None,
+                "vllm_model_impl left at its default": self.model_impl != "transformers",
                 "repetition_penalty=1.0": self.repetition_penalty == 1,
                 "a tokenizer as processing_class (no images)": not hasattr(
                     self.processing_class, "tokenizer"

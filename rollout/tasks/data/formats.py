@@ -15,6 +15,7 @@ Rows = Iterator[tuple[str, Any]]
 """Each row, after its place in the file."""
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 30
+TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
 # Where a semicolon is the delimiter, a comma is often the decimal mark and a point groups thousands.
 _AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")
 
@@ -137,6 +138,10 @@ def _csv_rows(path: Path, text: str, is_prompt_column: Callable[[str], bool]) ->
                 f"{place} has {len(cells)} cells where the header has {len(header)}. "
                 f"Put quotes around any cell with a {delimiter!r} or a line break in it."
             )
+        if any(
+            name and is_prompt_column(name) and cell.strip(" :").casefold() in TOTALS for name, cell in pairs
+        ):
+            raise RolloutError(f"{place} looks like a spreadsheet's total, not a prompt. Delete that row.")
         yield place, {name: _cell(cell, delimiter) for name, cell in pairs if name}
 
 
