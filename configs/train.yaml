@@ -22,7 +22,17 @@ data:
   system_prompt: null
   chat_template_options: {}  # for example {enable_thinking: false}
 
-reward: gsm8k  # 1 if the response's final number is the answer's, else 0
+reward: gsm8k  # or math, exact, format, FILE.py:FUNCTION, or a list of these
+reward_weights: null  # one for each reward; null gives each 1
+
+scoring:
+  workers: null  # processes; null: one for each of Ray's CPUs, at most 8
+  async_calls: 32  # of an async function, at once in each process
+  timeout_s: 60  # for one call
+  on_failure: skip  # leave the sample out; or stop the run; or a number, to be its reward
+  max_failed_fraction: 0.5  # of a batch; more ends the run
+  completions: auto  # how a TRL or ms-swift function gets them: auto, text or messages
+  format_pattern: '<think>.*</think>\s*<answer>.*</answer>'  # of the format reward
 
 sampling:
   n: 8
@@ -33,9 +43,14 @@ trainer:
   learning_rate: 2.0e-5
   weight_decay: 0.0
   max_grad_norm: 1.0
-  micro_batch_tokens: 2048  # per worker, padding included; a longer sample goes alone
+  micro_batch_tokens: 2048  # per worker, each sample counted with its prompt; a longer sample goes alone
   gradient_checkpointing: false
   offload: true  # move to host memory while the engine is awake
+
+lora:
+  rank: 0  # 0 trains every weight
+  alpha: null  # null: twice the rank
+  targets: []  # such as [q_proj, v_proj]; empty: every linear layer of the blocks
 
 sync:
   bucket_mib: 256  # each trainer holds two
@@ -56,6 +71,15 @@ recovery:
   engine_timeout_s: 300  # for one batch, wake or bucket
   start_timeout_s: 3600  # for an engine's start, which may compile kernels
   trainer_timeout_s: 14400  # for one step, save or load
+
+samples:
+  prompts: null  # how many prompts' samples to save at each step; null saves all
+
+wandb:
+  project: null  # set it to log to W&B
+  entity: null
+  name: null  # null: the last part of output_dir
+  mode: null  # online or offline; null: WANDB_MODE, or else online
 
 ray:
   address: null  # null: RAY_ADDRESS if set (`ray job submit` sets it), else a private Ray

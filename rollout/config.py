@@ -1,5 +1,6 @@
 """The types and limits of every config key. Defaults and meanings are in configs/."""
 
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -78,22 +79,86 @@ class DataConfig:
 
 
 @dataclass
+class ScoringConfig:
+    workers: int | None
+    async_calls: int
+    timeout_s: float
+    on_failure: Any
+    max_failed_fraction: float
+    completions: str
+    format_pattern: str
+
+    def __post_init__(self) -> None:
+        if self.workers is not None:
+            require_integer("scoring.workers", self.workers, 1, 1024)
+        require_integer("scoring.async_calls", self.async_calls, 1)
+        require_number("scoring.timeout_s", self.timeout_s, 0.1, 1e7)
+        if self.on_failure not in ("skip", "stop"):
+            require_number("scoring.on_failure (unless skip or stop)", self.on_failure, -1e9, 1e9)
+        require_number("scoring.max_failed_fraction", self.max_failed_fraction, 0, 1)
+        require_choice("scoring.completions", self.completions, ["auto", "text", "messages"])
+        try:
+            re.compile(self.format_pattern)
+        except re.error as error:
+            raise RolloutError(f"scoring.format_pattern is not a regular expression: {error}.") from None
+
+
+@dataclass
 class AlgorithmConfig:
     name: str
+    advantage: str
+    ratio: str
+    average: str
     clip_low: float
     clip_high: float
     updates_per_step: int
+    epochs_per_step: int
     kl_coef: float
     importance_cap: float | None
+    dynamic_sampling: bool
+    max_sampling_rounds: int
+    gamma: float
+    gae_lambda: float
+    value_clip: float | None
+    critic_learning_rate: float | None
 
     def __post_init__(self) -> None:
-        require_choice("algorithm.name", self.name, ["grpo"])
-        require_number("algorithm.clip_low", self.clip_low, 0, 1)
-        require_number("algorithm.clip_high", self.clip_high, 0)
-        require_integer("algorithm.updates_per_step", self.updates_per_step, 1)
-        require_number("algorithm.kl_coef", self.kl_coef, 0)
-        if self.importance_cap is not None:
-            require_number("algorithm.importance_cap", self.importance_cap, 1)
+        require_choice("algorithm.advantage", self.advantage, ["standardised", "centred", "gae"])
+        require_choice("algorithm.ratio", self.ratio, ["token", "sample"])
+        require_choice("algorithm.average", self.average, ["tokens", "samples", "max_tokens"])
+        for name in ("clip_low", "gamma", "gae_lambda"):
+            require_number(f"algorithm.{name}", getattr(self, name), 0, 1)
+        for name in ("clip_high", "kl_coef"):
+            require_number(f"algorithm.{name}", getattr(self, name), 0)
+        for name in ("updates_per_step", "epochs_per_step", "max_sampling_rounds"):
+            require_integer(f"algorithm.{name}", getattr(self, name), 1)
+        for name, low in (("importance_cap", 1), ("value_clip", 0), ("critic_learning_rate", 0)):
+            if getattr(self, name) is not None:
+                require_number(f"algorithm.{name}", getattr(self, name), low)
+        critic_settings = self.gamma, self.gae_lambda, self.value_clip, self.critic_learning_rate
+        if not self.has_critic and critic_settings != (1, 1, None, None):
+            raise RolloutError(
+                "algorithm.gamma, gae_lambda, value_clip and critic_learning_rate need a critic. "
+                "Set algorithm=ppo, or leave them out."
+            )
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"
+
+
+@dataclass
+class LoraConfig:
+    rank: int
+    alpha: float | None
+    targets: list[str]
+
+    def __post_init__(self) -> None:
+        require_integer("lora.rank", self.rank, 0)
+        if self.alpha is not None:
+            require_number("lora.alpha", self.alpha, 1e-6)
+        if self.rank == 0 and (self.alpha is not None or self.targets):
+            raise RolloutError("lora.alpha and lora.targets need lora.rank, such as lora.rank=16.")
 
 
 @dataclass
@@ -163,6 +228,29 @@ class RecoveryConfig:
 
 
 @dataclass
+class WandbConfig:
+    project: str | None
+    entity: str | None
+    name: str | None
+    mode: str | None
+
+    def __post_init__(self) -> None:
+        if self.mode is not None:
+            require_choice("wandb.mode", self.mode, ["online", "offline"])
+        if self.project is None and (self.entity or self.name or self.mode):
+            raise RolloutError("W&B is off until wandb.project is set. Set it, or leave the other keys out.")
+
+
+@dataclass
+class SamplesConfig:
+    prompts: int | None
+
+    def __post_init__(self) -> None:
+        if self.prompts is not None:
+            require_integer("samples.prompts", self.prompts, 0)
+
+
+@dataclass
 class RayConfig:
     address: str | None
     cpus_per_worker: int | None
@@ -220,14 +308,20 @@ class TrainConfig(GenerationConfig):
     sleep_level: int
     output_dir: str
     data: DataConfig
-    reward: str
+    reward: Any
+    """One name or several; a list once it has been checked."""
+    reward_weights: list[float] | None
+    scoring: ScoringConfig
     algorithm: AlgorithmConfig
     trainer: TrainerConfig
+    lora: LoraConfig
     sync: SyncConfig
     validation: Schedule
     checkpoint: CheckpointConfig
     guard: GuardConfig
     recovery: RecoveryConfig
+    samples: SamplesConfig
+    wandb: WandbConfig
     ray: RayConfig
 
     def __post_init__(self) -> None:
@@ -243,8 +337,23 @@ class TrainConfig(GenerationConfig):
             self.prompts_per_step,
             self.workers * self.algorithm.updates_per_step,
         )
-        if self.sampling.n < 2 or self.sampling.temperature == 0:
+        if self.sampling.temperature == 0:
+            raise RolloutError("Training needs samples that vary. Set sampling.temperature above 0.")
+        if self.sampling.n < 2 and (self.algorithm.dynamic_sampling or not self.algorithm.has_critic):
             raise RolloutError(
-                "GRPO learns from the differences between a prompt's samples. "
-                "Set sampling.n to 2 or more, and sampling.temperature above 0."
+                "This algorithm learns from the differences between a prompt's samples. "
+                "Set sampling.n to 2 or more."
             )
+        self._check_rewards()
+
+    def _check_rewards(self) -> None:
+        self.reward = self.reward if isinstance(self.reward, list) else [self.reward]
+        if not self.reward or not all(isinstance(each, str) for each in self.reward):
+            raise RolloutError(f"reward must be a name or a list of names, not {self.reward!r}.")
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward):
+            raise RolloutError(
+                f"There are {len(self.reward)} rewards and {len(self.reward_weights)} reward_weights. "
+                "Give one weight for each."
+            )
+        for weight in self.reward_weights or ():
+            require_number("Each of reward_weights", weight, -1e6, 1e6)

@@ -17,6 +17,8 @@ from rollout.cli.generate import generate
 from rollout.cli.settings import load_config
 from rollout.config import BenchConfig, GenerateConfig, TrainConfig
 from rollout.errors import RolloutError, Stopped
+from rollout.tracking.logs import RunLogs
+from rollout.tracking.report import write_report
 from rollout.tracking.terminal import PrintableFormatter, printable
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")
@@ -47,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: list[str]) -> None:
-    parser = _config_parser("train", "Train a model with GRPO.", "KEY=VALUE")
+    parser = _config_parser("train", "Train a model with GRPO or PPO.", "KEY=VALUE")
     options = parser.parse_intermixed_args(arguments)
     config = load_config("train", TrainConfig, options.words, options.config)
     if options.show_config:
@@ -103,6 +105,12 @@ def _data(arguments: list[str]) -> None:
     data(options.source, settings.prompt_key, settings.answer_key)
 
 
+def _report(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="rollout report", description="Write a run's report.html again.")
+    parser.add_argument("output_dir", type=Path)
+    print(printable(str(write_report(RunLogs(parser.parse_args(arguments).output_dir.expanduser())))))
+
+
 def _config_parser(command: str, description: str, words: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"rollout {command}", description=description)
     parser.add_argument("words", nargs="*", metavar=words, help="for example, model.path=Qwen/Qwen3-1.7B")
@@ -115,4 +123,11 @@ def _show(config: object) -> None:
     print(printable(OmegaConf.to_yaml(OmegaConf.structured(config))), end="")
 
 
-COMMANDS = {"train": _train, "generate": _generate, "bench": _bench, "doctor": _doctor, "data": _data}
+COMMANDS = {
+    "train": _train,
+    "generate": _generate,
+    "bench": _bench,
+    "doctor": _doctor,
+    "data": _data,
+    "report": _report,
+}

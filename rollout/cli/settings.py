@@ -26,14 +26,13 @@ def load_config(
     name: str, schema: type[Config], overrides: Sequence[str], file: Path | None = None
 ) -> Config:
     """Later wins: the defaults, the chosen groups, the user's file, then the other overrides."""
-    parsed = [_parse_override(each) for each in overrides]
-    choices = [each for each in overrides if each.partition("=")[0].lstrip("+") in GROUPS]
+    layers = [_read_file(file)] if file else []
+    layers += [_parse_override(each) for each in overrides]
     try:
+        choices = dict(choice for layer in layers for choice in _take_choices(layer))
         with initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
-            config = compose(name, [each.lstrip("+") for each in choices])
+            config = compose(name, [f"{group}={option}" for group, option in choices.items()])
         known = list(_keys(config))
-        layers = [_read_file(file)] if file else []
-        layers += [layer for each, layer in zip(overrides, parsed, strict=True) if each not in choices]
         for layer in layers:
             _refuse_unknown(_keys(layer), known)
         merged = OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(config), *layers)
@@ -42,6 +41,15 @@ def load_config(
         raise RolloutError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}") from None
     except HydraException as error:
         raise RolloutError(" ".join(str(error).partition("Config search path")[0].split())) from None
+
+
+def _take_choices(layer: DictConfig) -> Iterator[tuple[str, str]]:
+    for group in GROUPS:
+        if isinstance(layer.get(group), DictConfig):
+            if "name" in layer[group]:  # as a mere label, algorithm.name=ppo would still run GRPO
+                yield group, layer[group].pop("name")
+        elif group in layer:
+            yield group, layer.pop(group) or "null"
 
 
 def _parse_override(text: str) -> DictConfig:

@@ -50,7 +50,8 @@ class Actor:
 class EngineActor(Actor):
     def __init__(self, device: str, threads: int) -> None:
         super().__init__(device, threads)
-        self._groups: dict[int, Group | None] = {}
+        self._requests: dict[int, int] = {}
+        """The place in the share of each request that has not ended."""
 
     def start_asleep(self, config: TrainConfig) -> None:
         if not hasattr(self, "engine"):  # asked again when a neighbour was lost while starting
@@ -58,26 +59,25 @@ class EngineActor(Actor):
         self.engine.sleep(2)
 
     def begin_generation(self, prompts: list[list[int]], params: list[SamplingParams]) -> None:
-        for request in self._groups:  # of a generation that the controller gave up
+        for request in self._requests:  # of a generation that the controller gave up
             self.engine.abort(request)
         # Cached and recomputed KV differ in rounding, and a redone or resumed step must not.
         self.engine.reset_prefix_cache()
         numbered: Counter[tuple[int | None, ...]] = Counter()
-        self._groups = {}
-        for prompt, each in zip(prompts, params, strict=True):
+        self._requests = {}
+        for place, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
             key = each.seed, *prompt
-            self._groups[self.engine.submit(prompt, each, first_sample=numbered[key])] = None
+            self._requests[self.engine.submit(prompt, each, first_sample=numbered[key])] = place
             numbered[key] += each.n
 
-    def continue_generation(self) -> list[Group | None] | None:
-        """Work for a slice of time. Returns the groups once all have ended."""
-        deadline = time.monotonic() + SLICE_SECONDS
-        while self.engine.has_requests:
-            self._groups.update(each for each in self.engine.step().items() if each[0] in self._groups)
-            if time.monotonic() > deadline:
-                return None
-        groups, self._groups = list(self._groups.values()), {}
-        return groups
+    def continue_generation(self) -> tuple[dict[int, Group], bool]:
+        """Work for a slice of time. Returns the groups that ended in it, and whether work is left."""
+        deadline, ended = time.monotonic() + SLICE_SECONDS, {}
+        while self.engine.has_requests and time.monotonic() < deadline:
+            for request, group in self.engine.step().items():
+                if request in self._requests:
+                    ended[self._requests.pop(request)] = group
+        return ended, self.engine.has_requests
 
     def sleep(self, level: Literal[1, 2]) -> None:
         self.engine.sleep(level)

@@ -21,10 +21,12 @@ class Failure:
     reason: str
 
 
-def answers(calls: Mapping[int, Any], timeout_s: float, setting: str) -> Iterator[tuple[int, Any]]:
+def answers(
+    calls: Mapping[int, Any], timeout_s: float, setting: str, grace_s: float = 0
+) -> Iterator[tuple[int, Any]]:
     """Each rank's result or `Failure`, as it comes. A `RolloutError` from an actor is raised as it is."""
     waiting = {call: rank for rank, call in calls.items()}
-    deadline = time.monotonic() + timeout_s
+    deadline = time.monotonic() + timeout_s + grace_s
     while waiting:
         done, _ = ray.wait(list(waiting), timeout=max(0, deadline - time.monotonic()))
         if not done:
@@ -40,7 +42,7 @@ def _result_of(call: Any) -> Any:
     except RayTaskError as error:
         if isinstance(error.cause, RolloutError):
             raise error.cause from None
-        logger.error("%s", error.traceback_str)
+        logger.error("%s", error)
         return Failure(f"failed with {type(error.cause).__name__}: {_first_line(error.cause)}")
     except RayError as error:
         return Failure(f"died: {_first_line(error)}")

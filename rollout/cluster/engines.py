@@ -18,9 +18,19 @@ class EnginesLost(Exception):
 
 
 class Generation:
-    """A step's groups, dealt out to the engines. A share counts only once all of it is back."""
+    """A step's groups, dealt out to the engines. A share counts only once all of it is back.
 
-    def __init__(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], workers: int) -> None:
+    `on_group` hears of each group as it ends, and again if its share has to be redone.
+    """
+
+    def __init__(
+        self,
+        prompts: Sequence[list[int]],
+        params: Sequence[SamplingParams],
+        workers: int,
+        on_group: Callable[[int, Group], None],
+    ) -> None:
+        self._on_group = on_group
         self._prompts = prompts
         self._params = params
         costs = [len(prompt) + each.n * each.max_tokens for prompt, each in zip(prompts, params, strict=True)]
@@ -33,8 +43,13 @@ class Generation:
             for rank, share in self._shares.items()
         }
 
-    def finish(self, rank: int, groups: list[Group]) -> None:
-        self._groups.update(zip(self._shares.pop(rank), groups, strict=True))
+    def receive(self, rank: int, ended: Mapping[int, Group], has_more: bool) -> None:
+        for place, group in ended.items():
+            index = self._shares[rank][place]
+            self._groups[index] = group
+            self._on_group(index, group)
+        if not has_more:
+            del self._shares[rank]
 
     def groups(self) -> list[Group]:
         return [self._groups[index] for index in range(len(self._prompts))]
@@ -63,9 +78,9 @@ class Engines:
         while running:
             between_slices()
             results = self._try_each("continue_generation", dict.fromkeys(running, ()))
-            running = {rank: None for rank, groups in results.items() if groups is None}
-            for rank in results.keys() - running.keys():
-                generation.finish(rank, results[rank])
+            running = {rank: None for rank, (_, has_more) in results.items() if has_more}
+            for rank, (ended, has_more) in results.items():
+                generation.receive(rank, ended, has_more)
         self._require_none_lost()
 
     def respawn_lost(self) -> list[int]:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from rollout.cluster.connection import ray_connection
 from rollout.cluster.engines import Engines, EnginesLost
 from rollout.cluster.placement import Placement, reserve
 from rollout.cluster.routing import balance
@@ -23,17 +22,16 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def start_workers(config: TrainConfig) -> Iterator["Workers"]:
-    """Yields with the engines asleep and the trainers on the device."""
-    with ray_connection(config.ray.address, config.workers):
-        placement = reserve(config)
+    """Needs a Ray connection. Yields with the engines asleep and the trainers on the device."""
+    placement = reserve(config)
+    try:
         try:
-            try:
-                workers = Workers(config, placement)
-            except EnginesLost as lost:
-                raise RolloutError(f"The workers did not start: {lost}. Run `rollout doctor`.") from None
-            yield workers
-        finally:
-            placement.release()
+            workers = Workers(config, placement)
+        except EnginesLost as lost:
+            raise RolloutError(f"The workers did not start: {lost}. Run `rollout doctor`.") from None
+        yield workers
+    finally:
+        placement.release()
 
 
 class Workers:

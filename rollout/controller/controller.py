@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from statistics import fmean
 
 from rollout.cluster.engines import EnginesLost, Generation
 from rollout.cluster.workers import Workers
 from rollout.config import TrainConfig
 from rollout.controller.checkpoints import RunState
+from rollout.controller.outcomes import Outcome, sample_rows, sound_samples, summarise
 from rollout.controller.run_folder import RunFolder
 from rollout.engine.requests import derive_key
 from rollout.errors import RolloutError, Stopped
+from rollout.tasks.rewards.scoring import Pending, RewardsFailed, Scoring
 from rollout.tasks.task import Problem, Task
 from rollout.tracking.tracker import Tracker
 from rollout.trainer import ScoredGroup
@@ -25,6 +26,7 @@ class Controller:
         config: TrainConfig,
         task: Task,
         workers: Workers,
+        scoring: Scoring,
         folder: RunFolder,
         tracker: Tracker,
         check_for_stop: Callable[[], None] = lambda: None,
@@ -32,11 +34,15 @@ class Controller:
         self.config = config
         self.task = task
         self.workers = workers
+        self.scoring = scoring
         self.folder = folder
         self.tracker = tracker
         self.check_for_stop = check_for_stop
         self.step = 0
         """The last step that was trained on, and so the version of the weights."""
+        self._prompts_used = 0
+        self._prompts_drawn = 0
+        """By the step under way. They count as used only once it has been trained on."""
         self._restarts = 0
 
     def run(self) -> None:
@@ -44,7 +50,7 @@ class Controller:
             self.begin()
             while self.step < self.config.steps:
                 self.take_step()
-        except Stopped:
+        except (Stopped, RewardsFailed):
             if self.step > 0 and self.step not in self.folder.checkpoints.steps():
                 self.hand_over_to_trainers()
                 self.save()
@@ -56,6 +62,7 @@ class Controller:
         with self.tracker.phase("train"):
             self.tracker.add(self.workers.train(groups))
         self.step += 1
+        self._prompts_used += self._prompts_drawn
         if self.config.checkpoint.is_due(self.step, self.config.steps):
             self.save()
         self.check_for_stop()
@@ -82,8 +89,13 @@ class Controller:
             self.survives(self.workers.sleep)
             self.workers.reload_trainers()
 
-    def generate(self, prompts: list[list[int]], params: list[SamplingParams]) -> list[Group]:
-        generation = Generation(prompts, params, self.config.workers)
+    def generate(
+        self,
+        prompts: list[list[int]],
+        params: list[SamplingParams],
+        on_group: Callable[[int, Group], None] = lambda index, group: None,
+    ) -> list[Group]:
+        generation = Generation(prompts, params, self.config.workers, on_group)
         while not self.survives(lambda: self.workers.engines.generate(generation, self.check_for_stop)):
             self.hand_over_to_engines()
         return generation.groups()
@@ -109,7 +121,7 @@ class Controller:
     def begin(self) -> None:
         if resumed := self.folder.resumed:
             self.workers.load(self.folder.checkpoints.path(resumed.step))
-            self.step = resumed.step
+            self.step, self._prompts_used = resumed.step, resumed.prompts_used
         self.hand_over_to_engines()
         if not self.folder.last_step_is_recorded:
             self.tracker.add(resumed.metrics if resumed else {})
@@ -122,51 +134,64 @@ class Controller:
         self._restarts = 0
 
     def save(self) -> None:
-        config = self.config
-        state = RunState(self.step, config.seed, self.step * config.prompts_per_step, self.tracker.results())
+        state = RunState(self.step, self.config.seed, self._prompts_used, self.tracker.results())
         with self.tracker.phase("save"), self.folder.checkpoints.writing(state) as folder:
             self.workers.save(folder)
 
     def roll_out(self, step: int) -> list[ScoredGroup]:
-        config = self.config
-        problems = self.task.problems_for(step, config.prompts_per_step, config.seed)
-        # A seed per group: its samples are new at each step, and the same on any worker.
-        params = [
-            config.sampling.params(seed=derive_key(config.seed, step, index))
-            for index in range(len(problems))
-        ]
-        with self.tracker.phase("generate"):
-            groups = self.generate([problem.prompt_ids.tolist() for problem in problems], params)
-        with self.tracker.phase("score"):
-            return self.score(problems, groups, prefix="")
+        config, count = self.config, self.config.prompts_per_step
+        is_dynamic = config.algorithm.dynamic_sampling
+        outcomes: list[Outcome] = []
+        for _ in range(config.algorithm.max_sampling_rounds if is_dynamic else 1):
+            first = len(outcomes)
+            problems = self.task.problems_after(self._prompts_used + first, count, config.seed)
+            # A seed per group: its samples are new at each step, and the same on any worker.
+            seeds = [derive_key(config.seed, step, index) for index in range(first, first + count)]
+            outcomes += self.attempt(
+                problems, [config.sampling.params(seed=seed) for seed in seeds], "generate"
+            )
+            groups = [group for group in map(Outcome.for_training, outcomes) if group.samples]
+            varied = [group for group in groups if min(group.rewards) != max(group.rewards)]
+            if len(varied) >= count:
+                break
+        self._prompts_drawn = len(outcomes)
+        self.record(outcomes, "train", step)
+        self.tracker.add({"sampling/prompts": len(outcomes), "sampling/prompts_with_signal": len(varied)})
+        if is_dynamic and len(varied) < count:
+            logger.warning(
+                "Only %d of %d prompts got rewards that differ, short of prompts_per_step=%d. "
+                "See algorithm.max_sampling_rounds.",
+                *(len(varied), len(outcomes), count),
+            )
+        elif not varied and not config.algorithm.has_critic:
+            logger.warning("No prompt's rewards differ in step %d, so it has nothing to learn from.", step)
+        return (varied or groups)[:count] if is_dynamic else groups
 
     def validate(self) -> None:
-        problems = self.task.val
         greedy = self.config.sampling.params(n=1, temperature=0)
-        with self.tracker.phase("validate"):
-            groups = self.generate(
-                [problem.prompt_ids.tolist() for problem in problems], [greedy] * len(problems)
-            )
-            self.score(problems, groups, prefix="val/")
+        self.record(self.attempt(self.task.val, [greedy] * len(self.task.val), "validate"), "val", self.step)
 
-    def score(self, problems: list[Problem], groups: list[Group], prefix: str) -> list[ScoredGroup]:
-        """Samples that ended in an error are counted and left out: a reward for them would be a guess."""
-        scored = []
-        for problem, group in zip(problems, groups, strict=True):
-            if sound := [sample for sample in group.samples if sample.finish_reason != "error"]:
-                rewards = [self.task.reward(sample.text, problem.example.answer or "") for sample in sound]
-                scored.append(ScoredGroup(group.prompt_ids, sound, rewards))
-        samples = [sample for group in scored for sample in group.samples]
-        if not samples:
+    def attempt(self, problems: list[Problem], params: list[SamplingParams], phase: str) -> list[Outcome]:
+        """Each group is scored as soon as it has ended, while the others are still being generated."""
+        pending: list[Pending] = [[] for _ in problems]
+
+        def begin_scoring(index: int, group: Group) -> None:
+            pending[index] = self.scoring.begin(problems[index].example, sound_samples(group), self.step)
+
+        with self.tracker.phase(phase):
+            groups = self.generate([each.prompt_ids.tolist() for each in problems], params, begin_scoring)
+        if not any(map(sound_samples, groups)):
             raise RolloutError(
                 "Every sample met logits that are not finite, so the weights have diverged or overflowed. "
                 "Lower trainer.learning_rate, or use bfloat16 in place of float16."
             )
-        metrics = {
-            "reward/mean": fmean(reward for group in scored for reward in group.rewards),
-            "response/length_mean": fmean(len(sample.token_ids) for sample in samples),
-            "response/truncated_fraction": fmean(sample.finish_reason == "length" for sample in samples),
-            "response/errors": sum(len(group.samples) for group in groups) - len(samples),
-        }
-        self.tracker.add({prefix + name: value for name, value in metrics.items()})
-        return scored
+        with self.tracker.phase("score"):
+            scores = self.scoring.finish(pending, self.check_for_stop)
+        return list(map(Outcome, (each.example for each in problems), groups, scores))
+
+    def record(self, outcomes: list[Outcome], split: str, step: int) -> None:
+        prefix = "val/" if split == "val" else ""
+        self.tracker.add({prefix + name: value for name, value in summarise(outcomes).items()})
+        self.tracker.add_samples(
+            split, step, sample_rows(outcomes[: self.config.samples.prompts], split, step)
+        )

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from rollout.cluster.connection import ray_connection
 from rollout.cluster.workers import start_workers
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
@@ -13,9 +14,11 @@ from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
 from rollout.errors import Stopped
 from rollout.models.registry import read_config
+from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
 from rollout.tasks.task import Task, load_task
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
+from rollout.tracking.wandb_run import open_wandb
 from rollout.trainer import load_trainer_class
 from rollout.weights.files import find_model, weight_files
 
@@ -24,7 +27,7 @@ def train(config: TrainConfig) -> None:
     config, task = prepare(config)
     with (
         StopSignals() as signals,
-        open_run_folder(config, task.fingerprint()) as folder,
+        open_run_folder(config, task) as folder,
         ProgressDisplay(config.steps) as display,
     ):
         model_folder = folder.checkpoints.path(config.steps)
@@ -34,20 +37,24 @@ def train(config: TrainConfig) -> None:
             )
         display.say(
             f"Training {config.model.path} on {len(task.train)} prompts, with {len(task.val)} held out. "
-            f"Metrics go to {folder.metrics_file}"
+            f"Watch it in {folder.path / 'report.html'}"
         )
         if folder.resumed:
             display.say(f"Resuming after step {folder.resumed.step}")
-        with start_workers(config) as workers:
-            display.say(f"Workers: {config.workers}, on {workers.device}")
-            signals.defer()
-            try:
-                Controller(
-                    config, task, workers, folder, Tracker(folder.metrics_file, display), signals.check
-                ).run()
-            except Stopped:
-                display.say(f"To resume, run the same command with output_dir={folder.path}")
-                raise
+        with ray_connection(config.ray.address, config.workers), start_scoring(config, task) as scoring:
+            for note in scoring.notes:
+                display.say(note)
+            with start_workers(config) as workers, open_wandb(config, folder.run_id) as wandb:
+                display.say(f"Workers: {config.workers}, on {workers.device}")
+                signals.defer()
+                tracker = Tracker(folder.logs, display, wandb)
+                try:
+                    Controller(config, task, workers, scoring, folder, tracker, signals.check).run()
+                except (Stopped, RewardsFailed):
+                    display.say(f"To resume, run the same command with output_dir={folder.path}")
+                    raise
+                finally:
+                    tracker.write_report()
         display.say(f"Saved the model to {model_folder}")
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import logging
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -14,24 +15,30 @@ from rollout.controller.checkpoints import (
     FORMAT_VERSION,
     Checkpoints,
     RunState,
-    flush_to_disk,
     require_known_format,
 )
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_json
+from rollout.tasks.task import Task
+from rollout.tracking.logs import RunLogs, replace_file
 
 logger = logging.getLogger(__name__)
 # Where, how fast and for how long a run goes, as against what it learns from and how.
 MAY_CHANGE = (
     *("steps", "workers", "device", "sleep_level", "output_dir"),
     *("engine", "sync", "ray", "recovery", "guard", "validation", "checkpoint"),
+    *("samples", "wandb"),
+    *(
+        f"scoring.{key}"
+        for key in ("workers", "async_calls", "timeout_s", "on_failure", "max_failed_fraction")
+    ),
     *("trainer.micro_batch_tokens", "trainer.gradient_checkpointing", "trainer.offload"),
     *("data.train", "data.val"),  # they may move; their rows are compared by fingerprint
 )
 
 
 @contextmanager
-def open_run_folder(config: TrainConfig, data_fingerprint: str) -> Iterator["RunFolder"]:
+def open_run_folder(config: TrainConfig, task: Task) -> Iterator["RunFolder"]:
     path = Path(config.output_dir)
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -49,23 +56,30 @@ def open_run_folder(config: TrainConfig, data_fingerprint: str) -> Iterator["Run
             raise RolloutError(
                 f"Cannot lock {path}: {error.strerror}. Put output_dir on storage with file locks."
             ) from error
-        yield RunFolder(config, data_fingerprint)
+        yield RunFolder(config, task)
 
 
 class RunFolder:
-    def __init__(self, config: TrainConfig, data_fingerprint: str) -> None:
+    def __init__(self, config: TrainConfig, task: Task) -> None:
         """Changes nothing until the stored run is known to fit."""
         self.path = Path(config.output_dir)
-        self.metrics_file = self.path / "metrics.jsonl"
+        self.logs = RunLogs(self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.checkpoint.keep)
         config_file = self.path / "run_config.json"
-        settings = {"format_version": FORMAT_VERSION, **asdict(config), "data_fingerprint": data_fingerprint}
-        if not config_file.exists() and (self.metrics_file.exists() or (self.path / "checkpoints").exists()):
+        settings = {
+            "format_version": FORMAT_VERSION,
+            **asdict(config),
+            "data_fingerprint": task.fingerprint(),
+        }
+        reward_files = {source.setting: source.digest for source in task.rewards if source.path}
+        if not config_file.exists() and (
+            self.logs.metrics.path.exists() or (self.path / "checkpoints").exists()
+        ):
             raise RolloutError(
                 f"{self.path} already holds a run, without its {config_file.name}. Choose another output_dir."
             )
 
-        lines = self._finished_lines()
+        lines, stored = self.logs.metrics.rows(), {}
         if self.checkpoints.steps() or any(lines):  # step 0 alone is no progress
             stored = read_json(config_file)
             require_known_format(stored, config_file)
@@ -80,25 +94,17 @@ class RunFolder:
             logger.warning("The run in %s saved no checkpoint, so it starts again from step 0.", self.path)
         self.last_step_is_recorded = step in lines
 
-        self.checkpoints.remove_unfinished()
-        _replace(config_file, json.dumps(settings, indent=2) + "\n")
-        # Steps after the checkpoint are run again, and write their lines again.
-        _replace(self.metrics_file, "".join(line for each, line in lines.items() if each <= step))
+        for setting, digest in stored.get("reward_files", {}).items():
+            if digest != reward_files.get(setting):  # allowed, as mending it may be why the run stopped
+                logger.warning("The file of the reward %s has changed since this run last started.", setting)
+        self.run_id: str = stored.get("run_id") or secrets.token_hex(6)
 
-    def _finished_lines(self) -> dict[int, str]:
-        if not self.metrics_file.exists():
-            return {}
-        *whole, _torn = self.metrics_file.read_text(errors="replace").split("\n")
-        lines = {}
-        for number, line in enumerate(whole, start=1):
-            try:
-                lines[int(json.loads(line)["step"])] = line + "\n"
-            except (ValueError, KeyError, TypeError):
-                if line.strip():
-                    raise RolloutError(
-                        f"{self.metrics_file}, line {number} is damaged. Mend or delete that line."
-                    ) from None
-        return lines
+        self.checkpoints.remove_unfinished()
+        settings |= {"reward_files": reward_files, "run_id": self.run_id}
+        replace_file(config_file, json.dumps(settings, indent=2) + "\n")
+        # Steps after the checkpoint are run again, and write their lines again.
+        for log in (self.logs.metrics, self.logs.timeline, self.logs.samples):
+            log.drop_after(step)
 
     def _refuse_conflicts(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
         conflicts = list(_differences(stored, wanted))
@@ -116,20 +122,8 @@ def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any], prefix: s
         if name in MAY_CHANGE or before == now:
             continue
         if name == "data_fingerprint":
-            yield "the prompts or answers differ"
+            yield "the prompts or answers differ, or other columns that a reward may read"
         elif not prefix and isinstance(before, dict) and isinstance(now, dict):
             yield from _differences(before, now, f"{name}.")
         else:
             yield f"{name} was {before!r} and is now {now!r}"
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.new")
-    try:
-        draft.write_text(text)
-        flush_to_disk(draft)
-        draft.replace(path)
-    except OSError as error:
-        raise RolloutError(
-            f"Cannot write {path}: {error.strerror}. Free some space, or choose another output_dir."
-        ) from error

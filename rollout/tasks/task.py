@@ -11,10 +11,11 @@ import numpy as np
 
 from rollout.config import DataConfig, TrainConfig
 from rollout.engine.text import TextCodec
-from rollout.errors import RolloutError, require_choice
+from rollout.errors import RolloutError
 from rollout.tasks import arithmetic
 from rollout.tasks.data.examples import Example, read_examples
-from rollout.tasks.rewards import REWARDS, Reward
+from rollout.tasks.rewards.built_in import AGAINST_ANSWER, gsm8k
+from rollout.tasks.rewards.sources import RewardSource, find_rewards
 
 logger = logging.getLogger(__name__)
 FILE_MAX_TOKENS = 256
@@ -30,7 +31,7 @@ class Problem:
 class Task:
     train: list[Problem]
     val: list[Problem]
-    reward: Reward
+    rewards: list[RewardSource]
     max_tokens: int
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
@@ -38,17 +39,24 @@ class Task:
     def longest(self) -> Problem:
         return max(self.train + self.val, key=lambda problem: len(problem.prompt_ids))
 
+    @cached_property
+    def columns(self) -> list[str]:
+        return list({name: None for problem in self.train + self.val for name in problem.example.row})
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
+        reads_columns = not all(source.is_built_in for source in self.rewards)
         for problems in (self.train, self.val):
             for problem in problems:
                 digest.update(json.dumps([problem.prompt_ids.tolist(), problem.example.answer]).encode())
+                if reads_columns:
+                    digest.update(json.dumps(problem.example.row, default=str).encode())
             digest.update(b"\n")
         return digest.hexdigest()
 
-    def problems_for(self, step: int, count: int, seed: int) -> list[Problem]:
-        """A function of its arguments alone. Steps count from 1, and each epoch is a new shuffle."""
-        places = [divmod(place, len(self.train)) for place in range((step - 1) * count, step * count)]
+    def problems_after(self, used: int, count: int, seed: int) -> list[Problem]:
+        """A function of its arguments alone. Each epoch is a new shuffle."""
+        places = [divmod(place, len(self.train)) for place in range(used, used + count)]
         return [self._order(seed, epoch)[index] for epoch, index in places]
 
     def _order(self, seed: int, epoch: int) -> list[Problem]:
@@ -60,10 +68,10 @@ class Task:
 
 
 def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task:
-    require_choice("reward", config.reward, REWARDS)
+    rewards = find_rewards(config.reward, config.reward_weights)
     if text.tokenizer is None:
         raise RolloutError(f"{config.model.path} has no tokenizer, which training needs. Add its files.")
-    data, reward = config.data, REWARDS[config.reward]
+    data = config.data
     if data.train is None:
         raise RolloutError("This recipe needs a value for data.train: your training file.")
     is_built_in = data.train == arithmetic.NAME
@@ -80,12 +88,13 @@ def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task
         elif system_prompt and isinstance(prompt, list) and prompt[0].get("role") != "system":
             prompt = [{"role": "system", "content": system_prompt}, *prompt]
         try:
-            if example.answer is None:
+            if example.answer is None and AGAINST_ANSWER.keys() & config.reward:
                 raise RolloutError(
                     f"It has no answer. Fill one in, or name its column with data.answer_key. "
                     f"Its keys are {list(example.row)}."
                 )
-            reward("", example.answer)
+            if "gsm8k" in config.reward:
+                gsm8k("", example.answer or "")
             return Problem(text.encode(prompt, data.chat_template_options), example)
         except RolloutError as error:
             raise RolloutError(f"{example.origin}: {error}") from None
@@ -95,7 +104,7 @@ def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task
     fitting = [
         _without_overlong([*map(prepare, each)], data, max_tokens, context_length) for each in (train, val)
     ]
-    return Task(fitting[0], fitting[1], reward, max_tokens)
+    return Task(fitting[0], fitting[1], rewards, max_tokens)
 
 
 def _read(source: str, data: DataConfig) -> list[Example]:

@@ -17,6 +17,7 @@ from rollout.tracking.terminal import printable
 
 SHOWN = {
     "reward/mean": "reward {:.3f}",
+    "reward/failures": "{:.0f} not scored",
     "response/length_mean": "length {:.1f}",
     "mismatch/logprob_abs_mean": "mismatch {:.1e}",
     "time/step": "{:.1f} s",
@@ -53,6 +54,7 @@ class ProgressDisplay:
         self._bar.update(self._task, description=phase)
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
-        parts = [form.format(metrics[key]) for key, form in SHOWN.items() if key in metrics]
+        shown = {key: value for key, value in metrics.items() if value or key != "reward/failures"}
+        parts = [form.format(shown[key]) for key, form in SHOWN.items() if key in shown]
         self.say("  ".join([f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts]))
         self._bar.update(self._task, completed=step)

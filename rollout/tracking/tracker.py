@@ -1,40 +1,54 @@
-"""Collects each step's metrics and times, and writes them to metrics.jsonl and the display."""
+"""Collects each step's metrics, times and samples, and passes them to the logs, the display and W&B."""
 
-import json
+import logging
 import math
-import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
 from rollout.errors import RolloutError
+from rollout.tracking.logs import Row, RunLogs
 from rollout.tracking.progress import ProgressDisplay
+from rollout.tracking.report import write_report
+from rollout.tracking.wandb_run import WandbRun
+
+logger = logging.getLogger(__name__)
+# The report grows with the run, so it waits this many times as long as it took to write.
+REPORT_PAUSE_FACTOR = 200
 
 
 class Tracker:
-    def __init__(self, metrics_file: Path, display: ProgressDisplay) -> None:
-        self._metrics_file = metrics_file
+    def __init__(self, logs: RunLogs, display: ProgressDisplay, wandb: WandbRun | None = None) -> None:
+        self._logs = logs
         self._display = display
+        self._wandb = wandb
+        self._has_steps = False
         self._metrics: dict[str, float] = {}
-        self._step_started = time.perf_counter()
-        self._inner_seconds = 0.0
+        self._samples: dict[str, list[Row]] = {}
+        self._phases: list[str] = []
+        self._spans: list[tuple[str, float, float]] = []
+        self._step_started = self._span_started = self._report_due = time.perf_counter()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """A phase inside another, such as a recovery, is counted only under its own name."""
         self._display.show_phase(name)
-        started = time.perf_counter()
-        outer, self._inner_seconds = self._inner_seconds, 0.0
+        self._end_span()
+        self._phases.append(name)
         try:
             yield
         finally:
-            seconds, key = time.perf_counter() - started, f"time/{name}"
-            self._metrics[key] = self._metrics.get(key, 0.0) + seconds - self._inner_seconds
-            self._inner_seconds = outer + seconds
+            self._end_span()
+            self._phases.pop()
 
     def add(self, metrics: Mapping[str, float]) -> None:
         self._metrics.update(metrics)
+
+    def add_samples(self, split: str, step: int, rows: list[Row]) -> None:
+        """Written at once, so that they are there to look at if the step then fails."""
+        if rows:
+            self._samples[split] = rows
+            self._logs.samples.write(split, step, rows)
 
     def results(self) -> dict[str, float]:
         """The step's metrics so far, apart from times."""
@@ -43,16 +57,31 @@ class Tracker:
     def end_step(self, step: int) -> None:
         now = time.perf_counter()
         metrics = {**self._metrics, "time/step": now - self._step_started}
-        self._metrics, self._step_started = {}, now
         # JSON has no NaN or infinity.
         row = {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
-        try:
-            with self._metrics_file.open("a") as file:
-                file.write(json.dumps({"step": step, **row}) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise RolloutError(
-                f"Cannot write {self._metrics_file}: {error.strerror}. Mend that, then start the job again."
-            ) from error
+        self._logs.timeline.append({"step": step, "spans": self._spans})
+        self._logs.metrics.append({"step": step, **row})
         self._display.show_step(step, metrics)
+        if self._wandb:
+            self._wandb.log(step, metrics, self._samples)
+        self._metrics, self._samples, self._spans, self._step_started = {}, {}, [], now
+        self._has_steps = True
+        if now >= self._report_due:
+            self.write_report()
+
+    def write_report(self) -> None:
+        if not self._has_steps:
+            return
+        started = time.perf_counter()
+        try:
+            write_report(self._logs)
+        except RolloutError as error:  # it can be rebuilt from the logs, so it is not worth a run
+            logger.warning("The report was not written: %s", error)
+        self._report_due = started + (time.perf_counter() - started) * REPORT_PAUSE_FACTOR
+
+    def _end_span(self) -> None:
+        started, self._span_started = self._span_started, time.perf_counter()
+        if self._phases:
+            name, seconds = self._phases[-1], self._span_started - started
+            self._metrics[f"time/{name}"] = self._metrics.get(f"time/{name}", 0.0) + seconds
+            self._spans.append((name, round(started - self._step_started, 4), round(seconds, 4)))

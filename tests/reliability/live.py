@@ -1,6 +1,5 @@
 """Real Ray actors under a controller in this process, so that a test can reach into them."""
 
-import json
 import os
 import signal
 import sys
@@ -11,11 +10,13 @@ import ray
 from ray import cloudpickle
 
 from rollout.cli.settings import load_config
+from rollout.cluster.connection import ray_connection
 from rollout.cluster.workers import start_workers
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
+from rollout.tasks.rewards.scoring import start_scoring
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 
@@ -23,8 +24,8 @@ from rollout.tracking.tracker import Tracker
 class LiveJob:
     """Starting actors is slow, so tests share them, and each goes back to the same checkpoint."""
 
-    def __init__(self, config, task, workers):
-        self.config, self.task, self.workers = config, task, workers
+    def __init__(self, config, task, workers, scoring):
+        self.config, self.task, self.workers, self.scoring = config, task, workers, scoring
         self.controller = self._controller()
         self.controller.begin()
         self.controller.take_step()
@@ -39,7 +40,7 @@ class LiveJob:
     def step(self):
         """The next step's metrics, times aside."""
         self.controller.take_step()
-        row = json.loads(self.folder.metrics_file.read_text().splitlines()[-1])
+        row = self.folder.logs.metrics.rows()[self.controller.step]
         return {key: value for key, value in row.items() if not key.startswith("time/")}
 
     def in_engine(self, function, *arguments, rank=-1):
@@ -49,15 +50,16 @@ class LiveJob:
         return ray.get(self.workers.trainers.actors[rank].__ray_call__.remote(function, *arguments))
 
     def _controller(self):
-        folder = self.folder = RunFolder(self.config, self.task.fingerprint())
+        folder = self.folder = RunFolder(self.config, self.task)
         # Only step 1 is saved: it is the last of the stored run, and the controller's never comes.
         config = replace(self.config, steps=10**6) if folder.resumed else self.config
         return Controller(
             config,
             self.task,
             self.workers,
+            self.scoring,
             folder,
-            Tracker(folder.metrics_file, ProgressDisplay(1, quiet=True)),
+            Tracker(folder.logs, ProgressDisplay(1, quiet=True)),
         )
 
 
@@ -71,8 +73,12 @@ def live_job(output_dir, overrides):
         f"output_dir={output_dir}",
     ]
     config, task = prepare(load_config("train", TrainConfig, overrides))
-    with start_workers(config) as workers:
-        yield LiveJob(config, task, workers)
+    with (
+        ray_connection(None, config.workers),
+        start_scoring(config, task) as scoring,
+        start_workers(config) as workers,
+    ):
+        yield LiveJob(config, task, workers, scoring)
 
 
 def send_by_value(module_name):

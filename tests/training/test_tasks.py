@@ -4,7 +4,7 @@ from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.tasks.rewards import gsm8k
+from rollout.tasks.rewards.built_in import gsm8k
 from tests.jobs import write_sevens
 
 ROWS = '{"question": "Caf\u00e9\u2028?", "answer": 12345678901234567.5}\n{"prompt": "b", "answer": "2"}\n'
@@ -60,7 +60,7 @@ def test_held_out_prompts_are_never_trained_on_and_an_epoch_covers_the_rest(tiny
     task = task_of(tiny, f"data.train={path}")
     assert (len(task.train), len(task.val)) == (12, 2)
     assert not {each.example.prompt for each in task.train} & {each.example.prompt for each in task.val}
-    seen = [each.example.origin for step in (1, 2, 3, 4, 5) for each in task.problems_for(step, 5, seed=0)]
+    seen = [each.example.origin for used in range(0, 25, 5) for each in task.problems_after(used, 5, seed=0)]
     assert len(set(seen[:12])) == len(set(seen[12:24])) == 12
     assert seen[:12] != seen[12:24]
 

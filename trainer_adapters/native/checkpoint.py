@@ -1,21 +1,20 @@
-"""A trainer's state as safetensors files of whole tensors, which any number of ranks can load."""
+"""The policy in a checkpoint: a plain Hugging Face model, with its LoRA adapter beside it if it has one."""
 
 import copy
 import json
 import shutil
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch.distributed.tensor import DTensor, distribute_tensor
+from safetensors import safe_open
 
 from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import Checksums, differing
 from rollout.weights.files import SINGLE_FILE
+from trainer_adapters.native.lora import ADAPTER, base_weights, merged_weights, stored_name
+from trainer_adapters.native.tensor_files import read_into, write_tensors
 
 COPIED_FILES = (
     "generation_config.json",
@@ -27,77 +26,45 @@ COPIED_FILES = (
     "vocab.json",
     "merges.txt",
 )
-# A file each, so that the writer holds one model's worth at a time.
-OPTIMIZER_FIELDS = ("step", "exp_avg", "exp_avg_sq")
+ADAPTER_FILE = "adapter/adapter_model.safetensors"
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """Every rank must call it, for each tensor in the same order."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    with torch.no_grad():
-        return tensor.to_local() if tensor.device_mesh.size() == 1 else tensor.full_tensor()
-
-
-def save_state(folder: Path, model: Any, optimizer: torch.optim.Optimizer, source: Path) -> None:
-    parameters = dict(model.named_parameters())
-    try:
-        _write(folder / SINGLE_FILE, parameters.items())
-        for field in OPTIMIZER_FIELDS:
-            values = ((name, optimizer.state[each][field]) for name, each in parameters.items())
-            _write(_optimizer_file(folder, field), values)
-        if dist.get_rank() == 0:
-            _write_description(folder, model, source)
-    except (OSError, SafetensorError) as error:
-        raise RolloutError(f"{error}. Check the free space, then start the job again.") from error
-
-
-@torch.no_grad()
-def load_state(folder: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
-    parameters = dict(model.named_parameters())
-    for name, tensor in _read(folder / SINGLE_FILE, parameters):
-        parameters[name].copy_(_shard_like(parameters[name], tensor))
-    for field in OPTIMIZER_FIELDS:
-        for name, tensor in _read(_optimizer_file(folder, field), parameters):
-            owner = parameters[name]
-            optimizer.state[owner][field] = (
-                tensor.to(owner.device, copy=True) if field == "step" else _shard_like(owner, tensor)
-            )
-
-
-def _optimizer_file(folder: Path, field: str) -> Path:
-    return folder / "optimizer" / f"{field}.safetensors"
-
-
-def _shard_like(parameter: DTensor, tensor: torch.Tensor) -> torch.Tensor:
-    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()
-
-
-def _write(path: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    checksums, is_writer = Checksums(), dist.get_rank() == 0
-    gathered = checksums.passing((name, whole(tensor)) for name, tensor in tensors)
-    on_host = {name: tensor.detach().cpu() for name, tensor in gathered if is_writer}
-    if is_writer:
-        path.parent.mkdir(exist_ok=True)
-        save_file(on_host, path, metadata={"format": "pt", "checksums": json.dumps(checksums.result())})
-
-
-def _read(path: Path, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    checksums, remedy = Checksums(), "Restore it, or move its checkpoint away to resume from the one before."
-    try:
-        with safe_open(path, "pt") as file:
-            expected = json.loads((file.metadata() or {})["checksums"])
-            yield from checksums.passing((name, file.get_tensor(name)) for name in names)
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
-        raise RolloutError(f"{path} is damaged ({error}). {remedy}") from error
-    if wrong := differing(expected, checksums.result()):
-        raise RolloutError(f"{path} is damaged: the checksum of {list_some(wrong)} has changed. {remedy}")
-
-
-def _write_description(folder: Path, model: Any, source: Path) -> None:
+def save_policy(folder: Path, model: Any, source: Path, model_name: str) -> None:
+    write_tensors(folder / SINGLE_FILE, ((name, each.float()) for name, each in merged_weights(model)))
+    if adapter := _adapter(model):
+        write_tensors(folder / ADAPTER_FILE, adapter.items(), base=json.dumps(_base_checksums(model)))
+    if dist.get_rank() > 0:
+        return
+    if adapter:
+        model.peft_config[ADAPTER].base_model_name_or_path = model_name
+        model.peft_config[ADAPTER].save_pretrained((folder / ADAPTER_FILE).parent)
     config = copy.deepcopy(model.config)
     config.dtype = torch.float32
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     for path in {path for pattern in COPIED_FILES for path in source.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
+
+
+def restore_policy(folder: Path, model: Any) -> None:
+    if not (adapter := _adapter(model)):
+        return read_into(folder / SINGLE_FILE, dict(model.named_parameters()))
+    read_into(folder / ADAPTER_FILE, adapter)
+    with safe_open(folder / ADAPTER_FILE, "pt") as file:
+        trained_on = json.loads(file.metadata()["base"])
+    if changed := differing(trained_on, _base_checksums(model)):
+        raise RolloutError(
+            f"The adapter in {folder} was trained on other base weights than model.path has now "
+            f"({list_some(changed)}). Restore that model."
+        )
+
+
+def _adapter(model: Any) -> dict[str, torch.Tensor]:
+    return {stored_name(name): each for name, each in model.named_parameters() if ".lora_" in name}
+
+
+def _base_checksums(model: Any) -> dict[str, int]:
+    checksums = Checksums(torch.bfloat16)  # the same on a CPU, which holds the base in float32
+    for name, tensor in base_weights(model):
+        checksums.add(name, tensor)
+    return checksums.result()

@@ -1,4 +1,4 @@
-"""Target log-probs from hidden states, a slice of rows at a time, so that no batch of logits is held."""
+"""Log-probs and entropies from hidden states, in slices of rows, so that no batch of logits is held."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,19 +12,24 @@ class TargetLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any, hidden: torch.Tensor, head: torch.Tensor, targets: torch.Tensor, temperature: float
-    ) -> torch.Tensor:
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         context.save_for_backward(hidden, head, targets)
         context.temperature = temperature
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        entropies = torch.empty_like(logprobs)
         for rows, logits in _sliced_logits(hidden, head, temperature):
-            logprobs[rows] = logits.log_softmax(-1).gather(1, targets[rows, None])[:, 0]
-        return logprobs
+            everything = logits.log_softmax(-1)
+            logprobs[rows] = everything.gather(1, targets[rows, None])[:, 0]
+            entropies[rows] = -torch.exp(everything, out=logits).mul_(everything).sum(-1)
+        context.mark_non_differentiable(entropies)
+        return logprobs, entropies
 
     @staticmethod
-    def backward(context: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, None]:
+    def backward(context: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, head, targets = context.saved_tensors
         scale = upstream[0][:, None] / context.temperature
-        hidden_grad, head_grad = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32)
+        hidden_grad = torch.empty_like(hidden)
+        head_grad = torch.zeros_like(head, dtype=torch.float32) if context.needs_input_grad[1] else None
         for rows, logits in _sliced_logits(hidden, head, context.temperature):
             # The derivative by the logits is one-hot minus softmax.
             logits_grad = (
@@ -32,8 +37,9 @@ class TargetLogprobs(torch.autograd.Function):
             )
             logits_grad = logits_grad.to(hidden.dtype)
             hidden_grad[rows] = logits_grad @ head
-            head_grad += logits_grad.T @ hidden[rows]
-        return hidden_grad, head_grad.to(head.dtype), None, None
+            if head_grad is not None:
+                head_grad += logits_grad.T @ hidden[rows]
+        return hidden_grad, None if head_grad is None else head_grad.to(head.dtype), None, None
 
 
 def _sliced_logits(

@@ -1,12 +1,13 @@
-"""Packs samples into micro-batches of a bounded number of tokens."""
+"""Packs samples into micro-batches: one row of tokens each, with no padding."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from rollout.trainer import ScoredGroup
-from trainer_adapters.native.grpo import group_advantages
+from trainer_adapters.native.advantages import group_advantages
+from trainer_adapters.native.attention import Packing
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Trajectory:
     prompt_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]
+    reward: float
     advantage: float
 
     @property
@@ -24,61 +26,86 @@ class Trajectory:
 
 @dataclass
 class MicroBatch:
-    """`input_ids` is padded on the right, where causal attention ignores it. The rest is per target."""
-
     input_ids: torch.Tensor
+    positions: torch.Tensor
+    packing: Packing
+    sample_lengths: list[int]
+    rewards: list[float]
+    # The rest have one entry for each target.
     predicting: torch.Tensor
-    """Indices into the flattened `input_ids`."""
+    """Indices into `input_ids`."""
     targets: torch.Tensor
     rollout_logprobs: torch.Tensor
     advantages: torch.Tensor
-    sample_lengths: list[int]
     old_logprobs: torch.Tensor | None = None
     reference_logprobs: torch.Tensor | None = None
+    old_values: torch.Tensor | None = None
+    returns: torch.Tensor | None = None
 
-    def logprob_gaps(self) -> list[torch.Tensor]:
-        """For each sample, how far each token's rollout log-prob is from the trainer's old one."""
-        assert self.old_logprobs is not None
-        gaps = (self.old_logprobs - self.rollout_logprobs).abs().cpu()
-        return list(gaps.split(self.sample_lengths)) if self.sample_lengths else []
+    def by_sample(self, values: torch.Tensor) -> list[torch.Tensor]:
+        return list(values.cpu().split(self.sample_lengths)) if self.sample_lengths else []
 
 
-def trajectories_of(groups: list[ScoredGroup]) -> list[Trajectory]:
+def trajectories_of(groups: list[ScoredGroup], standardise: bool) -> list[Trajectory]:
     return [
-        Trajectory(group.prompt_ids, sample.token_ids, sample.logprobs, advantage)
+        Trajectory(group.prompt_ids, sample.token_ids, sample.logprobs, reward, advantage)
         for group in groups
-        for sample, advantage in zip(group.samples, group_advantages(group.rewards), strict=True)
+        for sample, reward, advantage in zip(
+            group.samples, group.rewards, group_advantages(group.rewards, standardise), strict=True
+        )
     ]
 
 
 def pack(trajectories: list[Trajectory], token_budget: int) -> list[list[Trajectory]]:
-    """Neighbours in length go together, so that little of the budget is padding."""
+    """In order, so that a prompt's samples stay together. Each counts whole, as attention unpacks it."""
     packs: list[list[Trajectory]] = []
-    for trajectory in sorted(trajectories, key=lambda each: -each.input_length):
-        if packs and (len(packs[-1]) + 1) * packs[-1][0].input_length <= token_budget:
-            packs[-1].append(trajectory)
-        else:
-            packs.append([trajectory])
+    room = 0
+    for trajectory in trajectories:
+        if trajectory.input_length > room:
+            packs.append([])
+            room = token_budget
+        packs[-1].append(trajectory)
+        room -= trajectory.input_length
     return packs
 
 
 def collate(trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
     """With no trajectories: a batch with no targets, for a rank that must keep step with the others."""
-    rows = [torch.tensor((each.prompt_ids + each.token_ids)[:-1]) for each in trajectories]
-    input_ids = pad_sequence(rows or [torch.zeros(1, dtype=torch.long)], batch_first=True)
-    predicting = [
-        row * input_ids.shape[1] + position
-        for row, each in enumerate(trajectories)
-        for position in range(len(each.prompt_ids) - 1, each.input_length)
-    ]
-    targets = [token for each in trajectories for token in each.token_ids]
-    logprobs = [logprob for each in trajectories for logprob in each.logprobs]
-    advantages = [each.advantage for each in trajectories for _ in each.token_ids]
+    input_ids: list[int] = [] if trajectories else [0]
+    positions = list(input_ids)
+    unpack = list(input_ids)
+    predicting: list[int] = []
+    prompt, prompt_places = None, range(0)
+    for each in trajectories:
+        if each.prompt_ids != prompt:
+            prompt = each.prompt_ids
+            prompt_places = range(len(input_ids), len(input_ids) + len(prompt))
+            input_ids += prompt
+            positions += range(len(prompt))
+        own_places = range(len(input_ids), len(input_ids) + len(each.token_ids) - 1)
+        input_ids += each.token_ids[:-1]
+        positions += range(len(prompt_places), each.input_length)
+        unpack += [*prompt_places, *own_places]
+        predicting += [prompt_places[-1], *own_places]
+
+    def integers(values: list[int] | np.ndarray) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=device)
+
+    def floats(values: list[float]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+    lengths = [each.input_length for each in trajectories] or [1]
+    packing = Packing(lengths, None, None)
+    if len(unpack) > len(input_ids):
+        packing = Packing(lengths, integers(unpack), integers(np.unique(unpack, return_index=True)[1]))
     return MicroBatch(
-        input_ids=input_ids.to(device),
-        predicting=torch.tensor(predicting, dtype=torch.long, device=device),
-        targets=torch.tensor(targets, dtype=torch.long, device=device),
-        rollout_logprobs=torch.tensor(logprobs, dtype=torch.float32, device=device),
-        advantages=torch.tensor(advantages, dtype=torch.float32, device=device),
+        input_ids=integers(input_ids),
+        positions=integers(positions),
+        packing=packing,
         sample_lengths=[len(each.token_ids) for each in trajectories],
+        rewards=[each.reward for each in trajectories],
+        predicting=integers(predicting),
+        targets=integers([token for each in trajectories for token in each.token_ids]),
+        rollout_logprobs=floats([logprob for each in trajectories for logprob in each.logprobs]),
+        advantages=floats([each.advantage for each in trajectories for _ in each.token_ids]),
     )

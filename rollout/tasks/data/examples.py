@@ -28,6 +28,8 @@ class Example:
     origin: str
     """Where it came from, for messages."""
     row: Mapping[str, Any] = field(default_factory=dict)
+    ground_truth: Any = None
+    """The answer as stored, where a veRL reward would expect something other than text."""
 
 
 def read_examples(
@@ -61,7 +63,8 @@ def _example(
             f"needs text or chat messages under {_either(prompt_keys)}, or data.prompt_key. "
             f"Its keys are {list(row)}."
         )
-    answer = _as_answer(_first(columns, answer_keys))
+    stored = _first(columns, answer_keys)
+    answer = _as_answer(stored)
     if (
         isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
     ):  # a reference reply, which must not be shown
@@ -71,7 +74,8 @@ def _example(
             raise RolloutError("has no message before the assistant's.")
     if needs_answer and answer is None:
         raise RolloutError(f"has nothing under {_either(answer_keys)}. Its keys are {list(row)}.")
-    return Example(prompt, answer, origin, row)
+    keeps_type = isinstance(stored, dict | list) or "reward_model" in columns
+    return Example(prompt, answer, origin, row, stored if keeps_type else None)
 
 
 def _plain(name: str) -> str:
@@ -88,12 +92,12 @@ def _first(columns: Mapping[str, Any], keys: Sequence[str]) -> Any:
         if key in columns:
             return columns[key]
         outer, _, inner = key.partition(".")
-        if inner and isinstance(nested := _unflattened(columns.get(outer)), dict):
+        if inner and isinstance(nested := unflattened(columns.get(outer)), dict):
             return _first({_plain(name): value for name, value in nested.items()}, [inner])
     return None
 
 
-def _unflattened(value: Any) -> Any:
+def unflattened(value: Any) -> Any:
     """A table saved as CSV holds lists and objects as JSON or Python text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
@@ -106,7 +110,7 @@ def _as_prompt(value: Any) -> str | Messages | None:
     if isinstance(value, str):
         if not (value.lstrip().startswith(("[{", "[\n")) and "role" in value and "content" in value):
             return value if value.strip() else None
-        value = _unflattened(value)
+        value = unflattened(value)
         if isinstance(value, str):
             raise RolloutError("has a prompt that looks like chat messages, but is not valid JSON.")
     return [_as_message(each) for each in value] if isinstance(value, list) else None

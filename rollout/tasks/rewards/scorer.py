@@ -1,0 +1,75 @@
+"""Runs the reward functions, in a process that can be stopped. It must not import torch."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from rollout.tasks.rewards.built_in import AGAINST_ANSWER, well_formed
+from rollout.tasks.rewards.signatures import Case, Invocation, Signature, Verdict, signature_of
+from rollout.tasks.rewards.sources import RewardSource, describe, load_function
+
+
+class Scorer:
+    """No method may be async: Ray would then run it off the main thread, where signals do not work."""
+
+    def start(
+        self,
+        sources: list[RewardSource],
+        columns: list[str],
+        format_pattern: str,
+        timeout_s: float,
+        steps: int,
+    ) -> list[Signature]:
+        self._sources = sources
+        self._columns = columns
+        self._format_pattern = format_pattern
+        self._timeout_s = timeout_s
+        self._steps = steps
+        self._loop = asyncio.new_event_loop()  # one for good, since clients bind to the loop they first see
+        self._functions: dict[int, Callable[..., Any]] = {}
+        self._signatures = [Signature(per_sample=True)] * len(sources)
+        for index, source in enumerate(sources):
+            if source.setting == "math":
+                AGAINST_ANSWER["math"]("$x$", "x")  # its import must not count against a sample's time
+            elif not source.is_built_in:
+                self._functions[index] = load_function(source)
+                self._signatures[index] = signature_of(self._functions[index], source.setting)
+        return self._signatures
+
+    def run(self, cases: list[Case]) -> list[list[Verdict]]:
+        """The cases of an async function wait together."""
+        # Called outside the loop, so that a plain function is free to run a loop of its own.
+        results = [self._begin(case) for case in cases]
+        return [self._loop.run_until_complete(each) if asyncio.isfuture(each) else each for each in results]
+
+    def _begin(self, case: Case) -> list[Verdict] | asyncio.Task[list[Verdict]]:
+        source = self._sources[case.reward]
+        try:
+            if source.setting == "format":
+                return [Verdict(well_formed(each.text, self._format_pattern)) for each in case.samples]
+            if source.is_built_in:
+                check = AGAINST_ANSWER[source.setting]
+                return [Verdict(check(each.text, case.example.answer or "")) for each in case.samples]
+            invocation = Invocation(self._signatures[case.reward], case, self._columns, self._steps)
+            result = self._functions[case.reward](**invocation.keywords)
+            if inspect.isawaitable(result):
+                return self._loop.create_task(_finish(case, invocation, result, self._timeout_s))
+            return invocation.verdicts(result)
+        except (Exception, SystemExit) as error:
+            return _failed(case, f"raised {describe(error)}")
+
+
+async def _finish(
+    case: Case, invocation: Invocation, result: Awaitable[Any], timeout_s: float
+) -> list[Verdict]:
+    try:
+        async with asyncio.timeout(timeout_s) as limit:
+            return invocation.verdicts(await result)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        late = f"gave no answer in {timeout_s:g} s (see scoring.timeout_s)"
+        return _failed(case, late if limit.expired() else f"raised {describe(error)}")
+
+
+def _failed(case: Case, failure: str) -> list[Verdict]:
+    return [Verdict(failure=failure)] * len(case.samples)

@@ -1,0 +1,164 @@
+"""Hands samples to the scorers as they are generated, and turns the verdicts into one reward each."""
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rollout.cluster.calls import Failure
+from rollout.cluster.pool import ScorerPool
+from rollout.config import TrainConfig
+from rollout.errors import RolloutError, list_some
+from rollout.tasks.data.examples import Example
+from rollout.tasks.rewards.built_in import AGAINST_ANSWER, INSTANT
+from rollout.tasks.rewards.scorer import Scorer
+from rollout.tasks.rewards.signatures import ANSWER_NAMES, GROUP_NAMES, VERL_NAMES, Case, Signature, Verdict
+from rollout.tasks.task import Task
+from rollout.types import Sample
+
+logger = logging.getLogger(__name__)
+Pending = list[tuple[Case, Future[Any] | None]]
+"""A group's cases, each with its result to come, or None if it is scored on the spot."""
+
+
+class RewardsFailed(RolloutError):
+    """Ends a run whose weights are sound, and so can still be saved."""
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float | None
+    """None leaves the sample out."""
+    verdicts: dict[str, Verdict]
+    failure: str | None = None
+
+
+@contextmanager
+def start_scoring(config: TrainConfig, task: Task) -> Iterator["Scoring"]:
+    """Needs a Ray connection."""
+    scoring = config.scoring
+    settings = task.rewards, task.columns, scoring.format_pattern, scoring.timeout_s, config.steps
+    if all(source.setting in INSTANT for source in task.rewards):
+        yield Scoring(config, task, None, [Signature(per_sample=True)] * len(task.rewards))
+    else:
+        with closing(ScorerPool(config, Scorer, *settings)) as pool:
+            yield Scoring(config, task, pool, pool.start())
+
+
+class Scoring:
+    def __init__(
+        self, config: TrainConfig, task: Task, pool: ScorerPool | None, signatures: list[Signature]
+    ) -> None:
+        self._config = config.scoring
+        self._sources = task.rewards
+        self._pool = pool
+        self._signatures = signatures
+        self._as_messages = [False] * len(signatures)
+        self.notes: list[str] = []
+        """How each of the user's functions will be called."""
+        for index, (source, signature) in enumerate(zip(task.rewards, signatures, strict=True)):
+            if source.is_built_in:
+                continue
+            _require_arguments(source.setting, signature, task)
+            if not signature.per_sample:
+                self._as_messages[index] = self._wants_messages(index, task.train[0].example)
+            form = "chat messages" if self._as_messages[index] else "text"
+            unit = "each sample" if signature.per_sample else "each prompt's samples"
+            self.notes.append(f"The reward {source.setting} gets {unit} as {form}")
+
+    def begin(self, example: Example, samples: list[Sample], step: int) -> Pending:
+        """Returns at once."""
+        slim = [replace(sample, logprobs=[], weight_versions=[]) for sample in samples]
+        cases = [
+            Case(index, example, part, step, self._as_messages[index])
+            for index, signature in enumerate(self._signatures)
+            for part in ([[sample] for sample in slim] if signature.per_sample else [slim])
+            if part
+        ]
+        return [(case, self._submit(case)) for case in cases]
+
+    def finish(self, groups: list[Pending], while_waiting: Callable[[], None]) -> list[list[Score]]:
+        total = sum(len(case.samples) for group in groups for case, _ in group if case.reward == 0)
+        scores: list[list[Score]] = []
+        failures: list[str] = []
+        for group in groups:
+            columns: list[list[Verdict]] = [[] for _ in self._sources]
+            for case, future in group:
+                columns[case.reward] += self._verdicts(case, future, while_waiting)
+            scores.append([self._combine(verdicts) for verdicts in zip(*columns, strict=True)])
+            failures += [
+                f"{group[0][0].example.origin}: {each.failure}" for each in scores[-1] if each.failure
+            ]
+            self._stop_if_too_many(failures, total)
+        if failures:
+            policy = self._config.on_failure
+            fate = "are left out" if policy == "skip" else f"get a reward of {policy:g}"
+            logger.warning(
+                "%d of %d samples could not be scored, and %s. The first is from %s.",
+                *(len(failures), total, fate, failures[0]),
+            )
+        return scores
+
+    def _submit(self, case: Case) -> Future[Any] | None:
+        if self._pool is None or self._sources[case.reward].setting in INSTANT:
+            return None
+        return self._pool.submit(case, case.reward if self._signatures[case.reward].is_async else None)
+
+    def _verdicts(
+        self, case: Case, future: Future[Any] | None, while_waiting: Callable[[], None]
+    ) -> list[Verdict]:
+        if future is None:
+            check = AGAINST_ANSWER[self._sources[case.reward].setting]
+            return [Verdict(check(sample.text, case.example.answer or "")) for sample in case.samples]
+        while not wait([future], timeout=0.2).done:
+            while_waiting()
+        result = future.result()
+        return [Verdict(failure=result.reason)] * len(case.samples) if isinstance(result, Failure) else result
+
+    def _combine(self, verdicts: tuple[Verdict, ...]) -> Score:
+        pairs = list(zip(self._sources, verdicts, strict=True))
+        named = {source.name: verdict for source, verdict in pairs}
+        terms = [source.weight * verdict.value for source, verdict in pairs if verdict.value is not None]
+        failure = "; ".join(f"{name} {each.failure}" for name, each in named.items() if each.failure)
+        if terms and not failure:
+            return Score(sum(terms), named)
+        policy = self._config.on_failure
+        reward = None if isinstance(policy, str) else float(policy)
+        return Score(reward, named, failure or "every reward returned None")
+
+    def _stop_if_too_many(self, failures: list[str], total: int) -> None:
+        if failures and self._config.on_failure == "stop":
+            raise RewardsFailed(f"{failures[0]}. The run stops, as scoring.on_failure=stop.")
+        nothing_is_left = len(failures) == total > 0 and self._config.on_failure == "skip"
+        if len(failures) > self._config.max_failed_fraction * total or nothing_is_left:
+            raise RewardsFailed(
+                f"At least {len(failures)} of {total} samples could not be scored, which is too many "
+                f"(see scoring.max_failed_fraction). The first is from {failures[0]}."
+            )
+
+    def _wants_messages(self, index: int, example: Example) -> bool:
+        """TRL and ms-swift share a signature, but only TRL wraps the replies to a chat in messages."""
+        if self._config.completions != "auto":
+            return self._config.completions == "messages"
+        names, row = self._signatures[index].names, example.row
+        is_trl = "prompts" in names or not ("messages" in names or {"messages", "reward_model"} & row.keys())
+        likely = is_trl and not isinstance(example.prompt, str) and not self._signatures[index].is_class
+        sample = Sample([0], [], [], example.answer or "0", "stop")
+        for as_messages in (likely, not likely):
+            case = Case(index, example, [sample] * 2, 0, as_messages)
+            if not self._verdicts(case, self._submit(case), lambda: None)[0].failure:
+                return as_messages
+        return likely  # its failures are then counted like any others
+
+
+def _require_arguments(setting: str, signature: Signature, task: Task) -> None:
+    offered = {*task.columns, *(VERL_NAMES if signature.per_sample else GROUP_NAMES)}
+    if not signature.per_sample and any(problem.example.answer for problem in task.train):
+        offered.update(ANSWER_NAMES)
+    if missing := [name for name in signature.required if name not in offered]:
+        raise RolloutError(
+            f"The reward {setting} needs {list_some(missing)}, which the data lacks. "
+            f"Its columns are {task.columns}."
+        )

@@ -1,0 +1,103 @@
+"""Writes report.html from a run's logs: one file, with no script and nothing to fetch."""
+
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
+
+from rollout.errors import RolloutError
+from rollout.tracking.charts import line_chart
+from rollout.tracking.logs import SPLITS, Row, RunLogs, replace_file
+from rollout.tracking.terminal import as_text, printable
+
+CHARTS = {
+    "Reward": {"training": "reward/mean", "held out": "val/reward/mean"},
+    "Response length, in tokens": {
+        "training": "response/length_mean",
+        "held out": "val/response/length_mean",
+    },
+    "Entropy, in nats per token": {"training": "train/entropy"},
+    "Mismatch of rollout and trainer log-probs": {"mean": "mismatch/logprob_abs_mean"},
+    "The critic's loss": {"training": "critic/loss"},
+}
+FAILURES = {"training": "reward/failures", "held out": "val/reward/failures"}
+HOLDERS = {
+    **dict.fromkeys(["generate", "validate"], "engine"),
+    **dict.fromkeys(["train", "save"], "trainer"),
+    "score": "scoring",
+}
+TIMELINE_STEPS = 30
+SHOWN_SAMPLES = 3
+
+
+def write_report(logs: RunLogs) -> Path:
+    rows = list(logs.metrics.rows().values())
+    if not rows:
+        raise RolloutError(f"{logs.metrics.path} has no steps. Name a run's output_dir.")
+    charts = [line_chart(title, keys, rows) for title, keys in CHARTS.items()]
+    if any(row.get(key) for row in rows for key in FAILURES.values()):
+        charts.append(line_chart("Samples that could not be scored", FAILURES, rows))
+    try:
+        page = _template().render(
+            name=logs.folder.resolve().name,
+            last_step=rows[-1]["step"],
+            charts=list(filter(None, charts)),
+            timeline=_timeline(logs.timeline.rows()),
+            batches=[
+                _batch(logs, split, steps[-1]) for split in SPLITS if (steps := logs.samples.steps(split))
+            ],
+        )
+    except (KeyError, TypeError, ValueError, OSError) as error:
+        raise RolloutError(f"A log in {logs.folder} is damaged or unreadable: {error!r}.") from error
+    path = logs.folder / "report.html"
+    replace_file(path, page)
+    return path
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["text"] = lambda value: printable(as_text(value))
+    return environment.get_template("report.html.jinja")
+
+
+def _timeline(rows: dict[int, Row]) -> dict[str, Any]:
+    steps = {
+        step: [
+            (HOLDERS.get(phase, "handover"), phase, start, seconds) for phase, start, seconds in row["spans"]
+        ]
+        for step, row in rows.items()
+    }
+    totals: Counter[str] = Counter()
+    for spans in steps.values():
+        for holder, _, _, seconds in spans:
+            totals[holder] += seconds
+    shown = dict(list(steps.items())[-TIMELINE_STEPS:])
+    ends = [start + seconds for spans in shown.values() for _, _, start, seconds in spans]
+    shares = {holder: seconds / (totals.total() or 1) for holder, seconds in totals.most_common()}
+    return {"steps": shown, "longest": max([1e-3, *ends]), "shares": shares}
+
+
+def _batch(logs: RunLogs, split: str, step: int) -> dict[str, Any]:
+    rows = logs.samples.read(split, step)
+    ranked = sorted((row for row in rows if not row["failure"]), key=lambda row: -row["reward"])
+    best = _of_different_prompts(ranked[: (len(ranked) + 1) // 2])
+    worst = _of_different_prompts(ranked[(len(ranked) + 1) // 2 :][::-1])
+    failed = _of_different_prompts([row for row in rows if row["failure"]])
+    columns = {"Best": best, "Worst": worst, "Not scored": failed}
+    return {"split": split, "step": step, "columns": {title: each for title, each in columns.items() if each}}
+
+
+def _of_different_prompts(rows: list[Row]) -> list[Row]:
+    firsts: dict[str, Row] = {}
+    for row in rows:
+        firsts.setdefault(row["origin"], row)
+    return list(firsts.values())[:SHOWN_SAMPLES]

@@ -1,0 +1,245 @@
+"""Built-in rewards, and users' functions in real scorers on Ray."""
+
+import json
+import re
+from contextlib import contextmanager
+
+import pytest
+
+from rollout import RolloutError, Sample
+from rollout.cli.settings import load_config
+from rollout.cluster.connection import ray_connection
+from rollout.config import TrainConfig
+from rollout.controller.launch import prepare
+from rollout.tasks.rewards import built_in
+from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
+
+CHAT = [{"role": "user", "content": "3 + 4?"}]
+ROWS = {
+    "verl": {
+        "prompt": CHAT,
+        "data_source": "sums",
+        "reward_model": {"ground_truth": "7"},
+        "extra_info": {"level": 2},
+    },
+    "trl": {"prompt": CHAT, "solution": "7"},
+    "swift": {"messages": CHAT, "solution": "7"},
+    "plain": {"question": "3 + 4?", "answer": 7},
+}
+FUNCTIONS = """
+from __future__ import annotations
+
+import asyncio, dataclasses, os, pathlib, sys, time
+
+import numpy
+from neighbour import SEVEN
+
+
+@dataclasses.dataclass
+class Custom:
+    text: str
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    assert "torch" not in sys.modules
+    right = solution_str == ground_truth
+    return {"score": numpy.float32(right), "level": extra_info.get("level", 0), "said": Custom(solution_str)}
+
+
+async def verl_async(solution_str, ground_truth, **_):
+    return solution_str == ground_truth
+
+
+def trl(prompts, completions, completion_ids, solution, trainer_state, log_metric, **_):
+    assert prompts[0][-1]["content"] == "3 + 4?" and completion_ids[0] == [0]
+    log_metric("step", trainer_state.global_step)
+    return [float(each[0]["content"] == answer) for each, answer in zip(completions, solution)]
+
+
+def either(completions, answer):
+    return numpy.array([each.strip() == str(expected) for each, expected in zip(completions, answer)])
+
+
+class Swift:
+    async def __call__(self, completions, **columns):
+        assert [each[-1]["content"] for each in columns["messages"]] == completions
+        return [SEVEN in each for each in completions]
+
+
+def only_sevens(completions, **_):
+    return [3 if each == SEVEN else None for each in completions]
+
+
+def moody(solution_str, **_):
+    return eval(solution_str)
+
+
+async def moody_async(solution_str, **_):
+    result = eval(solution_str)
+    return await result if asyncio.iscoroutine(result) else result
+
+
+waiting = []
+
+
+async def meet(solution_str, **_):
+    waiting.append(solution_str)
+    while len(waiting) < 3:
+        await asyncio.sleep(0.01)
+    return 1
+
+
+def needs_tests(completions, unit_tests):
+    return []
+
+
+def unknown_shape(text, label):
+    return 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("reward", "response", "answer", "value"),
+    [
+        ("math", "So it is \\boxed{0.5}.", "\\frac{1}{2}", 1),
+        ("math", "The answer is $x^2 + 2x + 1$", "We get $\\boxed{(x+1)^2}$.", 1),
+        ("math", "5 bags of 240\n#### 1,200", "#### 1200", 1),
+        ("math", "It costs 1450000 dollars.", "Add 2.\n#### 1,450,000", 1),
+        ("math", "<think>\\boxed{3}</think><answer>\\sqrt{8}</answer>", "2\\sqrt{2}", 1),
+        ("math", "#### Step 1\nThe answer is 4", "4", 1),
+        ("math", "\\boxed{\\{2, 1\\}}", "\\{1, 2\\}", 1),
+        ("math", "\\boxed{2}", "2\\sqrt{2}", 0),
+        ("math", "<think>It is 3</think>No idea", "3", 0),
+        ("math", "", "0", 0),
+        ("exact", " New  York\n", "New York", 1),
+        ("exact", "<think>Rome?</think>\n<answer> 東京 </answer>", "東京", 1),
+        ("exact", "\\boxed{a} or \\boxed{f{x}}", "f{x}", 1),
+        ("exact", "It is Paris", "Paris", 0),
+        ("exact", "paris", "Paris", 0),
+        ("exact", "", "####", 0),
+    ],
+)
+def test_built_in_rewards(reward, response, answer, value):
+    assert built_in.AGAINST_ANSWER[reward](response, answer) == value
+
+
+@pytest.fixture(scope="module")
+def scoring_for(tiny, tmp_path_factory):
+    """Its context gives a function from responses to their scores."""
+    folder = tmp_path_factory.mktemp("rewards")
+    (folder / "mine.py").write_text(FUNCTIONS)
+    (folder / "neighbour.py").write_text("SEVEN = '7'")
+    (folder / "broken.py").write_text("x = 1\nimport absent_package")
+
+    @contextmanager
+    def start(rewards, *overrides, shape="plain"):
+        data = folder / f"{shape}.jsonl"
+        data.write_text(json.dumps(ROWS[shape]))
+        names = [each if each in built_in.BUILT_IN else f"{folder}/{each}" for each in rewards]
+        settings = [f"model.path={tiny(tokenizer=True)}", f"data.train={data}", f"data.val={data}"]
+        settings += [f"reward=[{','.join(names)}]", "scoring.workers=1", *overrides]
+        config, task = prepare(load_config("train", TrainConfig, settings))
+        with start_scoring(config, task) as scoring:
+
+            def score(*responses):
+                samples = [Sample([0], [0.0], [0], text, "stop") for text in responses]
+                return scoring.finish([scoring.begin(task.train[0].example, samples, 5)], lambda: None)[0]
+
+            score.config, score.notes = config.scoring, scoring.notes
+            yield score
+
+    with ray_connection(None, 1):
+        yield start
+
+
+@pytest.mark.parametrize("shape", ROWS)
+def test_each_trainers_function_works_on_each_trainers_rows(scoring_for, shape):
+    names = ["mine.py", *(f"mine.py:{name}" for name in ("verl_async", "trl", "either", "Swift")), "exact"]
+    with scoring_for(names, "reward_weights=[1,2,4,8,16,-0.5]", shape=shape) as score:
+        right, wrong = score("7", "8")
+    assert (right.reward, wrong.reward) == (30.5, 0), (right, wrong)
+    assert right.verdicts["compute_score"].details == {
+        "level": 2 * (shape == "verl"),
+        "said": "Custom(text='7')",
+    }
+    assert right.verdicts["trl"].details == {"step": 5}
+    assert [note.endswith("as chat messages") for note in score.notes] == [False, False, True, False, False]
+
+
+def test_none_means_that_a_reward_does_not_apply(scoring_for):
+    with scoring_for(["mine.py:only_sevens", "format", "math"]) as score:
+        scores = score("7", "<think>3</think>\n<answer>14/2</answer>", "<answer>8</answer>")
+        assert [each.reward for each in scores] == [4, 2, 0]
+    with scoring_for(["mine.py:only_sevens"]) as score:
+        assert [(each.reward, each.failure) for each in score("7", "8")] == [
+            (3, None),
+            (None, "every reward returned None"),
+        ]
+
+
+MISHAPS = {
+    "1 / 0": r"raised ZeroDivisionError: division by zero \(",
+    "sys.exit(3)": "raised SystemExit",
+    "float('nan')": "returned nan, not a finite number",
+    "{'score': 1e300}": "returned 1e\\+300",
+    "None": "returned None",
+    "'1'": "returned '1'",
+    "os._exit(1)": "died",
+    "time.sleep(999)": r"gave no answer in 0.5 s \(see scoring.timeout_s\)",
+}
+
+
+@pytest.mark.parametrize("function", ["moody", "moody_async"])
+def test_a_failure_costs_only_its_own_sample_and_is_never_zero(scoring_for, function, caplog):
+    mishaps = MISHAPS | ({"asyncio.sleep(999)": "no answer in 0.5 s"} if "async" in function else {})
+    with scoring_for([f"mine.py:{function}"], "scoring.timeout_s=0.5") as score:
+        scores = score(*(text for mishap in mishaps for text in (mishap, "2")))
+    assert [each.reward for each in scores] == [None, 2] * len(mishaps)
+    for failed, message in zip(scores[::2], mishaps.values(), strict=True):
+        assert re.search(message, failed.failure)
+    assert f"{len(mishaps)} of {len(scores)} samples could not be scored, and are left out" in caplog.text
+
+
+def test_the_failure_policies(scoring_for):
+    with scoring_for(["mine.py:moody"]) as score:
+        with pytest.raises(
+            RewardsFailed, match=r"2 of 3.*max_failed_fraction.*line 1: moody raised NameError"
+        ):
+            score("1", "x", "y")
+        score.config.max_failed_fraction = 1
+        with pytest.raises(RewardsFailed, match="2 of 2"):
+            score("x", "y")
+        score.config.on_failure = -1
+        assert [(each.reward, bool(each.failure)) for each in score("1", "x")] == [(1, False), (-1, True)]
+        score.config.on_failure = "stop"
+        with pytest.raises(RewardsFailed, match="on_failure=stop"):
+            score("1", "1", "x")
+
+
+def test_async_calls_wait_together(scoring_for):
+    with scoring_for(["mine.py:moody", "mine.py:meet"], "scoring.timeout_s=5") as score:
+        # The first reward keeps the scorer busy while the second's calls queue up.
+        assert [each.reward for each in score("time.sleep(0.3) or 0", "0", "0")] == [1, 1, 1]
+
+
+def test_math_that_never_ends_is_a_failure(scoring_for):
+    with scoring_for(["math"], "scoring.timeout_s=1") as score:
+        endless, sound = score("\\boxed{9^{9^{9^{9}}}}", "7")
+    assert (endless.reward, sound.reward) == (None, 1)
+    assert "no answer in 1 s" in endless.failure
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        ("absent.py:f", "Cannot read the reward file.*No such file"),
+        ("mine.py:scor", "has no 'scor'. It defines: Custom, compute_score"),
+        ("mine.py:SEVEN", "is a str, not a function"),
+        ("mine.py:unknown_shape", r"takes \(text, label\). Give it veRL's"),
+        ("mine.py:needs_tests", r"needs unit_tests, which the data lacks.*'question'"),
+        ("broken.py:f", r"did not load: ModuleNotFoundError.*absent_package.*broken.py, line 2"),
+    ],
+)
+def test_an_unusable_reward_is_refused_at_the_start(scoring_for, reward, message):
+    with pytest.raises(RolloutError, match=message), scoring_for([reward]):
+        pass

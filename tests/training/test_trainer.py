@@ -1,0 +1,177 @@
+"""The built-in trainer in this process, against plain transformers with one sample at a time."""
+
+import random
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+
+from rollout import RolloutError, Sample
+from rollout.cli.settings import load_config
+from rollout.config import TrainConfig
+from rollout.trainer import ScoredGroup
+from tests.models import load_reference, random_prompts, reference_logprobs
+from trainer_adapters.native.trainer import NativeTrainer
+
+RATE = 1e-3
+
+
+@pytest.fixture
+def build(tiny, device, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+    )
+
+    def trainer(*overrides):
+        settings = [f"model.path={tiny()}", "model.dtype=float32", f"trainer.learning_rate={RATE}"]
+        settings += ["sampling.max_tokens=12", "trainer.micro_batch_tokens=60", *overrides]
+        return NativeTrainer(load_config("train", TrainConfig, settings), torch.device(device))
+
+    yield trainer
+    dist.destroy_process_group()
+
+
+def groups_from(model, seed=0):
+    rng, groups = random.Random(seed), []
+    for prompt in random_prompts([1, 9, 20, 5], seed):
+        responses = random_prompts([1, 12, rng.randrange(2, 12)], rng.random())
+        samples = [
+            Sample(each, reference_logprobs(model, prompt, each).tolist(), [], "", "stop")
+            for each in responses
+        ]
+        groups.append(ScoredGroup(prompt, samples, [rng.random() for _ in samples]))
+    return groups
+
+
+def model_of(trainer, folder):
+    model = load_reference(folder)
+    weights = {name: each.cpu() for name, each in trainer.named_weights()}
+    assert weights.keys() == dict(model.named_parameters()).keys()
+    model.load_state_dict(weights, strict=False)
+    return model
+
+
+def plain_step(folder, groups, name):
+    """Two passes over two parts, by each paper's formula. Returns metrics under the trainer's names."""
+    policy, critic = load_reference(folder), load_reference(folder).model
+    head = torch.zeros(critic.config.hidden_size, requires_grad=True)
+
+    def values_of(prompt, sample):
+        ids = torch.tensor([prompt + sample.token_ids[:-1]])
+        return critic(ids).last_hidden_state[0, len(prompt) - 1 :] @ head
+
+    parts = [[], []]
+    for index, group in enumerate(groups):
+        rewards = torch.tensor(group.rewards)
+        scale = 1 if name == "dr_grpo" else rewards.std() + 1e-6
+        for sample, reward in zip(group.samples, rewards, strict=True):
+            # The critic starts at 0, so with lambda at 1 the return is the discounted reward.
+            returns = reward * 0.9 ** torch.arange(len(sample.token_ids)).flip(0)
+            parts[index % 2].append((group.prompt_ids, sample, (reward - rewards.mean()) / scale, returns))
+    all_returns = torch.cat([each[3] for part in parts for each in part])
+
+    def policy_loss(prompt, sample, advantage, returns):
+        if name == "ppo":
+            advantage = (returns - all_returns.mean()) / all_returns.std(correction=0)
+        ids = torch.tensor(prompt + sample.token_ids)
+        logprobs = policy(ids[None, :-1]).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        change = logprobs[range(len(logprobs)), sample.token_ids] - torch.tensor(sample.logprobs)
+        ratio = change.mean().exp() if name == "gspo" else change.exp()
+        low, high = {"gspo": (0.9997, 1.0004), "dapo": (0.8, 1.28)}.get(name, (0.8, 1.2))
+        return -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage).sum()
+
+    def critic_loss(prompt, sample, _, returns):
+        values = values_of(prompt, sample)
+        return 0.5 * torch.maximum((values - returns) ** 2, (values.clamp(-0.2, 0.2) - returns) ** 2).sum()
+
+    metrics = {}
+    learners = [("train", [*policy.parameters()], RATE, policy_loss)]
+    learners += [("critic", [*critic.parameters(), head], 5 * RATE, critic_loss)] * (name == "ppo")
+    for label, parameters, rate, loss_of in learners:
+        optimizer, losses, norms = torch.optim.AdamW(parameters, rate, weight_decay=0), [], []
+        for part in parts * 2:
+            tokens = sum(len(each[1].token_ids) for each in part)
+            loss = sum(loss_of(*each) for each in part) / {"gspo": 6, "dr_grpo": 6 * 12}.get(name, tokens)
+            loss.backward()
+            losses.append(loss.item())
+            norms.append(torch.nn.utils.clip_grad_norm_(parameters, 1.0).item())
+            optimizer.step()
+            optimizer.zero_grad()
+        metrics |= {f"{label}/loss": sum(losses) / 4, f"{label}/grad_norm": max(norms)}
+    return metrics
+
+
+@pytest.mark.parametrize("name", ["grpo", "dapo", "dr_grpo", "gspo", "ppo"])
+def test_a_step_of_four_updates_equals_the_plain_formula(build, tiny, name):
+    groups = groups_from(load_reference(tiny()))
+    settings = [f"algorithm={name}", "algorithm.updates_per_step=2", "algorithm.epochs_per_step=2"]
+    metrics = build(*settings, *["algorithm.gamma=0.9"] * (name == "ppo")).train(groups)
+    expected = plain_step(tiny(), groups, name)
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+    assert metrics["train/clip_fraction"] > 0
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_packed_samples_do_not_see_each_other(build, tiny, architecture, dtype):
+    settings = [f"model.path={tiny(architecture)}", f"model.dtype={dtype}", "trainer.micro_batch_tokens=999"]
+    trainer = build(*settings, "trainer.gradient_checkpointing=true")
+    metrics = trainer.train(groups_from(load_reference(tiny(architecture))))
+    assert metrics["mismatch/logprob_abs_max"] < (1e-4 if dtype == "float32" else 0.15)
+
+
+def test_the_critic_learns_the_returns(build, tiny):
+    trainer = build("algorithm=ppo", "trainer.learning_rate=0", "algorithm.critic_learning_rate=3e-3")
+    groups = groups_from(load_reference(tiny()))
+    explained = [trainer.train(groups)["critic/explained_variance"] for _ in range(15)]
+    assert explained[0] == pytest.approx(0, abs=1e-6)
+    assert explained[-1] > 0.5
+
+
+@pytest.mark.parametrize("lora", ["lora.rank=0", "lora.rank=4"])
+def test_ppo_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(build, tiny, tmp_path, lora):
+    first, second = (build("algorithm=ppo", "algorithm.kl_coef=0.1", lora) for _ in range(2))
+    first.train(groups_from(load_reference(tiny())))
+    first.offload()
+    first.reload()
+    first.save(tmp_path)
+    second.load(tmp_path)
+    groups = groups_from(load_reference(tmp_path), seed=1)
+    expected = first.train(groups)
+    assert second.train(groups) == pytest.approx(expected, rel=1e-5, abs=1e-7)
+    assert expected["mismatch/logprob_abs_max"] < 1e-4 < expected["train/kl"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_lora_syncs_and_saves_what_peft_computes(build, tiny, tmp_path, dtype):
+    folder = tiny("llama")
+    settings = ["lora.rank=4", "lora.targets=[q_proj,down_proj]", "trainer.gradient_checkpointing=true"]
+    trainer = build(f"model.path={folder}", f"model.dtype={dtype}", "algorithm.kl_coef=0.1", *settings)
+    base = load_reference(folder)
+    for seed in range(2):
+        trainer.train(groups_from(model_of(trainer, folder), seed))
+    trainer.save(tmp_path)
+    merged = model_of(trainer, folder).state_dict()
+    moved = {name.split(".")[-2] for name, each in base.state_dict().items() if not each.equal(merged[name])}
+    assert moved == {"q_proj", "down_proj"}
+    torch.testing.assert_close(load_reference(tmp_path).state_dict(), merged, atol=0, rtol=0)
+    by_peft = PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
+    torch.testing.assert_close(by_peft.state_dict(), merged)
+
+
+def test_lora_refuses_unknown_targets_and_a_changed_base(build, tiny, tmp_path):
+    with pytest.raises(RolloutError, match=r"lora.targets names \['lm_head'\].*q_proj"):
+        build("lora.rank=4", "lora.targets=[q_proj,lm_head]")
+    trainer = build("lora.rank=4")
+    trainer.train(groups_from(load_reference(tiny())))
+    trainer.save(tmp_path)
+    other = shutil.copytree(tiny(), tmp_path / "other")
+    weights = load_file(tiny() / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * 2}, other / "model.safetensors")
+    with pytest.raises(RolloutError, match=r"other base weights.*model.norm.weight"):
+        build("lora.rank=4", f"model.path={other}").load(tmp_path)

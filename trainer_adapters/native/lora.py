@@ -1,0 +1,73 @@
+"""LoRA through peft. The base is never written to: merged weights are computed on the way out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from rollout.config import LoraConfig
+from rollout.errors import RolloutError
+from trainer_adapters.native.tensor_files import whole
+
+ADAPTER = "default"
+
+
+def add_adapters(model: Any, config: LoraConfig) -> None:
+    import peft  # slow to import
+
+    layers = model.model.layers.named_modules()
+    linear = sorted({name.rpartition(".")[2] for name, each in layers if isinstance(each, torch.nn.Linear)})
+    if unknown := [name for name in config.targets if name not in linear]:
+        raise RolloutError(f"lora.targets names {unknown}, and this model's blocks have only {linear}.")
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        target_modules=config.targets or linear,
+    )
+    peft.inject_adapter_in_model(settings, model, ADAPTER)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+
+@torch.no_grad()
+def merged_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Whole, and under their Hugging Face names. The model may have no adapters."""
+    for name, parameter in base_weights(model):
+        module_name, _, kind = name.rpartition(".")
+        module = model.get_submodule(module_name)
+        if kind == "weight" and _has_adapter(module):
+            down, up = whole(module.lora_A[ADAPTER].weight), whole(module.lora_B[ADAPTER].weight)
+            yield name, torch.addmm(parameter.float(), up, down, alpha=module.scaling[ADAPTER])
+        else:
+            yield name, parameter
+
+
+def base_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, parameter in model.named_parameters():
+        if ".lora_" not in name:
+            yield name.replace(".base_layer.", "."), whole(parameter)
+
+
+def stored_name(name: str) -> str:
+    """An adapter parameter's name in peft's files."""
+    return "base_model.model." + name.replace(f".{ADAPTER}.", ".")
+
+
+@contextmanager
+def adapters_off(model: Any) -> Iterator[None]:
+    """By their scale, since peft's own switch changes requires_grad under FSDP's feet."""
+    scales = {module: module.scaling[ADAPTER] for module in model.modules() if _has_adapter(module)}
+    try:
+        for module in scales:
+            module.scaling[ADAPTER] = 0.0
+        yield
+    finally:
+        for module, scale in scales.items():
+            module.scaling[ADAPTER] = scale
+
+
+def _has_adapter(module: torch.nn.Module) -> bool:
+    return hasattr(module, "lora_A")

@@ -1,0 +1,100 @@
+"""The policy and the critic: transformers models under FSDP2, as functions of a micro-batch."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from rollout.config import TrainConfig
+from rollout.engine.sizing import choose_dtype
+from rollout.models.registry import read_config
+from rollout.weights.files import read_tensors, weight_files
+from trainer_adapters.native.attention import PACKED_ATTENTION
+from trainer_adapters.native.logprobs import TargetLogprobs
+from trainer_adapters.native.lora import add_adapters
+from trainer_adapters.native.micro_batches import MicroBatch
+
+
+class Policy(torch.nn.Module):
+    def __init__(self, model: Any, temperature: float) -> None:
+        super().__init__()
+        self.model = model
+        self.temperature = temperature
+
+    def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each target's log-prob, and the entropy of the distribution that it was drawn from."""
+        hidden, head = _hidden_states(self.model.model, batch), self.model.lm_head.weight
+        return TargetLogprobs.apply(hidden, head, batch.targets, self.temperature)
+
+
+class Critic(torch.nn.Module):
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.model = backbone
+        # Zero, so that the first advantages are the rewards and not noise.
+        self.value_head = torch.nn.Parameter(torch.zeros(backbone.config.hidden_size))
+
+    def forward(self, batch: MicroBatch) -> torch.Tensor:
+        """The value of the state before each target."""
+        return _hidden_states(self.model, batch).float() @ self.value_head.float()
+
+
+def load_policy(folder: Path, config: TrainConfig, mesh: DeviceMesh, *, trainable: bool) -> Policy:
+    policy = Policy(_load_model(folder, config, mesh.device_type, trainable), config.sampling.temperature)
+    _shard(policy, policy.model.model, config, mesh)
+    return policy
+
+
+def load_critic(folder: Path, config: TrainConfig, mesh: DeviceMesh) -> Critic:
+    critic = Critic(_load_model(folder, config, mesh.device_type, trainable=True).model)
+    _shard(critic, critic.model, config, mesh)
+    return critic
+
+
+def _hidden_states(backbone: Any, batch: MicroBatch) -> torch.Tensor:
+    output = backbone(
+        input_ids=batch.input_ids[None],
+        position_ids=batch.positions[None],
+        use_cache=False,
+        packing=batch.packing,
+    )
+    return output.last_hidden_state[0].index_select(0, batch.predicting)
+
+
+def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: bool) -> Any:
+    """Trainable weights are fp32 masters; the arithmetic is in the engine's dtype either way."""
+    is_frozen = not trainable or config.lora.rank > 0
+    dtype = choose_dtype(config.model.dtype, device_type) if is_frozen else torch.float32
+    # Always ours: a config.json may name hub kernels as its attention, which would run downloaded code.
+    options = {"dtype": dtype, "attn_implementation": PACKED_ATTENTION}
+    model_config = read_config(folder)
+    model_config.attention_dropout = 0.0  # it would make the trainer's log-probs differ from the engine's
+    disable_progress_bar()
+    torch.manual_seed(config.seed)  # every rank, and the reference, must draw the same weights
+    if config.model.load_format == "dummy":
+        with torch.device(device_type):
+            model = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False, **options)
+    else:
+        # Given the folder, transformers would follow its pointers to pickles, adapters and code.
+        weights = dict(read_tensors(weight_files(folder)))
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
+        model = model_class.from_pretrained(None, config=model_config, state_dict=weights, **options)
+    model.requires_grad_(not is_frozen)
+    if trainable and config.lora.rank > 0:
+        add_adapters(model, config.lora)
+    if trainable and config.trainer.gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.train(trainable)
+
+
+def _shard(network: torch.nn.Module, backbone: Any, config: TrainConfig, mesh: DeviceMesh) -> None:
+    compute_dtype = choose_dtype(config.model.dtype, mesh.device_type)
+    # Casting inputs is left off: the layers' own are already in the compute dtype.
+    precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    # Resharding the root too means that between calls there are only the shards to offload.
+    for module in (*backbone.layers, network):
+        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
