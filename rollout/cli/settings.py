@@ -1,6 +1,7 @@
 """Composes a command's config with Hydra, and checks it against its dataclass."""
 
 import difflib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -29,7 +30,7 @@ def load_config(
     layers = [_read_file(file)] if file else []
     layers += [_parse_override(each) for each in overrides]
     try:
-        choices = dict(choice for layer in layers for choice in _take_choices(layer))
+        choices = _take_choices(layers)
         with initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
             config = compose(name, [f"{group}={option}" for group, option in choices.items()])
         known = list(_keys(config))
@@ -43,13 +44,24 @@ def load_config(
         raise RolloutError(" ".join(str(error).partition("Config search path")[0].split())) from None
 
 
-def _take_choices(layer: DictConfig) -> Iterator[tuple[str, str]]:
-    for group in GROUPS:
+def _take_choices(layers: Sequence[DictConfig]) -> dict[str, str]:
+    """Takes the choice of each group out of the layers."""
+    choices, spelled_out = {}, {}
+    for layer, group in itertools.product(layers, GROUPS):
         if isinstance(layer.get(group), DictConfig):
             if "name" in layer[group]:  # as a mere label, algorithm.name=ppo would still run GRPO
-                yield group, layer[group].pop("name")
+                choices[group] = layer[group].pop("name")
+                if layer[group]:
+                    spelled_out[group] = choices[group]
         elif group in layer:
-            yield group, layer.pop(group) or "null"
+            choices[group] = layer.pop(group) or "null"
+    for group, option in spelled_out.items():
+        if option != choices[group]:
+            raise RolloutError(
+                f"The {group} is both {option} and {choices[group]}, and the config file's {group} keys "
+                "would win over the latter's. Take them out of the file."
+            )
+    return choices
 
 
 def _parse_override(text: str) -> DictConfig:

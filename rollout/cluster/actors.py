@@ -73,10 +73,12 @@ class EngineActor(Actor):
     def continue_generation(self) -> tuple[dict[int, Group], bool]:
         """Work for a slice of time. Returns the groups that ended in it, and whether work is left."""
         deadline, ended = time.monotonic() + SLICE_SECONDS, {}
-        while self.engine.has_requests and time.monotonic() < deadline:
+        while self.engine.has_requests:
             for request, group in self.engine.step().items():
                 if request in self._requests:
                     ended[self._requests.pop(request)] = group
+            if time.monotonic() > deadline:
+                break
         return ended, self.engine.has_requests
 
     def sleep(self, level: Literal[1, 2]) -> None:

@@ -12,7 +12,7 @@ from rollout.controller.run_folder import open_run_folder
 from rollout.controller.stopping import StopSignals
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
-from rollout.errors import Stopped
+from rollout.errors import RolloutError, Stopped
 from rollout.models.registry import read_config
 from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
 from rollout.tasks.task import Task, load_task
@@ -60,6 +60,12 @@ def train(config: TrainConfig) -> None:
 
 def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
     """The task, and the config with its open values settled and its paths valid in any process."""
+    output_dir = Path(config.output_dir).expanduser().resolve()
+    if {"runtime_resources", "working_dir_files"} <= set(output_dir.parts):
+        raise RolloutError(
+            f"output_dir={config.output_dir} is inside Ray's copy of the working directory, which is "
+            "deleted after the job. Give an absolute path on storage that every node shares."
+        )
     model_folder = find_model(config.model.path, weights=False)
     model_config = read_config(model_folder)
     context = min(config.engine.max_model_len or sys.maxsize, model_config.max_position_embeddings)
@@ -76,5 +82,5 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
         model=replace(config.model, path=str(model_folder.resolve())) if is_local else config.model,
         engine=replace(config.engine, max_model_len=max_model_len),
         sampling=replace(config.sampling, max_tokens=task.max_tokens),
-        output_dir=str(Path(config.output_dir).expanduser().resolve()),
+        output_dir=str(output_dir),
     ), task

@@ -131,6 +131,20 @@ def test_one_junk_sample_among_many_is_not_trained_on(job):
         job.workers.train(groups)
 
 
+def test_scoring_begins_while_other_groups_are_still_being_generated(job, monkeypatch):
+    events = []
+    monkeypatch.setattr(job.controller, "check_for_stop", lambda: events.append("slice"))
+    monkeypatch.setattr(job.scoring, "begin", lambda _, samples, step: events.append("score") or [])
+    params = [job.config.sampling.params(max_tokens=count, ignore_eos=True) for count in (1, 8, 8)]
+    for rank in range(job.config.workers):
+        job.in_engine(lambda _: setattr(actors, "SLICE_SECONDS", 0), rank=rank)
+    job.controller.attempt(job.task.train[:3], params, "generate")
+    for rank in range(job.config.workers):
+        job.in_engine(lambda _: setattr(actors, "SLICE_SECONDS", 1), rank=rank)
+    assert events.count("score") == 3
+    assert "slice" in events[events.index("score") :]
+
+
 def test_denied_ipc_falls_back_with_a_warning(job, caplog):
     def deny_once(actor):
         def denied(*_):

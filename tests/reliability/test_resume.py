@@ -23,6 +23,7 @@ from tests.jobs import ROLLOUT, TIMEOUT_S, read_metrics, tiny_job
 @pytest.fixture(scope="module")
 def job(tiny, tmp_path_factory):
     settings = ["device=cpu", "steps=6", "checkpoint.every=3", "validation.every=2", "algorithm.kl_coef=0.01"]
+    settings += ["algorithm.dynamic_sampling=true"]  # so that steps use different numbers of prompts
     data = tmp_path_factory.mktemp("data") / "sevens.jsonl"
     return [*tiny_job(tiny, data), *settings, "trainer.class_path=tests.reliability.mishaps.UnluckyTrainer"]
 
@@ -71,7 +72,7 @@ def whole_run(job, tmp_path_factory):
 def results(folder):
     metrics = [{key: row[key] for key in row if not key.startswith("time/")} for row in read_metrics(folder)]
     groups = {path.name: path.read_text() for path in (folder / "groups").iterdir()}
-    return metrics, groups
+    return metrics, groups, {path.name: path.read_text() for path in (folder / "samples").iterdir()}
 
 
 def checkpoints(folder):
@@ -100,6 +101,18 @@ def test_an_interrupted_run_equals_a_whole_one(job, whole_run, tmp_path):
     for name in ("model.safetensors", "optimizer/exp_avg_sq.safetensors"):
         ours, expected = (load_file(each / "checkpoints/step-6" / name) for each in (folder, whole_run))
         torch.testing.assert_close(ours, expected, atol=0, rtol=0)
+
+
+def test_dynamic_sampling_replaces_the_prompts_that_teach_nothing(whole_run):
+    metrics, groups, _ = results(whole_run)
+    drawn = [row["sampling/prompts"] for row in metrics[1:]]
+    assert max(drawn) > 8
+    for row in metrics[1:]:
+        trained = json.loads(groups[str(row["step"])])
+        assert len(trained) == min(8, row["sampling/prompts_with_signal"])
+        assert all(set(group["rewards"]) == {0, 1} for group in trained)
+    state = json.loads((whole_run / "checkpoints/step-6/run_state.json").read_text())["state"]
+    assert state["prompts_used"] == sum(drawn)
 
 
 @pytest.fixture

@@ -2,7 +2,10 @@
 
 import importlib
 import importlib.util
+import json
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,3 +137,11 @@ def test_a_release_without_a_private_name_is_refused_at_load(monkeypatch):
     monkeypatch.delitem(sys.modules, "trainer_adapters.trl.generation")
     with pytest.raises(RolloutError, match=r"_iter_named_params.*supports TRL 1\.16"):
         importlib.import_module("trainer_adapters.trl.generation")
+
+
+def test_the_update_benchmark_gives_both_trainers_the_same_work(tiny):
+    script = Path(__file__).parents[2] / "benchmarks/update_against_trl.py"
+    options = [f"--model={tiny()}", "--device=cpu", "--prompt-tokens=9", "--response-tokens=20"]
+    output = subprocess.check_output([sys.executable, script, *options], text=True)
+    ours, theirs = json.loads(output.splitlines()[-1]).values()
+    assert ours["first_grad_norm"] == pytest.approx(theirs["first_grad_norm"], rel=1e-3)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from rollout import RolloutError
 from rollout.cli.main import main
 from rollout.cli.settings import CONFIG_FOLDER, load_config
 from rollout.config import TrainConfig
@@ -37,6 +38,12 @@ def refusal(tiny, tmp_path, capsys, monkeypatch):
         ("algorithm=dpo", "grpo"),
         ("recipe=qwen3_1.7b_gsm8k", "needs a value for data.train"),
         ("reward=bleu", "gsm8k"),
+        ("reward=absent.py:score", "absent.py: No such file"),
+        ("reward_weights=[1,2]", "1 rewards and 2 reward_weights"),
+        ("scoring.on_failure=zero", "unless skip or stop"),
+        ("algorithm.gamma=0.9", "Set algorithm=ppo"),
+        ("lora.alpha=8", "need lora.rank"),
+        ("wandb.mode=offline", "wandb.project"),
         ("sampling.n=1", "sampling.n to 2"),
         ("sampling.top_p=2", "top_p"),
         ("workers=9", "prompts_per_step"),
@@ -47,6 +54,7 @@ def refusal(tiny, tmp_path, capsys, monkeypatch):
         ("engine.kv_cache_tokens=16", "Too little KV memory"),
         ("trainer.class_path=absent.Trainer", "cannot be imported"),
         ("output_dir=/dev/null/run", "Choose another output_dir"),
+        ("output_dir=runtime_resources/working_dir_files/_ray_pkg_0/run", "deleted after the job"),
         ("--config=absent.yaml", "absent.yaml"),
     ],
 )
@@ -72,6 +80,18 @@ def test_overrides_win_over_a_file_and_a_file_over_a_recipe(recipe, tmp_path):
     config = load_config("train", TrainConfig, overrides, tmp_path / "mine.yaml")
     assert (config.model.path, config.steps, config.seed) == ("Qwen/Qwen3-1.7B", 7, 8)
     assert config.data.chat_template_options == {"enable_thinking": "thinking" in recipe, "style": "terse"}
+
+
+def test_an_algorithm_can_be_named_in_any_way_and_a_shown_config_reads_back(tmp_path, capsys):
+    assert main(["train", "algorithm=ppo", "output_dir=run", "--show-config"]) == 0
+    (tmp_path / "shown.yaml").write_text(capsys.readouterr().out)
+    (tmp_path / "short.yaml").write_text("algorithm: ppo\noutput_dir: run")
+    expected = load_config("train", TrainConfig, ["algorithm.name=ppo", "output_dir=run"])
+    assert expected.algorithm.has_critic
+    for name in ("shown.yaml", "short.yaml"):
+        assert load_config("train", TrainConfig, [], tmp_path / name) == expected
+    with pytest.raises(RolloutError, match="both ppo and dapo"):
+        load_config("train", TrainConfig, ["algorithm=dapo"], tmp_path / "shown.yaml")
 
 
 def test_generate_prints_json_or_harmless_text(tiny, capsys):

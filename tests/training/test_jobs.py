@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from rollout import Engine, SamplingParams
@@ -25,9 +26,24 @@ SHORT = [
     "device=cpu",
     "steps=3",
     "prompts_per_step=5",
+    "algorithm=ppo",
+    "algorithm.updates_per_step=1",
+    "algorithm.epochs_per_step=2",
     "algorithm.kl_coef=0.05",
     "trainer.learning_rate=1e-4",
 ]
+REWARD = """
+import os
+from pathlib import Path
+
+import ray
+from helper import gsm8k
+
+
+def compute_score(solution_str, ground_truth, **_):
+    Path(os.environ["SCORED_ON"], ray.get_runtime_context().get_node_id()).touch()
+    return gsm8k(solution_str, ground_truth)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +60,11 @@ def one_worker(job, tmp_path_factory):
 
 def assert_same_run(folder, expected_folder):
     for row, expected in zip(read_metrics(folder), read_metrics(expected_folder), strict=True):
-        results = {key: value for key, value in expected.items() if not key.startswith("time/")}
+        results = {
+            key: value
+            for key, value in expected.items()
+            if not key.startswith("time/") and "gsm8k" not in key
+        }
         assert {key: row[key] for key in results} == pytest.approx(results, rel=1e-3, abs=1e-4)
     weights, expected_weights = (
         load_file(each / "checkpoints/step-3/model.safetensors") for each in (folder, expected_folder)
@@ -110,12 +130,21 @@ def two_nodes(environment):
 def test_ray_job_submit_on_two_nodes_equals_a_local_run(job, one_worker, tmp_path):
     environment = os.environ | loopback_environment(tmp_path)
     with two_nodes(environment) as cluster:
-        submit = [*RAY, "job", "submit", f"--address=http://{cluster['dashboard']}", "--"]
-        run(
-            [*submit, *ROLLOUT, "train", *job, *SHORT, "workers=2", f"output_dir={tmp_path}/run"],
-            env=environment,
-        )
+        project, nodes = tmp_path / "project", tmp_path / "nodes"
+        project.mkdir()
+        nodes.mkdir()
+        (project / "reward.py").write_text(REWARD)
+        (project / "helper.py").write_text("from rollout.tasks.rewards.built_in import gsm8k")
+        shutil.copy(job[1].removeprefix("data.train="), project / "train.jsonl")
+        recipe = yaml.safe_load((ROOT / "examples/runtime_env.yaml").read_text())
+        recipe["env_vars"]["SCORED_ON"] = str(nodes)
+        (project / "runtime_env.yaml").write_text(yaml.safe_dump(recipe))
+        submit = [*RAY, "job", "submit", f"--address=http://{cluster['dashboard']}"]
+        settings = ["workers=2", "data.train=train.jsonl", "reward=reward.py", f"output_dir={tmp_path}/run"]
+        command = [*submit, "--runtime-env=runtime_env.yaml", "--", *ROLLOUT, "train", *job, *SHORT]
+        run([*command, *settings], env=environment, cwd=project)
         assert_same_run(tmp_path / "run", one_worker)
+        assert len(list(nodes.iterdir())) == 2
 
         too_many = [
             *job,
@@ -165,6 +194,7 @@ def test_an_install_outside_the_checkout_trains(job, tmp_path, source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
-def test_smollm2_learns_the_built_in_task(smollm2, tmp_path, seed):
-    rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", f"seed={seed}")
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_smollm2_learns_the_built_in_task(smollm2, tmp_path, algorithm, seed):
+    rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", f"algorithm={algorithm}", f"seed={seed}")
     assert rows[-1]["val/reward/mean"] >= rows[0]["val/reward/mean"] + 0.2
