@@ -7,7 +7,8 @@ defaults:
 steps: 10
 prompts_per_step: 8
 seed: 0
-workers: 1  # data parallel: each is an engine and a trainer that share a GPU
+workers: 1  # each is an engine and a trainer that share a GPU
+tensor_parallel: 1  # how many workers' engines share one copy of the model
 sleep_level: 2  # 1 also keeps a copy of the engine's weights on the host
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}  # name an earlier run's to resume it
 
@@ -64,7 +65,7 @@ checkpoint:
   keep: null  # how many of the newest to keep; null keeps all
 
 guard:
-  logprob_gap: null  # the largest mean gap to train on; null: 0.01 in float32, otherwise 0.15
+  logprob_gap: null  # the largest mean gap to train on; null: 0.01 in float32, 0.15 in half precision, 0.3 with FP8
 
 recovery:
   restarts_per_step: 3  # of engines that died or stalled

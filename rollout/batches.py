@@ -1,6 +1,6 @@
 """One step's work, as host arrays: what the scheduler hands to the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,6 +28,9 @@ class PrefillChunk:
     tokens: np.ndarray
     start: int
     pages: np.ndarray
+    state_source: int = 0
+    """For a hybrid model, the slot of the recurrent state before the run. Not read at position 0."""
+    state_destination: int = 0
 
     @property
     def end(self) -> int:
@@ -41,6 +44,8 @@ class PrefillBatch:
     chunks: list[PrefillChunk]
     page_copies: list[tuple[int, int]]
     """(source, destination), done after the chunks: each sample gets the prompt's part-filled page."""
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+    """Likewise, for a hybrid model: each sample gets the recurrent state after the prompt."""
 
 
 @dataclass(frozen=True)

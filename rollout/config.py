@@ -4,8 +4,9 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rollout.engine.sizing import choose_dtype
+from rollout.engine.sizing import KV_DTYPES, choose_dtype
 from rollout.errors import RolloutError, require_choice, require_integer, require_number
+from rollout.models.registry import QUANTIZATIONS
 from rollout.ops.selection import PAGE_SIZES
 from rollout.types import SamplingParams
 from rollout.weights.files import LOAD_FORMATS
@@ -33,9 +34,13 @@ class EngineConfig:
     group_attention: bool
     backend: str
     poison_on_wake: bool
+    quantization: str | None
+    kv_cache_dtype: str
 
     def __post_init__(self) -> None:
         require_choice("engine.page_size", self.page_size, PAGE_SIZES)
+        require_choice("engine.quantization", self.quantization, QUANTIZATIONS)
+        require_choice("engine.kv_cache_dtype", self.kv_cache_dtype, KV_DTYPES)
 
 
 @dataclass
@@ -305,6 +310,7 @@ class TrainConfig(GenerationConfig):
     prompts_per_step: int
     seed: int
     workers: int
+    tensor_parallel: int
     sleep_level: int
     output_dir: str
     data: DataConfig
@@ -328,6 +334,12 @@ class TrainConfig(GenerationConfig):
         require_choice("device", self.device, ["auto", "cpu", "cuda"])
         require_integer("steps", self.steps, 1)
         require_integer("workers", self.workers, 1)
+        require_integer("tensor_parallel", self.tensor_parallel, 1)
+        if self.workers % self.tensor_parallel:
+            raise RolloutError(
+                f"workers={self.workers} counts GPUs, and must be a multiple of "
+                f"tensor_parallel={self.tensor_parallel}."
+            )
         require_integer("seed", self.seed, 0, 2**63 - 1)
         require_choice("sleep_level", self.sleep_level, [1, 2])
         require_integer("validation.every", self.validation.every, 0)

@@ -1,8 +1,12 @@
 """Tiny random models, and transformers as the reference for them."""
 
+import copy
+import json
 import random
+import shutil
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -17,6 +21,16 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+SHARED_EXPERT = {**EXPERTS, "shared_expert_intermediate_size": 64}
 ARCHITECTURES = {
     "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     "llama3": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE},
@@ -26,6 +40,10 @@ ARCHITECTURES = {
     },
     "qwen2": {"model_type": "qwen2", "hidden_size": 256},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen3_moe": {"model_type": "qwen3_moe", **EXPERTS, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_next": {"model_type": "qwen3_next", **HYBRID, **SHARED_EXPERT},
+    "qwen3_5": {"model_type": "qwen3_5_text", **HYBRID, "tie_word_embeddings": True},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **HYBRID, **SHARED_EXPERT},
 }
 
 
@@ -46,14 +64,36 @@ def save_tiny_model(folder, architecture, *, seed=0, tokenizer=False, shard_size
     config = AutoConfig.for_model(**settings | ARCHITECTURES[architecture] | changes)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        # Fresh biases are 0 and norms 1, which would hide a tensor that is never loaded.
+        # Fresh biases and norms are constant, which would hide a tensor that is never loaded.
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, parameter.shape[-1] ** -0.5 * 1.5)
+            mean = (
+                parameter.mean().item() if "norm" in name else -3.0 if "A_log" in name else 0.0
+            )  # slow decay
+            parameter.normal_(mean, parameter.shape[-1] ** -0.5 * 1.5)
             parameter.copy_(parameter.bfloat16())  # so that every dtype loads the same values
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_fp8_checkpoint(source, folder):
+    """In Qwen3's format. Returns the plain model with the very values that it stands for."""
+    stored, exact = load_file(source / "model.safetensors"), {}
+    for name in [name for name in stored if name.endswith("_proj.weight")]:
+        rows = [row.split(128, dim=1) for row in stored[name].split(128)]
+        scales = torch.tensor([[block.abs().max() / 400 for block in row] for row in rows])
+        spread = torch.kron(scales, torch.ones(128, 128))[: len(stored[name]), : stored[name].shape[1]]
+        stored[name], stored[f"{name}_scale_inv"] = (stored[name] / spread).to(torch.float8_e4m3fn), scales
+        exact[name] = stored[name].float() * spread
+    shutil.copytree(source, folder)
+    save_file(load_file(source / "model.safetensors") | exact, folder / "model.safetensors")
+    plain = copy.deepcopy(load_reference(folder))  # off the file, which is about to change
+    save_file(stored, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return plain
 
 
 def byte_tokenizer():

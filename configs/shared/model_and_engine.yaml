@@ -17,6 +17,8 @@ engine:
   group_attention: true
   backend: auto
   poison_on_wake: false
+  quantization: null  # or fp8
+  kv_cache_dtype: auto  # or fp8
 
 # The SamplingParams fields of the same names.
 sampling:

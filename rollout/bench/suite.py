@@ -36,7 +36,10 @@ class Suite:
         self._device = choose_device(config.device)
         self._dtype = choose_dtype(config.model.dtype, self._device.type)
         self._model_config = model = read_config(find_model(config.model.path, weights=False))
-        self._floor = Floor(model, self._dtype.itemsize, config.peak_bytes_per_second, config.peak_flops)
+        peaks = config.peak_bytes_per_second, config.peak_flops
+        self._floor = Floor(
+            model, self._dtype, *peaks, config.engine.quantization, config.engine.kv_cache_dtype
+        )
         self._workloads = [
             draw_workload(name, model.vocab_size, config.prompt_scale) for name in config.workloads
         ]

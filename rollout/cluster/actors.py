@@ -1,33 +1,32 @@
 """The two processes of a worker. Each is built in a method, so that errors reach the driver whole."""
 
+import itertools
 import os
-import socket
 import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import ray
 import torch
-import torch.distributed as dist
 from huggingface_hub.utils import disable_progress_bars
 
+from rollout.cluster.rendezvous import GroupMember, Rendezvous
 from rollout.config import TrainConfig
 from rollout.engine.engine import Engine
-from rollout.engine.sizing import choose_device, choose_dtype
-from rollout.memory.checksums import Checksums
+from rollout.engine.inspection import layout_of
+from rollout.engine.sizing import choose_device
 from rollout.memory.device_memory import Tag
 from rollout.trainer import ScoredGroup, load_trainer_class
 from rollout.types import Group, SamplingParams
+from rollout.weights.layout import Layout, SentChecksums
 from rollout.weights.transport import BucketHandle, Piece, WeightReceiver, WeightSender
-from rollout.weights.update import checkpoint_name
 
 SLICE_SECONDS = 1.0
-Rendezvous = str | tuple[str, int]  # a file, or a host and port
+SLICE_STEPS = 16  # in place of a time, on which tensor-parallel ranks would not agree
 
 
-class Actor:
+class Actor(GroupMember):
     def __init__(self, device: str, threads: int) -> None:
         self._device_type = device
         torch.set_num_threads(threads)  # the pair takes turns, so each may use all of the bundle's CPUs
@@ -36,9 +35,6 @@ class Actor:
     @property
     def device(self) -> torch.device:
         return choose_device(self._device_type)
-
-    def node(self) -> str:
-        return ray.get_runtime_context().get_node_id()
 
     def identity(self) -> str:
         """Equal for two actors that can share a bucket."""
@@ -53,10 +49,15 @@ class EngineActor(Actor):
         self._requests: dict[int, int] = {}
         """The place in the share of each request that has not ended."""
 
-    def start_asleep(self, config: TrainConfig) -> None:
+    def start_asleep(self, config: TrainConfig, rank: int, rendezvous: Rendezvous | None) -> Layout:
         if not hasattr(self, "engine"):  # asked again when a neighbour was lost while starting
-            self.engine = Engine(config.model.path, **config.engine_keywords(device=self.device))
+            size = config.tensor_parallel
+            group = self.join_group(rendezvous, rank % size, size, self.device) if rendezvous else None
+            keywords = config.engine_keywords(device=self.device, tensor_parallel_group=group)
+            self.engine = Engine(config.model.path, **keywords)
+            self._has_peers = size > 1
         self.engine.sleep(2)
+        return layout_of(self.engine)
 
     def begin_generation(self, prompts: list[list[int]], params: list[SamplingParams]) -> None:
         for request in self._requests:  # of a generation that the controller gave up
@@ -73,11 +74,12 @@ class EngineActor(Actor):
     def continue_generation(self) -> tuple[dict[int, Group], bool]:
         """Work for a slice of time. Returns the groups that ended in it, and whether work is left."""
         deadline, ended = time.monotonic() + SLICE_SECONDS, {}
+        steps = itertools.count(1)
         while self.engine.has_requests:
             for request, group in self.engine.step().items():
                 if request in self._requests:
                     ended[self._requests.pop(request)] = group
-            if time.monotonic() > deadline:
+            if next(steps) == SLICE_STEPS if self._has_peers else time.monotonic() > deadline:
                 break
         return ended, self.engine.has_requests
 
@@ -104,33 +106,11 @@ class EngineActor(Actor):
 
 
 class TrainerActor(Actor):
-    def host_rendezvous(self, workers: int, on_one_node: bool) -> Rendezvous:
-        if on_one_node:
-            # An anonymous file needs no port, and unlike the TCP store it asks DNS nothing.
-            path = f"/proc/{os.getpid()}/fd/{os.memfd_create('rollout-rendezvous')}"
-            self._store: dist.Store = dist.FileStore(path, workers)
-            return path
-        host = ray.util.get_node_ip_address()
-        # Left to itself, the store listens on every interface.
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            host, port, workers, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return host, port
-
     def import_trainer(self, class_path: str) -> None:
         self._trainer_class = load_trainer_class(class_path)
 
     def start(self, config: TrainConfig, rank: int, rendezvous: Rendezvous) -> None:
-        if rank > 0 and isinstance(rendezvous, str):
-            self._store = dist.FileStore(rendezvous, config.workers)
-        elif rank > 0 and isinstance(rendezvous, tuple):
-            self._store = dist.TCPStore(*rendezvous, config.workers)
-        backend = "nccl" if self._device_type == "cuda" else "gloo"
-        options: dict[str, Any] = {"device_id": self.device} if backend == "nccl" else {}
-        dist.init_process_group(backend, store=self._store, rank=rank, world_size=config.workers, **options)
-        self._sync_dtype = choose_dtype(config.model.dtype, self._device_type)
+        self.join_group(rendezvous, rank, config.workers, self.device)
         self.trainer = self._trainer_class(config, self.device)
 
     def can_write(self, folder: Path) -> bool:
@@ -158,12 +138,12 @@ class TrainerActor(Actor):
         self._sender = WeightSender(size, torch.device("cpu") if on_host else self.device)
         return self._sender.handle
 
-    def begin_sync(self) -> list[Piece]:
+    def begin_sync(self, layout: Layout) -> list[Piece]:
         """Also fills the first bucket."""
         # Taken from the trainer's own tensors, so that a fault in the transport shows too.
-        self._checksums = Checksums(self._sync_dtype)
+        self._checksums = SentChecksums(layout)
         tensors = self._checksums.passing(self.trainer.named_weights())
-        self._buckets: Iterator[list[Piece]] = self._sender.fill(tensors, self._sync_dtype)
+        self._buckets: Iterator[list[Piece]] = self._sender.fill(tensors, layout.dtype)
         return self.fill_bucket()
 
     def fill_bucket(self) -> list[Piece]:
@@ -171,4 +151,4 @@ class TrainerActor(Actor):
         return next(self._buckets, [])
 
     def sent_checksums(self) -> dict[str, int]:
-        return {checkpoint_name(name): checksum for name, checksum in self._checksums.result().items()}
+        return self._checksums.result()

@@ -1,6 +1,6 @@
-"""The engine actors of a run. Each stands alone, so one that is lost can be replaced."""
+"""The engine actors of a run. A replica is those that share one copy of the model, and is replaced whole."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -8,9 +8,11 @@ import ray
 from rollout.cluster.actors import EngineActor
 from rollout.cluster.calls import Failure, answers
 from rollout.cluster.placement import Placement
+from rollout.cluster.rendezvous import Rendezvous
 from rollout.cluster.routing import balance
 from rollout.config import TrainConfig
 from rollout.types import Group, SamplingParams
+from rollout.weights.layout import Layout
 
 
 class EnginesLost(Exception):
@@ -27,29 +29,31 @@ class Generation:
         self,
         prompts: Sequence[list[int]],
         params: Sequence[SamplingParams],
-        workers: int,
+        replicas: Sequence[range],
         on_group: Callable[[int, Group], None],
     ) -> None:
         self._on_group = on_group
         self._prompts = prompts
         self._params = params
         costs = [len(prompt) + each.n * each.max_tokens for prompt, each in zip(prompts, params, strict=True)]
-        self._shares = {rank: share for rank, share in enumerate(balance(costs, workers)) if share}
+        shares = zip(replicas, balance(costs, len(replicas)), strict=True)
+        self._shares = {replica: share for replica, share in shares if share}
         self._groups: dict[int, Group] = {}
 
     def unfinished(self) -> dict[int, tuple[list[list[int]], list[SamplingParams]]]:
         return {
             rank: ([self._prompts[index] for index in share], [self._params[index] for index in share])
-            for rank, share in self._shares.items()
+            for replica, share in self._shares.items()
+            for rank in replica
         }
 
-    def receive(self, rank: int, ended: Mapping[int, Group], has_more: bool) -> None:
+    def receive(self, replica: range, ended: Mapping[int, Group], has_more: bool) -> None:
         for place, group in ended.items():
-            index = self._shares[rank][place]
+            index = self._shares[replica][place]
             self._groups[index] = group
             self._on_group(index, group)
         if not has_more:
-            del self._shares[rank]
+            del self._shares[replica]
 
     def groups(self) -> list[Group]:
         return [self._groups[index] for index in range(len(self._prompts))]
@@ -58,6 +62,8 @@ class Generation:
 class Engines:
     def __init__(self, config: TrainConfig, placement: Placement) -> None:
         self.actors = [placement.start_actor(EngineActor, rank) for rank in range(config.workers)]
+        size = config.tensor_parallel
+        self.replicas = [range(first, first + size) for first in range(0, config.workers, size)]
         self.lost: dict[int, str] = {}
         self._placement = placement
         self._recovery = config.recovery
@@ -79,9 +85,26 @@ class Engines:
             between_slices()
             results = self._try_each("continue_generation", dict.fromkeys(running, ()))
             running = {rank: None for rank, (_, has_more) in results.items() if has_more}
-            for rank, (ended, has_more) in results.items():
-                generation.receive(rank, ended, has_more)
+            for replica in self.replicas:
+                if replica[0] in results:
+                    generation.receive(replica, *results[replica[0]])
         self._require_none_lost()
+
+    def start_asleep(self, config: TrainConfig, ranks: Collection[int]) -> dict[int, Layout]:
+        meeting_points: dict[int, Rendezvous] = {}
+        for replica in self.replicas:
+            if len(replica) > 1 and replica[0] in ranks:
+                nodes = set(self.call_each("node", dict.fromkeys(replica, ())).values())
+                [place] = self.call_each(
+                    "host_rendezvous", {replica[0]: (len(replica), len(nodes) == 1)}
+                ).values()
+                meeting_points |= dict.fromkeys(replica, place)
+        arguments = {rank: (config, rank, meeting_points.get(rank)) for rank in ranks}
+        return self.call_each("start_asleep", arguments, starting=True)
+
+    def lose(self, rank: int, reason: str) -> None:
+        [replica] = (each for each in self.replicas if rank in each)
+        self.lost = dict.fromkeys(replica, "lost a rank that it works with") | self.lost | {rank: reason}
 
     def respawn_lost(self) -> list[int]:
         """Ray starts each new process only once the old one has gone and given up its place."""
@@ -98,9 +121,9 @@ class Engines:
         calls = {rank: getattr(self.actors[rank], method).remote(*each) for rank, each in arguments.items()}
         setting = "start_timeout_s" if starting else "engine_timeout_s"
         results = dict(answers(calls, getattr(self._recovery, setting), f"recovery.{setting}"))
-        self.lost |= {
-            rank: f"{each.reason}, in {method}" for rank, each in results.items() if isinstance(each, Failure)
-        }
+        for rank, result in results.items():
+            if isinstance(result, Failure):
+                self.lose(rank, f"{result.reason}, in {method}")
         return {rank: each for rank, each in results.items() if rank not in self.lost}
 
     def _require_none_lost(self) -> None:

@@ -16,6 +16,7 @@ from rollout.guard import require_same_weights
 from rollout.memory.cuda import CudaDriverError
 from rollout.memory.device_memory import Tag
 from rollout.trainer import ScoredGroup
+from rollout.weights.layout import Layout
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Workers:
         self._config = config
         self._ranks = range(config.workers)
         self._unstarted = set(self._ranks)
+        self._layouts: dict[int, Layout] = {}
         self._sent_checksums: list[dict[str, int]] = []
         if not self.trainers.call_each("can_write", [(Path(config.output_dir),)])[0]:
             raise RolloutError(
@@ -73,7 +75,7 @@ class Workers:
     def sync_weights(self, version: int) -> None:
         """Each trainer feeds the engine beside it, in lockstep, since gathering a tensor takes all ranks."""
         everyone = [()] * self._config.workers
-        filling = self.trainers.begin("begin_sync", everyone)
+        filling = self.trainers.begin("begin_sync", [(self._layouts[rank],) for rank in self._ranks])
         self.engines.call("begin_update")
         while any(buckets := filling()):
             filling = self.trainers.begin("fill_bucket", everyone)  # the other one, meanwhile
@@ -130,7 +132,7 @@ class Workers:
                 )
 
     def _start_engines(self, config: TrainConfig) -> None:
-        self.engines.call_each("start_asleep", dict.fromkeys(self._unstarted, (config,)), starting=True)
+        self._layouts |= self.engines.start_asleep(config, self._unstarted)
         self._unstarted.clear()
 
     def _share_buckets(self, on_host: bool) -> None:

@@ -95,7 +95,7 @@ class Controller:
         params: list[SamplingParams],
         on_group: Callable[[int, Group], None] = lambda index, group: None,
     ) -> list[Group]:
-        generation = Generation(prompts, params, self.config.workers, on_group)
+        generation = Generation(prompts, params, self.workers.engines.replicas, on_group)
         while not self.survives(lambda: self.workers.engines.generate(generation, self.check_for_stop)):
             self.hand_over_to_engines()
         return generation.groups()

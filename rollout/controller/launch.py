@@ -13,7 +13,8 @@ from rollout.controller.stopping import StopSignals
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, Stopped
-from rollout.models.registry import read_config
+from rollout.models.registry import build_model, read_config
+from rollout.models.sharding import TensorRanks
 from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
 from rollout.tasks.task import Task, load_task
 from rollout.tracking.progress import ProgressDisplay
@@ -68,6 +69,7 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
         )
     model_folder = find_model(config.model.path, weights=False)
     model_config = read_config(model_folder)
+    build_model(model_config, TensorRanks(config.tensor_parallel), config.engine.quantization)  # or refuses
     context = min(config.engine.max_model_len or sys.maxsize, model_config.max_position_embeddings)
     task = load_task(config, TextCodec(model_folder, model_config), context)
     max_model_len = config.engine.max_model_len or len(task.longest.prompt_ids) + task.max_tokens

@@ -25,7 +25,7 @@ from rollout.tracking.logs import RunLogs, replace_file
 logger = logging.getLogger(__name__)
 # Where, how fast and for how long a run goes, as against what it learns from and how.
 MAY_CHANGE = (
-    *("steps", "workers", "device", "sleep_level", "output_dir"),
+    *("steps", "workers", "tensor_parallel", "device", "sleep_level", "output_dir"),
     *("engine", "sync", "ray", "recovery", "guard", "validation", "checkpoint"),
     *("samples", "wandb"),
     *(

@@ -1,7 +1,7 @@
 """The generation engine: requests, the step loop, sleep and weight updates."""
 
-import logging
 import os
+import secrets
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,25 +11,19 @@ from typing import Any, Literal, Self
 import torch
 
 from rollout.batches import DecodeBatch, PrefillBatch
+from rollout.engine.blueprint import Blueprint
 from rollout.engine.requests import Request, Requests
-from rollout.engine.runner import ModelRunner, PendingTokens
-from rollout.engine.sizing import choose_device, choose_dtype, choose_limits
-from rollout.engine.text import TextCodec
+from rollout.engine.runner import PendingTokens
+from rollout.engine.sizing import choose_device, choose_dtype
 from rollout.errors import RolloutError, require_choice
 from rollout.memory.checksums import checksums_of
 from rollout.memory.device_memory import TAGS, DeviceMemory, Tag
-from rollout.models.layers import head_dim_of
-from rollout.models.registry import build_model, read_config
-from rollout.models.rotary import rotary_frequencies
-from rollout.ops.backend import AttentionShape
-from rollout.ops.selection import DEFAULT_PAGE_SIZE, choose_backend, create_backend
-from rollout.ops.self_check import KernelCheck
+from rollout.models.sharding import TensorRanks
+from rollout.ops.selection import DEFAULT_PAGE_SIZE
 from rollout.scheduler.scheduler import Counters, Scheduler
 from rollout.types import Group, Prompt, SamplingParams
 from rollout.weights.files import LOAD_FORMATS, find_model, random_tensors, read_tensors, weight_files
 from rollout.weights.update import NamedTensors, WeightUpdate
-
-logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -55,71 +49,51 @@ class Engine:
         backend: str = "auto",
         load_format: str = "safetensors",
         poison_on_wake: bool = False,
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
+        tensor_parallel_group: Any = None,
     ) -> None:
         require_choice("load_format", load_format, LOAD_FORMATS)
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device.type)
-        folder = find_model(model, weights=False)
-        config = read_config(folder)
-        heads = config.num_attention_heads, config.num_key_value_heads
-        shape = AttentionShape(*heads, head_dim_of(config), page_size, self.dtype)
-        backend = choose_backend(backend, self.device, shape)
-        decoder = build_model(config)
-        self._parameters = decoder.parameters
-        limits = choose_limits(
-            config,
-            shape,
+        ranks = TensorRanks.of(tensor_parallel_group)
+        plan = Blueprint(
+            model,
             self.device,
-            self._parameters.size * self.dtype.itemsize,
+            self.dtype,
+            ranks,
+            page_size=page_size,
+            backend=backend,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
             max_model_len=max_model_len,
             gpu_memory_utilization=gpu_memory_utilization,
             kv_cache_tokens=kv_cache_tokens,
             max_batch_size=max_batch_size,
             prefill_chunk_tokens=prefill_chunk_tokens,
         )
-        self._text = TextCodec(folder, config)
+        self._parameters, self._layout, self._text = plan.decoder.parameters, plan.layout, plan.text
         files = None if load_format == "dummy" else weight_files(find_model(model, weights=True))
+        entropy = ranks.exchange(secrets.randbits(63), self.device)[0]
+        if len(set(ranks.exchange(hash(plan.limits), self.device))) > 1:
+            raise RolloutError("The tensor-parallel ranks differ in their settings or their GPUs' sizes.")
 
         self._lock = threading.RLock()
         self._closed = False
-        self._scheduler = Scheduler(limits)
-        self._requests = Requests(self._text, limits.max_model_len)
+        self._scheduler = Scheduler(plan.limits)
+        self._requests = Requests(self._text, self.max_model_len, entropy)
         self._pending: PendingTokens | None = None
         self._update: WeightUpdate | None = None
         self._weights_fault: str | None = "none were loaded"
         self._scheduler.weight_version = -1  # the first load commits version 0
-        with self._working(), _announcing_slow_start(backend), ExitStack() as undo:
+        with self._working(), ExitStack() as undo:
             self._memory = memory = DeviceMemory(self.device, poison_on_wake)
             undo.callback(memory.close)
             self._parameters.allocate(memory, self.dtype)
-            self.update_weights(
-                random_tensors(self._parameters.targets) if files is None else read_tensors(files)
-            )
+            self.update_weights(read_tensors(files) if files else random_tensors(self._layout, self.device))
             # Or cuBLAS would cut its lasting workspace from a block left by loading, and pin all of it.
             memory.release_cached_blocks()
-            pages_per_row = -(-limits.max_model_len // page_size)
-            kernels = create_backend(backend, shape, memory, max_batch_size, pages_per_row, group_attention)
-            sizes = (
-                config.hidden_size,
-                config.vocab_size,
-                self._text.drawable,
-                max_batch_size,
-                limits.max_model_len,
-            )
-            self._kernel_check = KernelCheck(*kernels, self.device, shape, *sizes)
-            if backend != "reference":
-                self._kernel_check.require_passing()
-            self._runner = ModelRunner(
-                decoder,
-                kernels,
-                memory,
-                shape,
-                limits,
-                layers=config.num_hidden_layers,
-                frequencies=rotary_frequencies(config.rope_parameters, shape.head_dim),
-                drawable=self._text.drawable,
-            )
-            self._runner.warm_up()
+            self._runner, self._kernel_check = plan.start_runner(memory, group_attention)
             undo.pop_all()
 
     @property
@@ -202,7 +176,7 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Never needed for correctness: sleep and weight updates drop the cache themselves."""
         with self._working():
-            self._scheduler.pages.forget_prefixes()
+            self._scheduler.forget_prefixes()
 
     def sleep(self, level: Literal[1, 2] = 1) -> None:
         """Free the device. Level 1 keeps the weights on the host; level 2 discards them.
@@ -244,7 +218,9 @@ class Engine:
         with self._working():
             if "weights" in self._memory.asleep:
                 raise RolloutError("The weights are asleep. Call wake_up(tags=['weights']) before updating.")
-            self._update = WeightUpdate(self._parameters, self._before_write, self._commit)
+            self._update = WeightUpdate(
+                self._layout, self._parameters.targets, self._before_write, self._commit
+            )
             return self._update
 
     def weight_checksums(self) -> dict[str, int]:
@@ -385,18 +361,3 @@ def _or_default(params: SamplingParams | None) -> SamplingParams:
     if params is not None and not isinstance(params, SamplingParams):
         raise RolloutError(f"params must be a SamplingParams, not a {type(params).__name__}.")
     return params or SamplingParams()
-
-
-@contextmanager
-def _announcing_slow_start(backend: str) -> Iterator[None]:
-    message = (
-        "Still starting. On first use FlashInfer compiles its attention and activation kernels, "
-        "which takes several minutes; they are cached for later runs."
-    )
-    timer = threading.Timer(30, logger.warning, [message])
-    if backend == "flashinfer":
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import secrets
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +20,9 @@ class Request:
 
 
 class Requests:
-    def __init__(self, text: TextCodec, max_model_len: int) -> None:
+    def __init__(self, text: TextCodec, max_model_len: int, entropy: int) -> None:
+        """Requests without a seed get one from `entropy`, which tensor-parallel ranks share."""
+        self._entropy = entropy
         self.open: dict[int, Request] = {}
         self.ended: dict[int, Group] = {}
         self._text = text
@@ -36,9 +37,9 @@ class Requests:
         for token in params.stop_token_ids:
             require_integer("Each of stop_token_ids", token, 0, self._text.vocab_size - 1)
         stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._text.eos_ids)
-        seed = secrets.randbits(64) if params.seed is None else params.seed
         prompt_hash = hashlib.sha256(prompt.tobytes()).hexdigest()
         request_id = next(self._ids)
+        seed = derive_key(self._entropy, request_id) if params.seed is None else params.seed
         sequences = [
             Sequence(
                 request_id,

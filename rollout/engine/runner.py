@@ -21,7 +21,18 @@ from rollout.memory.device_memory import DeviceMemory
 from rollout.models.decoder import Decoder
 from rollout.models.layers import Step
 from rollout.models.rotary import fill_rotary_table
-from rollout.ops.backend import Attend, Attention, AttentionShape, DecodeShape, Ops, Placement, upload
+from rollout.ops.backend import (
+    Attend,
+    Attention,
+    AttentionShape,
+    DecodeShape,
+    Ops,
+    Placement,
+    Recur,
+    RecurrentShape,
+    upload,
+)
+from rollout.ops.recurrent import RecurrentState
 from rollout.scheduler.scheduler import Limits
 
 PAGES_PER_COPY = 64  # bounds the temporary that copying pages needs
@@ -52,6 +63,7 @@ class ModelRunner:
         limits: Limits,
         *,
         layers: int,
+        recurrent: RecurrentShape | None,
         frequencies: torch.Tensor,
         drawable: int,
     ) -> None:
@@ -63,10 +75,12 @@ class ModelRunner:
         self._graphs: DecodeGraphs | None = None
         rows = limits.max_batch_size
         kv_shape = [layers, 2, limits.pages + 1, shape.page_size, shape.kv_heads, shape.head_dim]
-        self._kv_cache = memory.discarded("KV cache", kv_shape, shape.dtype)
+        self._kv_cache = memory.discarded("KV cache", kv_shape, shape.kv_dtype)
+        slots = limits.snapshot_slots.stop
+        self._states = RecurrentState(recurrent, memory, slots, self._ops) if recurrent else None
         self._rotary_table = memory.rebuilt(
             "rotary table",
-            [limits.max_model_len, shape.head_dim],
+            [limits.max_model_len, 2 * len(frequencies)],
             torch.float32,
             partial(fill_rotary_table, frequencies),
         )
@@ -80,21 +94,18 @@ class ModelRunner:
         if self._attention.graph_shapes:
             scratch = np.full(1, SCRATCH_PAGE, np.int32)
             self.prefill(PrefillBatch([PrefillChunk(np.zeros(2, np.int32), 0, scratch)], []))
+        if self._attention.graph_shapes and self._model.ranks.can_be_captured:
             self._graphs = DecodeGraphs(self._memory, self._attention.graph_shapes, self._prepare_capture)
 
     def prefill(self, batch: PrefillBatch) -> None:
-        columns = []
-        for chunk in batch.chunks:
-            positions = np.arange(chunk.start, chunk.end, dtype=np.int32)
-            columns.append((chunk.tokens, positions, chunk.pages[positions // self._page_size]))
-        device = self._memory.device
-        tokens, *places = (upload(np.concatenate(parts), device) for parts in zip(*columns, strict=True))
-        self._model(tokens, self._step(self._attention.plan_prefill(batch), *places))
+        if batch.chunks:
+            self._run_chunks(batch)
         for first in range(0, len(batch.page_copies), PAGES_PER_COPY):
-            sources, destinations = upload(
-                np.array(batch.page_copies[first : first + PAGES_PER_COPY]), device
-            ).T
+            copies = np.array(batch.page_copies[first : first + PAGES_PER_COPY])
+            sources, destinations = upload(copies, self._memory.device).T
             self._kv_cache[:, :, destinations] = self._kv_cache[:, :, sources]
+        if self._states:
+            self._states.copy(batch.state_copies)
 
     def decode(self, batch: DecodeBatch) -> PendingTokens:
         self._inputs.write(batch)
@@ -114,19 +125,33 @@ class ModelRunner:
             self._graphs.close()
             self._graphs = None
 
+    def _run_chunks(self, batch: PrefillBatch) -> None:
+        columns = []
+        for chunk in batch.chunks:
+            positions = np.arange(chunk.start, chunk.end, dtype=np.int32)
+            columns.append((chunk.tokens, positions, chunk.pages[positions // self._page_size]))
+        device = self._memory.device
+        tokens, *places = (upload(np.concatenate(parts), device) for parts in zip(*columns, strict=True))
+        recur = self._states.plan_prefill(batch) if self._states else None
+        self._model(tokens, self._step(self._attention.plan_prefill(batch), recur, *places))
+
     def _decode_on_device(self, rows: int, attend: Attend) -> None:
         """Reads and writes only fixed buffers, which lets a graph replay it."""
         field = partial(self._inputs.field, rows=rows)
         given, slots = field("tokens"), field("slots")
         tokens = torch.where(given == TOKEN_ON_DEVICE, self._last_tokens.index_select(0, slots), given)
-        hidden = self._model(tokens, self._step(attend, field("positions"), field("write_pages")))
-        logits = self._ops.logits(hidden, self._model.head.tensor)
+        recur = self._states.plan_decode(slots, field("positions")) if self._states else None
+        hidden = self._model(tokens, self._step(attend, recur, field("positions"), field("write_pages")))
+        logits = self._model.logits(hidden, self._ops)
         drawn, logprobs = self._results[0, :rows], self._results[1, :rows].view(torch.float32)
         self._ops.sample(logits, self._inputs.sampling(rows), self._drawable, (drawn, logprobs))
         self._last_tokens[slots] = drawn
 
-    def _step(self, attend: Attend, positions: torch.Tensor, write_pages: torch.Tensor) -> Step:
-        return Step(self._ops, attend, Placement(positions, write_pages, self._rotary_table), self._kv_cache)
+    def _step(
+        self, attend: Attend, recur: Recur | None, positions: torch.Tensor, write_pages: torch.Tensor
+    ) -> Step:
+        placement = Placement(positions, write_pages, self._rotary_table)
+        return Step(self._ops, attend, placement, self._kv_cache, recur)
 
     def _prepare_capture(self, shape: DecodeShape) -> Callable[[], None]:
         zero = np.zeros(1, np.int32)

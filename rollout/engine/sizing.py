@@ -6,11 +6,15 @@ from typing import Any
 import torch
 
 from rollout.errors import RolloutError, format_bytes, require_choice, require_integer, require_number
-from rollout.ops.backend import AttentionShape
+from rollout.models.layers import FULL_ATTENTION, layer_types_of
+from rollout.ops.backend import AttentionShape, RecurrentShape
 from rollout.scheduler.scheduler import Limits
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 SHORT_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+KV_DTYPES = ("auto", "fp8")
+ROWS_PER_SNAPSHOT = 4
+FEWEST_SNAPSHOTS = 2
 CPU_KV_BYTES = 2**31
 # The CUDA context, the graphs, and the workspaces of cuBLAS and FlashInfer.
 GPU_OVERHEAD_BYTES = 2**30
@@ -44,6 +48,7 @@ def choose_dtype(dtype: str | torch.dtype, device_type: str) -> torch.dtype:
 def choose_limits(
     config: Any,
     shape: AttentionShape,
+    recurrent: RecurrentShape | None,
     device: torch.device,
     weight_bytes: int,
     *,
@@ -62,9 +67,22 @@ def choose_limits(
     require_number("gpu_memory_utilization", gpu_memory_utilization, 0, 1)
     require_integer("max_batch_size", max_batch_size, 1, 4096)
     require_integer("prefill_chunk_tokens", prefill_chunk_tokens, 1, 65_536)
-    page_bytes = config.num_hidden_layers * shape.bytes_per_token * shape.page_size
+    page_bytes = layer_types_of(config).count(FULL_ATTENTION) * shape.bytes_per_token * shape.page_size
     pages_per_sequence = -(-max_model_len // shape.page_size)
-    most_useful = max_batch_size * pages_per_sequence
+    budget = int(_total_bytes(device) * gpu_memory_utilization)
+    working = GPU_OVERHEAD_BYTES + _activation_bytes(
+        config, shape, recurrent, max_batch_size, prefill_chunk_tokens
+    )
+    spare = CPU_KV_BYTES if device.type == "cpu" else budget - weight_bytes - working
+
+    snapshots = 0
+    if recurrent:  # states may take up to half of the room, which can lower the batch size
+        slots = spare // 2 // recurrent.bytes_per_slot
+        max_batch_size = max(1, min(max_batch_size, slots * ROWS_PER_SNAPSHOT // (ROWS_PER_SNAPSHOT + 1)))
+        snapshots = max(FEWEST_SNAPSHOTS, max_batch_size // ROWS_PER_SNAPSHOT)
+        state_bytes = (max_batch_size + 1 + snapshots) * recurrent.bytes_per_slot
+        working, spare = working + state_bytes, spare - state_bytes
+    pages = min(max_batch_size * pages_per_sequence, spare // page_bytes)
 
     require_kv_tokens(kv_cache_tokens, max_model_len)
     if kv_cache_tokens is not None:
@@ -75,20 +93,17 @@ def choose_limits(
                 f"machine's {format_bytes(total)} on {device}. Lower it."
             )
     elif device.type == "cpu":
-        pages = min(most_useful, max(pages_per_sequence, CPU_KV_BYTES // page_bytes))
-    else:
-        budget = int(_total_bytes(device) * gpu_memory_utilization)
-        working = GPU_OVERHEAD_BYTES + _activation_bytes(config, shape, max_batch_size, prefill_chunk_tokens)
-        pages = min(most_useful, (budget - weight_bytes - working) // page_bytes)
-        if pages < pages_per_sequence:
-            raise RolloutError(
-                f"Too little KV memory: one request of {max_model_len} tokens needs "
-                f"{format_bytes(pages_per_sequence * page_bytes)}, but of the {format_bytes(budget)} "
-                f"allowed, weights take {format_bytes(weight_bytes)} and working memory "
-                f"{format_bytes(working)}. "
-                f"Raise gpu_memory_utilization from {gpu_memory_utilization}, or lower max_model_len."
-            )
-    return Limits(shape.page_size, pages, max_model_len, max_batch_size, prefill_chunk_tokens)
+        pages = max(pages_per_sequence, pages)
+    elif pages < pages_per_sequence:
+        raise RolloutError(
+            f"Too little KV memory: one request of {max_model_len} tokens needs "
+            f"{format_bytes(pages_per_sequence * page_bytes)}, but of the {format_bytes(budget)} "
+            f"allowed, weights take {format_bytes(weight_bytes)} and working memory "
+            f"{format_bytes(working)}. "
+            f"Raise gpu_memory_utilization from {gpu_memory_utilization}, or lower max_model_len."
+        )
+    sizes = shape.page_size, pages, max_model_len, max_batch_size, prefill_chunk_tokens, snapshots
+    return Limits(*map(int, sizes))
 
 
 def require_kv_tokens(kv_cache_tokens: int | None, max_model_len: int) -> None:
@@ -108,8 +123,14 @@ def _total_bytes(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _activation_bytes(config: Any, shape: AttentionShape, rows: int, prefill_tokens: int) -> int:
+def _activation_bytes(
+    config: Any, shape: AttentionShape, recurrent: RecurrentShape | None, rows: int, prefill_tokens: int
+) -> int:
     qkv = (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim
-    per_token = (4 * config.hidden_size + 3 * config.intermediate_size + 2 * qkv) * shape.dtype.itemsize
+    mlp = 3 * getattr(config, "intermediate_size", 0)
+    if getattr(config, "num_experts", 0):
+        mlp = max(mlp, config.num_experts_per_tok * (config.moe_intermediate_size + config.hidden_size))
+    delta_net = 12 * recurrent.history[1] if recurrent else 0
+    per_token = (4 * config.hidden_size + mlp + 2 * qkv + delta_net) * shape.dtype.itemsize
     logits_and_candidates = 2 * rows * config.vocab_size * 4
     return (rows + prefill_tokens) * per_token + logits_and_candidates

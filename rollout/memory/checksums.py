@@ -17,17 +17,17 @@ class Checksums:
     def __init__(self, dtype: torch.dtype | None = None) -> None:
         """With a `dtype`, each tensor is taken as it would be after rounding to it."""
         self._dtype = dtype
-        self._sums: list[torch.Tensor] = []
-        self._row_counts: dict[str, int] = {}
+        self._sums: dict[str, list[tuple[tuple[int, ...], torch.Tensor]]] = {}
 
-    def add(self, name: str, tensor: torch.Tensor) -> None:
-        rows = tensor.detach().reshape(len(tensor) if tensor.dim() > 1 else 1, -1)
-        self._row_counts[name] = len(rows)
-        if self._dtype in (None, rows.dtype):
-            self._sums.append(_row_sums(rows))
-        else:
-            blocks = rows.split(max(1, VALUES_PER_CAST // rows.shape[1]))
-            self._sums += [_row_sums(block.to(self._dtype)) for block in blocks]
+    def add(
+        self, name: str, tensor: torch.Tensor, dtype: torch.dtype | None = None, place: tuple[int, ...] = ()
+    ) -> None:
+        """A tensor may come as several runs of rows, in any order, if `place` sorts them."""
+        rows, dtype = tensor.detach().reshape(-1, *tensor.shape[-1:] or [1]), dtype or self._dtype
+        blocks = (
+            [rows] if dtype in (None, rows.dtype) else rows.split(max(1, VALUES_PER_CAST // rows.shape[1]))
+        )
+        self._sums.setdefault(name, []).extend((place, _row_sums(block.to(dtype))) for block in blocks)
 
     def passing(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in tensors:
@@ -36,9 +36,18 @@ class Checksums:
 
     def result(self) -> dict[str, int]:
         """Waits for the device, once."""
-        sums = torch.cat(self._sums).cpu().numpy() if self._sums else b""
+        ordered = {
+            name: [sums for _, sums in sorted(parts, key=lambda part: part[0])]
+            for name, parts in self._sums.items()
+        }
+        sums = (
+            torch.cat([each for parts in ordered.values() for each in parts]).cpu().numpy()
+            if ordered
+            else b""
+        )
         checksums, first = {}, 0
-        for name, count in self._row_counts.items():
+        for name, parts in ordered.items():
+            count = sum(map(len, parts))
             checksums[name] = zlib.crc32(sums[first : first + count])  # type: ignore[arg-type]
             first += count
         return checksums

@@ -1,6 +1,7 @@
 """The pre-norm decoder stack. An architecture supplies each layer's two blocks."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,17 +9,29 @@ import torch.nn.functional as F
 
 from rollout.models.layers import Step
 from rollout.models.parameters import Parameters, Weight
+from rollout.models.sharding import Cut
+from rollout.ops.backend import Ops
 
 Block = Callable[[torch.Tensor, Step], torch.Tensor]
-BuildLayer = Callable[[Parameters, Any, int], tuple[Block, Block]]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
+@dataclass(frozen=True)
+class Architecture:
+    build_layer: Callable[[Parameters, Any, int], tuple[Block, Block]]
+    norm_offset: float = 0.0
+    """Added to each norm's stored gain."""
+    is_hybrid: bool = False
+    """Whether it may have Gated DeltaNet layers, and rotate only a part of each head."""
+
+
 class Decoder:
-    def __init__(self, config: Any, build_layer: BuildLayer) -> None:
-        self.parameters = parameters = Parameters()
-        self.eps = config.rms_norm_eps
-        table = (config.vocab_size, config.hidden_size)
+    def __init__(self, config: Any, architecture: Architecture, parameters: Parameters) -> None:
+        self.parameters = parameters
+        self.ranks = parameters.ranks
+        self.norm_settings = config.rms_norm_eps, architecture.norm_offset
+        self.vocabulary = self.ranks.share("vocabulary entries", config.vocab_size)
+        table = Cut((config.vocab_size, config.hidden_size), (self.vocabulary,))
         self.embedding = parameters.declare({EMBEDDING: table})
         if config.tie_word_embeddings:
             self.head = self.embedding
@@ -29,17 +42,30 @@ class Decoder:
         self.blocks: list[Block] = []
         norm_names = []
         for layer in range(config.num_hidden_layers):
-            self.blocks += build_layer(parameters, config, layer)
+            self.blocks += architecture.build_layer(parameters, config, layer)
             norm_names += [f"layers.{layer}.input_layernorm", f"layers.{layer}.post_attention_layernorm"]
         self.norms: list[Weight] = [
-            parameters.declare({f"model.{name}.weight": (config.hidden_size,)})
+            parameters.declare({f"model.{name}.weight": Cut((config.hidden_size,))})
             for name in (*norm_names, "norm")
         ]
 
     def __call__(self, tokens: torch.Tensor, step: Step) -> torch.Tensor:
         """The final hidden states. Each block's residual add is fused with the norm after it."""
-        residual = F.embedding(tokens, self.embedding.tensor)
-        hidden = step.ops.rms_norm(residual, self.norms[0].tensor, self.eps)
+        residual = self._embed(tokens)
+        hidden = step.ops.rms_norm(residual, self.norms[0].tensor, *self.norm_settings)
         for block, norm in zip(self.blocks, self.norms[1:], strict=True):
-            hidden = step.ops.add_rms_norm(block(hidden, step), residual, norm.tensor, self.eps)
+            output = self.ranks.sum(block(hidden, step))
+            hidden = step.ops.add_rms_norm(output, residual, norm.tensor, *self.norm_settings)
         return hidden
+
+    def logits(self, hidden: torch.Tensor, ops: Ops) -> torch.Tensor:
+        """Every rank gets all of them, and so draws the same tokens."""
+        return self.ranks.join_columns(ops.logits(hidden, self.head.tensor))
+
+    def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self.ranks.count == 1:
+            return F.embedding(tokens, self.embedding.tensor)
+        wanted = tokens - self.vocabulary.start
+        held = wanted.clamp(0, len(self.vocabulary) - 1)
+        vectors = F.embedding(held, self.embedding.tensor)
+        return self.ranks.sum(vectors.masked_fill_((held != wanted)[:, None], 0))

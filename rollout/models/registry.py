@@ -4,17 +4,27 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rollout.errors import RolloutError
-from rollout.models import llama, qwen2, qwen3
-from rollout.models.decoder import BuildLayer, Decoder
-from rollout.models.layers import head_dim_of
+from rollout.errors import RolloutError, require_choice
+from rollout.models import llama, qwen2, qwen3, qwen3_5, qwen3_moe, qwen3_next
+from rollout.models.decoder import Architecture, Decoder
+from rollout.models.layers import FULL_ATTENTION, LINEAR_ATTENTION, head_dim_of, layer_types_of
+from rollout.models.parameters import Parameters
 from rollout.models.rotary import rotary_frequencies
+from rollout.models.sharding import TensorRanks
+from rollout.ops import fp8
 
-ARCHITECTURES: dict[str, BuildLayer] = {
-    "llama": llama.build_layer,
-    "qwen2": qwen2.build_layer,
-    "qwen3": qwen3.build_layer,
+ARCHITECTURES = {
+    "llama": Architecture(llama.build_layer),
+    "qwen2": Architecture(qwen2.build_layer),
+    "qwen3": Architecture(qwen3.build_layer),
+    "qwen3_moe": Architecture(qwen3_moe.build_layer),
+    "qwen3_next": Architecture(qwen3_next.build_layer, qwen3_next.NORM_OFFSET, is_hybrid=True),
+    "qwen3_5_text": Architecture(qwen3_5.build_layer, qwen3_next.NORM_OFFSET, is_hybrid=True),
+    "qwen3_5_moe_text": Architecture(qwen3_5.build_layer, qwen3_next.NORM_OFFSET, is_hybrid=True),
 }
+WITH_VISION = ("qwen3_5", "qwen3_5_moe")
+"""Of these, the text model is run."""
+QUANTIZATIONS = (None, "fp8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -33,25 +43,58 @@ def read_config(folder: Path) -> Any:
 
     path = folder / "config.json"
     raw = read_json(path)
-    classes = raw.get("architectures") or []
-    if raw.get("model_type") not in list(ARCHITECTURES) or not all("CausalLM" in name for name in classes):
+    kind, classes = raw.get("model_type"), raw.get("architectures") or []
+    endings = ("ForCausalLM", "ForConditionalGeneration") if kind in WITH_VISION else ("ForCausalLM",)
+    if kind not in [*ARCHITECTURES, *WITH_VISION] or not all(str(name).endswith(endings) for name in classes):
         raise RolloutError(
-            f"Unsupported architecture {raw.get('model_type')!r} {classes} in {path}. "
+            f"Unsupported architecture {kind!r} {classes} in {path}. "
             f"Use a causal language model whose model_type is one of {', '.join(ARCHITECTURES)}."
         )
-    if raw.get("quantization_config"):
-        raise RolloutError(f"{path} describes a quantized model. Use its unquantized weights.")
+    if (quantization := raw.get("quantization_config")) and not _is_block_fp8(quantization):
+        raise RolloutError(
+            f"{path} describes a quantized model, and not one in FP8 with blocks of {fp8.BLOCK}. "
+            "Use its unquantized weights."
+        )
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers' validation errors have no common base
         raise RolloutError(f"{path} is not a valid config: {error}") from error
-    if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        raise RolloutError(f"{path} asks for sliding-window attention. Use a model with full attention.")
-    # Both refuse what they cannot compute, and neither allocates.
-    rotary_frequencies(config.rope_parameters, head_dim_of(config))
-    build_model(config)
+    if kind in WITH_VISION:
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings
+        config = config.text_config
+    if quantization:
+        config.quantization_config = quantization
+    _require_known_layers(config, path)
+    build_model(config)  # it refuses what it cannot compute, and allocates nothing
     return config
 
 
-def build_model(config: Any) -> Decoder:
-    return Decoder(config, ARCHITECTURES[config.model_type])
+def build_model(config: Any, ranks: TensorRanks | None = None, quantization: str | None = None) -> Decoder:
+    require_choice("quantization", quantization, QUANTIZATIONS)
+    parameters = Parameters(ranks or TensorRanks(), is_quantised(config, quantization))
+    return Decoder(config, ARCHITECTURES[config.model_type], parameters)
+
+
+def is_quantised(config: Any, quantization: str | None) -> bool:
+    return bool(quantization or getattr(config, "quantization_config", None))
+
+
+def _is_block_fp8(settings: Any) -> bool:
+    return (
+        isinstance(settings, dict)
+        and (settings.get("quant_method"), settings.get("fmt", "e4m3")) == ("fp8", "e4m3")
+        and settings.get("weight_block_size") == [fp8.BLOCK, fp8.BLOCK]
+    )
+
+
+def _require_known_layers(config: Any, path: Path) -> None:
+    is_hybrid, kinds = ARCHITECTURES[config.model_type].is_hybrid, set(layer_types_of(config))
+    slides = not hasattr(config, "layer_types") and getattr(config, "use_sliding_window", False)
+    if slides or kinds - {FULL_ATTENTION, *[LINEAR_ATTENTION] * is_hybrid}:
+        raise RolloutError(f"{path} asks for sliding-window attention. Use a model with full attention.")
+    if FULL_ATTENTION not in kinds:
+        raise RolloutError(f"{path} has no layer of full attention. Use a model with at least one.")
+    if not is_hybrid:
+        factor = float(config.rope_parameters.get("partial_rotary_factor", 1))
+        require_choice("The model's partial_rotary_factor", factor, (1.0,))
+    rotary_frequencies(config.rope_parameters, head_dim_of(config))

@@ -12,9 +12,10 @@ from rollout.errors import require_choice
 def rotary_frequencies(rope: Mapping[str, Any], head_dim: int) -> torch.Tensor:
     kind = rope.get("rope_type", "default")
     require_choice("The model's rope_type", kind, ("default", "linear", "llama3"))
-    require_choice("The model's partial_rotary_factor", float(rope.get("partial_rotary_factor", 1)), (1.0,))
+    rotated = int(head_dim * rope.get("partial_rotary_factor", 1))
+    require_choice("The number of rotated dimensions", rotated, range(2, head_dim + 1, 2))
     # In fp32, as in training: more precise angles would differ from the trainer's far into a sequence.
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim
+    exponents = torch.arange(0, rotated, 2, dtype=torch.float32, device="cpu") / rotated
     frequencies = 1.0 / rope["rope_theta"] ** exponents
     if kind == "linear":
         return frequencies / rope["factor"]

@@ -1,5 +1,6 @@
 """What a back end must compute. The models and the engine see nothing else of it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 
 from rollout.batches import DecodeBatch, PrefillBatch
+from rollout.ops.fp8 import FP8
 
+NORM_EPS = 1e-6  # of the delta rule's queries and keys
 Attend = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """(queries [tokens, heads, head size], one layer's KV) -> output, shaped like the queries."""
 
@@ -22,10 +25,66 @@ class AttentionShape:
     head_dim: int
     page_size: int
     dtype: torch.dtype
+    in_fp8: bool = False
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return FP8 if self.in_fp8 else self.dtype
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim * self.dtype.itemsize
+        return 2 * self.kv_heads * self.head_dim * self.kv_dtype.itemsize
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    """Of a model's Gated DeltaNet layers."""
+
+    layers: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def history(self) -> tuple[int, int]:
+        return self.taps - 1, 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def matrices(self) -> tuple[int, int, int]:
+        return self.value_heads, self.key_dim, self.value_dim
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return self.layers * (math.prod(self.history) + math.prod(self.matrices)) * torch.float32.itemsize
+
+
+class DeltaInputs(NamedTuple):
+    """One row for each token. The last two are in fp32, with a column for each value head."""
+
+    channels: torch.Tensor
+    """The queries, the keys, then the values."""
+    log_decays: torch.Tensor
+    rates: torch.Tensor
+
+    def split(self, matrices: torch.Tensor) -> list[torch.Tensor]:
+        """The queries, keys and values, by head, for states shaped like `matrices`."""
+        heads, key_dim, value_dim = matrices.shape[1:]
+        key_size = (self.channels.shape[1] - heads * value_dim) // 2
+        parts = self.channels.split([key_size, key_size, heads * value_dim], dim=1)
+        sizes = key_dim, key_dim, value_dim
+        return [part.unflatten(1, (-1, size)) for part, size in zip(parts, sizes, strict=True)]
+
+
+Recur = Callable[[int, torch.Tensor, DeltaInputs], torch.Tensor]
+"""(layer, the convolution's weights, inputs) -> [tokens, value heads, value size]."""
+
+
+class Matrix(NamedTuple):
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+    """With FP8 values only."""
 
 
 class HeadNorms(NamedTuple):
@@ -34,6 +93,7 @@ class HeadNorms(NamedTuple):
     query: torch.Tensor
     key: torch.Tensor
     eps: float
+    offset: float = 0.0
 
 
 class Placement(NamedTuple):
@@ -42,7 +102,7 @@ class Placement(NamedTuple):
     positions: torch.Tensor
     write_pages: torch.Tensor
     rotary_table: torch.Tensor
-    """[max positions, head size] in fp32: the cosines, then the sines."""
+    """[max positions, rotated dimensions] in fp32: the cosines, then the sines."""
 
 
 class SamplingRows(NamedTuple):
@@ -76,17 +136,45 @@ class Attention(Protocol):
 
 
 class Ops(Protocol):
-    def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor: ...
+    def rms_norm(
+        self, hidden: torch.Tensor, weight: torch.Tensor, eps: float, offset: float = 0.0
+    ) -> torch.Tensor:
+        """The gain is `weight + offset`."""
 
     def add_rms_norm(
-        self, hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+        self,
+        hidden: torch.Tensor,
+        residual: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        offset: float = 0.0,
     ) -> torch.Tensor:
         """Add `hidden` to `residual` in place and return the sum's norm. May overwrite `hidden`."""
 
     def linear(
-        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
+        self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool
     ) -> torch.Tensor:
         """If `gated`, the SiLU of the product's first half times its second half."""
+
+    def experts(
+        self,
+        hidden: torch.Tensor,
+        choices: torch.Tensor,
+        shares: torch.Tensor,
+        gate_and_up: Matrix,
+        down: Matrix,
+    ) -> torch.Tensor:
+        """Each token's chosen gated MLPs, summed by `shares`. A choice out of range is another rank's."""
+
+    def delta_chunks(
+        self, inputs: DeltaInputs, states: torch.Tensor, starts: np.ndarray
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The gated delta rule over runs of tokens, each from its own state. Returns the final states too."""
+
+    def delta_step(
+        self, inputs: DeltaInputs, states: torch.Tensor, slots: torch.Tensor, is_new: torch.Tensor
+    ) -> torch.Tensor:
+        """The same for one token a row, in place on `states[slots]`. A new row starts from zero."""
 
     def rotate_and_store(
         self, qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor

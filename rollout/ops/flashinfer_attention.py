@@ -33,6 +33,7 @@ class FlashInferAttention:
         self._shape = shape
         self._device = memory.device
         self._dimensions = shape.query_heads, shape.kv_heads, shape.head_dim, shape.page_size
+        self._dtypes = {"q_data_type": shape.dtype, "kv_data_type": shape.kv_dtype}
         self._planned = torch.cuda.Event()
         self._sizes = graph_sizes(max_rows)
         heads_per_kv = shape.query_heads // shape.kv_heads
@@ -77,7 +78,7 @@ class FlashInferAttention:
                 *self._staged(lists),
                 *self._dimensions,
                 causal=True,
-                q_data_type=self._shape.dtype,
+                **self._dtypes,
             )
         return lambda query, kv: self._prefill.run(query, kv.unbind())
 
@@ -91,7 +92,7 @@ class FlashInferAttention:
         lists = compress(batch.pages, skipped, batch.positions + 1, self._shape.page_size, rows)
         wrapper = self._decode[rows]
         with self._planning():
-            wrapper.plan(*self._staged(lists), *self._dimensions, q_data_type=self._shape.dtype)
+            wrapper.plan(*self._staged(lists), *self._dimensions, **self._dtypes)
         if bundles is None:
             return DecodeShape(rows), lambda query, kv: wrapper.run(query, kv.unbind())
         self._groups.plan(batch, bundles)

@@ -1,28 +1,55 @@
 """The GPU's per-token ops: FlashInfer's kernels where it has the right one, and ours otherwise."""
 
 import flashinfer
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from rollout.ops.kernels import linear, norm, rotary, sampling
+from rollout.ops.backend import DeltaInputs, Matrix, upload
+from rollout.ops.kernels import delta, experts, linear, norm, rotary, sampling
 
 
 class GpuOps:
+    experts = staticmethod(experts.experts)
     rms_norm = staticmethod(norm.rms_norm)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     rotate_and_store = staticmethod(rotary.rotate_and_store)
     sample = staticmethod(sampling.sample)
+    delta_step = staticmethod(delta.delta_step)
 
     def __init__(self, device: torch.device) -> None:
         self._is_hopper = torch.cuda.get_device_capability(device)[0] == 9  # what our product is tuned for
 
     def linear(
-        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
+        self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool
     ) -> torch.Tensor:
-        if len(hidden) <= linear.MOST_ROWS and bias is None and self._is_hopper:
-            return linear.linear(hidden, weight, gated)
-        product = F.linear(hidden, weight, bias)
+        if weight.scales is not None:
+            if bias is None:
+                return experts.scaled_linear(hidden, weight, gated)
+            product = experts.scaled_linear(hidden, weight, gated=False).add_(bias)
+        elif len(hidden) <= linear.MOST_ROWS and bias is None and self._is_hopper:
+            return linear.linear(hidden, weight.values, gated)
+        else:
+            product = F.linear(hidden, weight.values, bias)
         return flashinfer.silu_and_mul(product) if gated else product
+
+    def delta_chunks(
+        self, inputs: DeltaInputs, states: torch.Tensor, starts: np.ndarray
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule  # slow to import
+
+        starts = starts.astype(np.int64)
+        output, final_states = chunk_gated_delta_rule(
+            *(each[None].contiguous() for each in inputs.split(states)),
+            g=inputs.log_decays[None],
+            beta=inputs.rates[None],
+            initial_state=states,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            cu_seqlens=upload(starts, states.device),
+            cu_seqlens_cpu=torch.from_numpy(starts),
+        )
+        return output[0], final_states
 
     def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         # Rounding a logit of 20 to bf16 would move its log-prob by up to 0.06.

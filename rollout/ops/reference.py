@@ -7,30 +7,98 @@ import torch
 import torch.nn.functional as F
 
 from rollout.batches import DecodeBatch, PrefillBatch
-from rollout.ops import noise
-from rollout.ops.backend import Attend, AttentionShape, DecodeShape, HeadNorms, Placement, SamplingRows
+from rollout.ops import fp8, noise
+from rollout.ops.backend import (
+    NORM_EPS,
+    Attend,
+    AttentionShape,
+    DecodeShape,
+    DeltaInputs,
+    HeadNorms,
+    Matrix,
+    Placement,
+    SamplingRows,
+    upload,
+)
 
 # Decode gathers KV for several rows at once; this bounds the copy.
 GATHER_TOKENS = 16_384
 
 
 class ReferenceOps:
-    def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        return F.rms_norm(hidden.float(), weight.shape, weight.float(), eps).to(hidden.dtype)
+    def rms_norm(
+        self, hidden: torch.Tensor, weight: torch.Tensor, eps: float, offset: float = 0.0
+    ) -> torch.Tensor:
+        return F.rms_norm(hidden.float(), weight.shape, weight.float() + offset, eps).to(hidden.dtype)
 
     def add_rms_norm(
-        self, hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+        self,
+        hidden: torch.Tensor,
+        residual: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        offset: float = 0.0,
     ) -> torch.Tensor:
-        return self.rms_norm(residual.add_(hidden), weight, eps)
+        return self.rms_norm(residual.add_(hidden), weight, eps, offset)
 
     def linear(
-        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool
+        self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool
     ) -> torch.Tensor:
-        product = F.linear(hidden, weight, bias)
+        values, scales = weight
+        product = F.linear(
+            hidden, values if scales is None else fp8.dequantise(values, scales).to(hidden), bias
+        )
         if not gated:
             return product
         gate, up = product.chunk(2, dim=-1)
         return F.silu(gate) * up
+
+    def experts(
+        self,
+        hidden: torch.Tensor,
+        choices: torch.Tensor,
+        shares: torch.Tensor,
+        gate_and_up: Matrix,
+        down: Matrix,
+    ) -> torch.Tensor:
+        output = torch.zeros_like(hidden, dtype=torch.float32)
+        for expert in sorted(set(choices.flatten().tolist()) & set(range(len(down.values)))):
+            tokens, places = torch.where(choices == expert)
+            first, second = (
+                Matrix(values[expert], None if scales is None else scales[expert])
+                for values, scales in (gate_and_up, down)
+            )
+            result = self.linear(self.linear(hidden[tokens], first, None, True), second, None, False)
+            output[tokens] += result * shares[tokens, places, None]
+        return output.to(hidden.dtype)
+
+    def delta_chunks(
+        self, inputs: DeltaInputs, states: torch.Tensor, starts: np.ndarray
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        states, lengths = states.clone(), np.diff(starts)
+        output = inputs.channels.new_empty(len(inputs.channels), states.shape[1], states.shape[3])
+        for offset in range(lengths.max()):
+            running = np.flatnonzero(lengths > offset)
+            slots, tokens = (upload(each, states.device) for each in (running, starts[running] + offset))
+            step = DeltaInputs(*(each[tokens] for each in inputs))
+            output[tokens] = self.delta_step(step, states, slots, slots < 0)
+        return output, states
+
+    def delta_step(
+        self, inputs: DeltaInputs, states: torch.Tensor, slots: torch.Tensor, is_new: torch.Tensor
+    ) -> torch.Tensor:
+        *vectors, value = (each.float() for each in inputs.split(states))
+        query, key = (
+            (each / (each.square().sum(-1, keepdim=True) + NORM_EPS).sqrt())
+            .repeat_interleave(value.shape[1] // each.shape[1], dim=1)
+            .unsqueeze(-1)
+            for each in vectors
+        )
+        state = states[slots].masked_fill_(is_new[:, None, None, None], 0)
+        state *= inputs.log_decays.exp()[..., None, None]
+        state += key * ((value - (state * key).sum(2)) * inputs.rates[..., None])[:, :, None]
+        states[slots] = state
+        return ((state * query).sum(2) / math.sqrt(states.shape[2])).to(inputs.channels.dtype)
 
     def rotate_and_store(
         self, qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor
@@ -39,17 +107,17 @@ class ReferenceOps:
         heads = qkv.view(len(qkv), -1, head_dim).float()
         query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norms is not None:
-            query = self.rms_norm(query, norms.query, norms.eps)
-            key = self.rms_norm(key, norms.key, norms.eps)
+            query = self.rms_norm(query, norms.query, norms.eps, norms.offset)
+            key = self.rms_norm(key, norms.key, norms.eps, norms.offset)
         cos, sin = placement.rotary_table[placement.positions, None].chunk(2, dim=-1)
 
         def rotate(vectors: torch.Tensor) -> torch.Tensor:
-            first, second = vectors.chunk(2, dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(qkv.dtype)
+            first, second, rest = vectors.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(qkv.dtype)
 
         offsets = placement.positions % page_size
-        kv[0, placement.write_pages, offsets] = rotate(key)
-        kv[1, placement.write_pages, offsets] = value.to(qkv.dtype)
+        kv[0, placement.write_pages, offsets] = fp8.saturate(rotate(key), kv.dtype)
+        kv[1, placement.write_pages, offsets] = fp8.saturate(value, kv.dtype)
         return rotate(query)
 
     def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -118,6 +186,7 @@ class ReferenceAttention:
                 .index_select(0, places.flatten())
                 .unflatten(0, places.shape)
                 .transpose(1, 2)
+                .to(query.dtype)
                 for half in kv
             )
             query = query.unflatten(0, query_positions.shape).transpose(1, 2)

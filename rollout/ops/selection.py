@@ -10,9 +10,10 @@ from rollout.ops.reference import ReferenceAttention, ReferenceOps
 PAGE_SIZES = (16, 32, 64)
 DEFAULT_PAGE_SIZE = PAGE_SIZES[0]
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
+FP8_CAPABILITY = (8, 9)
 
 
-def choose_backend(name: str, device: torch.device, shape: AttentionShape) -> str:
+def choose_backend(name: str, device: torch.device, shape: AttentionShape, fp8_weights: bool) -> str:
     require_choice("backend", name, ("auto", "flashinfer", "reference"))
     require_choice("page_size", shape.page_size, PAGE_SIZES)
     if name == "reference" or (name == "auto" and device.type == "cpu"):
@@ -27,6 +28,8 @@ def choose_backend(name: str, device: torch.device, shape: AttentionShape) -> st
             f"FlashInfer runs head sizes {FLASHINFER_HEAD_DIMS}, and this model has {shape.head_dim}: "
             f"{slow_way}."
         )
+    if (fp8_weights or shape.in_fp8) and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
+        raise RolloutError(f"FP8 needs an Ada or Hopper GPU, or a later one. Do without it, or {slow_way}.")
     return "flashinfer"
 
 

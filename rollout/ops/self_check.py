@@ -14,13 +14,17 @@ import torch
 
 from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.errors import RolloutError
+from rollout.ops import fp8
 from rollout.ops.backend import (
     Attention,
     AttentionShape,
     DecodeShape,
+    DeltaInputs,
     HeadNorms,
+    Matrix,
     Ops,
     Placement,
+    RecurrentShape,
     SamplingRows,
 )
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
@@ -29,6 +33,7 @@ CPU = torch.device("cpu")
 _on_cpu = partial(torch.tensor, device=CPU)  # whatever the default device is
 # In rounding steps of the dtype, relative to the largest value. Sound kernels stay under 2.
 TOLERANCE = 4
+FP8_STEP = torch.finfo(fp8.FP8).eps / 2  # so that FP8 results may be off by two of their own steps
 LOGPROB_TOLERANCE = 1e-3
 REMEDY = (
     "Reinstall the pinned versions of torch and flashinfer-python, "
@@ -49,11 +54,23 @@ class KernelResult:
 
 
 @dataclass(frozen=True)
+class ModelNeeds:
+    """Only the paths that the model takes are checked, since each must be compiled."""
+
+    rotated: int
+    norm_offset: float
+    experts: bool
+    fp8_weights: bool
+    recurrent: RecurrentShape | None
+
+
+@dataclass(frozen=True)
 class KernelCheck:
     ops: Ops
     attention: Attention
     device: torch.device
     shape: AttentionShape
+    needs: ModelNeeds
     hidden_size: int
     vocab_size: int
     drawable: int
@@ -77,13 +94,22 @@ class KernelCheck:
             random(128, self.hidden_size),
         )
         weight *= self.hidden_size**-0.5
-        yield self._compare("norm", lambda ops, *inputs: [ops.rms_norm(*inputs, 1e-6)], hidden, gain)
-        yield self._compare("add and norm", _add_and_norm, hidden, random(*hidden.shape), gain)
+        offset = self.needs.norm_offset
+        yield self._compare("norm", lambda ops, *inputs: [ops.rms_norm(*inputs, 1e-6, offset)], hidden, gain)
+        yield self._compare(
+            "add and norm", partial(_add_and_norm, offset), hidden, random(*hidden.shape), gain
+        )
         for rows in (3, len(hidden)):
             yield self._compare(f"products of {rows} rows", _products, hidden[:rows], weight)
+            if self.needs.fp8_weights:
+                yield self._compare(f"FP8 products of {rows} rows", _fp8_products, hidden[:rows], weight)
         yield self._rotation(random)
         yield self._sampling(random(4, self.vocab_size).float() * 4)
         yield from self._attention(random)
+        if self.needs.experts:
+            yield from (self._experts(random, rows) for rows in (3, 100, 300))  # one for each tile size
+        if self.needs.recurrent:
+            yield from self._delta_rule(random, self.needs.recurrent)
 
     def _compare(
         self, name: str, run: Callable[..., list[torch.Tensor]], *inputs: torch.Tensor
@@ -96,13 +122,14 @@ class KernelCheck:
         )
 
     def _judge(self, name: str, found: list[torch.Tensor], expected: list[torch.Tensor]) -> KernelResult:
+        step = max(1e-5, torch.finfo(self.shape.dtype).eps)
         errors = [
-            (ours.cpu() - exact).abs().max() / exact.abs().max()
+            (ours.cpu().float() - exact.float()).abs().max()
+            / exact.float().abs().max()
+            / (FP8_STEP / step if ours.dtype == fp8.FP8 else 1)
             for ours, exact in zip(found, expected, strict=True)
         ]
-        return KernelResult(
-            name, torch.stack(errors).max().item(), TOLERANCE * max(1e-5, torch.finfo(self.shape.dtype).eps)
-        )
+        return KernelResult(name, torch.stack(errors).max().item(), TOLERANCE * step)
 
     def _rotation(self, random: Callable[..., torch.Tensor]) -> KernelResult:
         shape = self.shape
@@ -110,16 +137,49 @@ class KernelCheck:
         def rotate(
             ops: Ops, qkv: torch.Tensor, kv: torch.Tensor, gains: torch.Tensor, *places: torch.Tensor
         ) -> Any:
-            norms = HeadNorms(gains[0], gains[1], 1e-6)
-            return [ops.rotate_and_store(qkv, each, Placement(*places), kv) for each in (None, norms)] + [kv]
+            norms = HeadNorms(gains[0], gains[1], 1e-6, self.needs.norm_offset)
+            kv = kv.to(fp8.FP8) if shape.in_fp8 else kv
+            queries = [ops.rotate_and_store(qkv, each, Placement(*places), kv) for each in (None, norms)]
+            return [*queries, kv]
 
         qkv = random(3, (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim)
         kv = random(2, 3, shape.page_size, shape.kv_heads, shape.head_dim)
         positions, pages = (_on_cpu(each, dtype=torch.int32) for each in ([0, 15, 70], [2, 2, 1]))
-        table = random(71, shape.head_dim).float()
+        table = random(71, self.needs.rotated).float()
         return self._compare(
             "rotation and KV write", rotate, qkv, kv, random(2, shape.head_dim), positions, pages, table
         )
+
+    def _experts(self, random: Callable[..., torch.Tensor], rows: int) -> KernelResult:
+        def run(ops: Ops, hidden: torch.Tensor, scores: torch.Tensor, *weights: torch.Tensor) -> Any:
+            shares, choices = scores.softmax(-1).topk(2)
+            matrices = (_quantised(each) if self.needs.fp8_weights else Matrix(each) for each in weights)
+            return [ops.experts(hidden, choices - 1, shares, *matrices)]  # -1 and 3 are other ranks'
+
+        size, inner = self.hidden_size, fp8.BLOCK
+        scores = random(rows, 5).float() + _on_cpu([1e-4, 2e-4, 3e-4, 4e-4, 5e-4])  # no ties
+        weights = random(3, 2 * inner, size) * size**-0.5, random(3, size, inner)
+        return self._compare(f"experts of {rows} rows", run, random(rows, size), scores, *weights)
+
+    def _delta_rule(
+        self, random: Callable[..., torch.Tensor], shape: RecurrentShape
+    ) -> Iterator[KernelResult]:
+        starts = np.array([0, 1, 4, 74])  # fla works in chunks of 64
+        log_decays, rates = random(2, starts[-1], shape.value_heads).float().sigmoid()
+        inputs = random(starts[-1], shape.history[1]), log_decays.log(), rates
+        states = random(3, *shape.matrices).float()
+
+        def chunks(ops: Ops, states: torch.Tensor, *inputs: torch.Tensor) -> Any:
+            return ops.delta_chunks(DeltaInputs(*inputs), states, starts)
+
+        def step(ops: Ops, states: torch.Tensor, slots: torch.Tensor, *inputs: torch.Tensor) -> Any:
+            return [
+                ops.delta_step(DeltaInputs(*(each[:2] for each in inputs)), states, slots, slots == 0),
+                states,
+            ]
+
+        yield self._compare("delta rule over chunks", chunks, states, *inputs)
+        yield self._compare("delta rule step", step, states, _on_cpu([2, 0], dtype=torch.int32), *inputs)
 
     def _sampling(self, logits: torch.Tensor) -> KernelResult:
         def draw(ops: Ops, device: torch.device) -> torch.Tensor:
@@ -139,7 +199,7 @@ class KernelCheck:
         length, rows = min(self.max_length, 2 * shape.page_size + 5), min(self.max_rows, 8)
         shared = math.ceil(length / shape.page_size) - 1
         pages = np.array([[*range(shared, 0, -1), shared + 1 + row] for row in range(rows)], np.int32)
-        kv = random(2, shared + rows + 1, shape.page_size, shape.kv_heads, shape.head_dim)
+        kv = random(2, shared + rows + 1, shape.page_size, shape.kv_heads, shape.head_dim).to(shape.kv_dtype)
 
         def compare(name: str, tokens: int, plan: Callable[[Attention], Any]) -> KernelResult:
             query = random(tokens, shape.query_heads, shape.head_dim) * 2
@@ -165,17 +225,26 @@ def _random(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> torc
 
 
 def _add_and_norm(
-    ops: Ops, hidden: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor
+    offset: float, ops: Ops, hidden: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor
 ) -> list[torch.Tensor]:
-    return [ops.add_rms_norm(hidden, residual, gain, 1e-6), residual]
+    return [ops.add_rms_norm(hidden, residual, gain, 1e-6, offset), residual]
 
 
 def _products(ops: Ops, hidden: torch.Tensor, weight: torch.Tensor) -> list[torch.Tensor]:
     return [
-        ops.linear(hidden, weight, None, False),
-        ops.linear(hidden, weight, None, True),
+        ops.linear(hidden, Matrix(weight), None, False),
+        ops.linear(hidden, Matrix(weight), None, True),
         ops.logits(hidden, weight),
     ]
+
+
+def _fp8_products(ops: Ops, hidden: torch.Tensor, weight: torch.Tensor) -> list[torch.Tensor]:
+    return [ops.linear(hidden, _quantised(weight), None, gated) for gated in (False, True)]
+
+
+def _quantised(weight: torch.Tensor) -> Matrix:
+    values, scales = fp8.quantise(weight.flatten(0, -2))
+    return Matrix(values.view(weight.shape), scales.view(*weight.shape[:-1], -1))
 
 
 def _plan_decode(batch: DecodeBatch, shape: DecodeShape, attention: Attention) -> Any:

@@ -9,6 +9,7 @@ from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.scheduler.pages import PagePool
 from rollout.scheduler.sequence import Sequence
 from rollout.scheduler.slots import SlotTable
+from rollout.scheduler.snapshots import Snapshots
 from rollout.types import FinishReason
 
 
@@ -19,6 +20,13 @@ class Limits:
     max_model_len: int
     max_batch_size: int
     prefill_chunk_tokens: int
+    snapshots: int = 0
+    """How many recurrent states the prefix cache keeps. 0 for a model that has none."""
+
+    @property
+    def snapshot_slots(self) -> range:
+        """They follow the running sequences' states, and the one for padding rows."""
+        return range(self.max_batch_size + 1, self.max_batch_size + 1 + self.snapshots)
 
 
 @dataclass
@@ -37,6 +45,9 @@ class _Prefill:
     sequences: list[Sequence]
     pages: np.ndarray
     done: int
+    state: int
+    """For a hybrid model, the slot with the recurrent state after `done` tokens."""
+    snapshot_at: list[int]
 
 
 class Scheduler:
@@ -55,7 +66,7 @@ class Scheduler:
 
     def next_batch(self) -> PrefillBatch | DecodeBatch | None:
         prefill = self._next_prefill()
-        return prefill if prefill.chunks else self._next_decode()
+        return prefill if prefill.chunks or prefill.state_copies else self._next_decode()
 
     def record(self, batch: DecodeBatch, tokens: np.ndarray, logprobs: np.ndarray) -> None:
         for slot, reason in self._slots.record(batch, tokens, logprobs).items():
@@ -81,6 +92,10 @@ class Scheduler:
                 self._dequeue(sequence.all_tokens().tobytes(), [sequence])
             self._finish(sequence, "abort")
 
+    def forget_prefixes(self) -> None:
+        self.pages.forget_prefixes()
+        self._snapshots = Snapshots(self.limits.snapshot_slots, self.limits.page_size)
+
     def restart(self) -> None:
         """Forget all KV. Unfinished sequences keep their tokens, and are prefilled again.
 
@@ -95,6 +110,7 @@ class Scheduler:
     def _clear(self) -> None:
         limits = self.limits
         self.pages = PagePool(limits.pages, limits.page_size)
+        self.forget_prefixes()
         self._slots = SlotTable(limits.max_batch_size, limits.max_model_len, limits.page_size)
         # Keyed by tokens, which regroups the samples of a prompt that arrive as separate requests.
         self._waiting: OrderedDict[bytes, dict[Sequence, None]] = OrderedDict()
@@ -115,20 +131,29 @@ class Scheduler:
     def _next_prefill(self) -> PrefillBatch:
         batch = PrefillBatch([], [])
         budget = self.limits.prefill_chunk_tokens
+        self._snapshots.begin_batch()
         while budget > 0 and (prefill := self._prefill or self._admit()):
-            end = min(len(prefill.tokens) - 1, prefill.done + budget)
+            end = min(len(prefill.tokens) - 1, prefill.done + budget, *prefill.snapshot_at)
             if end > prefill.done:
-                pages = prefill.pages[: self._pages_for(end)]
-                batch.chunks.append(PrefillChunk(prefill.tokens[prefill.done : end], prefill.done, pages))
-                # A layer writes all of a step's KV before it attends, so even this step may use them.
-                self.pages.publish(prefill.tokens[:end], pages)
-                self.counters.prefilled_tokens += end - prefill.done
                 budget -= end - prefill.done
-                prefill.done = end
+                batch.chunks.append(self._take_chunk(prefill, end))
             self._prefill = prefill if end < len(prefill.tokens) - 1 else None
             if self._prefill is None:
-                batch.page_copies.extend(self._fork(prefill))
+                self._fork(prefill, batch)
         return batch
+
+    def _take_chunk(self, prefill: _Prefill, end: int) -> PrefillChunk:
+        pages, snapshot = prefill.pages[: self._pages_for(end)], None
+        if end in prefill.snapshot_at:
+            prefill.snapshot_at.remove(end)
+            snapshot = self._snapshots.claim(prefill.tokens[:end])
+        state = self._slots.next_vacant if snapshot is None else snapshot
+        chunk = PrefillChunk(prefill.tokens[prefill.done : end], prefill.done, pages, prefill.state, state)
+        # A layer writes all of a step's KV before it attends, so even this step may use them.
+        self.pages.publish(prefill.tokens[:end], pages)
+        self.counters.prefilled_tokens += end - prefill.done
+        prefill.done, prefill.state = end, state
+        return chunk
 
     def _admit(self) -> _Prefill | None:
         """Start the oldest waiting group if it fits.
@@ -143,7 +168,7 @@ class Scheduler:
         if running + count > self._slots.size:
             return None
         tokens = np.frombuffer(key, np.int32)
-        cached = self.pages.find_prefix(tokens[:-1])
+        cached, state, snapshot_at = self._reusable(tokens[:-1])
         fresh = self._pages_for(len(tokens) - 1) - len(cached)
         spare = self.pages.available - self.pages.count_unheld(cached) - fresh
         # Every sequence should be able to grow by a page, or it would be preempted at once.
@@ -156,20 +181,30 @@ class Scheduler:
         self.pages.hold(cached)
         pages = np.concatenate([cached, self.pages.allocate(fresh)])
         self.counters.cached_tokens += len(cached) * self.limits.page_size
-        return _Prefill(tokens, sequences, pages, done=len(cached) * self.limits.page_size)
+        return _Prefill(tokens, sequences, pages, len(cached) * self.limits.page_size, state, snapshot_at)
 
-    def _fork(self, prefill: _Prefill) -> list[tuple[int, int]]:
+    def _reusable(self, tokens: np.ndarray) -> tuple[np.ndarray, int, list[int]]:
+        """The cached pages to start from, the state after them, and where new snapshots are worth taking."""
+        cached, size = self.pages.find_prefix(tokens), self.limits.page_size
+        if not self.limits.snapshots:
+            return cached, 0, []
+        length, state = self._snapshots.find(tokens[: len(cached) * size])
+        # Where this prompt parts from an earlier one, and its own last page edge.
+        edges = {len(cached) * size, len(tokens) // size * size}
+        return cached[: length // size], state, sorted(edge for edge in edges if edge > length)
+
+    def _fork(self, prefill: _Prefill, batch: PrefillBatch) -> None:
         """Seat the group: full pages are shared, and a part-filled one is copied for each sample."""
         full = (len(prefill.tokens) - 1) // self.limits.page_size
         shared, tail = prefill.pages[:full], prefill.pages[full:]
-        copies: list[tuple[int, int]] = []
-        self._slots.seat(prefill.sequences[0], prefill.tokens, prefill.pages)
+        slots = [self._slots.seat(prefill.sequences[0], prefill.tokens, prefill.pages)]
         for sequence in prefill.sequences[1:]:
             self.pages.hold(shared)
             own = self.pages.allocate(len(tail))
-            copies += zip(tail.tolist(), own.tolist(), strict=True)
-            self._slots.seat(sequence, prefill.tokens, np.concatenate([shared, own]))
-        return copies
+            batch.page_copies.extend(zip(tail.tolist(), own.tolist(), strict=True))
+            slots.append(self._slots.seat(sequence, prefill.tokens, np.concatenate([shared, own])))
+        if self.limits.snapshots and prefill.done:
+            batch.state_copies.extend((prefill.state, slot) for slot in slots if slot != prefill.state)
 
     def _next_decode(self) -> DecodeBatch | None:
         slots = self._slots.runnable()

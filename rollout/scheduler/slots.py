@@ -36,8 +36,12 @@ class SlotTable:
         self._stop_tokens: Counter[int] = Counter()
         self._watches_text = np.zeros(size, bool)
 
-    def seat(self, sequence: Sequence, tokens: np.ndarray, pages: np.ndarray) -> None:
-        """`pages` holds the KV of all but the last of `tokens`."""
+    @property
+    def next_vacant(self) -> int:
+        return self._vacant[-1]
+
+    def seat(self, sequence: Sequence, tokens: np.ndarray, pages: np.ndarray) -> int:
+        """`pages` holds the KV of all but the last of `tokens`. Returns the slot."""
         slot, params = self._vacant.pop(), sequence.params
         self._tickets[slot] = next(self._new_ticket)
         self._recorded[slot] = 0
@@ -53,6 +57,7 @@ class SlotTable:
         self._watches_text[slot] = sequence.hits_stop_text is not None
         self._stop_tokens.update(sequence.stop_tokens)
         self.sequences[slot] = sequence
+        return slot
 
     def vacate(self, slot: int, weight_version: int) -> tuple[Sequence, np.ndarray]:
         """The sequence, brought up to date, and its pages. A token still on its way is dropped."""

@@ -1,14 +1,17 @@
 """Finds a model's files, on disk or on the hub, and streams its tensors."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from rollout.errors import RolloutError, list_some
+from rollout.models.parameters import SCALES
 from rollout.models.registry import read_json
+from rollout.ops import fp8
+from rollout.weights.layout import Layout, checkpoint_name, is_unused
 
 LOAD_FORMATS = ("safetensors", "dummy")
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -62,12 +65,25 @@ def read_tensors(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, shard.get_tensor(name)
 
 
-def random_tensors(like: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+def read_dequantised(files: list[Path]) -> dict[str, torch.Tensor]:
+    """For a trainer: FP8 weights are multiplied by their scales, and parts that go unused are left out."""
+    tensors = {checkpoint_name(name): each for name, each in read_tensors(files) if not is_unused(name)}
+    for name in [name.removesuffix(SCALES) for name in tensors if name.endswith(SCALES)]:
+        scales = fp8.scales_by_row(tensors.pop(name + SCALES), tensors[name].shape[-2])
+        tensors[name] = fp8.dequantise(tensors[name], scales)
+    return tensors
+
+
+def random_tensors(layout: Layout, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
     """The same on every call, and without touching the global generator."""
-    generator = torch.Generator(next(iter(like.values())).device).manual_seed(0)
-    for name, target in like.items():
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
-        yield name, torch.empty_like(target).normal_(mean, 0.02, generator=generator)
+    generator = torch.Generator(device).manual_seed(0)
+    for name, cut in layout.cuts.items():
+        if not name.endswith(SCALES):
+            values = torch.empty(cut.shape, dtype=layout.dtype, device=device)
+            yield (
+                name,
+                values.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator),
+            )
 
 
 def _download(name: str, patterns: list[str]) -> Path:

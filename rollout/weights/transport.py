@@ -72,14 +72,16 @@ class WeightSender:
         used, end = next(extents)
         for name, tensor in tensors:
             values, start = tensor.detach().reshape(-1), 0
+            row = tensor.shape[-1] if tensor.dim() else 1
+            unit = row if row * dtype.itemsize <= self._bucket_bytes else 1  # FP8 quantises whole rows
             while start < len(values):
-                count = min(len(values) - start, (end - used) // dtype.itemsize)
+                count = min(len(values) - start, (end - used) // dtype.itemsize // unit * unit)
                 piece = Piece(name, tuple(tensor.shape), dtype, start, used, used + count * dtype.itemsize)
                 piece.within(self._buckets).copy_(values[start : start + count])
-                pieces.append(piece)
+                pieces += [piece] * (count > 0)
                 start += count
                 used = -(-piece.last // ALIGNMENT) * ALIGNMENT
-                if used == end:
+                if used == end or start < len(values):
                     _finish_copies(self._buckets)
                     yield pieces
                     pieces, (used, end) = [], next(extents)

@@ -1,6 +1,7 @@
 """A weight update as a transaction: written in place, and valid only once all of it has arrived."""
 
-import re
+import bisect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,19 +9,34 @@ from typing import Any
 import torch
 
 from rollout.errors import RolloutError, list_some, require_integer
-from rollout.models.parameters import Parameters
+from rollout.weights.layout import Layout
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
-SOURCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# What DDP, FSDP, torch.compile, activation checkpointing and PEFT add to a name.
-_WRAPPERS = re.compile(
-    r"(?<![^.])(?:module|_fsdp_wrapped_module|_orig_mod|_checkpoint_wrapped_module|base_layer"
-    r"|base_model\.model)\."
-)
 
 
-def checkpoint_name(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+class Coverage:
+    """Which flat runs of each tensor have arrived, whether or not this rank keeps them."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.spans: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
+
+    def add(self, name: str, start: int, end: int) -> None:
+        spans = self.spans[name]
+        place = bisect.bisect(spans, (start, end))
+        if any(start < stop and first < end for first, stop in spans[max(0, place - 1) : place + 1]):
+            raise RolloutError(f"The weight update has {name} twice. Send each tensor once.")
+        spans.insert(place, (start, end))
+
+    def require_all(self) -> None:
+        layout = self._layout
+        complete = {
+            layout.held_name(name)
+            for name, spans in self.spans.items()
+            if sum(stop - first for first, stop in spans) == math.prod(layout.cut_of(name).shape)
+        }
+        if missing := sorted(layout.cuts.keys() - complete):
+            raise RolloutError(f"The weights lack {list_some(missing)}. Send every parameter, whole.")
 
 
 class WeightUpdate:
@@ -28,14 +44,16 @@ class WeightUpdate:
 
     def __init__(
         self,
-        parameters: Parameters,
+        layout: Layout,
+        targets: Mapping[str, torch.Tensor],
         before_write: Callable[["WeightUpdate"], None],
         on_commit: Callable[["WeightUpdate", int | None], int],
     ) -> None:
-        self._parameters = parameters
+        self._layout = layout
+        self._targets = targets
         self._before_write = before_write
         self._on_commit = on_commit
-        self._spans: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._arrived = Coverage(layout)
         self._failure: str | None = None
 
     def write_all(self, named_tensors: NamedTensors) -> None:
@@ -44,10 +62,12 @@ class WeightUpdate:
         pairs = list(named_tensors.items()) if isinstance(named_tensors, Mapping) else named_tensors
         if isinstance(pairs, Sequence):
             # Not a stream, so it can be judged before the current weights are touched.
-            names = [self._resolve(name, tensor.shape, tensor.dtype) for name, tensor in map(_as_pair, pairs)]
-            self._require_all(
-                set(self._parameters.targets) - {self._stored_as(name) for name in names if name}
-            )
+            coverage = Coverage(self._layout)
+            for name, tensor in map(_as_pair, pairs):
+                if source := self._layout.locate(name, tensor.shape, tensor.dtype):
+                    for span in self._layout.spans(source, tensor.dtype):
+                        coverage.add(*span)
+            coverage.require_all()
         for name, tensor in map(_as_pair, pairs):
             self.write(name, tensor)
 
@@ -59,8 +79,14 @@ class WeightUpdate:
     def write_piece(self, name: str, shape: Sequence[int], start: int, values: torch.Tensor) -> None:
         """Write flat `values` from element `start` of the tensor, whose whole shape is `shape`."""
         try:
-            if resolved := self._resolve(name, shape, values.dtype):
-                self._write_piece(resolved, start, values)
+            if source := self._layout.locate(name, shape, values.dtype):
+                end = start + len(values)
+                if not 0 <= start <= end <= math.prod(shape) or values.is_meta:
+                    raise RolloutError(
+                        f"The weight update has no valid data for elements {start} to {end} of {name}."
+                    )
+                for piece in self._layout.pieces(source, start, values):
+                    self._store(*piece)
         except BaseException as error:
             self._failure = self._failure or str(error)
             raise
@@ -71,61 +97,25 @@ class WeightUpdate:
             require_integer("version", version, 0)
         if self._failure is not None:
             raise RolloutError(f"This weight update failed ({self._failure}). Start a new one.")
-        targets = self._parameters.targets
-        complete = {self._stored_as(name) for name in self._spans if self._is_complete(name)}
-        self._require_all(set(targets) - complete)
+        self._arrived.require_all()
         return self._on_commit(self, version)
 
-    def _write_piece(self, name: str, start: int, values: torch.Tensor) -> None:
-        end = start + len(values)
-        stored_as = self._stored_as(name)
-        flat = self._parameters.targets[stored_as].view(-1)
-        if not 0 <= start <= end <= len(flat) or values.is_meta:
-            raise RolloutError(
-                f"The weight update has no valid data for elements {start} to {end} of {name}."
-            )
-        if any(start < stop and first < end for first, stop in self._spans[name]):
-            raise RolloutError(f"The weight update has {name} twice. Send each tensor once.")
+    def _store(self, name: str, start: int, values: torch.Tensor) -> None:
+        end, held_as, cut = start + len(values), self._layout.held_name(name), self._layout.cut_of(name)
+        self._arrived.add(name, start, end)
         self._before_write(self)
-        twins = {stored_as, *(alias for alias, of in self._parameters.tied.items() if of == stored_as)} - {
-            name
-        }
-        for first, stop in (span for twin in twins for span in self._spans.get(twin, ())):
+        grid = cut.as_grid(self._targets[held_as])
+        twins = {held_as, *(alias for alias, of in self._layout.tied.items() if of == held_as)} - {name}
+        for first, stop in (span for twin in twins for span in self._arrived.spans.get(twin, ())):
             low, high = max(first, start), min(stop, end)
-            if low < high and not _same_bits(flat[low:high], values[low - start : high - start].to(flat)):
+            overlap = cut.blocks(low, values[low - start : high - start]) if low < high else ()
+            if not all(_same_bits(grid[place], block.to(grid)) for place, block in overlap):
                 raise RolloutError(
                     f"{name} differs from {list_some(twins)}, but the model's config ties them. "
                     "Tie them in the trainer, or set tie_word_embeddings to false."
                 )
-        flat[start:end].copy_(values)
-        self._spans[name].append((start, end))
-
-    def _resolve(self, given: str, shape: Sequence[int], dtype: torch.dtype) -> str | None:
-        name = checkpoint_name(given)
-        if name.endswith("rotary_emb.inv_freq"):  # older checkpoints carry it; we compute our own
-            return None
-        target = self._parameters.targets.get(self._stored_as(name))
-        if target is None:
-            remedy = "Merge the adapter first." if "lora_" in name else "Use this model's Hugging Face names."
-            raise RolloutError(f"The weights have an unknown tensor, {given}. {remedy}")
-        if tuple(shape) != target.shape:
-            raise RolloutError(
-                f"{given} has shape {tuple(shape)}, but the model needs {tuple(target.shape)}."
-            )
-        if dtype not in SOURCE_DTYPES:
-            raise RolloutError(f"{given} has dtype {dtype}. Send unquantized floating-point weights.")
-        return name
-
-    def _stored_as(self, name: str) -> str:
-        return self._parameters.tied.get(name, name)
-
-    def _is_complete(self, name: str) -> bool:
-        size = self._parameters.targets[self._stored_as(name)].numel()
-        return sum(stop - first for first, stop in self._spans[name]) == size
-
-    def _require_all(self, missing: set[str]) -> None:
-        if missing:
-            raise RolloutError(f"The weights lack {list_some(sorted(missing))}. Send every parameter, whole.")
+        for place, block in cut.blocks(start, values):
+            grid[place].copy_(block)
 
 
 def _as_pair(item: Any) -> tuple[str, torch.Tensor]:

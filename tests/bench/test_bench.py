@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import torch
 
 from rollout.bench.floor import Floor
-from rollout.bench.workloads import draw_workload
+from rollout.bench.workloads import Workload, draw_workload
 from rollout.cli.bench import SHAPES
 from rollout.cli.main import main
 from rollout.models.registry import build_model, read_config
@@ -19,14 +20,27 @@ def test_workloads_and_floors_are_the_published_ones(name, tokens, floor):
     workload = draw_workload(name, 151_936)
     assert workload.prompts[0][:3] == [101989, 111250, 11612]
     assert workload.output_tokens == tokens
-    assert Floor(read_config(SHAPES["qwen3-1.7b"]), 2, 3e12, 798e12).seconds(workload) == pytest.approx(
-        floor, rel=0.02
+    assert Floor(read_config(SHAPES["qwen3-1.7b"]), torch.bfloat16, 3e12, 798e12).seconds(
+        workload
+    ) == pytest.approx(floor, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("shape", "billions"),
+    [("qwen3-1.7b", 1.72), ("llama-3.1-8b", 8.03), ("qwen3-30b-a3b", 30.53), ("qwen3-32b", 32.76)],
+)
+def test_shapes_have_the_real_models_sizes(shape, billions):
+    assert (
+        round(build_model(read_config(SHAPES[shape])).parameters.byte_count(torch.bfloat16) / 2e9, 2)
+        == billions
     )
 
 
-@pytest.mark.parametrize(("shape", "billions"), [("qwen3-1.7b", 1.72), ("llama-3.1-8b", 8.03)])
-def test_shapes_have_the_real_models_sizes(shape, billions):
-    assert round(build_model(read_config(SHAPES[shape])).parameters.size / 1e9, 2) == billions
+def test_the_floor_reads_only_the_experts_that_are_chosen():
+    one_token = Workload("", [[0]], [[1]])
+    floor = Floor(read_config(SHAPES["qwen3-30b-a3b"]), torch.bfloat16, 1, 1e30)
+    embedding = 151_936 * 2048
+    assert floor.seconds(one_token) / 2 + embedding == pytest.approx(3.35e9, rel=0.01)  # the A3B of its name
 
 
 def test_every_measure_runs_and_is_written(tiny, tmp_path, capsys):

@@ -14,7 +14,7 @@ import rollout
 from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_attention, gpu
-from rollout.ops.backend import AttentionShape, DecodeShape
+from rollout.ops.backend import AttentionShape, DecodeShape, DeltaInputs, Matrix
 
 DECODE, PREFILL = "BatchDecodeWithPagedKVCacheWrapper", "BatchPrefillWithPagedKVCacheWrapper"
 
@@ -78,7 +78,7 @@ def test_every_call_fits(monkeypatch):
         attention.plan_decode(
             DecodeBatch(zero, zero, zero, zero, pages, zero, zero), DecodeShape(8, grouped)
         )[1](query, kv)
-    gpu.GpuOps(cpu).linear(torch.zeros(40, 8), torch.zeros(8, 8), None, gated=True)
+    gpu.GpuOps(cpu).linear(torch.zeros(40, 8), Matrix(torch.zeros(8, 8)), None, gated=True)
 
     methods = {
         f"{name}{method}"
@@ -108,3 +108,19 @@ def test_the_attributes_declared_resident_exist():
     ):
         source = inspect.getsource(getattr(flashinfer, name))
         assert all(f"self.{attribute} =" in source for attribute in attributes)
+
+
+def test_the_call_of_fla_fits(monkeypatch):
+    import fla.ops.gated_delta_rule as library
+
+    real, given = library.chunk_gated_delta_rule, {}
+
+    def stand_in(*arguments, **keywords):
+        given.update(bind(real, *arguments, **keywords))
+        return given["v"], given["initial_state"]
+
+    monkeypatch.setattr(library, "chunk_gated_delta_rule", stand_in)
+    inputs = DeltaInputs(torch.zeros(5, 2 * 2 * 16 + 4 * 32), torch.zeros(5, 4), torch.zeros(5, 4))
+    gpu.GpuOps.delta_chunks(None, inputs, torch.zeros(2, 4, 16, 32), np.array([0, 2, 5]))
+    shapes = [list(given[name].shape) for name in ("q", "k", "v", "g", "beta")]
+    assert shapes == [[1, 5, 2, 16], [1, 5, 2, 16], [1, 5, 4, 32], [1, 5, 4], [1, 5, 4]]

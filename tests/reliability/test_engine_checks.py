@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.engine import engine as engine_module
+from rollout.engine import blueprint
 from rollout.engine.inspection import audit, kernel_results
 from rollout.memory.checksums import Checksums, checksums_of
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
@@ -139,8 +139,8 @@ def test_a_wrong_kernel_stops_the_start(tiny, monkeypatch, method, name):
             setattr(ops, method, one_element_off(sound))
         return ops, attention
 
-    monkeypatch.setattr(engine_module, "choose_backend", lambda *_: "faulty")
-    monkeypatch.setattr(engine_module, "create_backend", faulty_backend)
+    monkeypatch.setattr(blueprint, "choose_backend", lambda *_: "faulty")
+    monkeypatch.setattr(blueprint, "create_backend", faulty_backend)
     with pytest.raises(RolloutError, match=f"wrong results: {name}"):
         Engine(tiny(), device="cpu", dtype="bfloat16")
 

@@ -104,6 +104,13 @@ def test_the_mismatch_stays_at_its_first_level(main_ppo, device, tmp_path, recor
     assert all(row["actor/grad_norm"] > 0 for row in rows if GAP in row)
 
 
+def test_tensor_parallel(main_ppo, record_property):
+    rows = main_ppo("actor_rollout_ref.rollout.tensor_model_parallel_size=2", workers=2)
+    record_property("gaps", gaps := gaps_of(rows))
+    assert len(gaps) == 4
+    assert max(gaps) < 1e-6
+
+
 def test_without_the_sync_it_does_not(main_ppo, record_property):
     record_property("gaps", gaps := gaps_of(main_ppo("", SYNC_OFF="1")))
     assert gaps[0] < 1e-6
@@ -189,8 +196,8 @@ MODEL = {"lora_rank": 0, "lora": {}, "lora_adapter_path": None}
 @pytest.mark.parametrize(
     ("changes", "model_changes", "message"),
     [
-        ({"tensor_model_parallel_size": 2}, {}, "tensor_model_parallel_size=1"),
-        ({"quantization": "fp8"}, {}, "quantization=None"),
+        ({"data_parallel_size": 2}, {}, "data_parallel_size=1"),
+        ({"quantization": "torchao"}, {}, "quantization=None"),
         ({"logprobs_mode": "raw_logprobs", "temperature": 0.7}, {}, "logprobs_mode"),
         ({"engine_kwargs": {"rollout": {"page_sise": 16}}}, {}, "page_sise"),
         ({}, {"lora_rank": 8}, "lora.merge=True"),

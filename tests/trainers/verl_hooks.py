@@ -62,7 +62,7 @@ if os.environ.get("VERL_PLATFORM") == "cpu":
     torch.distributed.init_process_group = lambda backend, **options: init_process_group("gloo", **options)
 
 if os.environ.get("SYNC_OFF"):
-    from rollout.memory.checksums import Checksums
+    from rollout.weights.layout import SentChecksums
 
-    stale, passing = frozen_at_first_sync(), Checksums.passing
-    Checksums.passing = lambda self, tensors: passing(self, stale(tensors))
+    stale, passing = frozen_at_first_sync(), SentChecksums.passing
+    SentChecksums.passing = lambda self, tensors: passing(self, stale(tensors))

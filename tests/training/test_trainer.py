@@ -9,11 +9,17 @@ import torch.distributed as dist
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from rollout import RolloutError, Sample
+from rollout import Engine, RolloutError, Sample
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.trainer import ScoredGroup
-from tests.models import load_reference, random_prompts, reference_logprobs
+from tests.models import (
+    ARCHITECTURES,
+    load_reference,
+    random_prompts,
+    reference_logprobs,
+    save_fp8_checkpoint,
+)
 from trainer_adapters.native.trainer import NativeTrainer
 
 RATE = 1e-3
@@ -116,13 +122,38 @@ def test_a_step_of_four_updates_equals_the_plain_formula(build, tiny, name):
     assert metrics["train/clip_fraction"] > 0
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_packed_samples_do_not_see_each_other(build, tiny, architecture, dtype):
     settings = [f"model.path={tiny(architecture)}", f"model.dtype={dtype}", "trainer.micro_batch_tokens=999"]
     trainer = build(*settings, "trainer.gradient_checkpointing=true")
     metrics = trainer.train(groups_from(load_reference(tiny(architecture))))
-    assert metrics["mismatch/logprob_abs_max"] < (1e-4 if dtype == "float32" else 0.15)
+    # Rounding can send a token to another expert, which moves its log-prob a long way.
+    statistic = "mean" if dtype == "bfloat16" and "num_experts" in ARCHITECTURES[architecture] else "max"
+    assert metrics[f"mismatch/logprob_abs_{statistic}"] < (1e-4 if dtype == "float32" else 0.15)
+
+
+@pytest.mark.parametrize("lora", ["lora.rank=0", "lora.rank=4"])
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_5_moe"])
+def test_a_trained_model_with_experts_syncs_saves_and_resumes(build, tiny, tmp_path, architecture, lora):
+    folder = tiny(architecture)
+    first, second = (build(f"model.path={folder}", lora) for _ in range(2))
+    first.train(groups_from(load_reference(folder)))
+    first.save(tmp_path)
+    second.load(tmp_path)
+    engine = Engine(folder, device="cpu")
+    before = engine.weight_checksums()
+    engine.update_weights(second.named_weights())
+    assert before != engine.weight_checksums() == Engine(tmp_path, device="cpu").weight_checksums()
+    assert second.train(groups_from(load_reference(tmp_path)))["mismatch/logprob_abs_max"] < 1e-4
+
+
+def test_an_fp8_checkpoint_is_trained_and_saved_unquantised(build, tiny, tmp_path):
+    plain = save_fp8_checkpoint(tiny("qwen3_moe"), tmp_path / "fp8")
+    trainer = build(f"model.path={tmp_path}/fp8")
+    assert trainer.train(groups_from(plain))["mismatch/logprob_abs_max"] < 1e-4
+    trainer.save(tmp_path)
+    assert "quantization" not in (tmp_path / "config.json").read_text()
 
 
 def test_the_critic_learns_the_returns(build, tiny):

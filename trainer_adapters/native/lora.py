@@ -24,7 +24,8 @@ def add_adapters(model: Any, config: LoraConfig) -> None:
         task_type="CAUSAL_LM",
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
-        target_modules=config.targets or linear,
+        # A pattern, since peft would turn a listed gate_proj into adapters on the fused experts.
+        target_modules=rf".*\.({'|'.join(config.targets or linear)})",
     )
     peft.inject_adapter_in_model(settings, model, ADAPTER)
     for parameter in model.parameters():

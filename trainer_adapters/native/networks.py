@@ -12,7 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 from rollout.config import TrainConfig
 from rollout.engine.sizing import choose_dtype
 from rollout.models.registry import read_config
-from rollout.weights.files import read_tensors, weight_files
+from rollout.weights.files import read_dequantised, weight_files
 from trainer_adapters.native.attention import PACKED_ATTENTION
 from trainer_adapters.native.logprobs import TargetLogprobs
 from trainer_adapters.native.lora import add_adapters
@@ -72,6 +72,9 @@ def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: 
     # Always ours: a config.json may name hub kernels as its attention, which would run downloaded code.
     options = {"dtype": dtype, "attn_implementation": PACKED_ATTENTION}
     model_config = read_config(folder)
+    if getattr(model_config, "num_experts", 0):
+        options["experts_implementation"] = "grouped_mm" if device_type == "cuda" else "eager"
+    vars(model_config).pop("quantization_config", None)
     model_config.attention_dropout = 0.0  # it would make the trainer's log-probs differ from the engine's
     disable_progress_bar()
     torch.manual_seed(config.seed)  # every rank, and the reference, must draw the same weights
@@ -80,7 +83,7 @@ def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: 
             model = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False, **options)
     else:
         # Given the folder, transformers would follow its pointers to pickles, adapters and code.
-        weights = dict(read_tensors(weight_files(folder)))
+        weights = read_dequantised(weight_files(folder))
         model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
         model = model_class.from_pretrained(None, config=model_config, state_dict=weights, **options)
     model.requires_grad_(not is_frozen)

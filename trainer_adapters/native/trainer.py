@@ -10,7 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from rollout.config import TrainConfig
 from rollout.engine.sizing import choose_dtype
 from rollout.errors import RolloutError
-from rollout.guard import DEFAULT_GAP_LIMITS, FEWEST_SAMPLE_TOKENS, LogprobGap
+from rollout.guard import DEFAULT_GAP_LIMITS, FEWEST_SAMPLE_TOKENS, FP8_GAP_LIMIT, LogprobGap
+from rollout.models.layers import LINEAR_ATTENTION, layer_types_of
+from rollout.models.registry import is_quantised, read_config
 from rollout.trainer import ScoredGroup
 from rollout.weights.files import find_model
 from trainer_adapters.native.checkpoint import restore_policy, save_policy
@@ -31,9 +33,14 @@ class NativeTrainer:
         self._device = device
         self._ranks = Ranks(device)
         dtype = choose_dtype(config.model.dtype, device.type)
-        limit = config.guard.logprob_gap
-        self._gap_limit = DEFAULT_GAP_LIMITS[dtype] if limit is None else limit
         self._source = source = find_model(config.model.path, weights=config.model.load_format != "dummy")
+        model_config, engine, limit = read_config(source), config.engine, config.guard.logprob_gap
+        uses_fp8 = is_quantised(model_config, engine.quantization) or engine.kv_cache_dtype == "fp8"
+        default_limit = FP8_GAP_LIMIT if uses_fp8 else DEFAULT_GAP_LIMITS[dtype]
+        self._gap_limit = default_limit if limit is None else limit
+        # Recurrent layers would carry their state from one sample of a row into the next.
+        can_pack = LINEAR_ATTENTION not in layer_types_of(model_config)
+        self._row_tokens = config.trainer.micro_batch_tokens if can_pack else 0
         mesh = init_device_mesh(device.type, (self._ranks.count,))
         self._policy = load_policy(source, config, mesh, trainable=True)
         self._optimizer = Optimizer(self._policy.model, config.trainer, config.trainer.learning_rate, dtype)
@@ -49,9 +56,8 @@ class NativeTrainer:
     def train(self, groups: list[ScoredGroup]) -> dict[str, float]:
         algorithm, ranks = self._config.algorithm, self._ranks
         parts = (groups[index :: algorithm.updates_per_step] for index in range(algorithm.updates_per_step))
-        updates = [
-            update for part in parts if (update := Update(part, self._config, ranks, self._device)).batches
-        ]
+        updates = [Update(part, self._config, self._row_tokens, ranks, self._device) for part in parts]
+        updates = [update for update in updates if update.batches]
         batches = [batch for update in updates for batch in update.batches]
         with torch.no_grad():
             # The first update's own forward pass still sees the old weights.

@@ -17,10 +17,15 @@ LossFunction = Callable[[MicroBatch], tuple[torch.Tensor, Diagnostics]]
 
 class Update:
     def __init__(
-        self, groups: list[ScoredGroup], config: TrainConfig, ranks: Ranks, device: torch.device
+        self,
+        groups: list[ScoredGroup],
+        config: TrainConfig,
+        row_tokens: int,
+        ranks: Ranks,
+        device: torch.device,
     ) -> None:
         trajectories = trajectories_of(groups, standardise=config.algorithm.advantage == "standardised")
-        packs = pack(trajectories, config.trainer.micro_batch_tokens)
+        packs = pack(trajectories, row_tokens)
         # FSDP communicates in every pass, so all ranks must make the same number.
         packs += [[]] * (int(ranks.max(len(packs))) - len(packs))
         self.batches = [collate(each, device) for each in packs]

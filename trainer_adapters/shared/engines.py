@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from rollout import Engine, RolloutError, Sample, SamplingParams
+from rollout.engine.inspection import layout_of
 from rollout.engine.requests import derive_key
 from rollout.guard import require_same_weights
-from rollout.memory.checksums import Checksums
-from rollout.weights.update import WeightUpdate, checkpoint_name
+from rollout.weights.layout import SentChecksums
+from rollout.weights.update import WeightUpdate
 
 
 def start_engine(config: Any, generation_config: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Engine:
@@ -53,11 +54,14 @@ class InProcessEngine:
         self.engine = engine
         self._rank = rank
         self._calls = 0
-        self._update: tuple[WeightUpdate, Checksums] | None = None
+        self._update: tuple[WeightUpdate, SentChecksums] | None = None
         self._sent: dict[str, int] = {}
 
     def write(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        update, checksums = self._update or (self.engine.begin_update(), Checksums(self.engine.dtype))
+        update, checksums = self._update or (
+            self.engine.begin_update(),
+            SentChecksums(layout_of(self.engine)),
+        )
         self._update = None  # if this call fails, the next starts afresh
         update.write_all(checksums.passing(named_tensors))
         self._update = update, checksums
@@ -67,7 +71,7 @@ class InProcessEngine:
         if self._update is not None:
             (update, checksums), self._update = self._update, None
             update.commit()
-            self._sent = {checkpoint_name(name): each for name, each in checksums.result().items()}
+            self._sent = checksums.result()
 
     def generate(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[Sample]:
         """One sample for each prompt."""

@@ -9,7 +9,9 @@ from rollout.errors import require_choice
 
 # Weights always come from the trainer, so there is no load format to choose.
 ENGINE_OPTIONS = [
-    name for name in inspect.signature(Engine).parameters if name not in ("model", "load_format")
+    name
+    for name in inspect.signature(Engine).parameters
+    if name not in ("model", "load_format", "tensor_parallel_group")
 ]
 
 

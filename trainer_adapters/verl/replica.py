@@ -1,9 +1,11 @@
-"""Starts one server beside each of veRL's trainer workers, on its GPU."""
+"""Starts one server beside each of veRL's trainer workers, on its GPU. A replica's first one leads."""
 
+import asyncio
 from pathlib import Path
 from typing import Any
 
 import ray
+import torch.distributed as dist
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
@@ -32,26 +34,36 @@ class Replica(RolloutReplica):
             {"to share the trainer's GPUs (the hybrid engine)": self.rollout_mode == RolloutMode.HYBRID}
         )
 
-        def locate(_worker: object) -> tuple[str, list[str]]:
-            context = ray.get_runtime_context()
-            return context.get_node_id(), context.get_accelerator_ids().get("GPU", [])
+        servers = await asyncio.gather(*(self._place_server(place) for place in range(len(self.workers))))
+        leader, rendezvous = servers[0], None
+        if len(servers) > 1:
+            nodes = await asyncio.gather(*(each.node.remote() for each in servers))
+            rendezvous = await leader.host_rendezvous.remote(len(servers), len(set(nodes)) == 1)
+        arguments = self.config, self.model_config, self.replica_rank
+        await asyncio.gather(
+            *(each.start.remote(*arguments, place, servers, rendezvous) for place, each in enumerate(servers))
+        )
+        self._server_address = settings.server_name(self.replica_rank * len(servers))
+        self._server_handle, self.servers = leader, [leader]
 
-        node, gpus = await self.workers[0].__ray_call__.remote(locate)
+    async def _place_server(self, place: int) -> Any:
+        def locate(_worker: object) -> tuple[str, list[str], int]:
+            context = ray.get_runtime_context()
+            return context.get_node_id(), context.get_accelerator_ids().get("GPU", []), dist.get_rank()
+
+        node, gpus, rank = await self.workers[place].__ray_call__.remote(locate)
         # The worker has reserved the GPU, so the server asks Ray for none and is told which it is.
         variables = {
             "CUDA_VISIBLE_DEVICES": ",".join(gpus),
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         }
-        self._server_address = settings.server_name(self.replica_rank)
-        server: Any = (
+        return (
             ray.remote(Server)
             .options(
-                name=self._server_address,
+                name=settings.server_name(rank),
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
                 runtime_env={"env_vars": variables},
                 max_concurrency=2**16,  # a call to sleep or abort must never queue behind requests
             )
             .remote()
         )
-        self._server_handle, self.servers = server, [server]
-        await server.start.remote(self.config, self.model_config, self.replica_rank)

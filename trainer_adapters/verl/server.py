@@ -2,29 +2,50 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import TokenOutput
 
-from rollout import RolloutError
+from rollout import Engine, RolloutError
+from rollout.cluster.rendezvous import GroupMember, Rendezvous
+from rollout.engine.inspection import layout_of
 from rollout.engine.requests import derive_key
+from rollout.engine.sizing import choose_device
 from rollout.guard import require_same_weights
+from rollout.weights.layout import Layout
 from rollout.weights.transport import BucketHandle, Piece, WeightReceiver
 from trainer_adapters.shared.engine_thread import EngineThread
 from trainer_adapters.shared.engines import require_sound, start_engine
 from trainer_adapters.shared.support import refuse_unsupported
 from trainer_adapters.verl import settings
+from trainer_adapters.verl.mirror import MirroredEngine
 
 
-class Server:
-    async def start(self, config: Any, model_config: Any, rank: int) -> None:
-        """Apart from the constructor, so that a refusal reaches the user whole."""
+class Server(GroupMember):
+    async def start(
+        self,
+        config: Any,
+        model_config: Any,
+        rank: int,
+        place: int = 0,
+        servers: Sequence[Any] = (),
+        rendezvous: Rendezvous | None = None,
+    ) -> None:
+        """Apart from the constructor, so that a refusal reaches the user whole.
+
+        `rank` is the replica's, and `place` is this server's among the replica's `servers`.
+        """
         model = omega_conf_to_dataclass(model_config)
         settings.check(config, model)
-        keywords = settings.engine_keywords(config, model.hf_config.max_position_embeddings)
-        self.engine = start_engine(model.hf_config, model.generation_config, model.tokenizer, keywords)
+        keywords = settings.engine_keywords(config, model.hf_config.get_text_config().max_position_embeddings)
+        if rendezvous:
+            device = choose_device(keywords.get("device", "auto"))
+            keywords["tensor_parallel_group"] = self.join_group(rendezvous, place, len(servers), device)
+        self._own = start_engine(model.hf_config, model.generation_config, model.tokenizer, keywords)
+        is_leader = rendezvous and place == 0
+        self.engine = cast(Engine, MirroredEngine(self._own, list(servers[1:]))) if is_leader else self._own
         self._thread = EngineThread(self.engine)
         self._config = config
         self._rank = rank
@@ -66,9 +87,16 @@ class Server:
         if self._config.free_cache_engine:
             await self._call(lambda: self.engine.sleep(settings.own_option(self._config, "sleep_level")))
 
-    async def wake_up(self, tags: Any = None) -> None:
+    async def follow(self, name: str, arguments: tuple[Any, ...]) -> None:
+        await self._call(lambda: getattr(self._own, name)(*arguments))
+        if name == "wake_up":
+            await self._call(self._verify_weights)
+
+    async def wake_up(self, tags: Any = None, alone: bool = False) -> None:
+        """A trainer wakes its own server `alone`, since only it knows when its GPU has room."""
+
         def wake() -> None:
-            self.engine.wake_up(tags)
+            (self._own if alone else self.engine).wake_up(tags)
             self._verify_weights()
 
         await self._call(wake)
@@ -92,8 +120,8 @@ class Server:
     async def stop_profile(self) -> None:
         """None can have been started."""
 
-    async def describe(self) -> tuple[Any, Any]:
-        return self.engine.dtype, self.engine.device.type
+    async def describe(self) -> tuple[Layout, str]:
+        return layout_of(self._own), self.engine.device.type
 
     async def open_buckets(self, handle: BucketHandle) -> None:
         self._receiver = await self._call(lambda: WeightReceiver(handle, self.engine.device))

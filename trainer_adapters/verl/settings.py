@@ -6,16 +6,15 @@ from typing import Any
 
 from rollout import SamplingParams
 from rollout.errors import require_choice, require_number
+from rollout.models.registry import QUANTIZATIONS
 from trainer_adapters.shared.support import check_options, refuse_unsupported
 from trainer_adapters.verl.plugin import NAME
 
 OWN_OPTIONS = {"sleep_level": 2, "bucket_mib": 256}
 # The only value of each that we can honour.
 FIXED = {
-    "tensor_model_parallel_size": 1,
     "data_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
-    "expert_parallel_size": 1,
     "repetition_penalty": 1.0,
     "enforce_eager": False,
     "cudagraph_capture_sizes": None,
@@ -25,7 +24,6 @@ FIXED = {
     "full_determinism": False,
     "disable_log_stats": True,
     "limit_images": None,
-    "quantization": None,
     "enable_rollout_routing_replay": False,
 }
 REQUEST_KEYS = {field.name for field in fields(SamplingParams)} - {"n"}
@@ -38,6 +36,9 @@ def check(config: Any, model_config: Any) -> None:
         model_config.lora_rank > 0 or model_config.lora.get("rank", 0) > 0 or model_config.lora_adapter_path
     )
     needs |= {
+        "rollout.expert_parallel_size=1, or the tensor-parallel size": config.expert_parallel_size
+        in (1, config.tensor_model_parallel_size),
+        "rollout.quantization=None or fp8": config.quantization in QUANTIZATIONS,
         "rollout.logprobs_mode=processed_logprobs, or raw_logprobs at temperature 1": is_raw
         or config.logprobs_mode == "processed_logprobs",
         "rollout.checkpoint_engine.backend=naive": config.checkpoint_engine.backend == "naive",
@@ -58,6 +59,7 @@ def own_option(config: Any, name: str) -> Any:
 def engine_keywords(config: Any, context_length: int) -> dict[str, Any]:
     return {
         "dtype": config.dtype,
+        "quantization": config.quantization,
         "gpu_memory_utilization": config.gpu_memory_utilization,
         "max_model_len": config.max_model_len
         or min(context_length, config.prompt_length + config.response_length),

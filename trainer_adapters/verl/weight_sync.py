@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 from verl.workers.rollout.base import BaseRollout
 
-from rollout.memory.checksums import Checksums
 from rollout.memory.cuda import CudaDriverError
+from rollout.weights.layout import SentChecksums
 from rollout.weights.transport import WeightSender
-from rollout.weights.update import checkpoint_name
 from trainer_adapters.verl import settings
 
 logger = logging.getLogger(__name__)
@@ -31,25 +30,25 @@ class WeightSync(BaseRollout):
         return ray.get_actor(settings.server_name(dist.get_rank()))
 
     async def resume(self, tags: list[str]) -> None:
-        await self._server.wake_up.remote(tags)
+        await self._server.wake_up.remote(tags, alone=True)
 
     async def release(self) -> None:
-        await self._server.sleep.remote()
+        if dist.get_rank() % self.config.tensor_model_parallel_size == 0:  # it tells the others
+            await self._server.sleep.remote()
 
     async def update_weights(
         self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None, **_: Any
     ) -> None:
         server = self._server
-        dtype, device_type = await server.describe.remote()
+        layout, device_type = await server.describe.remote()
         self._sender = self._sender or await self._share_buckets(device_type)
-        checksums = Checksums(dtype)
+        checksums = SentChecksums(layout)
         last_call = server.begin_update.remote()
-        for pieces in self._sender.fill(checksums.passing(weights), dtype):
+        for pieces in self._sender.fill(checksums.passing(weights), layout.dtype):
             await last_call  # the other bucket was being read while this one was filled
             last_call = server.drain_bucket.remote(pieces)
         await last_call
-        sent = {checkpoint_name(name): checksum for name, checksum in checksums.result().items()}
-        await server.commit_update.remote(global_steps, sent)
+        await server.commit_update.remote(global_steps, checksums.result())
 
     async def _share_buckets(self, device_type: str) -> WeightSender:
         size = int(settings.own_option(self.config, "bucket_mib") * 2**20)

@@ -7,14 +7,14 @@ import triton.language as tl
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
 
-def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return _launch(hidden, None, weight, torch.empty_like(hidden), eps)
+def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, eps: float, offset: float = 0.0) -> torch.Tensor:
+    return _launch(hidden, None, weight, torch.empty_like(hidden), eps, offset)
 
 
 def add_rms_norm(
-    hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float, offset: float = 0.0
 ) -> torch.Tensor:
-    return _launch(hidden, residual, weight, hidden, eps)
+    return _launch(hidden, residual, weight, hidden, eps, offset)
 
 
 def _launch(
@@ -23,23 +23,32 @@ def _launch(
     weight: torch.Tensor,
     output: torch.Tensor,
     eps: float,
+    offset: float,
 ) -> torch.Tensor:
     rows, width = hidden.shape
     block = triton.next_power_of_2(width)
     options = {"num_warps": min(16, max(1, block // 256)), **launch_options(hidden.device)}
-    _add_rms_norm[(rows,)](hidden, residual, weight, output, eps, width, block, **options)
+    _add_rms_norm[(rows,)](hidden, residual, weight, output, eps, offset, width, block, **options)
     return output
 
 
 @triton.jit
 def _add_rms_norm(
-    hidden, residual, weight, output, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+    hidden,
+    residual,
+    weight,
+    output,
+    eps,
+    OFFSET: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     release_next(OVERLAP)
     column = tl.arange(0, BLOCK)
     exists = column < WIDTH
     place = tl.program_id(0).to(tl.int64) * WIDTH + column
-    gain = tl.load(weight + column, mask=exists).to(tl.float32)
+    gain = tl.load(weight + column, mask=exists).to(tl.float32) + OFFSET
     wait_for_previous(OVERLAP)
     total = tl.load(hidden + place, mask=exists, other=0.0).to(tl.float32)
     if residual is not None:

@@ -97,12 +97,13 @@ def _attend_shared(
         # Past its end a span rereads its last page: unwritten KV may be NaN, which no mask hides.
         page = tl.load(pages + tl.minimum(token, end - 1) // PAGE_SIZE).to(tl.int64)
         offsets = ((page * PAGE_SIZE + token % PAGE_SIZE) * KV_HEADS + kv_head)[:, None] * HEAD_DIM + column
-        scores = tl.dot(queries, tl.trans(tl.load(keys + offsets))) * scale
+        scores = tl.dot(queries, tl.trans(tl.load(keys + offsets).to(queries.dtype))) * scale
         scores = tl.where(token[None, :] < end, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shares, rescale = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         mass = mass * rescale + tl.sum(shares, 1)
-        total = tl.dot(shares.to(queries.dtype), tl.load(values + offsets), total * rescale[:, None])
+        tile = tl.load(values + offsets).to(queries.dtype)
+        total = tl.dot(shares.to(queries.dtype), tile, total * rescale[:, None])
         peak = new_peak
 
     written = (span * WIDTH + place) * HEADS + head

@@ -1,0 +1,105 @@
+"""Everything about an engine that is settled before any memory is taken."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from rollout.engine.runner import ModelRunner
+from rollout.engine.sizing import KV_DTYPES, choose_limits
+from rollout.engine.text import TextCodec
+from rollout.errors import require_choice
+from rollout.memory.device_memory import DeviceMemory
+from rollout.models.delta_net import recurrent_shape
+from rollout.models.experts import MixtureOfExperts
+from rollout.models.layers import FULL_ATTENTION, head_dim_of, heads_of, layer_types_of
+from rollout.models.registry import build_model, read_config
+from rollout.models.rotary import rotary_frequencies
+from rollout.models.sharding import TensorRanks
+from rollout.ops.backend import AttentionShape
+from rollout.ops.selection import choose_backend, create_backend
+from rollout.ops.self_check import KernelCheck, ModelNeeds
+from rollout.weights.files import find_model
+from rollout.weights.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+
+class Blueprint:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: TensorRanks,
+        *,
+        page_size: int,
+        backend: str,
+        quantization: str | None,
+        kv_cache_dtype: str,
+        **limits: Any,
+    ) -> None:
+        require_choice("kv_cache_dtype", kv_cache_dtype, KV_DTYPES)
+        folder = find_model(model, weights=False)
+        self._config = config = read_config(folder)
+        self.decoder = build_model(config, ranks, quantization)
+        parameters = self.decoder.parameters
+        self.layout = Layout(parameters.cuts, parameters.tied, dtype)
+        heads = *heads_of(config, ranks), head_dim_of(config)
+        self._shape = AttentionShape(*heads, page_size, dtype, in_fp8=kv_cache_dtype == "fp8")
+        self._recurrent = recurrent_shape(config, ranks)
+        self._backend = choose_backend(backend, device, self._shape, parameters.in_fp8)
+        weight_bytes = parameters.byte_count(dtype)
+        self.limits = choose_limits(config, self._shape, self._recurrent, device, weight_bytes, **limits)
+        self.text = TextCodec(folder, config)
+
+    def start_runner(self, memory: DeviceMemory, group_attention: bool) -> tuple[ModelRunner, KernelCheck]:
+        config, shape, limits = self._config, self._shape, self.limits
+        rows, length, drawable = limits.max_batch_size, limits.max_model_len, self.text.drawable
+        frequencies = rotary_frequencies(config.rope_parameters, shape.head_dim)
+        needs = ModelNeeds(
+            rotated=2 * len(frequencies),
+            norm_offset=self.decoder.norm_settings[1],
+            experts=any(isinstance(block, MixtureOfExperts) for block in self.decoder.blocks),
+            fp8_weights=self.decoder.parameters.in_fp8,
+            recurrent=self._recurrent,
+        )
+        with _announcing_slow_start(self._backend):
+            pages_per_row = -(-length // shape.page_size)
+            kernels = create_backend(self._backend, shape, memory, rows, pages_per_row, group_attention)
+            sizes = config.hidden_size, config.vocab_size, drawable, rows, length
+            check = KernelCheck(*kernels, memory.device, shape, needs, *sizes)
+            if self._backend != "reference":
+                check.require_passing()
+            runner = ModelRunner(
+                self.decoder,
+                kernels,
+                memory,
+                shape,
+                limits,
+                layers=layer_types_of(config).count(FULL_ATTENTION),
+                recurrent=self._recurrent,
+                frequencies=frequencies,
+                drawable=drawable,
+            )
+            runner.warm_up()
+        return runner, check
+
+
+@contextmanager
+def _announcing_slow_start(backend: str) -> Iterator[None]:
+    message = (
+        "Still starting. On first use FlashInfer compiles its attention and activation kernels, "
+        "which takes several minutes; they are cached for later runs."
+    )
+    timer = threading.Timer(30, logger.warning, [message])
+    if backend == "flashinfer":
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

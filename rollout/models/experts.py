@@ -1,0 +1,57 @@
+"""A mixture of experts. Tensor-parallel ranks each hold an equal number of whole experts."""
+
+from typing import Any
+
+import torch
+
+from rollout.errors import require_choice, require_integer
+from rollout.models.layers import GatedMlp, Step
+from rollout.models.parameters import Parameters
+from rollout.models.sharding import Cut
+
+
+class MixtureOfExperts:
+    def __init__(self, parameters: Parameters, config: Any, layer: int) -> None:
+        require_choice("The model's hidden_act", config.hidden_act, ("silu",))
+        require_integer("The model's num_experts_per_tok", config.num_experts_per_tok, 1, config.num_experts)
+        name, count = f"model.layers.{layer}.mlp", config.num_experts
+        hidden, inner = config.hidden_size, config.moe_intermediate_size
+        self.own = parameters.ranks.share("experts", count)
+        self.chosen = config.num_experts_per_tok
+        self.renormalise = getattr(config, "norm_topk_prob", True)
+        self.router = parameters.declare({f"{name}.gate.weight": Cut((count, hidden))})
+        self.gate_and_up, self.down = (
+            parameters.declare(
+                {f"{name}.experts.{part}": Cut((count, *shape), (self.own,))}, may_quantise=True
+            )
+            for part, shape in (("gate_up_proj", (2 * inner, hidden)), ("down_proj", (hidden, inner)))
+        )
+        self.shared = None
+        if size := getattr(config, "shared_expert_intermediate_size", None):
+            self.shared = GatedMlp(
+                parameters, config, layer, bias=False, name="mlp.shared_expert", inner=size
+            )
+            self.shared_gate = parameters.declare({f"{name}.shared_expert_gate.weight": Cut((1, hidden))})
+
+    def __call__(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+        shares, choices = step.ops.logits(hidden, self.router.tensor).softmax(-1).topk(self.chosen)
+        if self.renormalise:
+            shares = shares / shares.sum(-1, keepdim=True)
+        if self.own.start:
+            choices = choices - self.own.start
+        output = step.ops.experts(hidden, choices, shares, self.gate_and_up.matrix, self.down.matrix)
+        if self.shared:
+            gate = step.ops.logits(hidden, self.shared_gate.tensor).sigmoid()
+            output.addcmul_(self.shared(hidden, step), gate)
+        return output
+
+
+def experts_or_mlp(parameters: Parameters, config: Any, layer: int) -> MixtureOfExperts | GatedMlp:
+    is_sparse = (
+        getattr(config, "num_experts", 0) > 0
+        and layer not in (getattr(config, "mlp_only_layers", None) or ())
+        and (layer + 1) % getattr(config, "decoder_sparse_step", 1) == 0
+    )
+    if is_sparse:
+        return MixtureOfExperts(parameters, config, layer)
+    return GatedMlp(parameters, config, layer, bias=False)

@@ -1,0 +1,78 @@
+"""One token of the gated delta rule, on states that stay in their slots.
+
+fla's own kernel wants the states gathered, which would triple the traffic that bounds this step.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from rollout.ops.backend import NORM_EPS, DeltaInputs
+
+VALUES_PER_PROGRAM = 32
+
+
+def delta_step(
+    inputs: DeltaInputs, states: torch.Tensor, slots: torch.Tensor, is_new: torch.Tensor
+) -> torch.Tensor:
+    _, heads, key_dim, value_dim = states.shape
+    rows, width = inputs.channels.shape
+    output = inputs.channels.new_empty(rows, heads, value_dim)
+    _delta_step[triton.cdiv(value_dim, VALUES_PER_PROGRAM), heads, rows](
+        *(each.contiguous() for each in inputs),
+        states,
+        slots,
+        is_new,
+        output,
+        key_dim**-0.5,
+        NORM_EPS,
+        KEY_HEADS=(width - heads * value_dim) // (2 * key_dim),
+        HEADS=heads,
+        KEY_DIM=key_dim,
+        VALUE_DIM=value_dim,
+        KEYS=triton.next_power_of_2(key_dim),
+        VALUES=VALUES_PER_PROGRAM,
+    )
+    return output
+
+
+@triton.jit
+def _delta_step(
+    channels,
+    log_decays,
+    rates,
+    states,
+    slots,
+    is_new,
+    output,
+    scale,
+    eps,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+):
+    head, row = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    line, column = tl.arange(0, KEYS), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    has_line, has_column = line < KEY_DIM, column < VALUE_DIM
+    channels += row * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
+    queries = channels + head // (HEADS // KEY_HEADS) * KEY_DIM + line
+    query = tl.load(queries, mask=has_line, other=0.0).to(tl.float32)
+    key = tl.load(queries + KEY_HEADS * KEY_DIM, mask=has_line, other=0.0).to(tl.float32)
+    values = channels + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
+    value = tl.load(values, mask=has_column, other=0.0).to(tl.float32)
+    query *= tl.rsqrt(tl.sum(query * query) + eps) * scale
+    key *= tl.rsqrt(tl.sum(key * key) + eps)
+
+    slot = tl.load(slots + row).to(tl.int64)
+    states += ((slot * HEADS + head) * KEY_DIM + line[:, None]) * VALUE_DIM + column[None, :]
+    exists = has_line[:, None] & has_column[None, :]
+    state = tl.where(tl.load(is_new + row), 0.0, tl.load(states, mask=exists, other=0.0))
+    state *= tl.exp(tl.load(log_decays + row * HEADS + head))
+    correction = (value - tl.sum(state * key[:, None], 0)) * tl.load(rates + row * HEADS + head)
+    state += key[:, None] * correction[None, :]
+    tl.store(states, state, mask=exists)
+    result = tl.sum(state * query[:, None], 0).to(output.dtype.element_ty)
+    tl.store(output + (row * HEADS + head) * VALUE_DIM + column, result, mask=has_column)

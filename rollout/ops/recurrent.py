@@ -1,0 +1,117 @@
+"""The state of Gated DeltaNet layers: for each slot, a convolution's last inputs and a matrix per head.
+
+A sequence that starts at position 0 never reads its slot, so a slot needs no reset.
+"""
+
+import itertools
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from rollout.batches import PrefillBatch, PrefillChunk
+from rollout.memory.device_memory import DeviceMemory
+from rollout.ops.backend import DeltaInputs, Ops, Recur, RecurrentShape, upload
+from rollout.ops.page_lists import running_total
+
+
+@dataclass(frozen=True)
+class _Wave:
+    """Chunks of which none needs another's final state."""
+
+    starts: np.ndarray
+    tokens: torch.Tensor
+    """Places in the batch."""
+    sources: torch.Tensor
+    destinations: torch.Tensor
+    is_new: torch.Tensor
+    # These index the chunks' histories, followed by their tokens.
+    taps: torch.Tensor
+    last_inputs: torch.Tensor
+
+
+class RecurrentState:
+    def __init__(self, shape: RecurrentShape, memory: DeviceMemory, slots: int, ops: Ops) -> None:
+        self._ops = ops
+        self._history = shape.taps - 1
+        self._device = memory.device
+        self._histories, self._matrices = (
+            memory.discarded(name, [shape.layers, slots, *each], torch.float32)
+            for name, each in (("convolution state", shape.history), ("recurrent state", shape.matrices))
+        )
+
+    def plan_prefill(self, batch: PrefillBatch) -> Recur:
+        members: list[list[tuple[PrefillChunk, int]]] = []
+        written_in: dict[int, int] = {}
+        firsts = running_total([len(chunk.tokens) for chunk in batch.chunks])
+        for chunk, first in zip(batch.chunks, firsts.tolist(), strict=False):
+            wave = written_in.get(chunk.state_source, -1) + 1 if chunk.start else 0
+            written_in[chunk.state_destination] = wave
+            members += [[]] * (wave == len(members))
+            members[wave].append((chunk, first))
+        return partial(self._prefill, [self._plan_wave(each) for each in members])
+
+    def plan_decode(self, slots: torch.Tensor, positions: torch.Tensor) -> Recur:
+        return partial(self._decode, slots, positions == 0)
+
+    def copy(self, copies: list[tuple[int, int]]) -> None:
+        for source, destination in copies:  # one by one, as a state can be tens of MiB
+            self._histories[:, destination] = self._histories[:, source]
+            self._matrices[:, destination] = self._matrices[:, source]
+
+    def _plan_wave(self, members: list[tuple[PrefillChunk, int]]) -> _Wave:
+        chunks, history = [chunk for chunk, _ in members], self._history
+        starts = running_total([len(chunk.tokens) for chunk in chunks])
+        inputs = [
+            np.r_[index * history : (index + 1) * history, len(chunks) * history + np.arange(first, end)]
+            for index, (first, end) in enumerate(itertools.pairwise(starts))
+        ]
+        arrays = (
+            np.concatenate([first + np.arange(len(chunk.tokens)) for chunk, first in members]),
+            np.array([chunk.state_source for chunk in chunks]),
+            np.array([chunk.state_destination for chunk in chunks]),
+            np.array([chunk.start == 0 for chunk in chunks]),
+            np.concatenate([np.lib.stride_tricks.sliding_window_view(each, history + 1) for each in inputs]),
+            np.stack([each[len(each) - history :] for each in inputs]),
+        )
+        return _Wave(starts, *(upload(each, self._device) for each in arrays))
+
+    def _prefill(
+        self, waves: list[_Wave], layer: int, weights: torch.Tensor, inputs: DeltaInputs
+    ) -> torch.Tensor:
+        histories, matrices = self._histories[layer], self._matrices[layer]
+        output = inputs.channels.new_empty(len(inputs.channels), matrices.shape[1], matrices.shape[3])
+        for wave in waves:
+            channels, log_decays, rates = (each[wave.tokens] for each in inputs)
+            earlier = _read(histories, wave.sources, wave.is_new).flatten(0, 1)
+            seen = torch.cat([earlier.to(channels.dtype), channels])
+            histories[wave.destinations] = seen[wave.last_inputs].float()
+            total = torch.zeros_like(channels, dtype=torch.float32)
+            for places, weight in zip(wave.taps.T, weights.float().T, strict=True):
+                total.addcmul_(seen[places], weight)
+            convolved = DeltaInputs(F.silu(total, inplace=True).to(channels.dtype), log_decays, rates)
+            output[wave.tokens], matrices[wave.destinations] = self._ops.delta_chunks(
+                convolved, _read(matrices, wave.sources, wave.is_new), wave.starts
+            )
+        return output
+
+    def _decode(
+        self,
+        slots: torch.Tensor,
+        is_new: torch.Tensor,
+        layer: int,
+        weights: torch.Tensor,
+        inputs: DeltaInputs,
+    ) -> torch.Tensor:
+        histories = self._histories[layer]
+        window = torch.cat([_read(histories, slots, is_new), inputs.channels[:, None]], dim=1)
+        histories[slots] = window[:, 1:]
+        channels = F.silu((window * weights.T).sum(1)).to(inputs.channels.dtype)
+        return self._ops.delta_step(inputs._replace(channels=channels), self._matrices[layer], slots, is_new)
+
+
+def _read(states: torch.Tensor, slots: torch.Tensor, is_new: torch.Tensor) -> torch.Tensor:
+    """Masked, not multiplied: a slot that was never written may hold NaN."""
+    return states[slots].masked_fill_(is_new.view(-1, *[1] * (states.dim() - 1)), 0)

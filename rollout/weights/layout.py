@@ -1,0 +1,154 @@
+"""How the tensors of a checkpoint or a trainer become the ones that an engine holds."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from rollout.errors import RolloutError
+from rollout.memory.checksums import Checksums
+from rollout.models.parameters import SCALES
+from rollout.models.sharding import Cut
+from rollout.ops import fp8
+
+SOURCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+VALUES_PER_QUANTISATION = 2**25  # bounds its temporaries
+# What DDP, FSDP, torch.compile, activation checkpointing, PEFT and a vision model add to a name.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(?:module|_fsdp_wrapped_module|_orig_mod|_checkpoint_wrapped_module|base_layer"
+    r"|base_model\.model|language_model)\."
+)
+# Rotary tables, which we compute; and the parts for images and for speculation.
+_UNUSED = re.compile(r".*rotary_emb\.inv_freq|(?:mtp|model\.visual)\..*")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]*)\.(gate|up|down)_proj\.weight")
+
+
+def checkpoint_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def is_unused(name: str) -> bool:
+    return _UNUSED.fullmatch(checkpoint_name(name)) is not None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A given tensor, as a run of rows of a held one."""
+
+    name: str
+    first_row: int
+    shape: tuple[int, ...]
+    """For scales, the shape of their weight."""
+    is_scales: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """It holds no tensor, so a sender in another process can have a copy."""
+
+    cuts: dict[str, Cut]
+    tied: dict[str, str]
+    dtype: torch.dtype
+
+    def held_name(self, name: str) -> str:
+        return self.tied.get(name, name)
+
+    def cut_of(self, name: str) -> Cut:
+        return self.cuts[self.held_name(name)]
+
+    def locate(self, given: str, shape: Sequence[int], dtype: torch.dtype) -> Source | None:
+        """None for a tensor that the engine has no use for."""
+        if is_unused(given):
+            return None
+        name = checkpoint_name(given)
+        is_scales = name.endswith(SCALES)
+        found = self._find(name.removesuffix(SCALES))
+        is_quantised = found is not None and found.name + SCALES in self.cuts
+        if found is None or (is_scales and not is_quantised):
+            remedy = "Merge the adapter first." if "lora_" in name else "Use this model's Hugging Face names."
+            raise RolloutError(f"The weights have an unknown tensor, {given}. {remedy}")
+        needed = (*found.shape[:-2], *map(fp8.block_count, found.shape[-2:])) if is_scales else found.shape
+        if tuple(shape) != needed:
+            raise RolloutError(f"{given} has shape {tuple(shape)}, but the model needs {needed}.")
+        if dtype not in SOURCE_DTYPES and not (dtype == fp8.FP8 and is_quantised and not is_scales):
+            raise RolloutError(f"{given} has dtype {dtype}. Send unquantized floating-point weights.")
+        return Source(found.name, found.first_row, found.shape, is_scales)
+
+    def spans(self, source: Source, dtype: torch.dtype) -> Iterator[tuple[str, int, int]]:
+        """The flat runs of held tensors that all of `source` fills."""
+        names = [source.name] * (not source.is_scales)
+        names += [source.name + SCALES] * (source.is_scales or self._quantises(source, dtype))
+        for name in names:
+            width = self.cut_of(name).shape[-1]
+            yield name, source.first_row * width, (source.first_row + math.prod(source.shape[:-1])) * width
+
+    def pieces(
+        self, source: Source, start: int, values: torch.Tensor
+    ) -> Iterator[tuple[str, int, torch.Tensor]]:
+        """From a flat run of `source` to flat runs of held tensors, before they are cut for a rank."""
+        width, scales_name = source.shape[-1], source.name + SCALES
+        blocks = fp8.block_count(width)
+        if source.is_scales:
+            by_block = values.view(-1, fp8.block_count(source.shape[-2]), blocks)
+            yield (
+                scales_name,
+                source.first_row * blocks,
+                fp8.scales_by_row(by_block, source.shape[-2]).flatten(),
+            )
+        elif not self._quantises(source, values.dtype):
+            yield source.name, source.first_row * width + start, values
+        elif start % width or len(values) % width:
+            raise RolloutError(f"FP8 needs whole rows of {source.name}. Use a larger bucket for the sync.")
+        else:
+            row = source.first_row + start // width
+            for rows in values.view(-1, width).split(max(1, VALUES_PER_QUANTISATION // width)):
+                # Rounded first, so that the result is the same whether or not a bucket has rounded it.
+                quantised, scales = fp8.quantise(rows.to(self.dtype))
+                yield source.name, row * width, quantised.flatten()
+                yield scales_name, row * blocks, scales.flatten()
+                row += len(rows)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return (
+            fp8.FP8 if name + SCALES in self.cuts else torch.float32 if name.endswith(SCALES) else self.dtype
+        )
+
+    def _quantises(self, source: Source, dtype: torch.dtype) -> bool:
+        return source.name + SCALES in self.cuts and dtype != fp8.FP8
+
+    def _find(self, name: str) -> Source | None:
+        if self.held_name(name) in self.cuts:
+            return Source(name, 0, self.cut_of(name).shape)
+        if not (match := _ONE_EXPERT.fullmatch(name)):
+            return None
+        experts, expert, part = match.groups()
+        fused = f"{experts}.down_proj" if part == "down" else f"{experts}.gate_up_proj"
+        if fused not in self.cuts or int(expert) >= self.cuts[fused].shape[0]:
+            return None
+        _, rows, width = self.cuts[fused].shape
+        own = rows if part == "down" else rows // 2
+        return Source(fused, int(expert) * rows + own * (part == "up"), (own, width))
+
+
+class SentChecksums:
+    """What an engine's checksums must be, worked out from the tensors on their way to it."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._checksums = Checksums()
+
+    def passing(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        layout = self._layout
+        for given, tensor in tensors:
+            if source := layout.locate(given, tensor.shape, tensor.dtype):
+                for name, start, values in layout.pieces(source, 0, tensor.detach().reshape(-1)):
+                    cut = layout.cut_of(name)
+                    for (rows, columns), block in cut.blocks(start, values):
+                        kept = block.reshape(-1, cut.kept_shape[-1])
+                        self._checksums.add(name, kept, layout.dtype_of(name), (rows.start, columns.start))
+            yield given, tensor
+
+    def result(self) -> dict[str, int]:
+        return self._checksums.result()

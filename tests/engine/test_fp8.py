@@ -1,0 +1,91 @@
+"""FP8 weights, from checkpoints and from updates, and the FP8 KV cache."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import DynamicCache
+
+from rollout import Engine, RolloutError, SamplingParams
+from rollout.engine.inspection import audit, kernel_results, layout_of
+from rollout.ops import fp8
+from rollout.weights.layout import SentChecksums
+from rollout.weights.transport import WeightReceiver, WeightSender
+from tests.models import drawn, load_reference, logprob_errors, random_prompts, save_fp8_checkpoint
+
+PROMPTS = random_prompts([5, 17, 70])
+PARAMS = SamplingParams(n=4, max_tokens=6, ignore_eos=True, seed=0)
+RAGGED = {"hidden_size": 192, "intermediate_size": 320}  # neither is a whole number of blocks
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
+def test_a_block_scaled_checkpoint_computes_exactly_its_values(tiny, tmp_path, architecture):
+    plain = save_fp8_checkpoint(tiny(architecture, **RAGGED), tmp_path / "fp8")
+    engine = Engine(tmp_path / "fp8", device="cpu")
+    assert logprob_errors(plain, engine.generate(PROMPTS, PARAMS)).max() < 1e-3
+
+    stored = load_file(tmp_path / "fp8/model.safetensors")
+    with pytest.raises(RolloutError, match=r"lack .*scale_inv"):
+        engine.update_weights({name: each for name, each in stored.items() if "scale" not in name})
+    with pytest.raises(RolloutError, match=r"unknown tensor|unquantized"):
+        Engine(tiny(architecture, **RAGGED), device="cpu").update_weights(stored)
+
+
+def test_quantising_keeps_each_value_within_half_a_step():
+    weight = (
+        torch.randn(6, 300, generator=torch.Generator().manual_seed(0)) * torch.logspace(-6, 4, 6)[:, None]
+    )
+    weight[0, :128] = 0
+    error = (fp8.dequantise(*fp8.quantise(weight)) - weight).abs()
+    assert (error <= weight.abs() / 16 + weight.abs().amax(1, keepdim=True) / 448 / 1000).all()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "qwen3_next"])
+def test_an_update_is_quantised_on_its_way_in(tiny, architecture):
+    trained = load_reference(tiny(architecture, seed=1, **RAGGED))
+    engine = Engine(tiny(architecture, **RAGGED), device="cpu", quantization="fp8")
+    sender, sent = WeightSender(5000, torch.device("cpu")), SentChecksums(layout_of(engine))
+    receiver, update = WeightReceiver(sender.handle, engine.device), engine.begin_update()
+    for pieces in sender.fill(sent.passing(trained.named_parameters()), engine.dtype):
+        receiver.drain(pieces, update)
+    update.commit()
+    assert engine.weight_checksums() == sent.result()
+
+    groups = engine.generate(PROMPTS, PARAMS)
+    assert logprob_errors(trained, groups).mean() > 1e-3
+    for name, weight in trained.named_parameters():
+        if f"{name}_scale_inv" in sent.result():
+            weight.data = fp8.dequantise(*fp8.quantise(weight.data.flatten(0, -2))).view_as(weight)
+    assert logprob_errors(trained, groups).max() < 1e-3
+
+
+class RoundingCache(DynamicCache):
+    def update(self, keys, values, *rest, **options):
+        return super().update(keys.to(fp8.FP8).float(), values.to(fp8.FP8).float(), *rest, **options)
+
+
+@torch.no_grad()
+def test_the_fp8_cache_equals_transformers_with_its_kv_rounded(tiny):
+    model, engine = load_reference(tiny()), Engine(tiny(), device="cpu", kv_cache_dtype="fp8")
+    errors = []
+    for group in engine.generate(PROMPTS, PARAMS):
+        for sample in group.samples:
+            ids = torch.tensor([group.prompt_ids + sample.token_ids[:-1]])
+            logprobs = model(ids, past_key_values=RoundingCache()).logits[0, -6:].log_softmax(-1)
+            errors.append(logprobs[range(6), sample.token_ids] - torch.tensor(sample.logprobs))
+    # The median, since a value that lies on a tie can be rounded either way.
+    assert torch.cat(errors).abs().median() < 1e-5
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_moe"])
+def test_scales_survive_both_sleep_levels(tiny, device, architecture):
+    options = {"quantization": "fp8", "kv_cache_dtype": "fp8", "poison_on_wake": True, "max_batch_size": 16}
+    with Engine(tiny(architecture), device=device, **options) as engine:
+        expected = drawn(engine.generate(PROMPTS, PARAMS))
+        for level in (1, 2):
+            engine.sleep(level)
+            engine.wake_up()
+            if level == 2:
+                engine.update_weights(load_reference(tiny(architecture)).named_parameters())
+            assert drawn(engine.generate(PROMPTS, PARAMS)) == expected
+        assert audit(engine) == []
+        assert all(each.passed for each in kernel_results(engine))

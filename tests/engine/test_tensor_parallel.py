@@ -1,0 +1,129 @@
+"""Real processes over gloo, against one rank."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from rollout import Engine, RolloutError, SamplingParams
+from rollout.engine.inspection import layout_of
+from rollout.models.registry import build_model, read_config
+from rollout.models.sharding import Cut, TensorRanks
+from rollout.weights.files import read_tensors, weight_files
+from rollout.weights.layout import SentChecksums
+from tests.jobs import tiny_job, train
+from tests.models import assert_as_accurate_as_transformers, drawn, random_prompts
+
+PROMPTS = random_prompts([1, 17, 50])
+PARAMS = SamplingParams(n=3, max_tokens=5, ignore_eos=True, seed=0)
+
+
+def whole_life(first, second, options, group=None):
+    options = {"device": "cpu", "poison_on_wake": True, "max_batch_size": 16, **options}
+    with Engine(first, tensor_parallel_group=group, **options) as engine:
+        groups = engine.generate(PROMPTS, PARAMS)
+        engine.sleep(2)
+        engine.wake_up()
+        sent = SentChecksums(layout_of(engine))
+        engine.update_weights(sent.passing(read_tensors(weight_files(second))))
+        engine.sleep(1)
+        engine.wake_up()
+        assert sent.result().items() <= engine.weight_checksums().items()
+        updated = engine.generate(PROMPTS, PARAMS)
+        unseeded = engine.generate(PROMPTS[:1], SamplingParams(max_tokens=5))
+        return groups + updated, drawn(unseeded), engine._memory.buffers[0].size
+
+
+def run_rank(rank, size, folder, cases):
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size
+    )
+    torch.save([whole_life(*case, dist.group.WORLD) for case in cases], folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def on_ranks(tmp_path, monkeypatch):
+    def run(size, cases):
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        torch.multiprocessing.spawn(run_rank, (size, tmp_path, cases), size)
+        return zip(
+            *(torch.load(tmp_path / f"{rank}.pt", weights_only=False) for rank in range(size)), strict=True
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_several_ranks_equal_one(tiny, on_ranks, size):
+    cases = [(tiny(each), tiny(each, seed=1), {}) for each in ("llama", "qwen3_moe", "qwen3_next", "qwen3_5")]
+    wide = {"intermediate_size": 512, "num_attention_heads": 8}
+    cases.append((tiny("qwen3_moe", **wide), tiny("qwen3_moe", seed=1, **wide), {"quantization": "fp8"}))
+    for case, results in zip(cases, on_ranks(size, cases), strict=True):
+        expected, _, whole_bytes = whole_life(*case)
+        groups, _, held_bytes = results[0]
+        assert all(each == results[0] for each in results)
+        assert held_bytes < 1.4 * whole_bytes / size
+        for ours, exact in zip(sum(drawn(groups), []), sum(drawn(expected), []), strict=True):  # noqa: RUF017
+            assert ours[0] == exact[0]
+            assert ours[1] == pytest.approx(exact[1], abs=1e-4)
+
+
+@pytest.mark.gpu
+def test_two_ranks_on_one_gpu(tiny, on_ranks):
+    options = {"device": "cuda", "kv_cache_tokens": 4096}
+    cases = [(tiny(each), tiny(each), options) for each in ("qwen3", "qwen3_next")]
+    for case, (first, second) in zip(cases, on_ranks(2, cases), strict=True):
+        assert first == second
+        assert_as_accurate_as_transformers(case[0], first[0], torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize(
+    "cut", [Cut((6, 4), (range(1, 2), range(4, 6))), Cut((6, 4), (range(1, 3),), axis=1)]
+)
+@pytest.mark.parametrize("size", [1, 3, 4, 9, 24])
+def test_a_shard_is_the_same_however_its_tensor_is_cut_into_pieces(cut, size):
+    whole, kept = torch.arange(24), torch.full(cut.kept_shape, -1)
+    for start in range(0, 24, size):
+        for place, block in cut.blocks(start, whole[start : start + size]):
+            cut.as_grid(kept)[place] = block
+    assert kept.equal(
+        whole.view(6, 4).index_select(cut.axis, torch.tensor([i for r in cut.ranges for i in r]))
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "quantization", "message"),
+    [
+        (5, None, "2 KV heads cannot be split evenly over 5"),
+        (2, "fp8", "64 inputs of .* multiple of 128"),
+    ],
+)
+def test_a_model_that_does_not_divide_is_refused(tiny, size, quantization, message):
+    with pytest.raises(RolloutError, match=message):
+        build_model(read_config(tiny()), TensorRanks(size), quantization)
+
+
+def test_training_steps_with_tensor_expert_and_data_parallel_equal_one_rank(tiny, tmp_path):
+    job = [*tiny_job(tiny, tmp_path / "rows.jsonl"), f"model.path={tiny('qwen3_next', tokenizer=True)}"]
+    job += [
+        "device=cpu",
+        "steps=2",
+        "prompts_per_step=4",
+        "trainer.learning_rate=1e-4",
+        "sync.bucket_mib=0.1",
+    ]
+    expected = train(tmp_path / "one", *job)
+    found = train(tmp_path / "four", *job, "workers=4", "tensor_parallel=2")
+    assert expected[-1]["train/grad_norm"] > 0
+    for row, exact in zip(found, expected, strict=True):
+        results = {key: value for key, value in exact.items() if not key.startswith("time/")}
+        assert {key: row[key] for key in results} == pytest.approx(results, rel=1e-3, abs=1e-4)
+    responses = [
+        [json.loads(line)["response"] for line in (tmp_path / each / "samples/train-000002.jsonl").open()]
+        for each in ("one", "four")
+    ]
+    assert responses[0] == responses[1]

@@ -1,0 +1,96 @@
+"""The kernels for experts, FP8 and hybrid models against the reference ops. Interpreted without a GPU."""
+
+import pytest
+import torch
+
+from rollout.ops import fp8
+from rollout.ops.backend import DeltaInputs, HeadNorms, Matrix, Placement
+from rollout.ops.kernels import delta, experts, norm, rotary
+from rollout.ops.reference import ReferenceOps
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = torch.float16  # the interpreter has no bfloat16 products
+REFERENCE = ReferenceOps()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def normal(*shape):
+    return torch.randn(shape, device=DEVICE).to(DTYPE)
+
+
+def matrix(in_fp8, *shape):
+    values = normal(*shape) * shape[-1] ** -0.5
+    if not in_fp8:
+        return Matrix(values)
+    quantised, scales = fp8.quantise(values.flatten(0, -2))
+    return Matrix(quantised.view(shape), scales.view(*shape[:-1], -1))
+
+
+def widened(weight):
+    return Matrix(weight.values.float()) if weight.scales is None else weight
+
+
+def assert_close(found, exact):
+    assert (found.float() - exact).abs().max() <= 2 * torch.finfo(DTYPE).eps * exact.abs().max()
+
+
+@pytest.mark.parametrize("in_fp8", [False, True])
+@pytest.mark.parametrize("tokens", [1, 20, 90, 260])
+def test_experts(tokens, in_fp8):
+    hidden, weights = normal(tokens, 200), (matrix(in_fp8, 5, 2 * 40, 200), matrix(in_fp8, 5, 200, 40))
+    scores = normal(tokens, 9).float()
+    scores[:, 3] -= 100  # an expert that nobody chooses
+    scores[:, 4] += 100  # and one that all do
+    shares, choices = torch.rand(tokens, 3, device=DEVICE), scores.topk(3).indices - 2
+    exact = REFERENCE.experts(hidden.float(), choices, shares, *map(widened, weights))
+    assert_close(experts.experts(hidden, choices, shares, *weights), exact)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("rows", [1, 17, 130])
+def test_fp8_products(rows, gated):
+    hidden, weight = normal(rows, 300), matrix(True, 140, 300)
+    assert_close(
+        experts.scaled_linear(hidden, weight, gated), REFERENCE.linear(hidden.float(), weight, None, gated)
+    )
+
+
+def test_a_delta_step_touches_only_its_slots_and_never_reads_a_new_one():
+    states = normal(4, 6, 24, 40).float()
+    states[1] = torch.nan
+    inputs = DeltaInputs(
+        normal(2, 2 * 2 * 24 + 6 * 40), -normal(2, 6).float().abs(), normal(2, 6).float().sigmoid()
+    )
+    slots, expected_states = torch.tensor([3, 1], dtype=torch.int32, device=DEVICE), states.clone()
+    exact = REFERENCE.delta_step(
+        DeltaInputs(*(each.float() for each in inputs)), expected_states, slots, slots == 1
+    )
+    assert_close(delta.delta_step(inputs, states, slots, slots == 1), exact)
+    torch.testing.assert_close(states, expected_states)
+
+
+def test_a_norm_whose_gain_is_centred_on_zero():
+    hidden, gain = normal(3, 100), normal(100)
+    assert_close(norm.rms_norm(hidden, gain, 1e-6, 1.0), REFERENCE.rms_norm(hidden.float(), gain, 1e-6, 1.0))
+
+
+@pytest.mark.parametrize("kv_dtype", [DTYPE, fp8.FP8])
+def test_partial_rotation_and_the_kv_write(kv_dtype, monkeypatch):
+    if DEVICE == "cpu" and kv_dtype == fp8.FP8:  # the interpreter drops the carry, and rounds 1.99 to 1
+        monkeypatch.setattr(
+            "triton.runtime.interpreter._convert_float",
+            lambda values, *_: torch.from_numpy(values).to(fp8.FP8).view(torch.uint8).numpy(),
+        )
+    qkv, norms = normal(2, (6 + 2 * 2) * 64), HeadNorms(normal(64), normal(64), 1e-6, 1.0)
+    qkv[0, -1] = 1000  # past FP8's range
+    places = (torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in ([3, 21], [1, 2]))
+    placement = Placement(*places, normal(22, 16).float())
+    kv, expected_kv = torch.zeros(2, 2, 3, 16, 2, 64, device=DEVICE).to(kv_dtype)
+    exact = REFERENCE.rotate_and_store(qkv.float(), norms, placement, expected_kv)
+    assert_close(rotary.rotate_and_store(qkv, norms, placement, kv), exact)
+    step = torch.finfo(kv_dtype)
+    torch.testing.assert_close(kv.float(), expected_kv.float(), rtol=step.eps, atol=step.tiny)
