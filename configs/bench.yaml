@@ -10,7 +10,7 @@ workloads: [math, long-prompt, tail]
 prompt_scale: 1.0  # multiplies each workload's number of prompts
 repeats: 1  # of each generation; the median is reported
 
-# docs/performance.md says what each one times.
+# docs/performance.md says what each one times. There is also partial, which takes minutes.
 measure: [generate, filters, sleep, no-group-attention, transformers, step, busy]
 
 # For the floor. These are an H100's.

@@ -23,7 +23,7 @@ data:
   system_prompt: null
   chat_template_options: {}  # for example {enable_thinking: false}
 
-reward: gsm8k  # or math, exact, format, FILE.py:FUNCTION, or a list of these
+reward: gsm8k  # or math, exact, format, environment, FILE.py:FUNCTION, or a list of these
 reward_weights: null  # one for each reward; null gives each 1
 
 scoring:
@@ -38,6 +38,17 @@ scoring:
 sampling:
   n: 8
   max_tokens: null  # null: 16 for the built-in task, 256 for a file
+
+episodes:
+  tools: []  # calculator, or FILE.py:FUNCTION
+  environment: null  # FILE.py:CLASS
+  max_turns: 8  # of the model; sampling.max_tokens covers them all, with the observations
+  timeout_s: 60  # for one tool call or environment step
+  max_observation_characters: 8000
+
+partial:
+  extra_prompts: 0  # started beyond prompts_per_step; above 0, unfinished groups go on in later steps
+  max_staleness: 3  # how many updates old a trained token may be
 
 trainer:
   class_path: trainer_adapters.native.trainer.NativeTrainer

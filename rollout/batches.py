@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rollout.types import Alternatives
+
 # Never given to a sequence: the padding rows of a CUDA graph read and write here.
 SCRATCH_PAGE = 0
 # In place of an input token that the host has not seen yet, because its step is still running.
@@ -17,8 +19,23 @@ SAMPLING_FIELDS = np.dtype(
         ("min_p", np.float32),
         ("top_k", np.int32),
         ("filtered_logprobs", np.int32),
+        ("top_logprobs", np.int32),
     ]
 )
+
+
+@dataclass(eq=False)
+class PromptScores:
+    """Filled in as the prompt is prefilled."""
+
+    targets: np.ndarray
+    top: int
+    logprobs: list[float] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.logprobs) == len(self.targets)
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,7 @@ class PrefillChunk:
     state_source: int = 0
     """For a hybrid model, the slot of the recurrent state before the run. Not read at position 0."""
     state_destination: int = 0
+    scores: tuple[PromptScores, ...] = ()
 
     @property
     def end(self) -> int:

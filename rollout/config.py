@@ -109,6 +109,31 @@ class ScoringConfig:
 
 
 @dataclass
+class EpisodesConfig:
+    tools: list[str]
+    environment: str | None
+    max_turns: int
+    timeout_s: float
+    max_observation_characters: int
+
+    def __post_init__(self) -> None:
+        require_integer("episodes.max_turns", self.max_turns, 1)
+        require_number("episodes.timeout_s", self.timeout_s, 0.1, 1e6)
+        require_integer("episodes.max_observation_characters", self.max_observation_characters, 1)
+        if self.tools and self.environment:
+            raise RolloutError("Set episodes.tools or episodes.environment, not both.")
+
+
+@dataclass
+class PartialConfig:
+    extra_prompts: int
+    max_staleness: int
+
+    def __post_init__(self) -> None:
+        require_integer("partial.max_staleness", self.max_staleness, 1)
+
+
+@dataclass
 class AlgorithmConfig:
     name: str
     advantage: str
@@ -287,6 +312,21 @@ class GenerateConfig(GenerationConfig):
 
 
 @dataclass
+class ServeConfig(GenerationConfig):
+    host: str
+    port: int
+    api_key: str | None
+    model_name: str | None
+    max_body_mib: float
+    max_queued_samples: int
+
+    def __post_init__(self) -> None:
+        require_integer("port", self.port, 0, 65_535)
+        require_number("max_body_mib", self.max_body_mib, 0.001, 1024)
+        require_integer("max_queued_samples", self.max_queued_samples, 1)
+
+
+@dataclass
 class BenchConfig(GenerationConfig):
     workloads: list[str]
     prompt_scale: float
@@ -318,6 +358,8 @@ class TrainConfig(GenerationConfig):
     """One name or several; a list once it has been checked."""
     reward_weights: list[float] | None
     scoring: ScoringConfig
+    episodes: EpisodesConfig
+    partial: PartialConfig
     algorithm: AlgorithmConfig
     trainer: TrainerConfig
     lora: LoraConfig
@@ -357,11 +399,29 @@ class TrainConfig(GenerationConfig):
                 "Set sampling.n to 2 or more."
             )
         self._check_rewards()
+        self._check_partial_rollouts()
+
+    def _check_partial_rollouts(self) -> None:
+        extra = self.partial.extra_prompts
+        require_integer("partial.extra_prompts (at most prompts_per_step)", extra, 0, self.prompts_per_step)
+        if extra and self.algorithm.importance_cap is None:
+            raise RolloutError(
+                "Partial rollouts need algorithm.importance_cap, to correct for older weights."
+            )
+        if extra and self.episodes.environment:
+            raise RolloutError(
+                "An environment's state cannot be saved in a checkpoint. Use tools, or no partial rollouts."
+            )
 
     def _check_rewards(self) -> None:
         self.reward = self.reward if isinstance(self.reward, list) else [self.reward]
         if not self.reward or not all(isinstance(each, str) for each in self.reward):
             raise RolloutError(f"reward must be a name or a list of names, not {self.reward!r}.")
+        if ("environment" in self.reward) != bool(self.episodes.environment):
+            raise RolloutError(
+                "episodes.environment and reward=environment go together. Set both; to leave the "
+                "environment's reward out, give it a weight of 0."
+            )
         if self.reward_weights is not None and len(self.reward_weights) != len(self.reward):
             raise RolloutError(
                 f"There are {len(self.reward)} rewards and {len(self.reward_weights)} reward_weights. "

@@ -17,7 +17,10 @@ from rollout.types import Sample
 class ScoredGroup:
     prompt_ids: list[int]
     samples: list[Sample]
+    """A token whose weight version is `OBSERVED` came from a tool, and must stay out of the loss."""
     rewards: list[float]
+    weight_version: int = 0
+    """The trainer's. With partial rollouts, some tokens are older."""
 
     @property
     def token_count(self) -> int:

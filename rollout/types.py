@@ -3,14 +3,19 @@
 import itertools
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollout.errors import RolloutError, require_integer, require_number
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length", "abort", "error"]
+Ending = Literal["finished", "length", "max_turns", "environment_error", "error"]
+Alternatives = dict[int, float]
+"""The likeliest tokens at one position, with their log-probs."""
 
+OBSERVED = -1  # the weight version of a token that a tool or an environment supplied
+MAX_TOP_LOGPROBS = 20
 MAX_SAMPLES = 65_536
 MAX_TOKENS = 4_194_304
 MAX_STOPS = 256
@@ -37,11 +42,15 @@ class SamplingParams:
     """None draws a fresh seed for each request."""
     filtered_logprobs: bool = False
     """Renormalise log-probs over the tokens that the filters keep."""
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to report at each position."""
+    prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
         require_integer("n", self.n, 1, MAX_SAMPLES)
         require_integer("max_tokens", self.max_tokens, 1, MAX_TOKENS)
         require_integer("top_k", self.top_k, -1, 2**31 - 1)
+        require_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         if self.temperature != 0:
             require_number("temperature (unless 0, for greedy)", self.temperature, MIN_TEMPERATURE, 1e6)
         require_number("top_p", self.top_p, 1e-9, 1)
@@ -71,6 +80,19 @@ class Sample:
     weight_versions: list[int]
     text: str
     finish_reason: FinishReason
+    top_logprobs: list[Alternatives] = field(default_factory=list)
+    """Empty unless asked for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode(Sample):
+    """Its tokens are those of every turn and observation, and its text is the last turn's."""
+
+    messages: list[dict[str, str]]
+    ending: Ending
+    environment_reward: float
+    tool_errors: int
+    failure: str | None
 
 
 @dataclass(frozen=True)
@@ -79,6 +101,9 @@ class Group:
 
     prompt_ids: list[int]
     samples: list[Sample]
+    prompt_logprobs: list[float] = field(default_factory=list)
+    """If asked for, those of every prompt token but the first, at temperature 1."""
+    prompt_top_logprobs: list[Alternatives] = field(default_factory=list)
 
 
 def _as_tuple(name: str, values: object) -> tuple[Any, ...]:

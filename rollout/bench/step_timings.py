@@ -42,7 +42,7 @@ class WorkloadController(Controller):
             pending = [self.scoring.begin(*each, step) for each in zip(examples, samples_of, strict=True)]
             outcomes = list(map(Outcome, examples, groups, self.scoring.finish(pending, self.check_for_stop)))
         self.record(outcomes, "train", step)
-        return [outcome.for_training() for outcome in outcomes]
+        return [outcome.for_training(self.step) for outcome in outcomes]
 
 
 def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, dict[str, float]]]:

@@ -19,7 +19,7 @@ from rollout.errors import require_choice
 from rollout.models.registry import read_config
 from rollout.weights.files import find_model
 
-MEASURES = ("generate", "filters", "sleep", "no-group-attention", "transformers", "step", "busy")
+MEASURES = ("generate", "filters", "sleep", "no-group-attention", "transformers", "step", "busy", "partial")
 FILTERS = {"top_k": 20, "top_p": 0.9}
 CUT = {"samples": 32, "length": 128}  # what transformers can do in seconds
 
@@ -75,6 +75,15 @@ class Suite:
                     self._generate("generate", engine, workload.cut(**CUT))
             if "filters" in chosen:
                 self._generate("filters", engine, self._workloads[0], **FILTERS)
+            if "partial" in chosen:
+                from rollout.bench.partial_timings import STEPS, time_partial_rollouts  # imports Ray
+
+                name, vocab = self._config.workloads[0], self._model_config.vocab_size
+                workload = draw_workload(name, vocab, self._config.prompt_scale * (STEPS + 1))
+                for measure, figures in time_partial_rollouts(
+                    engine, workload, self._params, self._train_config
+                ):
+                    self._report.add(measure, name, **figures)
             if "sleep" in chosen:
                 self._report.add("sleep 1", None, **time_sleep(engine, 1))
                 self._report.add("sleep 2", None, **time_sleep(engine, 2))

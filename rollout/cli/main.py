@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub.utils import disable_progress_bars
@@ -15,7 +16,7 @@ from rollout.cli.data import data
 from rollout.cli.doctor import doctor
 from rollout.cli.generate import generate
 from rollout.cli.settings import load_config
-from rollout.config import BenchConfig, GenerateConfig, TrainConfig
+from rollout.config import BenchConfig, GenerateConfig, ServeConfig, TrainConfig
 from rollout.errors import RolloutError, Stopped
 from rollout.tracking.logs import RunLogs
 from rollout.tracking.report import write_report
@@ -84,6 +85,17 @@ def _bench(arguments: list[str]) -> None:
     bench(config)
 
 
+def _serve(arguments: list[str]) -> None:
+    parser = _config_parser("serve", "Serve a model over OpenAI's API.", "KEY=VALUE")
+    options = parser.parse_intermixed_args(arguments)
+    config = load_config("serve", ServeConfig, options.words, options.config)
+    if options.show_config:
+        return _show(replace(config, api_key=config.api_key and "(hidden)"))
+    from rollout.server.launch import serve  # imports FastAPI
+
+    serve(config)
+
+
 def _doctor(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="rollout doctor", description="Check this installation and machine."
@@ -126,6 +138,7 @@ def _show(config: object) -> None:
 COMMANDS = {
     "train": _train,
     "generate": _generate,
+    "serve": _serve,
     "bench": _bench,
     "doctor": _doctor,
     "data": _data,

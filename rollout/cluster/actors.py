@@ -16,6 +16,7 @@ from rollout.config import TrainConfig
 from rollout.engine.engine import Engine
 from rollout.engine.inspection import layout_of
 from rollout.engine.sizing import choose_device
+from rollout.engine.turns import SLICE_STEPS, Ended, Turn, TurnRunner
 from rollout.memory.device_memory import Tag
 from rollout.trainer import ScoredGroup, load_trainer_class
 from rollout.types import Group, SamplingParams
@@ -23,7 +24,6 @@ from rollout.weights.layout import Layout, SentChecksums
 from rollout.weights.transport import BucketHandle, Piece, WeightReceiver, WeightSender
 
 SLICE_SECONDS = 1.0
-SLICE_STEPS = 16  # in place of a time, on which tensor-parallel ranks would not agree
 
 
 class Actor(GroupMember):
@@ -55,17 +55,13 @@ class EngineActor(Actor):
             group = self.join_group(rendezvous, rank % size, size, self.device) if rendezvous else None
             keywords = config.engine_keywords(device=self.device, tensor_parallel_group=group)
             self.engine = Engine(config.model.path, **keywords)
-            self._has_peers = size > 1
+            self._has_peers, self._turns = size > 1, TurnRunner(self.engine)
         self.engine.sleep(2)
         return layout_of(self.engine)
 
     def begin_generation(self, prompts: list[list[int]], params: list[SamplingParams]) -> None:
-        for request in self._requests:  # of a generation that the controller gave up
-            self.engine.abort(request)
-        # Cached and recomputed KV differ in rounding, and a redone or resumed step must not.
-        self.engine.reset_prefix_cache()
+        self._start_afresh()
         numbered: Counter[tuple[int | None, ...]] = Counter()
-        self._requests = {}
         for place, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
             key = each.seed, *prompt
             self._requests[self.engine.submit(prompt, each, first_sample=numbered[key])] = place
@@ -82,6 +78,23 @@ class EngineActor(Actor):
             if next(steps) == SLICE_STEPS if self._has_peers else time.monotonic() > deadline:
                 break
         return ended, self.engine.has_requests
+
+    def begin_turns(self) -> None:
+        self._start_afresh()
+
+    def run_slice(self, turns: list[Turn]) -> Ended:
+        return self._turns.run_slice(turns)
+
+    def pause_turns(self) -> Ended:
+        return self._turns.pause()
+
+    def _start_afresh(self) -> None:
+        for request in self._requests:  # of a generation that the controller gave up
+            self.engine.abort(request)
+        self._requests = {}
+        self._turns.pause()
+        # Cached and recomputed KV differ in rounding, and a redone or resumed step must not.
+        self.engine.reset_prefix_cache()
 
     def sleep(self, level: Literal[1, 2]) -> None:
         self.engine.sleep(level)

@@ -67,6 +67,7 @@ class Engines:
         self.lost: dict[int, str] = {}
         self._placement = placement
         self._recovery = config.recovery
+        self.timeout_s = config.recovery.engine_timeout_s
 
     def call(self, method: str, *arguments: Any) -> dict[int, Any]:
         return self.call_each(method, dict.fromkeys(range(len(self.actors)), arguments))
@@ -75,6 +76,12 @@ class Engines:
         self, method: str, arguments: Mapping[int, tuple[Any, ...]], starting: bool = False
     ) -> dict[int, Any]:
         results = self._try_each(method, arguments, starting)
+        self._require_none_lost()
+        return results
+
+    def collect(self, method: str, calls: Mapping[int, Any], waited_s: float) -> dict[int, Any]:
+        """The results of calls that were made `waited_s` ago."""
+        results = self._results(method, calls, "engine_timeout_s", waited_s)
         self._require_none_lost()
         return results
 
@@ -119,8 +126,12 @@ class Engines:
         self, method: str, arguments: Mapping[int, tuple[Any, ...]], starting: bool = False
     ) -> dict[int, Any]:
         calls = {rank: getattr(self.actors[rank], method).remote(*each) for rank, each in arguments.items()}
-        setting = "start_timeout_s" if starting else "engine_timeout_s"
-        results = dict(answers(calls, getattr(self._recovery, setting), f"recovery.{setting}"))
+        return self._results(method, calls, "start_timeout_s" if starting else "engine_timeout_s")
+
+    def _results(
+        self, method: str, calls: Mapping[int, Any], setting: str, waited_s: float = 0
+    ) -> dict[int, Any]:
+        results = dict(answers(calls, getattr(self._recovery, setting), f"recovery.{setting}", -waited_s))
         for rank, result in results.items():
             if isinstance(result, Failure):
                 self.lose(rank, f"{result.reason}, in {method}")

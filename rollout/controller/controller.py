@@ -1,16 +1,19 @@
 """The training loop: the engines and the trainers take turns on the device."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from rollout.cluster.engines import EnginesLost, Generation
+from rollout.cluster.streams import Streams
 from rollout.cluster.workers import Workers
 from rollout.config import TrainConfig
 from rollout.controller.checkpoints import RunState
+from rollout.controller.open_groups import OpenGroup, OpenGroups, read_groups, write_groups
 from rollout.controller.outcomes import Outcome, sample_rows, sound_samples, summarise
 from rollout.controller.run_folder import RunFolder
 from rollout.engine.requests import derive_key
 from rollout.errors import RolloutError, Stopped
+from rollout.tasks.episodes.dialogue import Dialogue
 from rollout.tasks.rewards.scoring import Pending, RewardsFailed, Scoring
 from rollout.tasks.task import Problem, Task
 from rollout.tracking.tracker import Tracker
@@ -18,6 +21,7 @@ from rollout.trainer import ScoredGroup
 from rollout.types import Group, SamplingParams
 
 logger = logging.getLogger(__name__)
+OnGroup = Callable[[int, Group], None]
 
 
 class Controller:
@@ -29,6 +33,7 @@ class Controller:
         scoring: Scoring,
         folder: RunFolder,
         tracker: Tracker,
+        dialogue: Dialogue | None = None,
         check_for_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self.config = config
@@ -37,12 +42,16 @@ class Controller:
         self.scoring = scoring
         self.folder = folder
         self.tracker = tracker
+        self.dialogue = dialogue
         self.check_for_stop = check_for_stop
         self.step = 0
         """The last step that was trained on, and so the version of the weights."""
         self._prompts_used = 0
         self._prompts_drawn = 0
         """By the step under way. They count as used only once it has been trained on."""
+        self._open = OpenGroups(dialogue)
+        self._carried: dict[int, OpenGroup] = {}
+        """The open groups as the last step left them."""
         self._restarts = 0
 
     def run(self) -> None:
@@ -63,6 +72,7 @@ class Controller:
             self.tracker.add(self.workers.train(groups))
         self.step += 1
         self._prompts_used += self._prompts_drawn
+        self._carried = self._open.copy_of_groups()
         if self.config.checkpoint.is_due(self.step, self.config.steps):
             self.save()
         self.check_for_stop()
@@ -93,7 +103,7 @@ class Controller:
         self,
         prompts: list[list[int]],
         params: list[SamplingParams],
-        on_group: Callable[[int, Group], None] = lambda index, group: None,
+        on_group: OnGroup = lambda index, group: None,
     ) -> list[Group]:
         generation = Generation(prompts, params, self.workers.engines.replicas, on_group)
         while not self.survives(lambda: self.workers.engines.generate(generation, self.check_for_stop)):
@@ -122,6 +132,9 @@ class Controller:
         if resumed := self.folder.resumed:
             self.workers.load(self.folder.checkpoints.path(resumed.step))
             self.step, self._prompts_used = resumed.step, resumed.prompts_used
+            if self.config.partial.extra_prompts:
+                path = self.folder.checkpoints.path(self.step)
+                self._open.groups = read_groups(path, self._problem, self.config.sampling.params())
         self.hand_over_to_engines()
         if not self.folder.last_step_is_recorded:
             self.tracker.add(resumed.metrics if resumed else {})
@@ -137,24 +150,20 @@ class Controller:
         state = RunState(self.step, self.config.seed, self._prompts_used, self.tracker.results())
         with self.tracker.phase("save"), self.folder.checkpoints.writing(state) as folder:
             self.workers.save(folder)
+            if self.config.partial.extra_prompts:
+                write_groups(folder, self._carried)
 
     def roll_out(self, step: int) -> list[ScoredGroup]:
         config, count = self.config, self.config.prompts_per_step
         is_dynamic = config.algorithm.dynamic_sampling
         outcomes: list[Outcome] = []
+        self._prompts_drawn = 0
         for _ in range(config.algorithm.max_sampling_rounds if is_dynamic else 1):
-            first = len(outcomes)
-            problems = self.task.problems_after(self._prompts_used + first, count, config.seed)
-            # A seed per group: its samples are new at each step, and the same on any worker.
-            seeds = [derive_key(config.seed, step, index) for index in range(first, first + count)]
-            outcomes += self.attempt(
-                problems, [config.sampling.params(seed=seed) for seed in seeds], "generate"
-            )
-            groups = [group for group in map(Outcome.for_training, outcomes) if group.samples]
+            outcomes += self._draw(step)
+            groups = [group for group in (each.for_training(self.step) for each in outcomes) if group.samples]
             varied = [group for group in groups if min(group.rewards) != max(group.rewards)]
             if len(varied) >= count:
                 break
-        self._prompts_drawn = len(outcomes)
         self.record(outcomes, "train", step)
         self.tracker.add({"sampling/prompts": len(outcomes), "sampling/prompts_with_signal": len(varied)})
         if is_dynamic and len(varied) < count:
@@ -172,22 +181,70 @@ class Controller:
         self.record(self.attempt(self.task.val, [greedy] * len(self.task.val), "validate"), "val", self.step)
 
     def attempt(self, problems: list[Problem], params: list[SamplingParams], phase: str) -> list[Outcome]:
-        """Each group is scored as soon as it has ended, while the others are still being generated."""
-        pending: list[Pending] = [[] for _ in problems]
+        if self.dialogue:
+            episodes = OpenGroups(self.dialogue)
+            for number, (problem, each) in enumerate(zip(problems, params, strict=True)):
+                episodes.add(number, problem, each, self.step)
+            return self._complete(episodes, len(problems), phase)
 
-        def begin_scoring(index: int, group: Group) -> None:
-            pending[index] = self.scoring.begin(problems[index].example, sound_samples(group), self.step)
+        def generate(on_group: OnGroup) -> dict[int, Group]:
+            return dict(
+                enumerate(self.generate([each.prompt_ids.tolist() for each in problems], params, on_group))
+            )
+
+        return self._scored(dict(enumerate(problems)), generate, phase)
+
+    def _draw(self, step: int) -> list[Outcome]:
+        """The outcomes of `prompts_per_step` prompts."""
+        config, count, first = self.config, self.config.prompts_per_step, self._prompts_drawn
+        self._prompts_drawn += count + config.partial.extra_prompts - len(self._open.groups)
+        places = range(first, self._prompts_drawn)
+        problems = [self._problem(self._prompts_used + place) for place in places]
+        # A seed per group: its samples are new at each step, and the same on any worker.
+        params = [config.sampling.params(seed=derive_key(config.seed, step, place)) for place in places]
+        if not config.partial.extra_prompts:
+            return self.attempt(problems, params, "generate")
+        for place, problem, each in zip(places, problems, params, strict=True):
+            self._open.add(self._prompts_used + place, problem, each, self.step)
+        return self._complete(self._open, count, "generate")
+
+    def _problem(self, number: int) -> Problem:
+        return self.task.problems_after(number, 1, self.config.seed)[0]
+
+    def _complete(self, groups: OpenGroups, count: int, phase: str) -> list[Outcome]:
+        due_version = self.step - self.config.partial.max_staleness
+
+        def generate(on_group: OnGroup) -> dict[int, Group]:
+            def run() -> None:
+                groups.run(Streams(self.workers.engines), count, due_version, on_group, self.check_for_stop)
+
+            while not self.survives(run):
+                self.hand_over_to_engines()
+            return groups.take(count)
+
+        return self._scored({number: each.problem for number, each in groups.groups.items()}, generate, phase)
+
+    def _scored(
+        self, problems: Mapping[int, Problem], generate: Callable[[OnGroup], dict[int, Group]], phase: str
+    ) -> list[Outcome]:
+        """Each group is scored as soon as it has ended, while the others are still being generated."""
+        pending: dict[int, Pending] = {}
+
+        def begin_scoring(number: int, group: Group) -> None:
+            pending[number] = self.scoring.begin(problems[number].example, sound_samples(group), self.step)
 
         with self.tracker.phase(phase):
-            groups = self.generate([each.prompt_ids.tolist() for each in problems], params, begin_scoring)
-        if not any(map(sound_samples, groups)):
+            groups = generate(begin_scoring)
+        if not any(map(sound_samples, groups.values())):
             raise RolloutError(
                 "Every sample met logits that are not finite, so the weights have diverged or overflowed. "
                 "Lower trainer.learning_rate, or use bfloat16 in place of float16."
             )
         with self.tracker.phase("score"):
-            scores = self.scoring.finish(pending, self.check_for_stop)
-        return list(map(Outcome, (each.example for each in problems), groups, scores))
+            for number in sorted(groups.keys() - pending.keys()):  # complete since an earlier step
+                begin_scoring(number, groups[number])
+            scores = self.scoring.finish([pending[number] for number in groups], self.check_for_stop)
+        return list(map(Outcome, (problems[number].example for number in groups), groups.values(), scores))
 
     def record(self, outcomes: list[Outcome], split: str, step: int) -> None:
         prefix = "val/" if split == "val" else ""

@@ -15,6 +15,7 @@ from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, Stopped
 from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import TensorRanks
+from rollout.tasks.episodes.dialogue import start_dialogue
 from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
 from rollout.tasks.task import Task, load_task
 from rollout.tracking.progress import ProgressDisplay
@@ -45,12 +46,16 @@ def train(config: TrainConfig) -> None:
         with ray_connection(config.ray.address, config.workers), start_scoring(config, task) as scoring:
             for note in scoring.notes:
                 display.say(note)
-            with start_workers(config) as workers, open_wandb(config, folder.run_id) as wandb:
+            with (
+                start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
+                start_workers(config) as workers,
+                open_wandb(config, folder.run_id) as wandb,
+            ):
                 display.say(f"Workers: {config.workers}, on {workers.device}")
                 signals.defer()
                 tracker = Tracker(folder.logs, display, wandb)
                 try:
-                    Controller(config, task, workers, scoring, folder, tracker, signals.check).run()
+                    Controller(config, task, workers, scoring, folder, tracker, dialogue, signals.check).run()
                 except (Stopped, RewardsFailed):
                     display.say(f"To resume, run the same command with output_dir={folder.path}")
                     raise

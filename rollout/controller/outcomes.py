@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import get_args
 
 from rollout.tasks.data.examples import Example
 from rollout.tasks.rewards.scoring import Score
 from rollout.tracking.logs import Row
 from rollout.trainer import ScoredGroup
-from rollout.types import Group, Sample
+from rollout.types import Ending, Episode, Group, Sample
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,11 @@ class Outcome:
     def scored(self) -> Iterator[tuple[Sample, Score]]:
         return zip(sound_samples(self.group), self.scores, strict=True)
 
-    def for_training(self) -> ScoredGroup:
+    def for_training(self, weight_version: int) -> ScoredGroup:
         kept = [(sample, score.reward) for sample, score in self.scored() if score.reward is not None]
-        return ScoredGroup(self.group.prompt_ids, [each[0] for each in kept], [each[1] for each in kept])
+        return ScoredGroup(
+            self.group.prompt_ids, [each[0] for each in kept], [each[1] for each in kept], weight_version
+        )
 
 
 def sound_samples(group: Group) -> list[Sample]:
@@ -38,6 +41,11 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, float]:
     for sample, score in pairs:
         values["response/length_mean"].append(len(sample.token_ids))
         values["response/truncated_fraction"].append(sample.finish_reason == "length")
+        if isinstance(sample, Episode):
+            values["episode/turns_mean"].append(sum(each["role"] == "assistant" for each in sample.messages))
+            values["episode/tool_errors_mean"].append(sample.tool_errors)
+            for ending in set(get_args(Ending)) - {"error"}:
+                values[f"episode/ending/{ending}"].append(sample.ending == ending)
         if score.reward is not None:
             values["reward/mean"].append(score.reward)
         for name, verdict in score.verdicts.items():
@@ -65,6 +73,7 @@ def sample_rows(outcomes: Sequence[Outcome], split: str, step: int) -> list[Row]
             "rewards": {name: each.value for name, each in score.verdicts.items()},
             "details": {name: each.details for name, each in score.verdicts.items() if each.details},
             "failure": score.failure,
+            **({"messages": sample.messages, "ending": sample.ending} if isinstance(sample, Episode) else {}),
         }
         for outcome in outcomes
         for sample, score in outcome.scored()

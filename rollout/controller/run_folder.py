@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 MAY_CHANGE = (
     *("steps", "workers", "tensor_parallel", "device", "sleep_level", "output_dir"),
     *("engine", "sync", "ray", "recovery", "guard", "validation", "checkpoint"),
-    *("samples", "wandb"),
+    *("samples", "wandb", "episodes.timeout_s"),
     *(
         f"scoring.{key}"
         for key in ("workers", "async_calls", "timeout_s", "on_failure", "max_failed_fraction")
@@ -71,7 +71,7 @@ class RunFolder:
             **asdict(config),
             "data_fingerprint": task.fingerprint(),
         }
-        reward_files = {source.setting: source.digest for source in task.rewards if source.path}
+        code_files = {code.setting: code.digest for code in task.user_code if code.path}
         if not config_file.exists() and (
             self.logs.metrics.path.exists() or (self.path / "checkpoints").exists()
         ):
@@ -94,13 +94,13 @@ class RunFolder:
             logger.warning("The run in %s saved no checkpoint, so it starts again from step 0.", self.path)
         self.last_step_is_recorded = step in lines
 
-        for setting, digest in stored.get("reward_files", {}).items():
-            if digest != reward_files.get(setting):  # allowed, as mending it may be why the run stopped
-                logger.warning("The file of the reward %s has changed since this run last started.", setting)
+        for setting, digest in stored.get("code_files", {}).items():
+            if digest != code_files.get(setting):  # allowed, as mending it may be why the run stopped
+                logger.warning("The file of %s has changed since this run last started.", setting)
         self.run_id: str = stored.get("run_id") or secrets.token_hex(6)
 
         self.checkpoints.remove_unfinished()
-        settings |= {"reward_files": reward_files, "run_id": self.run_id}
+        settings |= {"code_files": code_files, "run_id": self.run_id}
         replace_file(config_file, json.dumps(settings, indent=2) + "\n")
         # Steps after the checkpoint are run again, and write their lines again.
         for log in (self.logs.metrics, self.logs.timeline, self.logs.samples):

@@ -21,7 +21,7 @@ from rollout.memory.device_memory import TAGS, DeviceMemory, Tag
 from rollout.models.sharding import TensorRanks
 from rollout.ops.selection import DEFAULT_PAGE_SIZE
 from rollout.scheduler.scheduler import Counters, Scheduler
-from rollout.types import Group, Prompt, SamplingParams
+from rollout.types import Group, Prompt, Sample, SamplingParams
 from rollout.weights.files import LOAD_FORMATS, find_model, random_tensors, read_tensors, weight_files
 from rollout.weights.update import NamedTensors, WeightUpdate
 
@@ -149,11 +149,23 @@ class Engine:
                     if self._requests.open.pop(request.id, None):
                         self._scheduler.abort(request.sequences)
 
-    def submit(self, prompt: Prompt, params: SamplingParams | None = None, *, first_sample: int = 0) -> int:
-        """Queue a prompt and return its request id. Its samples are numbered from `first_sample`."""
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        first_sample: int = 0,
+        begun: list[Sample] | None = None,
+    ) -> int:
+        """Queue a prompt and return its request id. Its samples are numbered from `first_sample`.
+
+        `begun` holds the aborted samples of an equal request, which then go on within its token budget.
+        """
         with self._working():
             self._require_ready()
-            request = self._requests.create(self._text.encode(prompt), _or_default(params), first_sample)
+            request = self._requests.create(
+                self._text.encode(prompt), _or_default(params), first_sample, begun
+            )
             self._open(request)
             return request.id
 

@@ -1,8 +1,11 @@
 """Looks inside an engine, for the rest of this package and the tests."""
 
+from collections.abc import Sequence
+
 from rollout.engine.engine import Engine
 from rollout.memory.audit import unowned_tensors
 from rollout.ops.self_check import KernelResult
+from rollout.scheduler.sequence import Drawn
 from rollout.weights.layout import Layout
 
 
@@ -21,3 +24,10 @@ def kernel_results(engine: Engine) -> list[KernelResult]:
 
 def layout_of(engine: Engine) -> Layout:
     return engine._layout
+
+
+def progress(engine: Engine, request_id: int, told: Sequence[int]) -> list[Drawn]:
+    """What each sample of an open request has drawn after its first `told` tokens."""
+    with engine._lock:
+        sequences = engine._requests.open[request_id].sequences
+        return [engine._scheduler.drawn(each, first) for each, first in zip(sequences, told, strict=True)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rollout.batches import PromptScores
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_integer
 from rollout.scheduler.sequence import Sequence
@@ -30,7 +31,9 @@ class Requests:
         self._ids = itertools.count()
         self._last_listed: tuple[np.ndarray, list[int]] = np.empty(0), []
 
-    def create(self, prompt: np.ndarray, params: SamplingParams, first_sample: int) -> Request:
+    def create(
+        self, prompt: np.ndarray, params: SamplingParams, first_sample: int, begun: list[Sample] | None = None
+    ) -> Request:
         """Check and build a request. It has no effect until it is put in `open`."""
         require_integer("first_sample", first_sample, 0)
         require_room(len(prompt), self._max_model_len)
@@ -40,6 +43,7 @@ class Requests:
         prompt_hash = hashlib.sha256(prompt.tobytes()).hexdigest()
         request_id = next(self._ids)
         seed = derive_key(self._entropy, request_id) if params.seed is None else params.seed
+        scores = PromptScores(prompt[1:], params.top_logprobs) if params.prompt_logprobs else None
         sequences = [
             Sequence(
                 request_id,
@@ -49,10 +53,34 @@ class Requests:
                 max_tokens=min(params.max_tokens, self._max_model_len - len(prompt)),
                 stop_tokens=stop_tokens,
                 hits_stop_text=self._text.stop_watcher(params.stop) if params.stop else None,
+                prompt_scores=scores,
             )
             for index in range(first_sample, first_sample + params.n)
         ]
+        if begun is not None:
+            if not isinstance(begun, list) or len(begun) != params.n:
+                raise RolloutError(f"begun must be a list of n={params.n} samples.")
+            for sequence, sample in zip(sequences, begun, strict=True):
+                self._go_on_from(sequence, sample)
         return Request(request_id, sequences, len(sequences))
+
+    def _go_on_from(self, sequence: Sequence, sample: Sample) -> None:
+        if not isinstance(sample, Sample) or sample.finish_reason != "abort":
+            raise RolloutError("Only a Sample that was aborted can go on.")
+        count = len(sample.token_ids)
+        require_integer("The number of begun tokens", count, 0, sequence.max_tokens - 1)
+        alternatives = count if sequence.params.top_logprobs else 0
+        if (len(sample.logprobs), len(sample.weight_versions), len(sample.top_logprobs)) != (
+            count,
+            count,
+            alternatives,
+        ):
+            raise RolloutError("A begun sample's lists must have one entry for each token.")
+        sequence.token_ids = self._text.encode(sample.token_ids).tolist() if count else []
+        sequence.logprobs, sequence.weight_versions = [*sample.logprobs], [*sample.weight_versions]
+        sequence.top_logprobs = [*sample.top_logprobs]
+        if sequence.params.stop:
+            sequence.hits_stop_text = self._text.stop_watcher(sequence.params.stop, sequence.token_ids)
 
     def collect(self, finished: list[Sequence]) -> None:
         for sequence in finished:
@@ -62,7 +90,9 @@ class Requests:
             request.unfinished -= 1
             if request.unfinished == 0:
                 samples = [self._as_sample(each) for each in request.sequences]
-                self.ended[request.id] = Group(self._as_list(sequence.prompt), samples)
+                scores = sequence.prompt_scores
+                scored = (scores.logprobs, scores.alternatives) if scores else ()
+                self.ended[request.id] = Group(self._as_list(sequence.prompt), samples, *scored)
                 del self.open[request.id]
 
     def _as_list(self, prompt: np.ndarray) -> list[int]:
@@ -75,7 +105,12 @@ class Requests:
         assert sequence.finish_reason is not None
         text = self._text.decode(sequence.token_ids, sequence.params.stop)
         return Sample(
-            sequence.token_ids, sequence.logprobs, sequence.weight_versions, text, sequence.finish_reason
+            sequence.token_ids,
+            sequence.logprobs,
+            sequence.weight_versions,
+            text,
+            sequence.finish_reason,
+            sequence.top_logprobs,
         )
 
 

@@ -14,6 +14,7 @@ from rollout.batches import (
     DecodeBatch,
     PrefillBatch,
     PrefillChunk,
+    PromptScores,
 )
 from rollout.engine.decode_inputs import DecodeInputs
 from rollout.engine.graphs import DecodeGraphs
@@ -34,6 +35,7 @@ from rollout.ops.backend import (
 )
 from rollout.ops.recurrent import RecurrentState
 from rollout.scheduler.scheduler import Limits
+from rollout.types import Alternatives
 
 PAGES_PER_COPY = 64  # bounds the temporary that copying pages needs
 
@@ -45,12 +47,14 @@ class PendingTokens:
     batch: DecodeBatch
     results: torch.Tensor
     arrived: torch.cuda.Event | None
+    alternatives: dict[int, Alternatives]
+    """By row, for those that asked."""
 
-    def wait(self) -> tuple[np.ndarray, np.ndarray]:
+    def wait(self) -> tuple[np.ndarray, np.ndarray, dict[int, Alternatives]]:
         if self.arrived is not None:
             self.arrived.synchronize()
         tokens, logprobs = self.results.numpy()[:, : len(self.batch)]
-        return tokens, logprobs.view(np.float32)
+        return tokens, logprobs.view(np.float32), self.alternatives
 
 
 class ModelRunner:
@@ -88,6 +92,7 @@ class ModelRunner:
         self._inputs = DecodeInputs(memory, rows, shape.page_size)
         self._last_tokens = memory.discarded("last tokens", [rows + 1], torch.int32)
         self._results = memory.discarded("decode results", [2, rows], torch.int32)
+        self._hidden = memory.discarded("last hidden states", [rows, model.head.shape[1]], shape.dtype)
 
     def warm_up(self) -> None:
         """Run every kernel path once, so that none is first compiled, or first fails, mid-run."""
@@ -114,11 +119,12 @@ class ModelRunner:
             self._decode_on_device(shape.rows, attend)
         else:
             self._graphs.replay(shape)
+        alternatives = self._alternatives(batch) if batch.sampling["top_logprobs"].any() else {}
         if not self._results.is_cuda:
-            return PendingTokens(batch, self._results.clone(), None)
+            return PendingTokens(batch, self._results.clone(), None, alternatives)
         results, arrived = self._results.to("cpu", non_blocking=True), torch.cuda.Event()
         arrived.record()
-        return PendingTokens(batch, results, arrived)
+        return PendingTokens(batch, results, arrived, alternatives)
 
     def close(self) -> None:
         if self._graphs is not None:
@@ -133,7 +139,37 @@ class ModelRunner:
         device = self._memory.device
         tokens, *places = (upload(np.concatenate(parts), device) for parts in zip(*columns, strict=True))
         recur = self._states.plan_prefill(batch) if self._states else None
-        self._model(tokens, self._step(self._attention.plan_prefill(batch), recur, *places))
+        hidden = self._model(tokens, self._step(self._attention.plan_prefill(batch), recur, *places))
+        if any(chunk.scores for chunk in batch.chunks):
+            lengths = [len(chunk.tokens) for chunk in batch.chunks]
+            for chunk, part in zip(batch.chunks, hidden.split(lengths), strict=True):
+                for scores in chunk.scores:
+                    self._score(scores, chunk.start, part)
+
+    def _score(self, scores: PromptScores, start: int, hidden: torch.Tensor) -> None:
+        del scores.logprobs[start:], scores.alternatives[start:]  # a sleep restarts a prefill
+        for first in range(0, min(len(hidden), len(scores.targets) - start), len(self._hidden)):
+            rows = hidden[first : first + len(self._hidden)]  # no more logits than a decode step has
+            targets = upload(scores.targets[start + first :][: len(rows)].astype(np.int64), hidden.device)
+            logprobs = self._model.logits(rows[: len(targets)], self._ops).log_softmax(-1)
+            scores.logprobs += logprobs.gather(1, targets[:, None])[:, 0].tolist()
+            scores.alternatives += (
+                self._likeliest(logprobs, [scores.top] * len(targets)) if scores.top else []
+            )
+
+    def _alternatives(self, batch: DecodeBatch) -> dict[int, Alternatives]:
+        """Outside the graph, and with a wait for the device, since few requests ask for them."""
+        rows, device = np.flatnonzero(batch.sampling["top_logprobs"]), self._memory.device
+        temperatures = upload(batch.sampling["temperature"][rows, None], device)
+        logits = self._model.logits(self._hidden[upload(rows, device)], self._ops)
+        logprobs = (logits / temperatures.masked_fill(temperatures == 0, 1)).log_softmax(-1)
+        likeliest = self._likeliest(logprobs, batch.sampling["top_logprobs"][rows].tolist())
+        return dict(zip(rows.tolist(), likeliest, strict=True))
+
+    def _likeliest(self, logprobs: torch.Tensor, counts: list[int]) -> list[Alternatives]:
+        values, tokens = logprobs[:, : self._drawable].topk(min(max(counts), self._drawable))
+        rows = zip(tokens.tolist(), values.tolist(), counts, strict=True)
+        return [dict(zip(ids[:count], each, strict=False)) for ids, each, count in rows]
 
     def _decode_on_device(self, rows: int, attend: Attend) -> None:
         """Reads and writes only fixed buffers, which lets a graph replay it."""
@@ -146,6 +182,7 @@ class ModelRunner:
         drawn, logprobs = self._results[0, :rows], self._results[1, :rows].view(torch.float32)
         self._ops.sample(logits, self._inputs.sampling(rows), self._drawable, (drawn, logprobs))
         self._last_tokens[slots] = drawn
+        self._hidden[:rows] = hidden
 
     def _step(
         self, attend: Attend, recur: Recur | None, positions: torch.Tensor, write_pages: torch.Tensor

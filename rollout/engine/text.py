@@ -43,7 +43,7 @@ class TextCodec:
             given = self._tokenize(given, add_special_tokens=not (bos and given.startswith(bos)))
         elif isinstance(given[0], Mapping):
             # The template writes its own BOS.
-            given = self._tokenize(self._render(given, template_options or {}), add_special_tokens=False)
+            given = self._tokenize(self.render(given, template_options or {}), add_special_tokens=False)
         try:
             ids = np.frombuffer(array.array("i", given), np.int32)
         except (TypeError, OverflowError):
@@ -66,12 +66,12 @@ class TextCodec:
                 return text
         return self.tokenizer.decode(token_ids, skip_special_tokens=True)
 
-    def stop_watcher(self, stop: Sequence[str]) -> Callable[[int], bool]:
+    def stop_watcher(self, stop: Sequence[str], earlier: Sequence[int] = ()) -> Callable[[int], bool]:
         """A function to call with each new token, which is true once a stop string has appeared."""
         tokenizer = self._require_tokenizer("A stop string")
         # A token is at least one byte; the spare ones keep a leading space and a split character whole.
         window = max(len(text.encode(errors="replace")) for text in stop) + 4
-        recent: list[int] = []
+        recent = list(earlier[-window:])
 
         def hits_stop(token: int) -> bool:
             recent.append(token)
@@ -92,7 +92,7 @@ class TextCodec:
             raise RolloutError(f"The prompt is not valid Unicode at character {error.start}.") from None
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def _render(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
+    def render(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
         tokenizer = self._require_tokenizer("A chat prompt")
         if not tokenizer.chat_template:
             raise RolloutError("This model has no chat template. Give the prompt as text or token ids.")

@@ -1,16 +1,17 @@
 """Decides what each step runs: prefill while anything can be admitted, otherwise decode."""
 
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
 
-from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk
+from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk, PromptScores
 from rollout.scheduler.pages import PagePool
-from rollout.scheduler.sequence import Sequence
+from rollout.scheduler.sequence import Drawn, Sequence
 from rollout.scheduler.slots import SlotTable
 from rollout.scheduler.snapshots import Snapshots
-from rollout.types import FinishReason
+from rollout.types import Alternatives, FinishReason
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class _Prefill:
     state: int
     """For a hybrid model, the slot with the recurrent state after `done` tokens."""
     snapshot_at: list[int]
+    scores: tuple[PromptScores, ...]
 
 
 class Scheduler:
@@ -68,21 +70,36 @@ class Scheduler:
         prefill = self._next_prefill()
         return prefill if prefill.chunks or prefill.state_copies else self._next_decode()
 
-    def record(self, batch: DecodeBatch, tokens: np.ndarray, logprobs: np.ndarray) -> None:
-        for slot, reason in self._slots.record(batch, tokens, logprobs).items():
+    def record(
+        self,
+        batch: DecodeBatch,
+        tokens: np.ndarray,
+        logprobs: np.ndarray,
+        alternatives: dict[int, Alternatives],
+    ) -> None:
+        for slot, reason in self._slots.record(batch, tokens, logprobs, alternatives).items():
             self._finish(self._vacate(slot, publish=reason != "error"), reason)
+
+    def drawn(self, sequence: Sequence, first: int) -> Drawn:
+        tokens, logprobs = sequence.token_ids[first:], sequence.logprobs[first:]
+        if sequence.slot is not None:
+            skipped = max(0, first - len(sequence.token_ids))
+            new_tokens, new_logprobs = (
+                each[skipped:].tolist() for each in self._slots.recorded(sequence.slot)
+            )
+            tokens, logprobs = tokens + new_tokens, logprobs + new_logprobs
+        return Drawn(tokens, logprobs, sequence.top_logprobs[first:], sequence.finish_reason)
 
     def take_finished(self) -> list[Sequence]:
         finished, self._finished = self._finished, []
         return finished
 
     def abort(self, sequences: list[Sequence]) -> None:
-        slot_of = {sequence: slot for slot, sequence in self._slots.sequences.items()}
         for sequence in sequences:
             if sequence not in self.unfinished:
                 continue
-            if sequence in slot_of:
-                self._vacate(slot_of[sequence])
+            if sequence.slot is not None:
+                self._vacate(sequence.slot)
             elif self._prefill and sequence in self._prefill.sequences:
                 self._prefill.sequences.remove(sequence)
                 if not self._prefill.sequences:
@@ -148,7 +165,9 @@ class Scheduler:
             prefill.snapshot_at.remove(end)
             snapshot = self._snapshots.claim(prefill.tokens[:end])
         state = self._slots.next_vacant if snapshot is None else snapshot
-        chunk = PrefillChunk(prefill.tokens[prefill.done : end], prefill.done, pages, prefill.state, state)
+        chunk = PrefillChunk(
+            prefill.tokens[prefill.done : end], prefill.done, pages, prefill.state, state, prefill.scores
+        )
         # A layer writes all of a step's KV before it attends, so even this step may use them.
         self.pages.publish(prefill.tokens[:end], pages)
         self.counters.prefilled_tokens += end - prefill.done
@@ -168,7 +187,10 @@ class Scheduler:
         if running + count > self._slots.size:
             return None
         tokens = np.frombuffer(key, np.int32)
-        cached, state, snapshot_at = self._reusable(tokens[:-1])
+        asked = (each.prompt_scores for each in itertools.islice(group, count))
+        scores = tuple({each: None for each in asked if each and not each.is_complete})
+        # Scoring needs the hidden state of every token, which no cache has.
+        cached, state, snapshot_at = self._reusable(tokens[: 0 if scores else -1])
         fresh = self._pages_for(len(tokens) - 1) - len(cached)
         spare = self.pages.available - self.pages.count_unheld(cached) - fresh
         # Every sequence should be able to grow by a page, or it would be preempted at once.
@@ -181,7 +203,9 @@ class Scheduler:
         self.pages.hold(cached)
         pages = np.concatenate([cached, self.pages.allocate(fresh)])
         self.counters.cached_tokens += len(cached) * self.limits.page_size
-        return _Prefill(tokens, sequences, pages, len(cached) * self.limits.page_size, state, snapshot_at)
+        return _Prefill(
+            tokens, sequences, pages, len(cached) * self.limits.page_size, state, snapshot_at, scores
+        )
 
     def _reusable(self, tokens: np.ndarray) -> tuple[np.ndarray, int, list[int]]:
         """The cached pages to start from, the state after them, and where new snapshots are worth taking."""

@@ -5,7 +5,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rollout.types import FinishReason, SamplingParams
+from rollout.batches import PromptScores
+from rollout.types import Alternatives, FinishReason, SamplingParams
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A run of a sample's tokens, while it may still be going on."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[Alternatives]
+    finish_reason: FinishReason | None
 
 
 @dataclass(eq=False)
@@ -23,7 +34,10 @@ class Sequence:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
+    top_logprobs: list[Alternatives] = field(default_factory=list)
+    prompt_scores: PromptScores | None = None
     finish_reason: FinishReason | None = None
+    slot: int | None = None
 
     def all_tokens(self) -> np.ndarray:
         return np.concatenate([self.prompt, np.array(self.token_ids, np.int32)])

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollout.batches import SAMPLING_FIELDS, TOKEN_ON_DEVICE, DecodeBatch
 from rollout.scheduler.sequence import Sequence
-from rollout.types import FinishReason
+from rollout.types import Alternatives, FinishReason
 
 VACANT = 0
 
@@ -49,26 +49,30 @@ class SlotTable:
         self._positions[slot] = len(tokens) - 1
         self._end_positions[slot] = len(tokens) - 1 + self._budgets[slot]
         self._inputs[slot] = tokens[-1]
-        filters = params.top_p, params.min_p, params.top_k, params.filtered_logprobs
+        filters = params.top_p, params.min_p, params.top_k, params.filtered_logprobs, params.top_logprobs
         self._sampling[slot] = (sequence.key, params.temperature, *filters)
         self._pages[slot, : len(pages)] = pages
         self._page_counts[slot] = len(pages)
         self._prompt_pages[slot] = (len(sequence.prompt) - 1) // self._page_size
         self._watches_text[slot] = sequence.hits_stop_text is not None
         self._stop_tokens.update(sequence.stop_tokens)
-        self.sequences[slot] = sequence
+        self.sequences[slot], sequence.slot = sequence, slot
         return slot
 
     def vacate(self, slot: int, weight_version: int) -> tuple[Sequence, np.ndarray]:
         """The sequence, brought up to date, and its pages. A token still on its way is dropped."""
-        sequence, count = self.sequences.pop(slot), int(self._recorded[slot])
-        sequence.token_ids += self._tokens[slot, :count].tolist()
-        sequence.logprobs += self._logprobs[slot, :count].tolist()
-        sequence.weight_versions += [weight_version] * count
+        sequence, (tokens, logprobs) = self.sequences.pop(slot), self.recorded(slot)
+        sequence.token_ids += tokens.tolist()
+        sequence.logprobs += logprobs.tolist()
+        sequence.weight_versions += [weight_version] * len(tokens)
         self._stop_tokens -= Counter(sequence.stop_tokens)
-        self._tickets[slot] = VACANT
+        self._tickets[slot], sequence.slot = VACANT, None
         self._vacant.append(slot)
         return sequence, self._pages[slot, : self._page_counts[slot]].copy()
+
+    def recorded(self, slot: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and log-probs that the sequence will get when it leaves."""
+        return self._tokens[slot, : self._recorded[slot]], self._logprobs[slot, : self._recorded[slot]]
 
     def runnable(self) -> np.ndarray:
         """Oldest first, which also keeps a group's rows together for the GPU's cache."""
@@ -96,12 +100,21 @@ class SlotTable:
         self._inputs[slots] = TOKEN_ON_DEVICE
         return batch
 
-    def record(self, batch: DecodeBatch, tokens: np.ndarray, logprobs: np.ndarray) -> dict[int, FinishReason]:
+    def record(
+        self,
+        batch: DecodeBatch,
+        tokens: np.ndarray,
+        logprobs: np.ndarray,
+        alternatives: dict[int, Alternatives],
+    ) -> dict[int, FinishReason]:
         """Store a step's results, and say which slots have ended."""
         current = self._tickets[batch.slots] == batch.tickets
         sound = np.isfinite(logprobs)
         ended: dict[int, FinishReason] = dict.fromkeys(batch.slots[current & ~sound].tolist(), "error")
         kept = current & sound
+        for row, likeliest in alternatives.items():
+            if kept[row]:
+                self.sequences[batch.slots[row]].top_logprobs.append(likeliest)
         slots, tokens = batch.slots[kept], tokens[kept]
         columns = self._recorded[slots]
         self._tokens[slots, columns] = tokens

@@ -9,13 +9,17 @@ from functools import cached_property
 
 import numpy as np
 
+from rollout.chat.replies import Schemas
+from rollout.chat.templates import ChatFormat
 from rollout.config import DataConfig, TrainConfig
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.tasks import arithmetic
 from rollout.tasks.data.examples import Example, read_examples
+from rollout.tasks.episodes.dialogue import find_episode_code, tool_schemas
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, gsm8k
 from rollout.tasks.rewards.sources import RewardSource, find_rewards
+from rollout.tasks.user_code import UserCode
 
 logger = logging.getLogger(__name__)
 FILE_MAX_TOKENS = 256
@@ -33,7 +37,14 @@ class Task:
     val: list[Problem]
     rewards: list[RewardSource]
     max_tokens: int
+    chat: ChatFormat | None = None
+    episode_code: list[UserCode] = field(default_factory=list)
+    tools: Schemas = ()
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
+
+    @property
+    def user_code(self) -> list[UserCode]:
+        return [source.code for source in self.rewards if source.code] + self.episode_code
 
     @cached_property
     def longest(self) -> Problem:
@@ -45,7 +56,7 @@ class Task:
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        reads_columns = not all(source.is_built_in for source in self.rewards)
+        reads_columns = any(source.code or source.setting == "environment" for source in self.rewards)
         for problems in (self.train, self.val):
             for problem in problems:
                 digest.update(json.dumps([problem.prompt_ids.tolist(), problem.example.answer]).encode())
@@ -71,7 +82,12 @@ def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task
     rewards = find_rewards(config.reward, config.reward_weights)
     if text.tokenizer is None:
         raise RolloutError(f"{config.model.path} has no tokenizer, which training needs. Add its files.")
-    data = config.data
+    data, episode_code = config.data, find_episode_code(config)
+    if episode_code and not text.tokenizer.chat_template:
+        raise RolloutError(
+            f"{config.model.path} has no chat template, which episodes need. Use a chat model."
+        )
+    chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, episode_code)
     if data.train is None:
         raise RolloutError("This recipe needs a value for data.train: your training file.")
     is_built_in = data.train == arithmetic.NAME
@@ -95,7 +111,9 @@ def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task
                 )
             if "gsm8k" in config.reward:
                 gsm8k("", example.answer or "")
-            return Problem(text.encode(prompt, data.chat_template_options), example)
+            return Problem(
+                text.encode(prompt) if isinstance(prompt, str) else chat.prompt_ids(prompt, tools), example
+            )
         except RolloutError as error:
             raise RolloutError(f"{example.origin}: {error}") from None
 
@@ -104,7 +122,7 @@ def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task
     fitting = [
         _without_overlong([*map(prepare, each)], data, max_tokens, context_length) for each in (train, val)
     ]
-    return Task(fitting[0], fitting[1], rewards, max_tokens)
+    return Task(fitting[0], fitting[1], rewards, max_tokens, chat, episode_code, tools)
 
 
 def _read(source: str, data: DataConfig) -> list[Example]:

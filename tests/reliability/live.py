@@ -16,6 +16,7 @@ from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
+from rollout.tasks.episodes.dialogue import start_dialogue
 from rollout.tasks.rewards.scoring import start_scoring
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
@@ -24,7 +25,8 @@ from rollout.tracking.tracker import Tracker
 class LiveJob:
     """Starting actors is slow, so tests share them, and each goes back to the same checkpoint."""
 
-    def __init__(self, config, task, workers, scoring):
+    def __init__(self, config, task, workers, scoring, dialogue):
+        self.dialogue = dialogue
         self.config, self.task, self.workers, self.scoring = config, task, workers, scoring
         self.controller = self._controller()
         self.controller.begin()
@@ -60,6 +62,7 @@ class LiveJob:
             self.scoring,
             folder,
             Tracker(folder.logs, ProgressDisplay(1, quiet=True)),
+            self.dialogue,
         )
 
 
@@ -76,9 +79,10 @@ def live_job(output_dir, overrides):
     with (
         ray_connection(None, config.workers),
         start_scoring(config, task) as scoring,
+        start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
         start_workers(config) as workers,
     ):
-        yield LiveJob(config, task, workers, scoring)
+        yield LiveJob(config, task, workers, scoring, dialogue)
 
 
 def send_by_value(module_name):

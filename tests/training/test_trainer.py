@@ -47,7 +47,7 @@ def groups_from(model, seed=0):
     for prompt in random_prompts([1, 9, 20, 5], seed):
         responses = random_prompts([1, 12, rng.randrange(2, 12)], rng.random())
         samples = [
-            Sample(each, reference_logprobs(model, prompt, each).tolist(), [], "", "stop")
+            Sample(each, reference_logprobs(model, prompt, each).tolist(), [0] * len(each), "", "stop")
             for each in responses
         ]
         groups.append(ScoredGroup(prompt, samples, [rng.random() for _ in samples]))

@@ -16,16 +16,20 @@ ADAPTER = "default"
 def add_adapters(model: Any, config: LoraConfig) -> None:
     import peft  # slow to import
 
-    layers = model.model.layers.named_modules()
+    # In a model with experts, peft takes an MLP's names to mean the fused experts, which we cannot merge.
+    has_experts = getattr(model.config, "num_experts", 0) > 0
+    modules = model.model.layers.named_modules()
+    layers = [(name, each) for name, each in modules if not (has_experts and ".mlp." in name)]
     linear = sorted({name.rpartition(".")[2] for name, each in layers if isinstance(each, torch.nn.Linear)})
     if unknown := [name for name in config.targets if name not in linear]:
-        raise RolloutError(f"lora.targets names {unknown}, and this model's blocks have only {linear}.")
+        raise RolloutError(
+            f"lora.targets names {unknown}, and this model can have adapters only on {linear}."
+        )
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
-        # A pattern, since peft would turn a listed gate_proj into adapters on the fused experts.
-        target_modules=rf".*\.({'|'.join(config.targets or linear)})",
+        target_modules=config.targets or linear,
     )
     peft.inject_adapter_in_model(settings, model, ADAPTER)
     for parameter in model.parameters():

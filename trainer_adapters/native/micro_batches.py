@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from rollout.trainer import ScoredGroup
+from rollout.types import OBSERVED, Sample
 from trainer_adapters.native.advantages import group_advantages
 from trainer_adapters.native.attention import Packing
 
@@ -17,6 +18,8 @@ class Trajectory:
     logprobs: list[float]
     reward: float
     advantage: float
+    ages: dict[int, int]
+    """For the place of each token that the model drew, how many updates ago that was."""
 
     @property
     def input_length(self) -> int:
@@ -37,6 +40,7 @@ class MicroBatch:
     targets: torch.Tensor
     rollout_logprobs: torch.Tensor
     advantages: torch.Tensor
+    ages: torch.Tensor
     old_logprobs: torch.Tensor | None = None
     reference_logprobs: torch.Tensor | None = None
     old_values: torch.Tensor | None = None
@@ -48,12 +52,19 @@ class MicroBatch:
 
 def trajectories_of(groups: list[ScoredGroup], standardise: bool) -> list[Trajectory]:
     return [
-        Trajectory(group.prompt_ids, sample.token_ids, sample.logprobs, reward, advantage)
+        Trajectory(
+            group.prompt_ids, sample.token_ids, sample.logprobs, reward, advantage, _ages(sample, group)
+        )
         for group in groups
         for sample, reward, advantage in zip(
             group.samples, group.rewards, group_advantages(group.rewards, standardise), strict=True
         )
     ]
+
+
+def _ages(sample: Sample, group: ScoredGroup) -> dict[int, int]:
+    versions = enumerate(sample.weight_versions)
+    return {place: group.weight_version - version for place, version in versions if version != OBSERVED}
 
 
 def pack(trajectories: list[Trajectory], token_budget: int) -> list[list[Trajectory]]:
@@ -86,7 +97,7 @@ def collate(trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
         input_ids += each.token_ids[:-1]
         positions += range(len(prompt_places), each.input_length)
         unpack += [*prompt_places, *own_places]
-        predicting += [prompt_places[-1], *own_places]
+        predicting += [own_places[place - 1] if place else prompt_places[-1] for place in each.ages]
 
     def integers(values: list[int] | np.ndarray) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
@@ -102,10 +113,11 @@ def collate(trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
         input_ids=integers(input_ids),
         positions=integers(positions),
         packing=packing,
-        sample_lengths=[len(each.token_ids) for each in trajectories],
+        sample_lengths=[len(each.ages) for each in trajectories],
         rewards=[each.reward for each in trajectories],
         predicting=integers(predicting),
-        targets=integers([token for each in trajectories for token in each.token_ids]),
-        rollout_logprobs=floats([logprob for each in trajectories for logprob in each.logprobs]),
-        advantages=floats([each.advantage for each in trajectories for _ in each.token_ids]),
+        targets=integers([each.token_ids[place] for each in trajectories for place in each.ages]),
+        rollout_logprobs=floats([each.logprobs[place] for each in trajectories for place in each.ages]),
+        advantages=floats([each.advantage for each in trajectories for _ in each.ages]),
+        ages=integers([age for each in trajectories for age in each.ages.values()]),
     )

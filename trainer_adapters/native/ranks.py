@@ -16,8 +16,9 @@ class Ranks:
         return self._reduce(value, dist.ReduceOp.MAX)
 
     def mean(self, parts: list[torch.Tensor]) -> float:
+        """0 if there are no values."""
         values = torch.cat(parts).double()
-        return self.sum(values.sum().item()) / self.sum(len(values))
+        return self.sum(values.sum().item()) / max(1, self.sum(len(values)))
 
     def variance(self, parts: list[torch.Tensor]) -> float:
         mean = self.mean(parts)

@@ -127,10 +127,14 @@ class NativeTrainer:
         return losses, diagnostics | {"train/entropy": entropies.detach()}
 
     def _require_agreement(self, batches: list[MicroBatch]) -> dict[str, float]:
-        ranks, samples = self._ranks, []
+        """Only tokens of the present weights can agree. Older ones are what the loss corrects for."""
+        ranks, samples, stale = self._ranks, [], []
         for batch in batches:
             assert batch.old_logprobs is not None
-            samples += batch.by_sample((batch.old_logprobs - batch.rollout_logprobs).abs())
+            all_gaps = (batch.old_logprobs - batch.rollout_logprobs).abs()
+            pairs = zip(batch.by_sample(all_gaps), batch.by_sample(batch.ages == 0), strict=True)
+            samples += [gaps[is_fresh] for gaps, is_fresh in pairs if is_fresh.any()]
+            stale.append(all_gaps[batch.ages > 0])
         means = [float(gaps.sum()) / max(len(gaps), FEWEST_SAMPLE_TOKENS) for gaps in samples]
         gap = LogprobGap(
             mean=ranks.mean([torch.empty(0), *samples]),
@@ -139,7 +143,15 @@ class NativeTrainer:
         )
         gap.require_within(self._gap_limit)
         largest = ranks.max(max((float(gaps.max()) for gaps in samples), default=0.0))
-        return {"mismatch/logprob_abs_mean": gap.mean, "mismatch/logprob_abs_max": largest}
+        metrics = {"mismatch/logprob_abs_mean": gap.mean, "mismatch/logprob_abs_max": largest}
+        if self._config.partial.extra_prompts:
+            ages = torch.cat([batch.ages for batch in batches])
+            metrics |= {
+                "partial/stale_fraction": ranks.mean([ages > 0]),
+                "partial/staleness_max": ranks.max(max(ages.tolist(), default=0)),
+                "partial/stale_logprob_abs_mean": ranks.mean(stale),
+            }
+        return metrics
 
     def _release_cached_memory(self) -> None:
         """The engine is another process, and cannot reclaim what this one's allocator holds."""

@@ -29,7 +29,7 @@ class Update:
         # FSDP communicates in every pass, so all ranks must make the same number.
         packs += [[]] * (int(ranks.max(len(packs))) - len(packs))
         self.batches = [collate(each, device) for each in packs]
-        tokens = ranks.sum(sum(len(each.token_ids) for each in trajectories))
+        tokens = ranks.sum(sum(len(each.ages) for each in trajectories))
         samples = ranks.sum(len(trajectories))
         self.weights = [
             token_weights(

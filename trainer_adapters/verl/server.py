@@ -13,10 +13,10 @@ from rollout.cluster.rendezvous import GroupMember, Rendezvous
 from rollout.engine.inspection import layout_of
 from rollout.engine.requests import derive_key
 from rollout.engine.sizing import choose_device
+from rollout.engine.threaded import EngineThread
 from rollout.guard import require_same_weights
 from rollout.weights.layout import Layout
 from rollout.weights.transport import BucketHandle, Piece, WeightReceiver
-from trainer_adapters.shared.engine_thread import EngineThread
 from trainer_adapters.shared.engines import require_sound, start_engine
 from trainer_adapters.shared.support import refuse_unsupported
 from trainer_adapters.verl import settings
@@ -78,7 +78,7 @@ class Server(GroupMember):
         """Until `resume_generation`, new requests wait, or with `reject_request` come back aborted."""
         self._accepting.clear()
         self._rejecting = reject_request
-        return {"aborted_count": await asyncio.wrap_future(self._thread.abort_all())}
+        return {"aborted_count": await asyncio.wrap_future(self._thread.abort())}
 
     async def resume_generation(self) -> None:
         self._accepting.set()

@@ -26,7 +26,7 @@ FIXED = {
     "limit_images": None,
     "enable_rollout_routing_replay": False,
 }
-REQUEST_KEYS = {field.name for field in fields(SamplingParams)} - {"n"}
+REQUEST_KEYS = {field.name for field in fields(SamplingParams)} - {"n", "top_logprobs", "prompt_logprobs"}
 
 
 def check(config: Any, model_config: Any) -> None:

@@ -1,4 +1,4 @@
-"""The built-in rewards. Each gives a response 1 or 0."""
+"""The built-in rewards. Apart from an environment's, each gives a response 1 or 0."""
 
 import logging
 import re
@@ -51,8 +51,8 @@ def well_formed(response: str, pattern: str) -> float:
 
 
 AGAINST_ANSWER: dict[str, Callable[[str, str], float]] = {"gsm8k": gsm8k, "math": math, "exact": exact}
-BUILT_IN = (*AGAINST_ANSWER, "format")
-INSTANT = ("gsm8k", "exact")
+BUILT_IN = (*AGAINST_ANSWER, "format", "environment")
+INSTANT = ("gsm8k", "exact", "environment")
 """These take linear time, so they need no process that can be stopped."""
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, well_formed
 from rollout.tasks.rewards.signatures import Case, Invocation, Signature, Verdict, signature_of
-from rollout.tasks.rewards.sources import RewardSource, describe, load_function
+from rollout.tasks.rewards.sources import RewardSource
+from rollout.tasks.user_code import describe
 
 
 class Scorer:
@@ -32,8 +33,8 @@ class Scorer:
         for index, source in enumerate(sources):
             if source.setting == "math":
                 AGAINST_ANSWER["math"]("$x$", "x")  # its import must not count against a sample's time
-            elif not source.is_built_in:
-                self._functions[index] = load_function(source)
+            elif source.code:
+                self._functions[index] = source.code.load(build_classes=True)
                 self._signatures[index] = signature_of(self._functions[index], source.setting)
         return self._signatures
 

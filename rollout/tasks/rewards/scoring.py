@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from rollout.cluster.calls import Failure
 from rollout.cluster.pool import ScorerPool
@@ -16,7 +16,7 @@ from rollout.tasks.rewards.built_in import AGAINST_ANSWER, INSTANT
 from rollout.tasks.rewards.scorer import Scorer
 from rollout.tasks.rewards.signatures import ANSWER_NAMES, GROUP_NAMES, VERL_NAMES, Case, Signature, Verdict
 from rollout.tasks.task import Task
-from rollout.types import Sample
+from rollout.types import Episode, Sample
 
 logger = logging.getLogger(__name__)
 Pending = list[tuple[Case, Future[Any] | None]]
@@ -109,6 +109,11 @@ class Scoring:
     def _verdicts(
         self, case: Case, future: Future[Any] | None, while_waiting: Callable[[], None]
     ) -> list[Verdict]:
+        if self._sources[case.reward].setting == "environment":
+            episodes = cast(list[Episode], case.samples)
+            return [
+                Verdict(None if each.failure else each.environment_reward, each.failure) for each in episodes
+            ]
         if future is None:
             check = AGAINST_ANSWER[self._sources[case.reward].setting]
             return [Verdict(check(sample.text, case.example.answer or "")) for sample in case.samples]

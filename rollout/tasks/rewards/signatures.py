@@ -12,7 +12,7 @@ from typing import Any
 
 from rollout.errors import RolloutError
 from rollout.tasks.data.examples import Example, unflattened
-from rollout.types import Sample
+from rollout.types import Episode, Sample
 
 ANSWER_NAMES = ("answer", "solution", "ground_truth")
 VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -114,7 +114,12 @@ class Invocation:
     def _for_group(self, case: Case, row: dict[str, Any], last_step: int) -> dict[str, Any]:
         prompt, samples = case.example.prompt, case.samples
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        replies = [[{"role": "assistant", "content": sample.text}] for sample in samples]
+        replies = [
+            copy.deepcopy(each.messages)
+            if isinstance(each, Episode)
+            else [{"role": "assistant", "content": each.text}]
+            for each in samples
+        ]
         columns = dict.fromkeys(ANSWER_NAMES, case.example.answer) | row
         columns["prompts"] = messages if case.as_messages else prompt
         return {name: [copy.deepcopy(value) for _ in samples] for name, value in columns.items()} | {

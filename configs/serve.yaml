@@ -1,0 +1,13 @@
+defaults:
+  - shared/model_and_engine
+  - _self_
+
+host: 127.0.0.1  # any address that is not loopback needs api_key
+port: 8000  # 0 takes a free one
+api_key: ${oc.env:ROLLOUT_API_KEY,null}
+model_name: null  # what requests call the model; null: model.path
+max_body_mib: 8
+max_queued_samples: 4096  # running or waiting; more get a 429
+
+sampling:  # the defaults of requests
+  max_tokens: null  # null: 16 for a completion, and the rest of the context for a chat

@@ -1,0 +1,53 @@
+"""Single samples that join and leave a running engine, for episodes and partial rollouts."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from rollout.engine.engine import Engine
+from rollout.types import Sample, SamplingParams
+
+SLICE_STEPS = 16  # not a time, on which tensor-parallel ranks, or two runs, would not agree
+
+
+@dataclass(frozen=True)
+class Turn:
+    key: Hashable
+    prompt_ids: list[int]
+    params: SamplingParams
+    sample_number: int
+    begun: Sample | None
+    """What it had drawn when it was paused."""
+
+
+Ended = list[tuple[Hashable, Sample]]
+
+
+class TurnRunner:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._keys: dict[int, Hashable] = {}
+
+    def run_slice(self, turns: Iterable[Turn]) -> Ended:
+        engine, ended = self._engine, []
+        for turn in turns:
+            begun = [turn.begun] if turn.begun else None
+            request = engine.submit(
+                turn.prompt_ids, turn.params, first_sample=turn.sample_number, begun=begun
+            )
+            self._keys[request] = turn.key
+        prefilled = engine.counters.prefilled_tokens
+        for _ in range(SLICE_STEPS):
+            ended += self._step()
+            if not self._keys or engine.counters.prefilled_tokens > prefilled:  # a prefill can be slow
+                break
+        return ended
+
+    def pause(self) -> Ended:
+        """Every turn comes back with what it has drawn."""
+        for request in self._keys:
+            self._engine.abort(request)
+        return self._step() if self._keys else []
+
+    def _step(self) -> Ended:
+        groups = self._engine.step()
+        return [(self._keys.pop(key), group.samples[0]) for key, group in groups.items() if key in self._keys]

@@ -1,0 +1,106 @@
+"""Runs an order and sends exactly one answer, unless the client has gone."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from rollout.server.bodies import ChatBody
+from rollout.server.choices import Json
+from rollout.server.errors import as_api_error
+from rollout.server.orders import Order
+from rollout.server.service import Job, Service
+from rollout.types import Group
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    """In ASCII, so that no text of a client or a model can fail to encode."""
+    return Response(json.dumps(content), status, media_type="application/json")
+
+
+def error_response(error: Exception) -> Response:
+    api_error = as_api_error(error)
+    return json_response(api_error.body, api_error.status)
+
+
+class Answer(Response):
+    def __init__(self, service: Service, order: Order, model_name: str) -> None:
+        super().__init__()
+        self._service = service
+        self._order = order
+        self._has_begun = False
+        self._drawn_tokens = 0
+        body, is_chat = order.body, isinstance(order.body, ChatBody)
+        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head: Json = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": chat_object if is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self._once: Json = {"prompt_token_ids": order.prompts[0]} if is_chat and body.return_token_ids else {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        tasks = [asyncio.create_task(each) for each in (self._answer(scope, receive, send), hang_up())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        order = self._order
+        try:
+            with self._service.running(order.prompts, order.params, bool(order.body.stream)) as job:
+                if not order.body.stream:
+                    choices = sorted(
+                        [part async for part in self._parts(job)], key=lambda part: part["index"]
+                    )
+                    whole = self._head | self._once | {"choices": choices, "usage": self._usage()}
+                    return await json_response(whole)(scope, receive, send)
+                async for part in self._parts(job):
+                    await self._send_event(send, self._head | self._once | {"choices": [part]})
+                    self._once = {}
+            if order.body.stream_options and order.body.stream_options.include_usage:
+                await self._send_event(send, self._head | {"choices": [], "usage": self._usage()})
+        except Exception as error:
+            if not self._has_begun:
+                return await error_response(error)(scope, receive, send)
+            await self._send_event(send, as_api_error(error).body)
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _parts(self, job: Job) -> AsyncIterator[Json]:
+        opened: set[int] = set()
+        async for index, event in job.events():
+            for number, choice in enumerate(self._order.choices[index]):
+                if choice.streams and choice.index not in opened:  # late, so that a refusal gets its status
+                    opened.add(choice.index)
+                    for opening in choice.opening():
+                        yield opening
+                if isinstance(event, Group):
+                    self._drawn_tokens += len(event.samples[number].token_ids)
+                    yield choice.last_part(event.samples[number], event)
+                elif part := choice.next_part(event[number]):
+                    yield part
+
+    async def _send_event(self, send: Send, content: Json) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        event = f"data: {json.dumps(content)}\n\n".encode()
+        await send({"type": "http.response.body", "body": event, "more_body": True})
+
+    def _usage(self) -> Json:
+        given, drawn = sum(map(len, self._order.prompts)), self._drawn_tokens
+        return {"prompt_tokens": given, "completion_tokens": drawn, "total_tokens": given + drawn}

@@ -1,0 +1,46 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from rollout.errors import RolloutError
+
+logger = logging.getLogger(__name__)
+TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case RolloutError():
+            return ApiError(400, str(error))
+        case HTTPException():
+            return ApiError(error.status_code, f"{error.detail}.")
+        case ValidationError():
+            first = error.errors(include_input=False)[0]
+            place = ".".join(map(str, first["loc"]))[:200]
+            problem = (
+                "This server has no such parameter" if first["type"] == "extra_forbidden" else first["msg"]
+            )
+            return ApiError(400, f"{place or 'The body'}: {problem}.", param=place.partition(".")[0] or None)
+    logger.error("A request failed.", exc_info=error)
+    return ApiError(500, f"The server failed with {type(error).__name__}. Its log has the cause.")

@@ -1,0 +1,57 @@
+"""Starts the engine and serves it."""
+
+import socket
+from contextlib import closing
+
+import uvicorn
+
+from rollout.config import ServeConfig
+from rollout.engine.engine import Engine
+from rollout.engine.text import TextCodec
+from rollout.errors import RolloutError
+from rollout.models.registry import read_config
+from rollout.server.access import is_loopback
+from rollout.server.routes import Routes
+from rollout.server.service import Service
+from rollout.tracking.terminal import printable
+from rollout.weights.files import find_model
+
+SHUTDOWN_SECONDS = 5
+
+
+def serve(config: ServeConfig) -> None:
+    with (
+        listen(config) as listener,
+        Engine(config.model.path, **config.engine_keywords()) as engine,
+        closing(Service(engine, config.max_queued_samples)) as service,
+    ):
+        server = create_server(config, service)
+        host, port = listener.getsockname()[:2]
+        address = f"[{host}]" if ":" in host else host
+        print(
+            printable(f"Serving {config.model_name or config.model.path} at http://{address}:{port}"),
+            flush=True,
+        )
+        server.run([listener])
+
+
+def listen(config: ServeConfig) -> socket.socket:
+    """Before the model loads, so that a port in use shows at once."""
+    if not config.api_key and not is_loopback(config.host):
+        raise RolloutError(
+            f"host={config.host} is not loopback, so it needs a key. Set ROLLOUT_API_KEY or api_key."
+        )
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    try:
+        return socket.create_server((config.host, config.port), family=family)
+    except OSError as error:
+        raise RolloutError(f"Cannot listen on {config.host}:{config.port}: {error.strerror}.") from None
+
+
+def create_server(config: ServeConfig, service: Service) -> uvicorn.Server:
+    folder = find_model(config.model.path, weights=False)
+    app = Routes(config, service, TextCodec(folder, read_config(folder))).app()
+    options = uvicorn.Config(
+        app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=SHUTDOWN_SECONDS
+    )
+    return uvicorn.Server(options)

@@ -1,0 +1,129 @@
+"""The routes: OpenAI's for generation, and vLLM's for control."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from rollout.config import ServeConfig
+from rollout.engine.text import TextCodec
+from rollout.server.access import require_access
+from rollout.server.answers import Answer, error_response, json_response
+from rollout.server.bodies import ChatBody, CompletionBody, GenerationBody, WeightsBody
+from rollout.server.errors import ApiError
+from rollout.server.orders import Order, OrderDesk
+from rollout.server.service import Service
+
+Body = TypeVar("Body", bound=BaseModel)
+Handler = Callable[[Request], Awaitable[Any]]
+
+
+class Routes:
+    def __init__(self, config: ServeConfig, service: Service, codec: TextCodec) -> None:
+        self._config = config
+        self._service = service
+        self._name = config.model_name or config.model.path
+        self._desk = OrderDesk(config, codec, service.engine.max_model_len)
+        self._tokenizing = ThreadPoolExecutor(1)  # off the event loop, since a long prompt takes a while
+        self._created = int(time.time())
+
+    def app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        for method, path, handler in (
+            ("POST", "/v1/completions", self._completions),
+            ("POST", "/v1/chat/completions", self._chat),
+            ("GET", "/v1/models", self._models),
+            ("GET", "/health", self._health),
+            ("POST", "/sleep", self._sleep),
+            ("POST", "/wake_up", self._wake_up),
+            ("GET", "/is_sleeping", self._is_sleeping),
+            ("POST", "/reset_prefix_cache", self._reset_prefix_cache),
+            ("POST", "/update_weights", self._update_weights),
+        ):
+            app.add_api_route(path, self._guarded(handler), methods=[method])
+        app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
+        return app
+
+    def _guarded(self, handler: Handler) -> Handler:
+        async def endpoint(request: Request) -> Response:
+            try:
+                require_access(request, self._config.api_key)
+                result = await handler(request)
+            except ClientDisconnect:
+                return Response(status_code=400)
+            except Exception as error:
+                return error_response(error)
+            return result if isinstance(result, Response) else json_response(result or {})
+
+        return endpoint
+
+    async def _completions(self, request: Request) -> Answer:
+        body = await self._read(request, CompletionBody)
+        return await self._answer(body, len(body.prompts()), lambda: self._desk.completion(body))
+
+    async def _chat(self, request: Request) -> Answer:
+        body = await self._read(request, ChatBody)
+        return await self._answer(body, 1, lambda: self._desk.chat(body))
+
+    async def _answer(self, body: GenerationBody, prompts: int, take_order: Callable[[], Order]) -> Answer:
+        if body.model not in (None, self._name):
+            raise ApiError(404, f"This server has only the model {self._name!r}.", "model_not_found", "model")
+        with self._service.reserving(prompts * max(1, body.n or self._config.sampling.n)):
+            order = await asyncio.wrap_future(self._tokenizing.submit(take_order))
+        return Answer(self._service, order, self._name)
+
+    async def _models(self, _: Request) -> Any:
+        engine = self._service.engine
+        model = {"id": self._name, "object": "model", "created": self._created, "owned_by": "rollout"}
+        facts = {"max_model_len": engine.max_model_len, "weight_version": engine.weight_version}
+        return {"object": "list", "data": [model | facts]}
+
+    async def _health(self, _: Request) -> Any:
+        return {"is_ready": self._service.engine.is_ready, "queued_samples": self._service.queued_samples}
+
+    async def _sleep(self, request: Request) -> None:
+        await self._require_only(request, "level", "mode")
+        level = request.query_params.get("level", "1")
+        await self._service.sleep(
+            {"1": 1, "2": 2}.get(level, level), request.query_params.get("mode", "abort")
+        )
+
+    async def _wake_up(self, request: Request) -> None:
+        await self._require_only(request, "tags")
+        await self._service.wake_up(request.query_params.getlist("tags") or None)
+
+    async def _is_sleeping(self, _: Request) -> Any:
+        return {"is_sleeping": self._service.engine.is_sleeping}
+
+    async def _reset_prefix_cache(self, request: Request) -> None:
+        await self._require_only(request)
+        await self._service.reset_prefix_cache()
+
+    async def _update_weights(self, request: Request) -> Any:
+        body = await self._read(request, WeightsBody)
+        return {"weight_version": await self._service.update_weights(Path(body.path))}
+
+    async def _require_only(self, request: Request, *names: str) -> None:
+        """Or a level in the body, say, would be passed over without a word."""
+        if set(request.query_params) - set(names) or (await self._bytes(request)).strip() not in (b"", b"{}"):
+            raise ApiError(
+                400, f"This route takes no body, and in its query only: {', '.join(names) or 'nothing'}."
+            )
+
+    async def _read(self, request: Request, kind: type[Body]) -> Body:
+        return kind.model_validate_json(await self._bytes(request))
+
+    async def _bytes(self, request: Request) -> bytearray:
+        content = bytearray()
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > self._config.max_body_mib * 2**20:
+                raise ApiError(413, f"The body is larger than max_body_mib={self._config.max_body_mib:g}.")
+        return content

@@ -1,0 +1,90 @@
+"""Finds a user's function or class. The driver only reads the file; other processes run it."""
+
+import hashlib
+import inspect
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollout.errors import RolloutError, list_some
+
+MODULE_PREFIX = "rollout_user_"
+
+
+@dataclass(frozen=True)
+class UserCode:
+    kind: str
+    """What it is for, in messages."""
+    setting: str
+    path: Path | None = None
+    source: bytes = b""
+    """As it was at the start, so that a process on any node, or a later one, runs the same."""
+
+    @property
+    def name(self) -> str:
+        return self.setting.rpartition(":")[2]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.source).hexdigest()
+
+    def load(self, build_classes: bool = False) -> Callable[..., Any]:
+        try:
+            if self.path is None:
+                found = pkgutil.resolve_name(self.setting)
+            elif (found := getattr(module := self._run_file(self.path), self.name, None)) is None:
+                own = [key for key, each in vars(module).items() if inspect.getmodule(each) is module]
+                raise RolloutError(
+                    f"{self.path} has no {self.name!r}. It defines: {list_some(own) or 'nothing'}."
+                )
+            found = found() if build_classes and inspect.isclass(found) else found
+        except RolloutError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise RolloutError(f"The {self.kind} {self.setting} did not load: {describe(error)}.") from None
+        if not callable(found):
+            raise RolloutError(f"The {self.kind} {self.setting} is a {type(found).__name__}, not a function.")
+        return found
+
+    def _run_file(self, path: Path) -> ModuleType:
+        name = MODULE_PREFIX + hashlib.sha256(bytes(path) + self.source).hexdigest()[:12]
+        if name not in sys.modules:
+            # On another node, Ray unpacks a job's working directory under another path.
+            path = path if path.exists() else Path(self.setting.rpartition(":")[0]).absolute()
+            sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+            module = sys.modules[name] = ModuleType(name)
+            module.__file__ = str(path)
+            exec(compile(self.source, path, "exec", dont_inherit=True), vars(module))
+        return sys.modules[name]
+
+
+def find_code(kind: str, setting: str, forms: str) -> UserCode:
+    """`forms` says what the setting may be, should it be neither FILE.py:NAME nor MODULE:NAME."""
+    place, _, name = setting.rpartition(":")
+    if not (place and name.isidentifier()):
+        raise RolloutError(f"{forms}, not {setting!r}.")
+    if not place.endswith(".py"):
+        return UserCode(kind, setting)
+    path = Path(place).expanduser().absolute()
+    try:
+        source = path.read_bytes()
+        compile(source, path, "exec")
+    except OSError as error:
+        raise RolloutError(f"Cannot read the {kind} file {path}: {error.strerror}. Check the path.") from None
+    except (SyntaxError, ValueError) as error:
+        raise RolloutError(f"{path} is not valid Python in UTF-8: {error}.") from None
+    return UserCode(kind, setting, path, source)
+
+
+def describe(error: BaseException) -> str:
+    """One line, with the innermost place that is in a user's file, or else the innermost of all."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [each for each in frames if each[0].f_globals.get("__name__", "").startswith(MODULE_PREFIX)]
+    frame, line = (own or frames)[-1]
+    message = " ".join(str(error).split())[:300]
+    return f"{type(error).__name__}: {message} ({Path(frame.f_code.co_filename).name}, line {line})"

@@ -1,0 +1,239 @@
+"""Tools and environments in their real processes, and episodes through the real engine and trainer."""
+
+import json
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from rollout import Engine, RolloutError, Sample
+from rollout.bench.partial_timings import LocalStreams
+from rollout.cli.settings import load_config
+from rollout.config import TrainConfig
+from rollout.controller.launch import prepare
+from rollout.controller.open_groups import OpenGroups
+from rollout.tasks.episodes.dialogue import start_dialogue
+from rollout.types import OBSERVED
+from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, ids_of
+from tests.jobs import train
+from tests.models import EOS, load_reference, reference_logprobs
+from tests.reliability.live import live_job, strike
+
+CODE = '''
+import asyncio, os, re, time
+
+
+async def act(how: str):
+    """Acts.
+
+    Args:
+        how: In which way.
+    """
+    if how == "spin":
+        re.match("(a+)+b", "a" * 99)  # never gives the interpreter back
+    if how == "crash":
+        os._exit(1)
+    while how.startswith("/") and not os.path.exists(how):
+        await asyncio.sleep(0.01)
+    return {"long": "x" * 99, "object": {"é": 1}}.get(how) or 1 / len(how)
+
+
+def undocumented(x):
+    pass
+
+
+class Counting:
+    def __init__(self, row):
+        self.left = int(row["answer"])
+
+    def step(self, text):
+        self.left -= 1
+        if text == "hang":
+            time.sleep(99)
+        if text == "wrong" or self.left == 98:
+            return "nonsense"
+        return f"{self.left} left", len(text), self.left == 0
+'''
+
+
+def settings(model, folder, *rows):
+    (folder / "code.py").write_text(CODE)
+    (folder / "rows.jsonl").write_text("\n".join(json.dumps({"question": q, "answer": a}) for q, a in rows))
+    files = [f"data.{split}={folder}/rows.jsonl" for split in ("train", "val")]
+    return [f"model.path={model}", "device=cpu", *files]
+
+
+@pytest.fixture
+def start(scripted, tmp_path):
+    with ExitStack() as stack:
+
+        def begin(*overrides):
+            given = [
+                *settings(scripted, tmp_path, ("sum", "36")),
+                *(each.format(tmp_path) for each in overrides),
+            ]
+            config, task = prepare(load_config("train", TrainConfig, given))
+            dialogue = stack.enter_context(start_dialogue(config, task.episode_code, task.tools, task.chat))
+            return config, task.train[0], dialogue
+
+        yield begin
+    assert not [
+        each for each in psutil.Process().children(recursive=True) if "episodes.host" in str(each.cmdline())
+    ]
+
+
+def call(**arguments):
+    return f"<tool_call>{json.dumps({'name': 'act', 'arguments': arguments})}</tool_call>"
+
+
+def test_turn_two_starts_with_turn_ones_ids_and_reuses_their_kv(scripted, start):
+    config, problem, dialogue = start("episodes.tools=[calculator]")
+    engine, groups, submitted = Engine(scripted, device="cpu"), OpenGroups(dialogue), []
+    submit = engine.submit
+    engine.submit = lambda prompt, *rest, **options: (
+        submitted.append(prompt) or submit(prompt, *rest, **options)
+    )
+    groups.add(0, problem, config.sampling.params(n=1, top_k=1), version=0)
+    groups.run(LocalStreams(engine), 1, -1)
+    [episode] = groups.take(1)[0].samples
+
+    first, observed, second = [*ids_of(CALL), EOS], ids_of(OBSERVATION), [*ids_of(ANSWER), EOS]
+    assert TWELVE in dialogue.chat._text.tokenizer.encode(CALL)  # which re-tokenising would give
+    assert submitted == [ids_of(PROMPT), ids_of(PROMPT) + first + observed]
+    assert episode.token_ids == first + observed + second
+    assert episode.weight_versions == [0] * len(first) + [OBSERVED] * len(observed) + [0] * len(second)
+    assert (episode.text, episode.ending, episode.messages[1]["content"]) == (ANSWER, "finished", "36")
+    assert engine.counters.cached_tokens > len(ids_of(PROMPT)) + len(first) - 18
+    exact = reference_logprobs(load_reference(scripted), ids_of(PROMPT), episode.token_ids).tolist()
+    for ours, theirs, version in zip(episode.logprobs, exact, episode.weight_versions, strict=True):
+        assert ours == (0 if version == OBSERVED else pytest.approx(theirs, abs=1e-4))
+
+
+def test_the_trainer_agrees_on_every_drawn_token_and_a_lost_engine_changes_nothing(scripted, tmp_path):
+    overrides = ["episodes.tools=[calculator]", "sampling.top_k=1", "sampling.n=2", "prompts_per_step=2"]
+    with live_job(tmp_path, [*settings(scripted, tmp_path, ("sum", "36")), *overrides]) as job:
+        expected = job.step()
+        assert expected["mismatch/logprob_abs_max"] < 1e-4
+        assert expected["train/tokens"] == 4 * (len(ids_of(CALL + ANSWER)) + 2)
+        assert (expected["reward/mean"], expected["val/episode/turns_mean"]) == (1, 2)
+        job.rewind()
+        job.in_engine(strike, "step", 9, len(CALL) + 5)  # in the second turn
+        assert job.step() == pytest.approx(expected, abs=1e-4)
+        assert "time/recover" in job.folder.logs.metrics.rows()[2]
+
+
+def test_whatever_goes_wrong_with_a_tool_becomes_an_observation(start):
+    options = "episodes.timeout_s=1", "episodes.max_observation_characters=20", "episodes.max_turns=2"
+    _, problem, dialogue = start("episodes.tools=[{}/code.py:act]", *options)
+    cases = {
+        call(how="object"): '{"é": 1}',
+        call(how="long"): "x" * 20 + "\n[79 more characters were cut]",
+        call(how=""): "Error: act raised ZeroDivisionError",
+        call(how="spin"): "Error: act gave no answer in 1 s",
+        call(how="crash"): "Error: act ended its process",
+        call(why="so"): "Error: act raised TypeError",
+        call().replace("act", "sing"): "Error: there is no tool 'sing'; use one of act",
+        "<tool_call>{'name'": "Error: the tool call is not valid JSON",
+        call() * 17: "Error: a turn may have at most 16",
+    }
+    responses = [dialogue.respond(0, problem.example, [1], 1, text) for text in cases]
+    for response, expected in zip(responses, cases.values(), strict=True):
+        [observation] = response.result().observations
+        assert observation["content"].startswith(expected)
+        assert (response.result().ending, response.result().tool_errors) == (
+            None,
+            expected.startswith("Error"),
+        )
+    assert dialogue.respond(0, problem.example, [1], 2, call()).result().ending == "max_turns"
+
+
+class Reciting:
+    """In place of engines: each sample says its line, and then "done"."""
+
+    count = 1
+
+    def __init__(self, lines):
+        self.lines = lines
+
+    def exchange(self, turns):
+        texts = [(turn.key, self.lines.pop(turn.key, "done")) for turn in turns.get(0, [])]
+        return [(key, Sample([5, EOS], [-1.0] * 2, [0] * 2, text, "stop")) for key, text in texts]
+
+    def pause(self):
+        return []
+
+
+def test_a_slow_tool_stalls_nobody_and_an_observation_counts_against_the_budget(start, tmp_path):
+    config, problem, dialogue = start("episodes.tools=[{}/code.py:act]", "sampling.max_tokens=60")
+    groups, gate, order = OpenGroups(dialogue), tmp_path / "gate", []
+    for number in range(22):
+        groups.add(number, problem, config.sampling.params(n=1), version=0)
+    lines = {(number, 0): call(how=str(gate)) for number in range(20)}
+    lines |= {(20, 0): call(how="a"), (21, 0): call(how="long")}
+
+    def on_group(number, _):
+        order.append(number)
+        if len(order) == 2:  # the slow tools can end only after the other episodes have
+            gate.touch()
+
+    groups.run(Reciting(lines), 22, -1, on_group)
+    *others, overlong = (group.samples[0] for group in groups.take(22).values())
+    assert sorted(order[:2]) == [20, 21]
+    assert {(each.ending, each.tool_errors, len(each.messages)) for each in others} == {("finished", 0, 3)}
+    assert (overlong.ending, overlong.finish_reason, overlong.token_ids) == ("length", "length", [5, EOS])
+
+
+def test_each_episode_has_its_own_environment_and_a_fault_ends_only_that_one(start):
+    _, problem, dialogue = start(
+        "episodes.environment={}/code.py:Counting", "reward=environment", "episodes.timeout_s=1"
+    )
+
+    def step(episode, text):
+        return dialogue.respond(episode, problem.example, [1], 1, text).result()
+
+    assert [step(each, "ab").observations[0]["content"] for each in "aab"] == [
+        "35 left",
+        "34 left",
+        "35 left",
+    ]
+    for text, cause in (("hang", "no answer in 1 s"), ("wrong", "must return (observation, reward, done)")):
+        response = step(text, text)
+        assert response.ending == "environment_error"
+        assert cause in response.failure
+    assert step("a", "abc").reward == 3
+
+
+def test_training_in_an_environment_on_tensor_parallel_engines(tiny, tmp_path):
+    job = settings(tiny(tokenizer=True), tmp_path, ("a", "2"), ("b", "3"), ("c", "9"), ("broken", "99"))
+    job += [f"episodes.environment={tmp_path}/code.py:Counting", "reward=environment", "episodes.max_turns=3"]
+    job += [
+        "sampling.stop=[a,b,c,d,e,f,g,h,i,j,k,l,m,n,o,p,q,r,s,t]",
+        "sampling.n=4",
+        "sampling.temperature=3",
+    ]
+    job += ["steps=1", "prompts_per_step=4", "workers=2", "tensor_parallel=2", "algorithm=ppo"]
+    metrics = train(tmp_path / "run", *job, "scoring.max_failed_fraction=0.9")[-1]
+    assert metrics["mismatch/logprob_abs_max"] < 1e-4 < metrics["train/grad_norm"]
+    for row in map(json.loads, (tmp_path / "run/samples/train-000001.jsonl").read_text().splitlines()):
+        said = [each["content"] for each in row["messages"] if each["role"] == "assistant"]
+        turns, ending = {"2": (2, "finished"), "3": (3, "finished"), "9": (3, "max_turns")}.get(
+            row["answer"], (1, "environment_error")
+        )
+        assert (len(said), row["ending"]) == (turns, ending)
+        assert row["reward"] == (None if row["answer"] == "99" else len("".join(said)))
+    assert metrics["reward/failures"] == 4
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("episodes.tools=[abacus]", "calculator or FILE.py:FUNCTION"),
+        ("episodes.tools=[{}/code.py:absent]", "has no 'absent'"),
+        ("episodes.tools=[{}/code.py:undocumented]", "needs type hints, and a docstring"),
+        ("episodes.environment={}/code.py:Counting", "reward=environment go together"),
+        ("episodes.environment=a:B reward=environment partial.extra_prompts=1", "cannot be saved"),
+    ],
+)
+def test_bad_settings_are_refused_before_a_model_loads(start, overrides, message):
+    with pytest.raises(RolloutError, match=message):
+        start(*overrides.split())
