@@ -10,7 +10,7 @@ from rollout.memory.checksums import differing
 
 # Sound runs stay under a fifth of these. Junk is off by more than 1.
 DEFAULT_GAP_LIMITS = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
-FP8_GAP_LIMIT = 0.3
+FP8_GAP_LIMIT = 0.3  # SmolLM2 measures 0.12 with FP8 weights and KV
 SAMPLE_LIMIT_FACTOR = 10
 FEWEST_SAMPLE_TOKENS = 4  # a shorter sample is judged as if this long, since single tokens are noisy
 

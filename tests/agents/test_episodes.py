@@ -15,7 +15,6 @@ from rollout.controller.open_groups import OpenGroups
 from rollout.tasks.episodes.dialogue import start_dialogue
 from rollout.types import OBSERVED
 from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, ids_of
-from tests.jobs import train
 from tests.models import EOS, load_reference, reference_logprobs
 from tests.reliability.live import live_job, strike
 
@@ -203,7 +202,7 @@ def test_each_episode_has_its_own_environment_and_a_fault_ends_only_that_one(sta
     assert step("a", "abc").reward == 3
 
 
-def test_training_in_an_environment_on_tensor_parallel_engines(tiny, tmp_path):
+def test_training_in_an_environment_on_tensor_parallel_engines_of_which_one_dies(tiny, tmp_path):
     job = settings(tiny(tokenizer=True), tmp_path, ("a", "2"), ("b", "3"), ("c", "9"), ("broken", "99"))
     job += [f"episodes.environment={tmp_path}/code.py:Counting", "reward=environment", "episodes.max_turns=3"]
     job += [
@@ -211,10 +210,19 @@ def test_training_in_an_environment_on_tensor_parallel_engines(tiny, tmp_path):
         "sampling.n=4",
         "sampling.temperature=3",
     ]
-    job += ["steps=1", "prompts_per_step=4", "workers=2", "tensor_parallel=2", "algorithm=ppo"]
-    metrics = train(tmp_path / "run", *job, "scoring.max_failed_fraction=0.9")[-1]
+    job += [
+        "scoring.max_failed_fraction=0.9",
+        "prompts_per_step=4",
+        "workers=2",
+        "tensor_parallel=2",
+        "algorithm=ppo",
+    ]
+    with live_job(tmp_path, job) as live:
+        live.in_engine(strike, "step", 9, 20)  # the replica's second rank
+        metrics = live.step()
+        assert "time/recover" in live.folder.logs.metrics.rows()[2]
     assert metrics["mismatch/logprob_abs_max"] < 1e-4 < metrics["train/grad_norm"]
-    for row in map(json.loads, (tmp_path / "run/samples/train-000001.jsonl").read_text().splitlines()):
+    for row in map(json.loads, (tmp_path / "samples/train-000002.jsonl").read_text().splitlines()):
         said = [each["content"] for each in row["messages"] if each["role"] == "assistant"]
         turns, ending = {"2": (2, "finished"), "3": (3, "finished"), "9": (3, "max_turns")}.get(
             row["answer"], (1, "environment_error")

@@ -5,11 +5,16 @@ import json
 import pytest
 import torch
 
+from rollout import Engine, SamplingParams
 from rollout.bench.floor import Floor
+from rollout.bench.partial_timings import STEPS, time_partial_rollouts
 from rollout.bench.workloads import Workload, draw_workload
 from rollout.cli.bench import SHAPES
 from rollout.cli.main import main
+from rollout.cli.settings import load_config
+from rollout.config import TrainConfig
 from rollout.models.registry import build_model, read_config
+from tests.models import random_prompts
 
 
 @pytest.mark.parametrize(
@@ -64,6 +69,15 @@ def test_every_measure_runs_and_is_written(tiny, tmp_path, capsys):
     assert generated["seconds"] * generated["tokens_per_second"] == pytest.approx(8192)
     assert {"generate_s", "score_s", "train_s", "sync_s", "switch_s"} <= set(results["step", "tail"])
     assert "x floor" in capsys.readouterr().out
+
+
+def test_partial_rollouts_need_fewer_decode_steps_on_uneven_lengths(tiny):
+    lengths = [[60 if number % 4 == 0 else 3, 2] for number in range(4 * (STEPS + 1))]
+    workload = Workload("uneven", random_prompts([5] * len(lengths)), lengths)
+    config, engine = load_config("train", TrainConfig, []), Engine(tiny(), device="cpu")
+    whole, partial = (each for _, each in time_partial_rollouts(engine, workload, SamplingParams(), config))
+    assert whole["seconds"] * whole["tokens_per_second"] == pytest.approx(sum(map(sum, lengths[: 4 * STEPS])))
+    assert partial["decode_steps"] < whole["decode_steps"]
 
 
 def test_a_workload_cut_short_is_not_reported(tiny, tmp_path, capsys):

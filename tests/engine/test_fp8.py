@@ -10,6 +10,7 @@ from rollout.engine.inspection import audit, kernel_results, layout_of
 from rollout.ops import fp8
 from rollout.weights.layout import SentChecksums
 from rollout.weights.transport import WeightReceiver, WeightSender
+from tests.jobs import tiny_job, train
 from tests.models import drawn, load_reference, logprob_errors, random_prompts, save_fp8_checkpoint
 
 PROMPTS = random_prompts([5, 17, 70])
@@ -89,3 +90,16 @@ def test_scales_survive_both_sleep_levels(tiny, device, architecture):
             assert drawn(engine.generate(PROMPTS, PARAMS)) == expected
         assert audit(engine) == []
         assert all(each.passed for each in kernel_results(engine))
+
+
+def test_a_training_step_with_fp8_rollouts_from_a_bf16_trainer(tiny, device, tmp_path):
+    job = [*tiny_job(tiny, tmp_path / "rows.jsonl"), f"model.path={tiny('qwen3_moe', tokenizer=True)}"]
+    job += [
+        "engine.quantization=fp8",
+        "engine.kv_cache_dtype=fp8",
+        "model.dtype=bfloat16",
+        "sync.bucket_mib=0.1",
+    ]
+    rows = train(tmp_path / "run", *job, f"device={device}", "steps=2")
+    assert all(0.01 < row["mismatch/logprob_abs_mean"] < 0.3 for row in rows[1:])
+    assert rows[1]["train/grad_norm"] > 0

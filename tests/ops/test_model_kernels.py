@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+from rollout import Engine, SamplingParams
 from rollout.ops import fp8
 from rollout.ops.backend import DeltaInputs, HeadNorms, Matrix, Placement
+from rollout.ops.gpu import GpuOps
 from rollout.ops.kernels import delta, experts, norm, rotary
 from rollout.ops.reference import ReferenceOps
+from tests.models import random_prompts, tokens_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.float16  # the interpreter has no bfloat16 products
@@ -94,3 +97,25 @@ def test_partial_rotation_and_the_kv_write(kv_dtype, monkeypatch):
     assert_close(rotary.rotate_and_store(qkv, norms, placement, kv), exact)
     step = torch.finfo(kv_dtype)
     torch.testing.assert_close(kv.float(), expected_kv.float(), rtol=step.eps, atol=step.tiny)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs the whole back end in other tests")
+@pytest.mark.parametrize(("architecture", "quantization"), [("qwen3_next", None), ("qwen3_5_moe", "fp8")])
+def test_a_model_hands_our_kernels_what_they_expect(tiny, monkeypatch, architecture, quantization):
+    class Interpreted(GpuOps):
+        _is_hopper = True
+        logits, sample, delta_chunks = REFERENCE.logits, REFERENCE.sample, REFERENCE.delta_chunks
+
+        def __init__(self):
+            pass
+
+    options = {"device": "cpu", "dtype": DTYPE, "quantization": quantization}
+    request = random_prompts([1, 4]), SamplingParams(n=2, max_tokens=2, seed=0)
+    expected = Engine(tiny(architecture), **options).generate(*request)
+    monkeypatch.setattr("rollout.ops.selection.ReferenceOps", Interpreted)
+    groups = Engine(tiny(architecture), **options).generate(*request)
+    assert tokens_of(groups) == tokens_of(expected)
+    logprobs = [
+        [sample.logprobs for group in each for sample in group.samples] for each in (groups, expected)
+    ]
+    torch.testing.assert_close(*map(torch.tensor, logprobs), atol=0.02, rtol=0)

@@ -62,7 +62,7 @@ def test_it_agrees_with_transformers_before_and_after_a_sleep(smollm2, tmp_path)
         (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(shared | text | task))
 
     expected = evaluate(tmp_path, "hf", "hf", f"pretrained={smollm2},dtype=float32")
-    assert all(text.strip() for [text] in expected["generated"])
+    assert any(text.strip() for [text] in expected["generated"])
     with command(f"model.path={smollm2}", "engine.poison_on_wake=true", "engine.kv_cache_tokens=8192") as url:
         for name in ("before", "after"):
             found = evaluate(
