@@ -90,7 +90,11 @@ def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: 
     if trainable and config.lora.rank > 0:
         add_adapters(model, config.lora)
     if trainable and config.trainer.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Later releases of transformers have renamed it.
+        enable = (
+            getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        )
+        enable({"use_reentrant": False})
     return model.train(trainable)
 
 
