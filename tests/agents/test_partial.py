@@ -87,7 +87,7 @@ def test_open_groups_survive_a_checkpoint(tiny, tmp_path):
     (tmp_path / "reward.py").write_text("def compute_score(solution_str, **_): return len(solution_str) % 2")
     whole = train(tmp_path / "whole", *job)
     assert max(row["partial/staleness_max"] for row in whole[1:]) in (1, 2)
-    assert max(row["mismatch/logprob_abs_max"] for row in whole[1:]) < 1e-4
+    assert max(row.get("mismatch/logprob_abs_max", 0) for row in whole[1:]) < 1e-4
     assert max(row["partial/stale_logprob_abs_mean"] for row in whole[1:]) > 0.01  # past the guard's limit
 
     folder = shutil.copytree(

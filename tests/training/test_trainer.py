@@ -1,7 +1,9 @@
 """The built-in trainer in this process, against plain transformers with one sample at a time."""
 
+import math
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -154,6 +156,26 @@ def test_an_fp8_checkpoint_is_trained_and_saved_unquantised(build, tiny, tmp_pat
     assert trainer.train(groups_from(plain))["mismatch/logprob_abs_max"] < 1e-4
     trainer.save(tmp_path)
     assert "quantization" not in (tmp_path / "config.json").read_text()
+
+
+def test_older_tokens_are_weighted_by_their_ratio_and_kept_from_the_guard(build, tiny):
+    groups = groups_from(load_reference(tiny()))
+    fresh = build("trainer.learning_rate=0").train(groups)
+    # As if older weights had given every token twice the probability.
+    older = [
+        replace(
+            group,
+            samples=[
+                replace(each, logprobs=[p + math.log(2) for p in each.logprobs]) for each in group.samples
+            ],
+            weight_version=2,
+        )
+        for group in groups
+    ]
+    stale = build("partial.extra_prompts=1").train(older)
+    assert stale["train/grad_norm"] == pytest.approx(fresh["train/grad_norm"] / 2, rel=1e-3)
+    assert (stale["partial/stale_fraction"], stale["partial/staleness_max"]) == (1, 2)
+    assert "mismatch/logprob_abs_mean" not in stale
 
 
 def test_the_critic_learns_the_returns(build, tiny):

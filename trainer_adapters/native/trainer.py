@@ -145,6 +145,8 @@ class NativeTrainer:
         largest = ranks.max(max((float(gaps.max()) for gaps in samples), default=0.0))
         metrics = {"mismatch/logprob_abs_mean": gap.mean, "mismatch/logprob_abs_max": largest}
         if self._config.partial.extra_prompts:
+            if not ranks.sum(len(samples)):  # nothing was compared, which a gap of 0 would hide
+                metrics = {}
             ages = torch.cat([batch.ages for batch in batches])
             metrics |= {
                 "partial/stale_fraction": ranks.mean([ages > 0]),
