@@ -124,7 +124,7 @@ def test_junk_that_no_checksum_sees_is_not_trained_on(job, plant):
 
 def test_one_junk_sample_among_many_is_not_trained_on(job):
     groups = job.controller.roll_out(2) * 8
-    junk = replace(groups[0].samples[0], token_ids=[1] * 4, logprobs=[-0.01] * 4)
+    junk = replace(groups[0].samples[0], token_ids=[1] * 4, logprobs=[-0.01] * 4, weight_versions=[1] * 4)
     groups[0] = replace(groups[0], samples=[junk, *groups[0].samples[1:]])
     job.controller.hand_over_to_trainers()
     with pytest.raises(RolloutError, match="Only a few samples are off"):

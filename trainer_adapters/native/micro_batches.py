@@ -63,7 +63,7 @@ def trajectories_of(groups: list[ScoredGroup], standardise: bool) -> list[Trajec
 
 
 def _ages(sample: Sample, group: ScoredGroup) -> dict[int, int]:
-    versions = enumerate(sample.weight_versions)
+    versions = zip(range(len(sample.token_ids)), sample.weight_versions, strict=True)
     return {place: group.weight_version - version for place, version in versions if version != OBSERVED}
 
 
