@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from rollout.ops.backend import HeadNorms, Placement, SamplingRows
+from rollout.ops.backend import HeadNorms, Matrix, Placement, SamplingRows
 from rollout.ops.kernels import linear, norm, rotary, sampling
 from rollout.ops.reference import ReferenceOps
 
@@ -98,7 +98,7 @@ def test_linear_equals_the_reference(rows, outputs, inputs, gated):
     torch.manual_seed(0)
     hidden = torch.randn(rows, inputs, device=DEVICE).half()
     weight = (torch.randn(outputs, inputs, device=DEVICE) * inputs**-0.5).half()
-    expected = ReferenceOps().linear(hidden.double(), weight.double(), None, gated)
+    expected = ReferenceOps().linear(hidden.double(), Matrix(weight.double()), None, gated)
     torch.testing.assert_close(linear.linear(hidden, weight, gated), expected.half())
 
 
