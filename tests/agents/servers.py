@@ -44,8 +44,8 @@ def command(*overrides):
         try:
             yield re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
         finally:
-            process.send_signal(signal.SIGINT)
-    assert process.returncode == 130
+            process.terminate()
+    assert process.returncode == -signal.SIGTERM
 
 
 def wait_until(condition):
