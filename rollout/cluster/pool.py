@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout.cluster.calls import Failure, answers
 from rollout.config import TrainConfig
@@ -30,8 +31,7 @@ class ScorerPool:
     def __init__(self, config: TrainConfig, actor_class: type, *settings: Any) -> None:
         self._config = config
         self._settings = settings
-        # No CPUs are reserved, as the workers' bundles may hold them all.
-        self._class: Any = ray.remote(actor_class).options(num_cpus=0, scheduling_strategy="SPREAD")
+        self._class: Any = ray.remote(actor_class)
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._ended: RolloutError | None = None
@@ -70,8 +70,13 @@ class ScorerPool:
         with self._changed:
             if self._ended:
                 raise self._ended
+            alive = [node for node in ray.nodes() if node["Alive"]]
+            nodes = [node for node in alive if node["Resources"].get("CPU")] or alive
             for place in places:
-                self._actors[place] = self._class.remote()
+                # No CPUs are reserved, as the workers' bundles may hold them all. Nodes are taken in
+                # turn, since Ray's own spreading can put every actor on one.
+                node = NodeAffinitySchedulingStrategy(nodes[place % len(nodes)]["NodeID"], soft=False)
+                self._actors[place] = self._class.options(num_cpus=0, scheduling_strategy=node).remote()
         calls = {place: self._actors[place].start.remote(*self._settings) for place in places}
         for _, result in answers(calls, self._config.recovery.start_timeout_s, "recovery.start_timeout_s"):
             if isinstance(result, Failure):
