@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from tests.agents.scripted import save_scripted_model
 from tests.models import SMOLLM2, save_tiny_model
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -38,3 +39,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm2():
     return os.environ.get("ROLLOUT_TEST_SMOLLM2", SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    return save_scripted_model(tmp_path_factory.mktemp("scripted"))

@@ -8,7 +8,9 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
+
+from trainer_adapters.native.delta_rule import fla_hidden
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 320
@@ -62,7 +64,8 @@ def save_tiny_model(folder, architecture, *, seed=0, tokenizer=False, shard_size
     }
     torch.manual_seed(seed)
     config = AutoConfig.for_model(**settings | ARCHITECTURES[architecture] | changes)
-    model = AutoModelForCausalLM.from_config(config)
+    with fla_hidden():  # so that the reference shares no kernel with the engine
+        model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Fresh biases and norms are constant, which would hide a tensor that is never loaded.
         for name, parameter in model.named_parameters():
@@ -113,15 +116,22 @@ def load_reference(folder, dtype=torch.float32, device="cpu"):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
 
 
+class RoundingCache(DynamicCache):
+    def update(self, keys, values, *rest, **options):
+        rounded = (each.to(torch.float8_e4m3fn).to(each.dtype) for each in (keys, values))
+        return super().update(*rounded, *rest, **options)
+
+
 @torch.no_grad()
-def reference_logits(model, prompt_ids, token_ids):
+def reference_logits(model, prompt_ids, token_ids, fp8_cache=False):
     """The logits that predict each of token_ids."""
     ids = torch.tensor([prompt_ids + token_ids[:-1]], device=model.device)
-    return model(ids).logits[0, len(prompt_ids) - 1 :].float().cpu()
+    output = model(ids, past_key_values=RoundingCache() if fp8_cache else None)
+    return output.logits[0, len(prompt_ids) - 1 :].float().cpu()
 
 
-def reference_logprobs(model, prompt_ids, token_ids, temperature=1.0):
-    logprobs = (reference_logits(model, prompt_ids, token_ids) / temperature).log_softmax(-1)
+def reference_logprobs(model, prompt_ids, token_ids, temperature=1.0, fp8_cache=False):
+    logprobs = (reference_logits(model, prompt_ids, token_ids, fp8_cache) / temperature).log_softmax(-1)
     return logprobs[range(len(token_ids)), token_ids]
 
 
@@ -135,11 +145,14 @@ def logprob_errors(model, groups, temperature=1.0):
     return torch.cat(errors).abs()
 
 
-def assert_as_accurate_as_transformers(folder, groups, dtype, device):
+def assert_as_accurate_as_transformers(folder, groups, dtype, device, fp8_cache=False):
     exact, rounded = load_reference(folder, device=device), load_reference(folder, dtype, device)
     pairs = [(group.prompt_ids, sample.token_ids) for group in groups for sample in group.samples]
     theirs = torch.cat(
-        [reference_logprobs(exact, *pair) - reference_logprobs(rounded, *pair) for pair in pairs]
+        [
+            reference_logprobs(exact, *pair) - reference_logprobs(rounded, *pair, fp8_cache=fp8_cache)
+            for pair in pairs
+        ]
     )
     ours = logprob_errors(exact, groups)
     assert ours.mean() <= 1.5 * theirs.abs().mean()

@@ -8,6 +8,7 @@ from rollout.errors import require_choice, require_integer
 from rollout.models.layers import GatedMlp, Step
 from rollout.models.parameters import Parameters
 from rollout.models.sharding import Cut
+from rollout.ops.backend import Routing
 
 
 class MixtureOfExperts:
@@ -16,14 +17,11 @@ class MixtureOfExperts:
         require_integer("The model's num_experts_per_tok", config.num_experts_per_tok, 1, config.num_experts)
         name, count = f"model.layers.{layer}.mlp", config.num_experts
         hidden, inner = config.hidden_size, config.moe_intermediate_size
-        self.own = parameters.ranks.share("experts", count)
-        self.chosen = config.num_experts_per_tok
-        self.renormalise = getattr(config, "norm_topk_prob", True)
+        own = parameters.ranks.share("experts", count)
+        self.routing = Routing(config.num_experts_per_tok, getattr(config, "norm_topk_prob", True), own.start)
         self.router = parameters.declare({f"{name}.gate.weight": Cut((count, hidden))})
         self.gate_and_up, self.down = (
-            parameters.declare(
-                {f"{name}.experts.{part}": Cut((count, *shape), (self.own,))}, may_quantise=True
-            )
+            parameters.declare({f"{name}.experts.{part}": Cut((count, *shape), (own,))}, may_quantise=True)
             for part, shape in (("gate_up_proj", (2 * inner, hidden)), ("down_proj", (hidden, inner)))
         )
         self.shared = None
@@ -34,12 +32,8 @@ class MixtureOfExperts:
             self.shared_gate = parameters.declare({f"{name}.shared_expert_gate.weight": Cut((1, hidden))})
 
     def __call__(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
-        shares, choices = step.ops.logits(hidden, self.router.tensor).softmax(-1).topk(self.chosen)
-        if self.renormalise:
-            shares = shares / shares.sum(-1, keepdim=True)
-        if self.own.start:
-            choices = choices - self.own.start
-        output = step.ops.experts(hidden, choices, shares, self.gate_and_up.matrix, self.down.matrix)
+        scores = step.ops.logits(hidden, self.router.tensor)
+        output = step.ops.experts(hidden, scores, self.routing, self.gate_and_up.matrix, self.down.matrix)
         if self.shared:
             gate = step.ops.logits(hidden, self.shared_gate.tensor).sigmoid()
             output.addcmul_(self.shared(hidden, step), gate)

@@ -87,6 +87,14 @@ class Matrix(NamedTuple):
     """With FP8 values only."""
 
 
+class Routing(NamedTuple):
+    chosen: int
+    renormalise: bool
+    """Whether the chosen experts' shares are scaled to a sum of 1."""
+    first: int
+    """The number of this rank's first expert."""
+
+
 class HeadNorms(NamedTuple):
     """RMS norms applied to each query and key head before rotation."""
 
@@ -157,14 +165,19 @@ class Ops(Protocol):
         """If `gated`, the SiLU of the product's first half times its second half."""
 
     def experts(
-        self,
-        hidden: torch.Tensor,
-        choices: torch.Tensor,
-        shares: torch.Tensor,
-        gate_and_up: Matrix,
-        down: Matrix,
+        self, hidden: torch.Tensor, scores: torch.Tensor, routing: Routing, gate_and_up: Matrix, down: Matrix
     ) -> torch.Tensor:
-        """Each token's chosen gated MLPs, summed by `shares`. A choice out of range is another rank's."""
+        """This rank's gated MLPs among each token's best, weighted by the softmax of all ranks' `scores`."""
+
+    def convolve_step(
+        self,
+        channels: torch.Tensor,
+        weights: torch.Tensor,
+        histories: torch.Tensor,
+        slots: torch.Tensor,
+        is_new: torch.Tensor,
+    ) -> torch.Tensor:
+        """The SiLU of a causal convolution, for one token a row, which then joins `histories[slots]`."""
 
     def delta_chunks(
         self, inputs: DeltaInputs, states: torch.Tensor, starts: np.ndarray

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from rollout.ops.backend import DeltaInputs, Matrix, upload
-from rollout.ops.kernels import delta, experts, linear, norm, rotary, sampling
+from rollout.ops.kernels import convolution, delta, experts, linear, norm, rotary, sampling, tiled
 
 
 class GpuOps:
@@ -15,6 +15,7 @@ class GpuOps:
     add_rms_norm = staticmethod(norm.add_rms_norm)
     rotate_and_store = staticmethod(rotary.rotate_and_store)
     sample = staticmethod(sampling.sample)
+    convolve_step = staticmethod(convolution.convolve_step)
     delta_step = staticmethod(delta.delta_step)
 
     def __init__(self, device: torch.device) -> None:
@@ -25,8 +26,8 @@ class GpuOps:
     ) -> torch.Tensor:
         if weight.scales is not None:
             if bias is None:
-                return experts.scaled_linear(hidden, weight, gated)
-            product = experts.scaled_linear(hidden, weight, gated=False).add_(bias)
+                return tiled.scaled_linear(hidden, weight, gated)
+            product = tiled.scaled_linear(hidden, weight, gated=False).add_(bias)
         elif len(hidden) <= linear.MOST_ROWS and bias is None and self._is_hopper:
             return linear.linear(hidden, weight.values, gated)
         else:

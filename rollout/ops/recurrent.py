@@ -105,10 +105,7 @@ class RecurrentState:
         weights: torch.Tensor,
         inputs: DeltaInputs,
     ) -> torch.Tensor:
-        histories = self._histories[layer]
-        window = torch.cat([_read(histories, slots, is_new), inputs.channels[:, None]], dim=1)
-        histories[slots] = window[:, 1:]
-        channels = F.silu((window * weights.T).sum(1)).to(inputs.channels.dtype)
+        channels = self._ops.convolve_step(inputs.channels, weights, self._histories[layer], slots, is_new)
         return self._ops.delta_step(inputs._replace(channels=channels), self._matrices[layer], slots, is_new)
 
 

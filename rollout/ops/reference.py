@@ -17,6 +17,7 @@ from rollout.ops.backend import (
     HeadNorms,
     Matrix,
     Placement,
+    Routing,
     SamplingRows,
     upload,
 )
@@ -54,13 +55,12 @@ class ReferenceOps:
         return F.silu(gate) * up
 
     def experts(
-        self,
-        hidden: torch.Tensor,
-        choices: torch.Tensor,
-        shares: torch.Tensor,
-        gate_and_up: Matrix,
-        down: Matrix,
+        self, hidden: torch.Tensor, scores: torch.Tensor, routing: Routing, gate_and_up: Matrix, down: Matrix
     ) -> torch.Tensor:
+        shares, choices = scores.softmax(-1).topk(routing.chosen)
+        if routing.renormalise:
+            shares = shares / shares.sum(-1, keepdim=True)
+        choices = choices - routing.first
         output = torch.zeros_like(hidden, dtype=torch.float32)
         for expert in sorted(set(choices.flatten().tolist()) & set(range(len(down.values)))):
             tokens, places = torch.where(choices == expert)
@@ -71,6 +71,20 @@ class ReferenceOps:
             result = self.linear(self.linear(hidden[tokens], first, None, True), second, None, False)
             output[tokens] += result * shares[tokens, places, None]
         return output.to(hidden.dtype)
+
+    def convolve_step(
+        self,
+        channels: torch.Tensor,
+        weights: torch.Tensor,
+        histories: torch.Tensor,
+        slots: torch.Tensor,
+        is_new: torch.Tensor,
+    ) -> torch.Tensor:
+        window = torch.cat(
+            [histories[slots].masked_fill_(is_new[:, None, None], 0), channels[:, None]], dim=1
+        )
+        histories[slots] = window[:, 1:]
+        return F.silu((window * weights.T).sum(1)).to(channels.dtype)
 
     def delta_chunks(
         self, inputs: DeltaInputs, states: torch.Tensor, starts: np.ndarray

@@ -25,6 +25,7 @@ from rollout.ops.backend import (
     Ops,
     Placement,
     RecurrentShape,
+    Routing,
     SamplingRows,
 )
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
@@ -152,9 +153,8 @@ class KernelCheck:
 
     def _experts(self, random: Callable[..., torch.Tensor], rows: int) -> KernelResult:
         def run(ops: Ops, hidden: torch.Tensor, scores: torch.Tensor, *weights: torch.Tensor) -> Any:
-            shares, choices = scores.softmax(-1).topk(2)
             matrices = (_quantised(each) if self.needs.fp8_weights else Matrix(each) for each in weights)
-            return [ops.experts(hidden, choices - 1, shares, *matrices)]  # -1 and 3 are other ranks'
+            return [ops.experts(hidden, scores, Routing(2, True, 1), *matrices)]  # 0 and 4 are other ranks'
 
         size, inner = self.hidden_size, fp8.BLOCK
         scores = random(rows, 5).float() + _on_cpu([1e-4, 2e-4, 3e-4, 4e-4, 5e-4])  # no ties
@@ -178,8 +178,14 @@ class KernelCheck:
                 states,
             ]
 
+        def convolve(ops: Ops, histories: torch.Tensor, slots: torch.Tensor, *inputs: torch.Tensor) -> Any:
+            return [ops.convolve_step(inputs[0], inputs[1], histories, slots, slots == 0), histories]
+
+        slots, weights = _on_cpu([2, 0], dtype=torch.int32), random(shape.history[1], shape.taps)
+        histories = random(3, *shape.history).float()
+        yield self._compare("convolution step", convolve, histories, slots, inputs[0][:2], weights)
         yield self._compare("delta rule over chunks", chunks, states, *inputs)
-        yield self._compare("delta rule step", step, states, _on_cpu([2, 0], dtype=torch.int32), *inputs)
+        yield self._compare("delta rule step", step, states, slots, *inputs)
 
     def _sampling(self, logits: torch.Tensor) -> KernelResult:
         def draw(ops: Ops, device: torch.device) -> torch.Tensor:

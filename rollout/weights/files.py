@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from rollout.errors import RolloutError, list_some
+from rollout.models.decoder import EMBEDDING
 from rollout.models.parameters import SCALES
 from rollout.models.registry import read_json
 from rollout.ops import fp8
@@ -77,13 +78,17 @@ def read_dequantised(files: list[Path]) -> dict[str, torch.Tensor]:
 def random_tensors(layout: Layout, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
     """The same on every call, and without touching the global generator."""
     generator = torch.Generator(device).manual_seed(0)
+    # Random layers pull a sequence's tokens together, until all choose the same few experts. A benchmark
+    # would then read a fraction of the weights, so the embedding must outweigh the layers.
+    outweighs = not layout.tied and any(".experts." in name for name in layout.cuts)
     for name, cut in layout.cuts.items():
         if not name.endswith(SCALES):
-            values = torch.empty(cut.shape, dtype=layout.dtype, device=device)
-            yield (
-                name,
-                values.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator),
+            mean, spread = (
+                float(name.endswith("norm.weight")),
+                32 if outweighs and name == EMBEDDING else 0.02,
             )
+            values = torch.empty(cut.shape, dtype=layout.dtype, device=device)
+            yield name, values.normal_(mean, spread, generator=generator)
 
 
 def _download(name: str, patterns: list[str]) -> Path:

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.engine.inspection import audit, kernel_results, layout_of
+from rollout.ops.reference import ReferenceOps
 from rollout.weights.layout import SentChecksums
 from tests.engine.test_parity import EDGE_LENGTHS
 from tests.models import drawn, leaked_pages, load_reference, logprob_errors, random_prompts, run_to_end
@@ -119,3 +120,22 @@ def test_the_text_model_of_a_checkpoint_with_vision_runs(tiny, tmp_path, kind):
     groups = Engine(tmp_path, device="cpu").generate(random_prompts([20]), PARAMS)
     with torch.no_grad():
         assert logprob_errors(whole, groups).max() < 1e-3
+
+
+def test_random_weights_spread_a_groups_tokens_over_the_experts(tmp_path, monkeypatch):
+    """The benchmark's floor counts on it."""
+    sizes = {"hidden_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8}
+    config = AutoConfig.for_model("qwen3_moe", vocab_size=1000, moe_intermediate_size=8, **sizes)
+    config.save_pretrained(tmp_path)
+    chosen = []
+
+    def record(self, hidden, scores, *_):
+        chosen.append(scores.topk(8).indices.unique())
+        return torch.zeros_like(hidden)
+
+    monkeypatch.setattr(ReferenceOps, "experts", record)
+    Engine(tmp_path, device="cpu", load_format="dummy", max_model_len=64).generate(
+        random_prompts([40]), PARAMS
+    )
+    evenly = config.num_experts * (1 - (1 - 8 / config.num_experts) ** PARAMS.n)
+    assert len(chosen[-1]) > 0.85 * evenly

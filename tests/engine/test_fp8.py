@@ -3,7 +3,6 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import DynamicCache
 
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.engine.inspection import audit, kernel_results, layout_of
@@ -11,7 +10,14 @@ from rollout.ops import fp8
 from rollout.weights.layout import SentChecksums
 from rollout.weights.transport import WeightReceiver, WeightSender
 from tests.jobs import tiny_job, train
-from tests.models import drawn, load_reference, logprob_errors, random_prompts, save_fp8_checkpoint
+from tests.models import (
+    RoundingCache,
+    drawn,
+    load_reference,
+    logprob_errors,
+    random_prompts,
+    save_fp8_checkpoint,
+)
 
 PROMPTS = random_prompts([5, 17, 70])
 PARAMS = SamplingParams(n=4, max_tokens=6, ignore_eos=True, seed=0)
@@ -57,11 +63,6 @@ def test_an_update_is_quantised_on_its_way_in(tiny, architecture):
         if f"{name}_scale_inv" in sent.result():
             weight.data = fp8.dequantise(*fp8.quantise(weight.data.flatten(0, -2))).view_as(weight)
     assert logprob_errors(trained, groups).max() < 1e-3
-
-
-class RoundingCache(DynamicCache):
-    def update(self, keys, values, *rest, **options):
-        return super().update(keys.to(fp8.FP8).float(), values.to(fp8.FP8).float(), *rest, **options)
 
 
 @torch.no_grad()

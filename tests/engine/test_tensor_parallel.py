@@ -107,7 +107,8 @@ def test_a_model_that_does_not_divide_is_refused(tiny, size, quantization, messa
         build_model(read_config(tiny()), TensorRanks(size), quantization)
 
 
-def test_training_steps_with_tensor_expert_and_data_parallel_equal_one_rank(tiny, tmp_path):
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_training_steps_with_tensor_expert_and_data_parallel_equal_one_rank(tiny, tmp_path, size):
     job = [*tiny_job(tiny, tmp_path / "rows.jsonl"), f"model.path={tiny('qwen3_next', tokenizer=True)}"]
     job += [
         "device=cpu",
@@ -117,7 +118,7 @@ def test_training_steps_with_tensor_expert_and_data_parallel_equal_one_rank(tiny
         "sync.bucket_mib=0.1",
     ]
     expected = train(tmp_path / "one", *job)
-    found = train(tmp_path / "four", *job, "workers=4", "tensor_parallel=2")
+    found = train(tmp_path / "four", *job, "workers=4", f"tensor_parallel={size}")
     assert expected[-1]["train/grad_norm"] > 0
     for row, exact in zip(found, expected, strict=True):
         results = {key: value for key, value in exact.items() if not key.startswith("time/")}

@@ -5,9 +5,9 @@ import torch
 
 from rollout import Engine, SamplingParams
 from rollout.ops import fp8
-from rollout.ops.backend import DeltaInputs, HeadNorms, Matrix, Placement
+from rollout.ops.backend import DeltaInputs, HeadNorms, Matrix, Placement, Routing
 from rollout.ops.gpu import GpuOps
-from rollout.ops.kernels import delta, experts, norm, rotary
+from rollout.ops.kernels import convolution, delta, experts, norm, rotary, tiled
 from rollout.ops.reference import ReferenceOps
 from tests.models import random_prompts, tokens_of
 
@@ -45,12 +45,33 @@ def assert_close(found, exact):
 @pytest.mark.parametrize("tokens", [1, 20, 90, 260])
 def test_experts(tokens, in_fp8):
     hidden, weights = normal(tokens, 200), (matrix(in_fp8, 5, 2 * 40, 200), matrix(in_fp8, 5, 200, 40))
-    scores = normal(tokens, 9).float()
+    scores = torch.randn(tokens, 9, device=DEVICE)
     scores[:, 3] -= 100  # an expert that nobody chooses
-    scores[:, 4] += 100  # and one that all do
-    shares, choices = torch.rand(tokens, 3, device=DEVICE), scores.topk(3).indices - 2
-    exact = REFERENCE.experts(hidden.float(), choices, shares, *map(widened, weights))
-    assert_close(experts.experts(hidden, choices, shares, *weights), exact)
+    scores[:, 4] += 4  # and one that nearly all do
+    routing = Routing(3, renormalise=in_fp8, first=2)
+    exact = REFERENCE.experts(hidden.float(), scores, routing, *map(widened, weights))
+    assert_close(experts.experts(hidden, scores, routing, *weights), exact)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_score_spoils_its_token_and_no_other(bad):
+    hidden, scores = normal(3, 64), torch.randn(3, 5, device=DEVICE)
+    rest = Routing(3, True, 0), matrix(False, 5, 2 * 32, 64), matrix(False, 5, 64, 32)
+    expected = experts.experts(hidden, scores, *rest)
+    scores[1, 2] = bad
+    found = experts.experts(hidden, scores, *rest)
+    assert found[1].isnan().all()
+    assert found[::2].equal(expected[::2])
+
+
+def test_a_convolution_step_touches_only_its_slots_and_never_reads_a_new_one():
+    histories, channels, weights = normal(4, 3, 600).float(), normal(2, 700)[:, :600], normal(600, 4)
+    histories[1] = torch.nan
+    slots, expected = torch.tensor([3, 1], dtype=torch.int32, device=DEVICE), histories.clone()
+    exact = REFERENCE.convolve_step(channels.float(), weights.float(), expected, slots, slots == 1)
+    assert_close(convolution.convolve_step(channels, weights, histories, slots, slots == 1), exact)
+    assert histories.equal(expected)
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -58,7 +79,7 @@ def test_experts(tokens, in_fp8):
 def test_fp8_products(rows, gated):
     hidden, weight = normal(rows, 300), matrix(True, 140, 300)
     assert_close(
-        experts.scaled_linear(hidden, weight, gated), REFERENCE.linear(hidden.float(), weight, None, gated)
+        tiled.scaled_linear(hidden, weight, gated), REFERENCE.linear(hidden.float(), weight, None, gated)
     )
 
 

@@ -14,6 +14,7 @@ from rollout.engine.sizing import choose_dtype
 from rollout.models.registry import read_config
 from rollout.weights.files import read_dequantised, weight_files
 from trainer_adapters.native.attention import PACKED_ATTENTION
+from trainer_adapters.native.delta_rule import sound_delta_rule
 from trainer_adapters.native.logprobs import TargetLogprobs
 from trainer_adapters.native.lora import add_adapters
 from trainer_adapters.native.micro_batches import MicroBatch
@@ -68,7 +69,8 @@ def _hidden_states(backbone: Any, batch: MicroBatch) -> torch.Tensor:
 def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: bool) -> Any:
     """Trainable weights are fp32 masters; the arithmetic is in the engine's dtype either way."""
     is_frozen = not trainable or config.lora.rank > 0
-    dtype = choose_dtype(config.model.dtype, device_type) if is_frozen else torch.float32
+    compute_dtype = choose_dtype(config.model.dtype, device_type)
+    dtype = compute_dtype if is_frozen else torch.float32
     # Always ours: a config.json may name hub kernels as its attention, which would run downloaded code.
     options = {"dtype": dtype, "attn_implementation": PACKED_ATTENTION}
     model_config = read_config(folder)
@@ -76,6 +78,8 @@ def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: 
         options["experts_implementation"] = "grouped_mm" if device_type == "cuda" else "eager"
     vars(model_config).pop("quantization_config", None)
     model_config.attention_dropout = 0.0  # it would make the trainer's log-probs differ from the engine's
+    with sound_delta_rule(model_config, device_type, compute_dtype):
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
     disable_progress_bar()
     torch.manual_seed(config.seed)  # every rank, and the reference, must draw the same weights
     if config.model.load_format == "dummy":
@@ -84,7 +88,6 @@ def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: 
     else:
         # Given the folder, transformers would follow its pointers to pickles, adapters and code.
         weights = read_dequantised(weight_files(folder))
-        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
         model = model_class.from_pretrained(None, config=model_config, state_dict=weights, **options)
     model.requires_grad_(not is_frozen)
     if trainable and config.lora.rank > 0:

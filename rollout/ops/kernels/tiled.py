@@ -1,0 +1,148 @@
+"""Tiled products with FP8 weights, or with one matrix for each expert.
+
+FP8 weights are widened and scaled in registers; activations are never quantised.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from rollout.ops import fp8
+from rollout.ops.backend import Matrix
+from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
+
+
+class Routes(NamedTuple):
+    queues: torch.Tensor
+    """[experts, tokens]: each expert's (token, choice) pairs, numbered in that order."""
+    counts: torch.Tensor
+
+
+class Tile(NamedTuple):
+    rows: int
+    lines: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+def choose_tile(rows_per_matrix: float, is_routed: bool) -> Tile:
+    if rows_per_matrix <= 8:
+        return Tile(16, 64, 128, 4, 4)
+    if rows_per_matrix <= 64:
+        return Tile(64, 128, 64, 4, 3)
+    return Tile(128, 128, 64, 8, 3)
+
+
+def scaled_linear(hidden: torch.Tensor, weight: Matrix, gated: bool) -> torch.Tensor:
+    output = hidden.new_empty(len(hidden), len(weight.values) // (1 + gated))
+    multiply(hidden.contiguous(), weight, output, gated)
+    return output
+
+
+def multiply(
+    hidden: torch.Tensor,
+    weight: Matrix,
+    output: torch.Tensor,
+    gated: bool,
+    routes: Routes | None = None,
+    shares: torch.Tensor | None = None,
+) -> None:
+    """`hidden` has a row for each token or for each pair, and `output` one for each pair."""
+    pairs, outputs = output.shape
+    count, tokens = routes.queues.shape if routes else (1, pairs)
+    tile = choose_tile(pairs / count, routes is not None)
+    most_tiles = triton.cdiv(pairs, tile.rows) + min(count, pairs) - 1
+    _product[most_tiles, triton.cdiv(outputs * (1 + gated), tile.lines)](
+        hidden,
+        *weight,
+        output,
+        *(routes or (None, None)),
+        shares,
+        tokens,
+        PAIRS_PER_INPUT=pairs // len(hidden),
+        EXPERTS=count,
+        PADDED_EXPERTS=triton.next_power_of_2(count),
+        OUTPUTS=outputs,
+        INPUTS=hidden.shape[1],
+        INPUTS_PER_SCALE=fp8.BLOCK,
+        GATED=gated,
+        ROWS=tile.rows,
+        LINES=tile.lines,
+        BLOCK=tile.inputs,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **launch_options(hidden.device),
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    hidden,
+    weight,
+    scales,
+    output,
+    queues,
+    counts,
+    shares,
+    tokens,
+    PAIRS_PER_INPUT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    INPUTS_PER_SCALE: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    tile = tl.program_id(0)
+    WRITTEN: tl.constexpr = LINES // 2 if GATED else LINES
+    first = tl.program_id(1) * WRITTEN
+    line = tl.arange(0, LINES).to(tl.int64)
+    # A gate's line of weights and its partner's are neighbours in the tile.
+    line = (first + line // 2) % OUTPUTS + line % 2 * OUTPUTS if GATED else (first + line) % OUTPUTS
+    wait_for_previous(OVERLAP)
+    release_next(OVERLAP)
+    if queues is None:
+        pair = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        has_row = pair < tokens
+    else:
+        every = tl.arange(0, PADDED_EXPERTS)
+        tiles = (tl.load(counts + every, mask=every < EXPERTS, other=0) + ROWS - 1) // ROWS
+        is_earlier = tl.cumsum(tiles, 0) <= tile
+        expert = tl.sum(is_earlier.to(tl.int32)).to(tl.int64)
+        if expert >= EXPERTS:
+            return
+        place = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+        has_row = place < tl.load(counts + expert)
+        pair = tl.load(queues + expert * tokens + place, mask=has_row, other=0).to(tl.int64)
+        line += expert * (2 * OUTPUTS if GATED else OUTPUTS)
+
+    column = tl.arange(0, BLOCK)
+    weight += line[:, None] * INPUTS + column[None, :]
+    hidden += (pair // PAIRS_PER_INPUT)[None, :] * INPUTS + column[:, None]
+    SCALES: tl.constexpr = (INPUTS + INPUTS_PER_SCALE - 1) // INPUTS_PER_SCALE
+    totals = tl.zeros([LINES, ROWS], tl.float32)
+    for start in range(0, INPUTS, BLOCK):
+        exists = (start + column < INPUTS) | (INPUTS % BLOCK == 0)
+        left = tl.load(weight + start, mask=exists[None, :], other=0.0)
+        right = tl.load(hidden + start, mask=exists[:, None] & has_row[None, :], other=0.0)
+        if scales is not None:
+            scale = tl.load(scales + line[:, None] * SCALES + start // INPUTS_PER_SCALE)
+            left = (left.to(tl.float32) * scale).to(right.dtype)
+        totals = tl.dot(left, right, totals)
+
+    result = tl.trans(totals)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, [ROWS, WRITTEN, 2]))
+        result = gate * tl.sigmoid(gate) * up
+    if shares is not None:
+        result *= tl.load(shares + pair, mask=has_row, other=0.0)[:, None]
+    written = first + tl.arange(0, WRITTEN)[None, :]
+    mask = has_row[:, None] & (written < OUTPUTS)
+    tl.store(output + pair[:, None] * OUTPUTS + written, result.to(output.dtype.element_ty), mask=mask)

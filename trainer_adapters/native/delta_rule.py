@@ -1,0 +1,45 @@
+"""Which delta rule a hybrid model trains with. transformers takes fla's whenever it can import it."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from packaging.version import Version
+
+from rollout.models.layers import LINEAR_ATTENTION, layer_types_of
+
+logger = logging.getLogger(__name__)
+FIRST_SOUND_TRITON = Version("3.7.1")  # for fla's backward pass on Hopper
+
+
+def sound_delta_rule(model_config: Any, device_type: str, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """The model's class must first be imported inside this."""
+    if LINEAR_ATTENTION not in layer_types_of(model_config):
+        return nullcontext()
+    if device_type != "cuda" or dtype == torch.float32:  # fla would round its products to TF32
+        return fla_hidden()
+    import triton
+
+    if torch.cuda.get_device_capability()[0] == 9 and Version(triton.__version__) < FIRST_SOUND_TRITON:
+        logger.warning(
+            f"Triton {triton.__version__} miscompiles fla's backward pass on this GPU, so Gated DeltaNet "
+            "layers train on PyTorch ops, which is much slower. "
+            f"Install a torch that comes with Triton {FIRST_SOUND_TRITON} or later."
+        )
+        return fla_hidden()
+    return nullcontext()
+
+
+@contextmanager
+def fla_hidden() -> Iterator[None]:
+    loaded = sys.modules.get("fla")
+    sys.modules["fla"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["fla"]
+        if loaded:
+            sys.modules["fla"] = loaded
