@@ -1,6 +1,5 @@
 """Causal attention over samples that are packed into one row, where a prompt's samples share its tokens."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,19 +7,28 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rollout.ops.page_lists import running_total
+
 PACKED_ATTENTION = "rollout_packed"
 # Not cuDNN, which builds a plan for every length that it has not seen.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-@dataclass(frozen=True)
 class Packing:
-    """Attention sees the row unpacked: each sample whole, after a copy of its prompt."""
+    """The row is a series of runs. Each attends to itself and to the prompt, if an earlier run holds that."""
 
-    lengths: list[int]
-    unpack: torch.Tensor | None
-    """For each unpacked token, its place in the row. None where no prompt is shared."""
-    repack: torch.Tensor | None
+    def __init__(self, runs: list[tuple[range, range]], device: torch.device) -> None:
+        """Each run is its borrowed prompt's places in the row, then its own."""
+        self.query_lengths = [len(own) for _, own in runs]
+        self.key_lengths = [len(prompt) + len(own) for prompt, own in runs]
+        self.starts = [
+            torch.from_numpy(running_total(each)).to(device)
+            for each in (self.query_lengths, self.key_lengths)
+        ]
+        self.key_places = None
+        if self.key_lengths != self.query_lengths:
+            places = [torch.arange(each.start, each.stop) for run in runs for each in run]
+            self.key_places = torch.cat(places).to(device)
 
 
 def packed_attention(
@@ -35,26 +43,37 @@ def packed_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """From [1, heads, tokens, size] to [1, tokens, heads, size], as transformers has it."""
-    parts = (
-        _pick(each.transpose(1, 2), packing.unpack).split(packing.lengths, 1) for each in (query, key, value)
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    if packing.key_places is not None:
+        key, value = (each.index_select(0, packing.key_places) for each in (key, value))
+    if _suits_flash_attention(query):
+        # The op under `varlen_attn`, whose own arguments differ between releases. It aligns masks at the end.
+        longest = max(packing.query_lengths), max(packing.key_lengths)
+        output, *_rest = torch.ops.aten._flash_attention_forward(
+            query, key, value, *packing.starts, *longest, 0.0, True, False, scale=scaling
+        )
+        return output[None], None
+    runs = (
+        query.split(packing.query_lengths),
+        key.split(packing.key_lengths),
+        value.split(packing.key_lengths),
     )
     with sdpa_kernel(BACKENDS):
-        outputs = [
-            scaled_dot_product_attention(
-                q.transpose(1, 2),
-                k.transpose(1, 2),
-                v.transpose(1, 2),
-                is_causal=True,
-                scale=scaling,
-                enable_gqa=True,
-            ).transpose(1, 2)
-            for q, k, v in zip(*parts, strict=True)
-        ]
-    return _pick(torch.cat(outputs, 1), packing.repack), None
+        return torch.cat([_attend(*run, scaling) for run in zip(*runs, strict=True)], 1), None
 
 
-def _pick(tokens: torch.Tensor, indices: torch.Tensor | None) -> torch.Tensor:
-    return tokens if indices is None else tokens.index_select(1, indices)
+def _suits_flash_attention(query: torch.Tensor) -> bool:
+    fits = query.is_cuda and query.itemsize == 2 and query.shape[2] in range(8, 257, 8)
+    return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scaling: float) -> torch.Tensor:
+    borrowed = len(key) - len(query)
+    mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(borrowed) if borrowed else None
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=not borrowed, scale=scaling, enable_gqa=True
+    ).transpose(1, 2)
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -21,11 +22,10 @@ def sound_delta_rule(model_config: Any, device_type: str, dtype: torch.dtype) ->
         return nullcontext()
     if device_type != "cuda" or dtype == torch.float32:  # fla would round its products to TF32
         return fla_hidden()
-    import triton
-
-    if torch.cuda.get_device_capability()[0] == 9 and Version(triton.__version__) < FIRST_SOUND_TRITON:
+    triton = Version(version("triton"))
+    if torch.cuda.get_device_capability()[0] == 9 and triton < FIRST_SOUND_TRITON:
         logger.warning(
-            f"Triton {triton.__version__} miscompiles fla's backward pass on this GPU, so Gated DeltaNet "
+            f"Triton {triton} miscompiles fla's backward pass on this GPU, so Gated DeltaNet "
             "layers train on PyTorch ops, which is much slower. "
             f"Install a torch that comes with Triton {FIRST_SOUND_TRITON} or later."
         )

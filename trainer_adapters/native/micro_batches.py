@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from rollout.trainer import ScoredGroup
@@ -68,7 +67,7 @@ def _ages(sample: Sample, group: ScoredGroup) -> dict[int, int]:
 
 
 def pack(trajectories: list[Trajectory], token_budget: int) -> list[list[Trajectory]]:
-    """In order, so that a prompt's samples stay together. Each counts whole, as attention unpacks it."""
+    """In order, so that a prompt's samples stay together. Each counts whole, as its keys do."""
     packs: list[list[Trajectory]] = []
     room = 0
     for trajectory in trajectories:
@@ -84,10 +83,11 @@ def collate(trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
     """With no trajectories: a batch with no targets, for a rank that must keep step with the others."""
     input_ids: list[int] = [] if trajectories else [0]
     positions = list(input_ids)
-    unpack = list(input_ids)
+    runs = [] if trajectories else [(range(0), range(1))]
     predicting: list[int] = []
     prompt, prompt_places = None, range(0)
     for each in trajectories:
+        first = len(input_ids)
         if each.prompt_ids != prompt:
             prompt = each.prompt_ids
             prompt_places = range(len(input_ids), len(input_ids) + len(prompt))
@@ -96,23 +96,20 @@ def collate(trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
         own_places = range(len(input_ids), len(input_ids) + len(each.token_ids) - 1)
         input_ids += each.token_ids[:-1]
         positions += range(len(prompt_places), each.input_length)
-        unpack += [*prompt_places, *own_places]
+        if run := range(first, len(input_ids)):
+            runs.append((prompt_places if first > prompt_places.start else range(0), run))
         predicting += [own_places[place - 1] if place else prompt_places[-1] for place in each.ages]
 
-    def integers(values: list[int] | np.ndarray) -> torch.Tensor:
+    def integers(values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
 
     def floats(values: list[float]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float32, device=device)
 
-    lengths = [each.input_length for each in trajectories] or [1]
-    packing = Packing(lengths, None, None)
-    if len(unpack) > len(input_ids):
-        packing = Packing(lengths, integers(unpack), integers(np.unique(unpack, return_index=True)[1]))
     return MicroBatch(
         input_ids=integers(input_ids),
         positions=integers(positions),
-        packing=packing,
+        packing=Packing(runs, device),
         sample_lengths=[len(each.ages) for each in trajectories],
         rewards=[each.reward for each in trajectories],
         predicting=integers(predicting),

@@ -11,7 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from rollout.config import TrainConfig
 from rollout.engine.sizing import choose_dtype
-from rollout.models.registry import read_config
+from rollout.models.registry import ARCHITECTURES, read_config
 from rollout.weights.files import read_dequantised, weight_files
 from trainer_adapters.native.attention import PACKED_ATTENTION
 from trainer_adapters.native.delta_rule import sound_delta_rule
@@ -90,6 +90,8 @@ def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: 
         weights = read_dequantised(weight_files(folder))
         model = model_class.from_pretrained(None, config=model_config, state_dict=weights, **options)
     model.requires_grad_(not is_frozen)
+    if device_type == "cuda":
+        _fuse_norms(model)
     if trainable and config.lora.rank > 0:
         add_adapters(model, config.lora)
     if trainable and config.trainer.gradient_checkpointing:
@@ -99,6 +101,15 @@ def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: 
         )
         enable({"use_reentrant": False})
     return model.train(trainable)
+
+
+def _fuse_norms(model: Any) -> None:
+    from rollout.ops.kernels.training_norm import RmsNorm  # a CPU install has no Triton
+
+    settings = model.config.rms_norm_eps, ARCHITECTURES[model.config.model_type].norm_offset
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.forward = lambda hidden, norm=module: RmsNorm.apply(hidden, norm.weight, *settings)
 
 
 def _shard(network: torch.nn.Module, backbone: Any, config: TrainConfig, mesh: DeviceMesh) -> None:

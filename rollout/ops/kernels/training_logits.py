@@ -1,0 +1,53 @@
+"""What training needs of a slice of fp32 logits, in one pass over them each way."""
+
+import torch
+import triton
+import triton.language as tl
+
+LOGITS_PER_LOAD = 4096
+
+
+def summarise(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's log-sum-exp and entropy."""
+    totals, entropies = logits.new_empty(len(logits)), logits.new_empty(len(logits))
+    _summarise[(len(logits),)](logits, totals, entropies, logits.shape[1], LOGITS_PER_LOAD, num_warps=8)
+    return totals, entropies
+
+
+def gradient(
+    logits: torch.Tensor,
+    totals: torch.Tensor,
+    targets: torch.Tensor,
+    scales: torch.Tensor,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """Of each target's log-prob times its scale."""
+    output, (rows, vocab) = torch.empty_like(logits, dtype=dtype), logits.shape
+    _gradient[rows, triton.cdiv(vocab, LOGITS_PER_LOAD)](
+        logits, totals, targets, scales, output, vocab, LOGITS_PER_LOAD, num_warps=8
+    )
+    return output
+
+
+@triton.jit
+def _summarise(logits, totals, entropies, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    peak, mass, moment = tl.load(logits + row * VOCAB), 0.0, 0.0
+    for first in range(0, VOCAB, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        values = tl.load(logits + row * VOCAB + token, mask=token < VOCAB, other=-1e30)
+        new_peak = tl.maximum(peak, tl.max(values))
+        shares, rescale = tl.exp(values - new_peak), tl.exp(peak - new_peak)
+        moment = rescale * (moment + mass * (peak - new_peak)) + tl.sum(shares * (values - new_peak))
+        mass = rescale * mass + tl.sum(shares)
+        peak = new_peak
+    tl.store(totals + row, peak + tl.log(mass))
+    tl.store(entropies + row, tl.log(mass) - moment / mass)
+
+
+@triton.jit(do_not_specialize_on_alignment=["totals", "targets", "scales"])
+def _gradient(logits, totals, targets, scales, output, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    shares = tl.exp(tl.load(logits + row * VOCAB + token, mask=token < VOCAB) - tl.load(totals + row))
+    grad = (tl.where(token == tl.load(targets + row), 1.0, 0.0) - shares) * tl.load(scales + row)
+    tl.store(output + row * VOCAB + token, grad.to(output.dtype.element_ty), mask=token < VOCAB)

@@ -1,0 +1,57 @@
+"""The trainer's kernels and attention against autograd on plain ops. Interpreted without a GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rollout.ops.kernels import training_logits, training_norm
+from trainer_adapters.native.attention import Packing, packed_attention
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("shape", "offset"), [((1, 40, 3, 100), 0.0), ((5, 5000), 1.0)])
+def test_the_norm_and_its_gradients(shape, offset, monkeypatch):
+    monkeypatch.setattr(training_norm, "MOST_PROGRAMS", 3)
+    inputs = [torch.randn(each, device=DEVICE, requires_grad=True) for each in (shape, shape[-1])]
+    upstream = torch.randn(shape[::-1], device=DEVICE).permute(*reversed(range(len(shape))))
+    found = training_norm.RmsNorm.apply(*inputs, 1e-6, offset)
+    exact = F.rms_norm(inputs[0], shape[-1:], inputs[1] + offset, 1e-6)
+    torch.testing.assert_close(found, exact)
+    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (found, exact)))
+
+
+def test_logits_and_their_gradient():
+    logits = (torch.randn(3, 9000, device=DEVICE) * 5 + 20).requires_grad_()
+    targets, scales = torch.tensor([0, 4096, 8999], device=DEVICE), torch.randn(3, device=DEVICE)
+    totals, entropies = training_logits.summarise(logits.detach())
+    exact = torch.distributions.Categorical(logits=logits.double())
+    torch.testing.assert_close((totals, entropies), (logits.logsumexp(-1), exact.entropy().float()))
+    found = training_logits.gradient(logits.detach(), totals, targets, scales, torch.float32)
+    torch.testing.assert_close(found, *torch.autograd.grad(exact.log_prob(targets), logits, scales.double()))
+
+
+@pytest.mark.parametrize("head_dim", [64, 256])
+def test_packed_attention_and_its_gradients(device, head_dim):
+    prompt, alone = range(70), range(0)
+    runs = [(alone, range(90)), (prompt, range(90, 91)), (prompt, range(91, 300)), (alone, range(300, 333))]
+    visible = torch.zeros(333, 333, dtype=torch.bool, device=device)
+    for borrowed, own in runs:
+        visible[own.start : own.stop, [*borrowed, *own]] = True
+    inputs = [
+        torch.randn(1, 333, heads, head_dim, device=device).bfloat16().transpose(1, 2).requires_grad_()
+        for heads in (4, 2, 2)
+    ]
+    found, _ = packed_attention(None, *inputs, None, scaling=0.1, packing=Packing(runs, device))
+    exact = F.scaled_dot_product_attention(
+        *(each.double() for each in inputs), visible.tril(), scale=0.1, enable_gqa=True
+    ).transpose(1, 2)
+    upstream = torch.randn_like(found)
+    results = [(each, *torch.autograd.grad(each, inputs, upstream.to(each))) for each in (found, exact)]
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).abs().max() < 2 * torch.finfo(torch.bfloat16).eps * theirs.abs().max()
