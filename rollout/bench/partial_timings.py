@@ -28,13 +28,13 @@ class LocalStreams(TurnRunner):
 def time_partial_rollouts(
     engine: Engine, workload: Workload, params: SamplingParams, config: TrainConfig
 ) -> Iterator[tuple[str, dict[str, float]]]:
-    """The workload has prompts for one step more than `STEPS`. Half a step's are started as extras."""
-    count = len(workload.prompts) // (STEPS + 1)
-    for measure, extra in (("whole rollouts", 0), ("partial rollouts", count // 2)):
+    """Both train on the workload's groups. A step's worth are started as extras, except in the last step."""
+    count = len(workload.prompts) // STEPS
+    for measure, extra in (("whole rollouts", 0), ("partial rollouts", count)):
         groups, waiting = OpenGroups(None), enumerate(zip(workload.prompts, workload.lengths, strict=True))
         seconds = tokens = decode_steps = 0.0
         for step in range(STEPS):
-            while len(groups.groups) < count + extra:
+            while len(groups.groups) < count + extra * (step + 1 < STEPS):
                 number, (prompt, lengths) = next(waiting)
                 problem = Problem(np.array(prompt), Example("", None, workload.name))
                 groups.add(number, problem, replace(params, ignore_eos=True), step, lengths)
@@ -48,5 +48,10 @@ def time_partial_rollouts(
             )
         yield (
             measure,
-            {"seconds": seconds, "tokens_per_second": tokens / seconds, "decode_steps": decode_steps},
+            {
+                "seconds": seconds,
+                "tokens_per_second": tokens / seconds,
+                "tokens": tokens,
+                "decode_steps": decode_steps,
+            },
         )

@@ -79,7 +79,7 @@ class Suite:
                 from rollout.bench.partial_timings import STEPS, time_partial_rollouts  # imports Ray
 
                 name, vocab = self._config.workloads[0], self._model_config.vocab_size
-                workload = draw_workload(name, vocab, self._config.prompt_scale * (STEPS + 1))
+                workload = draw_workload(name, vocab, self._config.prompt_scale * STEPS)
                 for measure, figures in time_partial_rollouts(
                     engine, workload, self._params, self._train_config
                 ):

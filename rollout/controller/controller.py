@@ -197,7 +197,10 @@ class Controller:
     def _draw(self, step: int) -> list[Outcome]:
         """The outcomes of `prompts_per_step` prompts."""
         config, count, first = self.config, self.config.prompts_per_step, self._prompts_drawn
-        self._prompts_drawn += count + config.partial.extra_prompts - len(self._open.groups)
+        extra = (
+            config.partial.extra_prompts if step < config.steps else 0
+        )  # no later step would train on them
+        self._prompts_drawn += count + extra - len(self._open.groups)
         places = range(first, self._prompts_drawn)
         problems = [self._problem(self._prompts_used + place) for place in places]
         # A seed per group: its samples are new at each step, and the same on any worker.

@@ -94,6 +94,7 @@ def test_open_groups_survive_a_checkpoint(tiny, tmp_path):
         tmp_path / "whole", tmp_path / "resumed", ignore=shutil.ignore_patterns("step-[45]")
     )
     stored = json.loads((folder / "checkpoints/step-2/open_groups.json").read_text())
+    assert json.loads((tmp_path / "whole/checkpoints/step-5/open_groups.json").read_text()) == []
     assert any(each["token_ids"] and not each["ending"] for group in stored for each in group["attempts"])
     for row, expected in zip(train(folder, *job), whole, strict=True):
         assert all(row[key] == value for key, value in expected.items() if not key.startswith("time/"))

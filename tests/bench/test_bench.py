@@ -72,11 +72,12 @@ def test_every_measure_runs_and_is_written(tiny, tmp_path, capsys):
 
 
 def test_partial_rollouts_need_fewer_decode_steps_on_uneven_lengths(tiny):
-    lengths = [[60 if number % 4 == 0 else 3, 2] for number in range(4 * (STEPS + 1))]
+    lengths = [[60 if number % 4 == 0 else 3, 2] for number in range(4 * STEPS)]
     workload = Workload("uneven", random_prompts([5] * len(lengths)), lengths)
     config, engine = load_config("train", TrainConfig, []), Engine(tiny(), device="cpu")
     whole, partial = (each for _, each in time_partial_rollouts(engine, workload, SamplingParams(), config))
     assert whole["seconds"] * whole["tokens_per_second"] == pytest.approx(sum(map(sum, lengths[: 4 * STEPS])))
+    assert partial["tokens"] == whole["tokens"] == workload.output_tokens
     assert partial["decode_steps"] < whole["decode_steps"]
 
 
