@@ -145,7 +145,7 @@ def logprob_errors(model, groups, temperature=1.0):
     return torch.cat(errors).abs()
 
 
-def assert_as_accurate_as_transformers(folder, groups, dtype, device, fp8_cache=False):
+def assert_as_accurate_as_transformers(folder, groups, dtype, device, fp8_cache=False, quantile=1.0):
     exact, rounded = load_reference(folder, device=device), load_reference(folder, dtype, device)
     pairs = [(group.prompt_ids, sample.token_ids) for group in groups for sample in group.samples]
     theirs = torch.cat(
@@ -156,7 +156,7 @@ def assert_as_accurate_as_transformers(folder, groups, dtype, device, fp8_cache=
     )
     ours = logprob_errors(exact, groups)
     assert ours.mean() <= 1.5 * theirs.abs().mean()
-    assert ours.max() <= 2 * theirs.abs().max()
+    assert ours.quantile(quantile) <= 2 * theirs.abs().quantile(quantile)
 
 
 def random_prompts(lengths, seed=0, vocab=256):

@@ -53,8 +53,8 @@ class Blueprint:
         self._shape = AttentionShape(*heads, page_size, dtype, in_fp8=kv_cache_dtype == "fp8")
         self._recurrent = recurrent_shape(config, ranks)
         self._backend = choose_backend(backend, device, self._shape, parameters.in_fp8)
-        weight_bytes = parameters.byte_count(dtype)
-        self.limits = choose_limits(config, self._shape, self._recurrent, device, weight_bytes, **limits)
+        weights = parameters.byte_count(dtype), parameters.in_fp8
+        self.limits = choose_limits(config, self._shape, self._recurrent, device, *weights, **limits)
         self.text = TextCodec(folder, config)
 
     def start_runner(self, memory: DeviceMemory, group_attention: bool) -> tuple[ModelRunner, KernelCheck]:

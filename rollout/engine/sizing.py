@@ -51,6 +51,7 @@ def choose_limits(
     recurrent: RecurrentShape | None,
     device: torch.device,
     weight_bytes: int,
+    fp8_weights: bool,
     *,
     max_model_len: int | None,
     gpu_memory_utilization: float,
@@ -71,7 +72,7 @@ def choose_limits(
     pages_per_sequence = -(-max_model_len // shape.page_size)
     budget = int(_total_bytes(device) * gpu_memory_utilization)
     working = GPU_OVERHEAD_BYTES + _activation_bytes(
-        config, shape, recurrent, max_batch_size, prefill_chunk_tokens
+        config, shape, recurrent, fp8_weights, max_batch_size, prefill_chunk_tokens
     )
     spare = CPU_KV_BYTES if device.type == "cpu" else budget - weight_bytes - working
 
@@ -124,7 +125,12 @@ def _total_bytes(device: torch.device) -> int:
 
 
 def _activation_bytes(
-    config: Any, shape: AttentionShape, recurrent: RecurrentShape | None, rows: int, prefill_tokens: int
+    config: Any,
+    shape: AttentionShape,
+    recurrent: RecurrentShape | None,
+    in_fp8: bool,
+    rows: int,
+    prefill_tokens: int,
 ) -> int:
     qkv = (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim
     mlp = 3 * getattr(config, "intermediate_size", 0)
@@ -133,4 +139,5 @@ def _activation_bytes(
     delta_net = 12 * recurrent.history[1] if recurrent else 0
     per_token = (4 * config.hidden_size + mlp + 2 * qkv + delta_net) * shape.dtype.itemsize
     logits_and_candidates = 2 * rows * config.vocab_size * 4
-    return (rows + prefill_tokens) * per_token + logits_and_candidates
+    widened_matrix = in_fp8 * config.hidden_size * max(qkv, 2 * mlp // 3) * shape.dtype.itemsize
+    return (rows + prefill_tokens) * per_token + logits_and_candidates + widened_matrix

@@ -12,6 +12,7 @@ import torch
 from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops.backend import Attend, AttentionShape, DecodeShape, stage
+from rollout.ops.fp8_attention import Fp8Decode
 from rollout.ops.group_attention import FEWEST_ROWS, GroupAttention
 from rollout.ops.page_lists import PageLists, compress, running_total
 
@@ -52,13 +53,14 @@ class FlashInferAttention:
         )
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, backend="fa2")
         self._prefill.reset_workspace_buffer(self._workspace, self._schedule)
-        self._decode = {rows: self._decode_wrapper(rows) for rows in self._sizes}
-        self._library_cache = (
-            flashinfer.utils._cache_buf
-        )  # shared by the process; held here so the audit sees it
+        sizing = shape, memory, max_rows, pages_per_row, multiprocessors
+        self._fp8_decode = Fp8Decode(*sizing) if shape.in_fp8 else None
+        self._decode = {rows: self._decode_wrapper(rows) for rows in self._sizes if not shape.in_fp8}
+        # Shared by the process, and held here so that the audit sees it.
+        self._library_cache = flashinfer.utils._cache_buf
         memory.resident(self._flashinfers_own_tensors)
 
-        self._groups = GroupAttention(shape, memory, max_rows, pages_per_row, multiprocessors)
+        self._groups = GroupAttention(*sizing)
         self._grouping = grouping
         self.graph_shapes = [DecodeShape(rows) for rows in self._sizes]
         self.graph_shapes += [
@@ -90,15 +92,24 @@ class FlashInferAttention:
             bundles = self._groups.find_if_faster(batch, rows) if self._grouping else None
         skipped = batch.prompt_pages * (bundles is not None and bundles.seats >= 0)
         lists = compress(batch.pages, skipped, batch.positions + 1, self._shape.page_size, rows)
-        wrapper = self._decode[rows]
-        with self._planning():
-            wrapper.plan(*self._staged(lists), *self._dimensions, **self._dtypes)
-        if bundles is None:
-            return DecodeShape(rows), lambda query, kv: wrapper.run(query, kv.unbind())
-        self._groups.plan(batch, bundles)
-        return DecodeShape(rows, grouped=True), lambda query, kv: self._groups.complete(
-            query, kv, wrapper.run(query, kv.unbind(), return_lse=True)
-        )
+        if bundles is not None:
+            self._groups.plan(batch, bundles)
+        if fp8_decode := self._fp8_decode:
+            fp8_decode.plan(lists)
+        else:
+            wrapper = self._decode[rows]
+            with self._planning():
+                wrapper.plan(*self._staged(lists), *self._dimensions, **self._dtypes)
+
+        def attend(query: torch.Tensor, kv: torch.Tensor) -> torch.Tensor:
+            if bundles is None:
+                return fp8_decode.run(query, kv)[0] if fp8_decode else wrapper.run(query, kv.unbind())
+            own = (
+                fp8_decode.run(query, kv) if fp8_decode else wrapper.run(query, kv.unbind(), return_lse=True)
+            )
+            return self._groups.complete(query, kv, own)
+
+        return DecodeShape(rows, grouped=bundles is not None), attend
 
     @contextmanager
     def _planning(self) -> Iterator[None]:

@@ -24,6 +24,8 @@ class GpuOps:
     def linear(
         self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool
     ) -> torch.Tensor:
+        if weight.scales is not None and len(hidden) > tiled.MOST_ROWS:
+            weight = Matrix(tiled.widen(weight, hidden.dtype))
         if weight.scales is not None:
             if bias is None:
                 return tiled.scaled_linear(hidden, weight, gated)

@@ -7,7 +7,7 @@ from rollout.batches import DecodeBatch
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops.backend import AttentionShape, stage
 from rollout.ops.bundles import Bundles, find_bundles, is_worth_grouping, split_work
-from rollout.ops.kernels import shared_prompt
+from rollout.ops.kernels import spans
 
 ROWS_PER_BUNDLE = 4  # a graph has room for one bundle per this many rows
 FEWEST_ROWS = 8
@@ -27,7 +27,7 @@ class GroupAttention:
         multiprocessors: int,
     ) -> None:
         self._shape = shape
-        self._width = max(1, shared_prompt.QUERIES * shape.kv_heads // shape.query_heads)
+        self._width = max(1, spans.QUERIES * shape.kv_heads // shape.query_heads)
         self._busy_spans = max(1, PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // shape.kv_heads)
         # One buffer, so that one copy fills it: the seats, the spans, then the pages.
         self._sizes = [2 * max_rows, self._most_spans(max_rows) * (2 + self._width)]
@@ -48,6 +48,7 @@ class GroupAttention:
     def plan(self, batch: DecodeBatch, bundles: Bundles) -> None:
         fewest_pages = FEWEST_SPAN_TOKENS // self._shape.page_size
         work = split_work(batch, bundles, self._width, self._busy_spans, fewest_pages)
+        work.spans[:, :2] *= self._shape.page_size
         plan = np.concatenate([np.zeros(sum(self._sizes), np.int32), work.pages])
         plan[: work.seats.size] = work.seats.flat
         plan[self._sizes[0] : self._sizes[0] + work.spans.size] = work.spans.flat
@@ -57,9 +58,10 @@ class GroupAttention:
         self, query: torch.Tensor, kv: torch.Tensor, own: tuple[torch.Tensor, torch.Tensor]
     ) -> torch.Tensor:
         """Add the shared prompts to `own`, the output and log-sum-exp over each row's other pages."""
-        seats, spans, pages = self._plan.tensor_split([self._sizes[0], sum(self._sizes)])
-        spans = spans.view(-1, 2 + self._width)[: self._most_spans(len(query))]
-        return shared_prompt.merge(own, shared_prompt.attend_shared(query, kv, spans, pages), seats)
+        seats, table, pages = self._plan.tensor_split([self._sizes[0], sum(self._sizes)])
+        table = table.view(-1, 2 + self._width)[: self._most_spans(len(query))]
+        spans.merge(own, spans.attend(query, kv, table, pages), seats, onto_results=True)
+        return own[0]
 
     def _most_spans(self, rows: int) -> int:
         return rows // ROWS_PER_BUNDLE + self._busy_spans

@@ -102,13 +102,14 @@ class KernelCheck:
         )
         for rows in (3, len(hidden)):
             yield self._compare(f"products of {rows} rows", _products, hidden[:rows], weight)
-            if self.needs.fp8_weights:
-                yield self._compare(f"FP8 products of {rows} rows", _fp8_products, hidden[:rows], weight)
+        for rows in (3, 40, 100, 300, 1100) if self.needs.fp8_weights else ():  # one for each tile size
+            inputs = random(rows, self.hidden_size), weight
+            yield self._compare(f"FP8 products of {rows} rows", _fp8_products, *inputs)
         yield self._rotation(random)
         yield self._sampling(random(4, self.vocab_size).float() * 4)
         yield from self._attention(random)
         if self.needs.experts:
-            yield from (self._experts(random, rows) for rows in (3, 100, 300))  # one for each tile size
+            yield from (self._experts(random, rows) for rows in (3, 40, 90, 300))  # one for each tile size
         if self.needs.recurrent:
             yield from self._delta_rule(random, self.needs.recurrent)
 

@@ -75,7 +75,8 @@ def test_several_ranks_equal_one(tiny, on_ranks, size):
 @pytest.mark.gpu
 def test_two_ranks_on_one_gpu(tiny, on_ranks):
     options = {"device": "cuda", "kv_cache_tokens": 4096}
-    cases = [(tiny(each), tiny(each), options) for each in ("qwen3", "qwen3_next")]
+    # With every expert chosen, rounding cannot send a token to another one.
+    cases = [(each, each, options) for each in (tiny(), tiny("qwen3_next", num_experts_per_tok=8))]
     for case, (first, second) in zip(cases, on_ranks(2, cases), strict=True):
         assert first == second
         assert_as_accurate_as_transformers(case[0], first[0], torch.bfloat16, "cuda")

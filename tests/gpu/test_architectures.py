@@ -33,16 +33,19 @@ def any_shared_page_is_worth_grouping(monkeypatch):
     monkeypatch.setattr(bundles, "REREAD_BYTES_PER_SECOND", 1)
 
 
+# Rounding can send a token to another expert, here or in transformers, which moves its log-prob by 1 or 2.
+# So the largest error is compared where no such choice is made, and the 95th percentile elsewhere.
 @pytest.mark.parametrize(
-    ("architecture", "changes"),
+    ("architecture", "changes", "quantile"),
     [
-        ("qwen3_moe", {"head_dim": 128}),
-        ("qwen3_next", REAL_HYBRID_HEADS),
-        ("qwen3_5", {}),
-        ("qwen3_5_moe", {}),
+        ("qwen3_next", REAL_HYBRID_HEADS | {"num_experts_per_tok": 8}, 1.0),
+        ("qwen3_moe", {"head_dim": 128}, 0.95),
+        ("qwen3_5", {}, 1.0),
+        ("qwen3_5_moe", {}, 0.95),
+        ("qwen3_5_moe", {"num_experts_per_tok": 8}, 1.0),
     ],
 )
-def test_groups_are_accurate_after_a_poisoned_sleep_and_an_update(tiny, architecture, changes):
+def test_groups_are_accurate_after_a_poisoned_sleep_and_an_update(tiny, architecture, changes, quantile):
     other, prompts = tiny(architecture, seed=1, **changes), random_prompts(EDGE_LENGTHS)
     with Engine(tiny(architecture, **changes), kv_cache_tokens=8192, **OPTIONS) as engine:
         engine.generate(prompts, PARAMS)
@@ -53,7 +56,7 @@ def test_groups_are_accurate_after_a_poisoned_sleep_and_an_update(tiny, architec
         warm = engine.generate(prompts[::-1], PARAMS)
         assert engine.counters.cached_tokens > cached_before
     for groups in (cold, warm):
-        assert_as_accurate_as_transformers(other, groups, torch.bfloat16, "cuda")
+        assert_as_accurate_as_transformers(other, groups, torch.bfloat16, "cuda", quantile=quantile)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
@@ -80,9 +83,15 @@ def test_the_fp8_cache_is_as_accurate_as_transformers_with_its_kv_rounded(
     assert_as_accurate_as_transformers(folder, groups, torch.bfloat16, "cuda", fp8_cache=True)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_next", "qwen3_5"])
-def test_training_steps(tiny, tmp_path, architecture):
-    job = [*tiny_job(tiny, tmp_path / "rows.jsonl"), f"model.path={tiny(architecture, tokenizer=True)}"]
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("qwen3_moe", {}), ("qwen3_next", {"num_experts_per_tok": 8}), ("qwen3_5", {})],
+)
+def test_training_steps(tiny, tmp_path, architecture, changes):
+    job = [
+        *tiny_job(tiny, tmp_path / "rows.jsonl"),
+        f"model.path={tiny(architecture, tokenizer=True, **changes)}",
+    ]
     rows = train(tmp_path / "run", *job, "prompts_per_step=4", "steps=2", "trainer.learning_rate=1e-4")
     assert max(row["train/grad_norm"] for row in rows[1:]) > 0
     assert max(row["mismatch/logprob_abs_mean"] for row in rows[1:]) < 0.05

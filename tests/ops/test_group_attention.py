@@ -9,7 +9,10 @@ import torch
 from rollout.batches import DecodeBatch
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops.backend import AttentionShape
+from rollout.ops.fp8_attention import Fp8Decode
 from rollout.ops.group_attention import GroupAttention
+from rollout.ops.kernels import spans
+from rollout.ops.page_lists import compress
 from rollout.ops.reference import ReferenceAttention
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -66,6 +69,33 @@ def test_the_shared_part_and_the_merge(heads, kv_heads, head_dim, page_size, sha
     groups.plan(batch, bundles)
     own = attend_own(query, kv, batch, batch.prompt_pages * (bundles.seats >= 0))
     assert (groups.complete(query, kv, own) - expected).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 132])  # no row is cut, and the long ones are
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "page_size"), [(9, 3, 64, 16), (4, 2, 128, 32)])
+def test_an_fp8_cache_with_and_without_groups(
+    heads, kv_heads, head_dim, page_size, multiprocessors, monkeypatch
+):
+    monkeypatch.setattr(spans, "FEW_ROWS", multiprocessors)  # both ways to merge
+    monkeypatch.setattr(spans, "SPANS_AT_ONCE", 4)
+    shape = AttentionShape(heads, kv_heads, head_dim, page_size, torch.float16, in_fp8=True)
+    batch = uneven_batch(page_size)
+    query, kv, _ = attention_inputs(shape, batch, sharpness=3)
+    if DEVICE.type == "cuda":  # the interpreter does not know FP8's NaN
+        for pages, position in zip(batch.pages, batch.positions, strict=True):
+            kv[:, pages[position // page_size], position % page_size + 1 :] = math.nan
+    kv = kv.to(shape.kv_dtype)
+    expected = ReferenceAttention(shape, DEVICE).plan_decode(batch)[1](query.double(), kv.double())
+    sizing = shape, DeviceMemory(DEVICE), len(batch), 72, multiprocessors
+    rows, groups = Fp8Decode(*sizing), GroupAttention(*sizing)
+    bundles = groups.find(batch, len(batch))
+    groups.plan(batch, bundles)
+    for is_grouped in (False, bundles.seats >= 0):
+        skipped = batch.prompt_pages * is_grouped
+        rows.plan(compress(batch.pages, skipped, batch.positions + 1, page_size, len(batch)))
+        own = rows.run(query, kv)
+        found = groups.complete(query, kv, own) if skipped.any() else own[0]
+        assert (found - expected).abs().max() < 2 * torch.finfo(shape.dtype).eps * expected.abs().max()
 
 
 @pytest.mark.gpu

@@ -75,12 +75,17 @@ def test_a_convolution_step_touches_only_its_slots_and_never_reads_a_new_one():
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("rows", [1, 17, 130])
+@pytest.mark.parametrize("rows", [1, 17, 70, 300])
 def test_fp8_products(rows, gated):
     hidden, weight = normal(rows, 300), matrix(True, 140, 300)
     assert_close(
         tiled.scaled_linear(hidden, weight, gated), REFERENCE.linear(hidden.float(), weight, None, gated)
     )
+
+
+def test_widening_is_exact():
+    weight = matrix(True, 70, 300)
+    assert tiled.widen(weight, DTYPE).equal(fp8.dequantise(*weight).to(DTYPE))
 
 
 def test_a_delta_step_touches_only_its_slots_and_never_reads_a_new_one():

@@ -3,6 +3,8 @@
 FP8 weights are widened and scaled in registers; activations are never quantised.
 """
 
+import sys
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -28,12 +30,22 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(rows_per_matrix: float, is_routed: bool) -> Tile:
-    if rows_per_matrix <= 8:
-        return Tile(16, 64, 128, 4, 4)
-    if rows_per_matrix <= 64:
-        return Tile(64, 128, 64, 4, 3)
-    return Tile(128, 128, 64, 8, 3)
+# The fastest of those tried on an H100, each for up to this many rows per matrix.
+EXPERT_TILES = {4: Tile(16, 64, 128, 4, 3), 32: Tile(32, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 3)}
+EXPERT_TILES[sys.maxsize] = Tile(128, 128, 64, 4, 3)
+DENSE_TILES = {16: Tile(16, 32, 128, 4, 8), 64: Tile(64, 64, 128, 4, 4), 128: Tile(128, 64, 128, 4, 3)}
+DENSE_TILES[sys.maxsize] = Tile(256, 128, 64, 8, 4)
+MOST_ROWS = 1024  # past this, widening the whole matrix for cuBLAS pays
+VALUES_PER_WIDENING = 4096
+
+
+def widen(weight: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    output, (lines, inputs) = torch.empty_like(weight.values, dtype=dtype), weight.values.shape
+    blocks, per_program = fp8.block_count(inputs), VALUES_PER_WIDENING // fp8.BLOCK
+    _widen[(triton.cdiv(lines * blocks, per_program),)](
+        *weight, output, lines, inputs, per_program, fp8.BLOCK
+    )
+    return output
 
 
 def scaled_linear(hidden: torch.Tensor, weight: Matrix, gated: bool) -> torch.Tensor:
@@ -53,7 +65,9 @@ def multiply(
     """`hidden` has a row for each token or for each pair, and `output` one for each pair."""
     pairs, outputs = output.shape
     count, tokens = routes.queues.shape if routes else (1, pairs)
-    tile = choose_tile(pairs / count, routes is not None)
+    tiles = EXPERT_TILES if routes else DENSE_TILES
+    tile = next(each for most, each in tiles.items() if pairs <= most * count)
+    stage_bytes = tile.inputs * (tile.rows * hidden.itemsize + tile.lines * weight.values.itemsize)
     most_tiles = triton.cdiv(pairs, tile.rows) + min(count, pairs) - 1
     _product[most_tiles, triton.cdiv(outputs * (1 + gated), tile.lines)](
         hidden,
@@ -73,9 +87,27 @@ def multiply(
         LINES=tile.lines,
         BLOCK=tile.inputs,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=min(tile.stages, _shared_bytes(hidden.device) // stage_bytes),
         **launch_options(hidden.device),
     )
+
+
+@cache
+def _shared_bytes(device: torch.device) -> int:
+    if device.type != "cuda":  # interpreted
+        return sys.maxsize
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+
+
+@triton.jit
+def _widen(weight, scales, output, lines, INPUTS: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
+    PER_LINE: tl.constexpr = (INPUTS + BLOCK - 1) // BLOCK
+    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    line, column = (block // PER_LINE).to(tl.int64), block % PER_LINE * BLOCK + tl.arange(0, BLOCK)[None, :]
+    exists = (line < lines) & (column < INPUTS)
+    values = tl.load(weight + line * INPUTS + column, mask=exists, other=0.0).to(tl.float32)
+    values *= tl.load(scales + block, mask=line < lines)
+    tl.store(output + line * INPUTS + column, values.to(output.dtype.element_ty), mask=exists)
 
 
 @triton.jit(do_not_specialize=["tokens"])
