@@ -1,6 +1,5 @@
 """The two processes of a worker. Each is built in a method, so that errors reach the driver whole."""
 
-import itertools
 import os
 import time
 from collections import Counter
@@ -16,7 +15,7 @@ from rollout.config import TrainConfig
 from rollout.engine.engine import Engine
 from rollout.engine.inspection import layout_of
 from rollout.engine.sizing import choose_device
-from rollout.engine.turns import SLICE_STEPS, Ended, Turn, TurnRunner
+from rollout.engine.turns import Ended, Turn, TurnRunner, slice_of_steps
 from rollout.memory.device_memory import Tag
 from rollout.trainer import ScoredGroup, load_trainer_class
 from rollout.types import Group, SamplingParams
@@ -69,15 +68,17 @@ class EngineActor(Actor):
 
     def continue_generation(self) -> tuple[dict[int, Group], bool]:
         """Work for a slice of time. Returns the groups that ended in it, and whether work is left."""
-        deadline, ended = time.monotonic() + SLICE_SECONDS, {}
-        steps = itertools.count(1)
-        while self.engine.has_requests:
-            for request, group in self.engine.step().items():
-                if request in self._requests:
-                    ended[self._requests.pop(request)] = group
-            if next(steps) == SLICE_STEPS if self._has_peers else time.monotonic() > deadline:
-                break
+        ended: dict[int, Group] = {}
+        for groups in slice_of_steps(self.engine) if self._has_peers else self._timed_steps():
+            ended |= {self._requests.pop(key): each for key, each in groups.items() if key in self._requests}
         return ended, self.engine.has_requests
+
+    def _timed_steps(self) -> Iterator[dict[int, Group]]:
+        deadline = time.monotonic() + SLICE_SECONDS
+        while self.engine.has_requests:
+            yield self.engine.step()
+            if time.monotonic() > deadline:
+                break
 
     def begin_turns(self) -> None:
         self._start_afresh()

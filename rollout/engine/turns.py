@@ -1,10 +1,10 @@
 """Single samples that join and leave a running engine, for episodes and partial rollouts."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from rollout.engine.engine import Engine
-from rollout.types import Sample, SamplingParams
+from rollout.types import Group, Sample, SamplingParams
 
 SLICE_STEPS = 16  # not a time, on which tensor-parallel ranks, or two runs, would not agree
 
@@ -22,32 +22,34 @@ class Turn:
 Ended = list[tuple[Hashable, Sample]]
 
 
+def slice_of_steps(engine: Engine) -> Iterator[dict[int, Group]]:
+    """What each step ends. A prefill can be slow, so it is the last."""
+    prefilled = engine.counters.prefilled_tokens
+    for _ in range(SLICE_STEPS):
+        yield engine.step()
+        if not engine.has_requests or engine.counters.prefilled_tokens > prefilled:
+            break
+
+
 class TurnRunner:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._keys: dict[int, Hashable] = {}
 
     def run_slice(self, turns: Iterable[Turn]) -> Ended:
-        engine, ended = self._engine, []
         for turn in turns:
             begun = [turn.begun] if turn.begun else None
-            request = engine.submit(
+            request = self._engine.submit(
                 turn.prompt_ids, turn.params, first_sample=turn.sample_number, begun=begun
             )
             self._keys[request] = turn.key
-        prefilled = engine.counters.prefilled_tokens
-        for _ in range(SLICE_STEPS):
-            ended += self._step()
-            if not self._keys or engine.counters.prefilled_tokens > prefilled:  # a prefill can be slow
-                break
-        return ended
+        return [each for groups in slice_of_steps(self._engine) for each in self._turns_among(groups)]
 
     def pause(self) -> Ended:
         """Every turn comes back with what it has drawn."""
         for request in self._keys:
             self._engine.abort(request)
-        return self._step() if self._keys else []
+        return self._turns_among(self._engine.step()) if self._keys else []
 
-    def _step(self) -> Ended:
-        groups = self._engine.step()
+    def _turns_among(self, groups: dict[int, Group]) -> Ended:
         return [(self._keys.pop(key), group.samples[0]) for key, group in groups.items() if key in self._keys]
