@@ -76,16 +76,17 @@ def choose_limits(
     )
     spare = CPU_KV_BYTES if device.type == "cpu" else budget - weight_bytes - working
 
+    require_kv_tokens(kv_cache_tokens, max_model_len)
     snapshots = 0
-    if recurrent:  # states may take up to half of the room, which can lower the batch size
-        slots = spare // 2 // recurrent.bytes_per_slot
+    if recurrent:  # states may take half of the room, or all that a smaller KV cache leaves
+        kv_bytes = spare if kv_cache_tokens is None else kv_cache_tokens * page_bytes // shape.page_size
+        slots = max(spare // 2, spare - kv_bytes) // recurrent.bytes_per_slot
         max_batch_size = max(1, min(max_batch_size, slots * ROWS_PER_SNAPSHOT // (ROWS_PER_SNAPSHOT + 1)))
         snapshots = max(FEWEST_SNAPSHOTS, max_batch_size // ROWS_PER_SNAPSHOT)
         state_bytes = (max_batch_size + 1 + snapshots) * recurrent.bytes_per_slot
         working, spare = working + state_bytes, spare - state_bytes
     pages = min(max_batch_size * pages_per_sequence, spare // page_bytes)
 
-    require_kv_tokens(kv_cache_tokens, max_model_len)
     if kv_cache_tokens is not None:
         pages = -(-kv_cache_tokens // shape.page_size)
         if pages * page_bytes > (total := _total_bytes(device)):
