@@ -20,10 +20,10 @@ PROMPTS = random_prompts([1, 17, 50])
 PARAMS = SamplingParams(n=3, max_tokens=5, ignore_eos=True, seed=0)
 
 
-def whole_life(first, second, options, group=None):
+def whole_life(first, second, options, prompts=PROMPTS, *, group=None):
     options = {"device": "cpu", "poison_on_wake": True, "max_batch_size": 16, **options}
     with Engine(first, tensor_parallel_group=group, **options) as engine:
-        groups = engine.generate(PROMPTS, PARAMS)
+        groups = engine.generate(prompts, PARAMS)
         engine.sleep(2)
         engine.wake_up()
         sent = SentChecksums(layout_of(engine))
@@ -31,7 +31,7 @@ def whole_life(first, second, options, group=None):
         engine.sleep(1)
         engine.wake_up()
         assert sent.result().items() <= engine.weight_checksums().items()
-        updated = engine.generate(PROMPTS, PARAMS)
+        updated = engine.generate(prompts, PARAMS)
         unseeded = engine.generate(PROMPTS[:1], SamplingParams(max_tokens=5))
         return groups + updated, drawn(unseeded), engine._memory.buffers[0].size
 
@@ -41,7 +41,7 @@ def run_rank(rank, size, folder, cases):
     dist.init_process_group(
         "gloo", store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size
     )
-    torch.save([whole_life(*case, dist.group.WORLD) for case in cases], folder / f"{rank}.pt")
+    torch.save([whole_life(*case, group=dist.group.WORLD) for case in cases], folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 
@@ -75,8 +75,13 @@ def test_several_ranks_equal_one(tiny, on_ranks, size):
 @pytest.mark.gpu
 def test_two_ranks_on_one_gpu(tiny, on_ranks):
     options = {"device": "cuda", "kv_cache_tokens": 4096}
-    # With every expert chosen, rounding cannot send a token to another one.
-    cases = [(each, each, options) for each in (tiny(), tiny("qwen3_next", num_experts_per_tok=8))]
+    # Left out is what rounding tips either way, for one rank and transformers too: the choice of experts,
+    # and the sign of a delta rule's output while its state holds only a few keys.
+    hybrid = tiny("qwen3_next", num_experts_per_tok=8)
+    cases = [
+        (tiny(), tiny(), options, random_prompts(range(1, 130, 3))),
+        (hybrid, hybrid, options, random_prompts(range(16, 130, 3))),
+    ]
     for case, (first, second) in zip(cases, on_ranks(2, cases), strict=True):
         assert first == second
         assert_as_accurate_as_transformers(case[0], first[0], torch.bfloat16, "cuda")

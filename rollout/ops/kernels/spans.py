@@ -53,6 +53,8 @@ def attend(
         QUERIES=queries,
         TOKENS=VALUES_PER_LOAD // head_dim,
         IN_FP8=kv.dtype == FP8,
+        # Not for bundles: with their wider products, Triton 3.6 gets it wrong at head size 64.
+        IN_PAIRS=kv.dtype == FP8 and queries == FEWEST_QUERIES,
         COMPILED=query.is_cuda,
         num_warps=warps,
         num_stages=STAGES,
@@ -95,6 +97,7 @@ def _attend(
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
     IN_FP8: tl.constexpr,
+    IN_PAIRS: tl.constexpr,
     COMPILED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
@@ -133,16 +136,17 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shares, rescale = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         mass = mass * rescale + tl.sum(shares, 1)
-        if IN_FP8:  # as pairs, since the hardware transposes 16-bit values but not bytes
+        if IN_PAIRS:  # the hardware transposes 16-bit values but not bytes
             places = line * (HEAD_DIM // 2) + tl.arange(0, HEAD_DIM // 2)[None, :]
             low, high = _widen(tl.load(values.to(tl.pointer_type(tl.int16)) + places), COMPILED)
             even = tl.dot(shares.to(tl.float16), low, even * rescale[:, None])
             odd = tl.dot(shares.to(tl.float16), high, odd * rescale[:, None])
         else:
-            total = tl.dot(shares.to(queries.dtype), tl.load(values + offsets), total * rescale[:, None])
+            tile = tl.load(values + offsets).to(queries.dtype)
+            total = tl.dot(shares.to(queries.dtype), tile, total * rescale[:, None])
         peak = new_peak
 
-    if IN_FP8:
+    if IN_PAIRS:
         total = tl.interleave(even, odd)
     written = (span * WIDTH + place) * HEADS + head
     tl.store(weights + written, peak + tl.log2(mass), mask=row >= 0)
