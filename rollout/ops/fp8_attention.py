@@ -8,7 +8,7 @@ from rollout.ops.backend import AttentionShape, stage
 from rollout.ops.kernels import spans
 from rollout.ops.page_lists import PageLists, running_total
 
-FEWEST_SPAN_TOKENS = 128
+FEWEST_SPAN_TOKENS = 256
 PROGRAMS_PER_MULTIPROCESSOR = 4
 SPAN_FIELDS = 3  # its first token, its end, and its row
 
