@@ -148,16 +148,18 @@ class TrainerActor(Actor):
     def load(self, folder: Path) -> None:
         self.trainer.load(folder)
 
-    def create_buckets(self, size: int, on_host: bool) -> BucketHandle:
+    def create_buckets(self, size: int, on_host: bool, layout: Layout) -> BucketHandle:
+        """`layout` is that of the engine they lead to, and of any that replaces it."""
+        self._layout = layout
         self._sender = WeightSender(size, torch.device("cpu") if on_host else self.device)
         return self._sender.handle
 
-    def begin_sync(self, layout: Layout) -> list[Piece]:
+    def begin_sync(self) -> list[Piece]:
         """Also fills the first bucket."""
         # Taken from the trainer's own tensors, so that a fault in the transport shows too.
-        self._checksums = SentChecksums(layout)
+        self._checksums = SentChecksums(self._layout)
         tensors = self._checksums.passing(self.trainer.named_weights())
-        self._buckets: Iterator[list[Piece]] = self._sender.fill(tensors, layout.dtype)
+        self._buckets: Iterator[list[Piece]] = self._sender.fill(tensors, self._layout.dtype)
         return self.fill_bucket()
 
     def fill_bucket(self) -> list[Piece]:

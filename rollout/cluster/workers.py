@@ -75,7 +75,7 @@ class Workers:
     def sync_weights(self, version: int) -> None:
         """Each trainer feeds the engine beside it, in lockstep, since gathering a tensor takes all ranks."""
         everyone = [()] * self._config.workers
-        filling = self.trainers.begin("begin_sync", [(self._layouts[rank],) for rank in self._ranks])
+        filling = self.trainers.begin("begin_sync", everyone)
         self.engines.call("begin_update")
         while any(buckets := filling()):
             filling = self.trainers.begin("fill_bucket", everyone)  # the other one, meanwhile
@@ -136,8 +136,9 @@ class Workers:
         self._unstarted.clear()
 
     def _share_buckets(self, on_host: bool) -> None:
-        self._buckets = self.trainers.call(
-            "create_buckets", int(self._config.sync.bucket_mib * 2**20), on_host
+        size = int(self._config.sync.bucket_mib * 2**20)
+        self._buckets = self.trainers.call_each(
+            "create_buckets", [(size, on_host, self._layouts[rank]) for rank in self._ranks]
         )
         self._open_buckets()
 
