@@ -119,9 +119,12 @@ def test_without_the_sync_it_does_not(main_ppo, record_property):
 
 def test_merged_lora(main_ppo, record_property):
     lora = " ".join(f"actor_rollout_ref.model.lora{each}" for each in ("_rank=8", "_alpha=64", ".merge=True"))
-    record_property("gaps", gaps := gaps_of(main_ppo(lora)))
+    # veRL rounds the merged weights to bfloat16, which alone makes a gap of about 1e-3 and would hide ours.
+    rows = main_ppo(lora, ROUNDING_OFF="1")
+    record_property("gaps", gaps := gaps_of(rows))
     assert len(gaps) == 4
-    assert max(gaps) < 1e-3  # veRL rounds the merged weights to bfloat16
+    assert max(gaps) < 1e-6
+    assert all(row["actor/grad_norm"] > 0 for row in rows if GAP in row)
 
 
 def test_the_async_trainer_gets_whole_responses(main_ppo):

@@ -1,10 +1,11 @@
-"""Loaded into every veRL process of a test: a platform for the CPU, and a switch to turn the sync off."""
+"""Loaded into every veRL process of a test: a platform for the CPU, and switches that alter the sync."""
 
 import os
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
+from torch.overrides import TorchFunctionMode
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry
 
@@ -61,8 +62,29 @@ if os.environ.get("VERL_PLATFORM") == "cpu":
     init_process_group = torch.distributed.init_process_group
     torch.distributed.init_process_group = lambda backend, **options: init_process_group("gloo", **options)
 
-if os.environ.get("SYNC_OFF"):
+
+class OnlyExactCasts(TorchFunctionMode):
+    """A tensor becomes bfloat16 only if that changes no value."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        is_cast = function is torch.Tensor.to and result.dtype == torch.bfloat16
+        return arguments[0] if is_cast and not result.float().equal(arguments[0].float()) else result
+
+
+def unrounded(tensors):
+    with OnlyExactCasts():
+        yield from tensors
+
+
+def alter_sent_tensors(alter):
     from rollout.weights.layout import SentChecksums
 
-    stale, passing = frozen_at_first_sync(), SentChecksums.passing
-    SentChecksums.passing = lambda self, tensors: passing(self, stale(tensors))
+    passing = SentChecksums.passing
+    SentChecksums.passing = lambda self, tensors: passing(self, alter(tensors))
+
+
+if os.environ.get("SYNC_OFF"):
+    alter_sent_tensors(frozen_at_first_sync())
+if os.environ.get("ROUNDING_OFF"):
+    alter_sent_tensors(unrounded)
