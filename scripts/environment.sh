@@ -11,8 +11,10 @@ if [[ $(cat "$venv/.installed" 2>/dev/null) != "$wanted" ]]; then
     fi
     echo "Installing into $venv. This takes a few minutes, once." >&2
     "$python" -m venv "$venv"
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
         --constraint "$root/scripts/constraints.txt" --editable "$root[dev]" >&2
+    # pip would compile on one core. It too passes over the files that packages ship as templates.
+    "$venv/bin/python" -W ignore -m compileall -qq -j 0 "$venv/lib" || true
     echo "$wanted" >"$venv/.installed"
 fi
 
