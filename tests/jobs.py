@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 ROLLOUT = [sys.executable, "-m", "rollout"]
 TIMEOUT_S = 900
 
@@ -28,6 +30,14 @@ def train(output_dir, *overrides, **options):
 
 def read_metrics(output_dir):
     return [json.loads(line) for line in (output_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_close_metrics(rows, expected_rows):
+    """Times aside."""
+    for row, expected in zip(rows, expected_rows, strict=True):
+        results = {key: value for key, value in expected.items() if not key.startswith("time/")}
+        found = {key: row[key] for key in results}
+        assert found == pytest.approx(results, rel=1e-3, abs=1e-4), (found, results)
 
 
 def write_sevens(path, rows=40):

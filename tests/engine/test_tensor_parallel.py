@@ -13,7 +13,7 @@ from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import Cut, TensorRanks
 from rollout.weights.files import read_tensors, weight_files
 from rollout.weights.layout import SentChecksums
-from tests.jobs import tiny_job, train
+from tests.jobs import assert_close_metrics, tiny_job, train
 from tests.models import assert_as_accurate_as_transformers, drawn, random_prompts
 
 PROMPTS = random_prompts([1, 17, 50])
@@ -126,9 +126,7 @@ def test_training_steps_with_tensor_expert_and_data_parallel_equal_one_rank(tiny
     expected = train(tmp_path / "one", *job)
     found = train(tmp_path / "four", *job, "workers=4", f"tensor_parallel={size}")
     assert expected[-1]["train/grad_norm"] > 0
-    for row, exact in zip(found, expected, strict=True):
-        results = {key: value for key, value in exact.items() if not key.startswith("time/")}
-        assert {key: row[key] for key in results} == pytest.approx(results, rel=1e-3, abs=1e-4)
+    assert_close_metrics(found, expected)
     responses = [
         [json.loads(line)["response"] for line in (tmp_path / each / "samples/train-000002.jsonl").open()]
         for each in ("one", "four")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rollout.controller.checkpoints import FORMAT_VERSION
-from tests.jobs import read_metrics, train
+from tests.jobs import assert_close_metrics, read_metrics, train
 
 STORED = Path(__file__).parent / "stored"
 COMMON = ["model.path=model", "data.train=rows.jsonl", "device=cpu", "steps=4", "samples.prompts=1"]
@@ -34,8 +34,6 @@ def test_a_stored_run_goes_on_as_it_did(tmp_path, version, name):
 
     rows, recorded = train(folder / name, *COMMON, *RUNS[name], cwd=folder), read_metrics(stored / name)
     assert rows[:3] == recorded[:3]  # with their times, so it did not start again
-    for row, exact in zip(rows[3:], recorded[3:], strict=True):
-        results = {key: value for key, value in exact.items() if not key.startswith("time/")}
-        assert {key: row[key] for key in results} == pytest.approx(results, rel=1e-3, abs=1e-4)
+    assert_close_metrics(rows[3:], recorded[3:])
     assert responses(folder / name) == responses(stored / name)
     assert (folder / name / "report.html").exists()

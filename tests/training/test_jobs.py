@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from rollout import Engine, SamplingParams
 from rollout.cluster.connection import loopback_environment
-from tests.jobs import ROLLOUT, read_metrics, run, tiny_job, train
+from tests.jobs import ROLLOUT, assert_close_metrics, read_metrics, run, tiny_job, train
 from tests.models import load_reference, logprob_errors
 
 ROOT = Path(__file__).parents[2]
@@ -59,13 +59,8 @@ def one_worker(job, tmp_path_factory):
 
 
 def assert_same_run(folder, expected_folder):
-    for row, expected in zip(read_metrics(folder), read_metrics(expected_folder), strict=True):
-        results = {
-            key: value
-            for key, value in expected.items()
-            if not key.startswith("time/") and "gsm8k" not in key
-        }
-        assert {key: row[key] for key in results} == pytest.approx(results, rel=1e-3, abs=1e-4)
+    expected = [{key: row[key] for key in row if "gsm8k" not in key} for row in read_metrics(expected_folder)]
+    assert_close_metrics(read_metrics(folder), expected)
     weights, expected_weights = (
         load_file(each / "checkpoints/step-3/model.safetensors") for each in (folder, expected_folder)
     )
