@@ -8,7 +8,13 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DynamicCache,
+    PreTrainedTokenizerFast,
+)
 
 from trainer_adapters.native.delta_rule import fla_hidden
 
@@ -97,6 +103,19 @@ def save_fp8_checkpoint(source, folder):
     config["quantization_config"] = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
     (folder / "config.json").write_text(json.dumps(config))
     return plain
+
+
+def save_with_vision(source, kind, folder):
+    text = load_reference(source)
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    tied = text.config.tie_word_embeddings
+    config = AutoConfig.for_model(
+        kind, text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=tied
+    )
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(folder)
+    return whole
 
 
 def byte_tokenizer():

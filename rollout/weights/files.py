@@ -11,8 +11,7 @@ from rollout.errors import RolloutError, list_some
 from rollout.models.decoder import EMBEDDING
 from rollout.models.parameters import SCALES
 from rollout.models.registry import read_json
-from rollout.ops import fp8
-from rollout.weights.layout import Layout, checkpoint_name, is_unused
+from rollout.weights.layout import Layout
 
 LOAD_FORMATS = ("safetensors", "dummy")
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -64,15 +63,6 @@ def read_tensors(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
         with safe_open(path, "pt") as shard:
             for name in shard.keys():  # noqa: SIM118 (not a dict)
                 yield name, shard.get_tensor(name)
-
-
-def read_dequantised(files: list[Path]) -> dict[str, torch.Tensor]:
-    """For a trainer: FP8 weights are multiplied by their scales, and parts that go unused are left out."""
-    tensors = {checkpoint_name(name): each for name, each in read_tensors(files) if not is_unused(name)}
-    for name in [name.removesuffix(SCALES) for name in tensors if name.endswith(SCALES)]:
-        scales = fp8.scales_by_row(tensors.pop(name + SCALES), tensors[name].shape[-2])
-        tensors[name] = fp8.dequantise(tensors[name], scales)
-    return tensors
 
 
 def random_tensors(layout: Layout, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:

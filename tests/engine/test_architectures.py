@@ -5,14 +5,22 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig
 
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.engine.inspection import audit, kernel_results, layout_of
 from rollout.ops.reference import ReferenceOps
 from rollout.weights.layout import SentChecksums
 from tests.engine.test_parity import EDGE_LENGTHS
-from tests.models import drawn, leaked_pages, load_reference, logprob_errors, random_prompts, run_to_end
+from tests.models import (
+    drawn,
+    leaked_pages,
+    load_reference,
+    logprob_errors,
+    random_prompts,
+    run_to_end,
+    save_with_vision,
+)
 
 NEW = ["qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
 PARAMS = SamplingParams(n=8, max_tokens=5, ignore_eos=True, seed=0)
@@ -108,15 +116,7 @@ def test_experts_may_come_fused_or_one_by_one(tiny):
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
 def test_the_text_model_of_a_checkpoint_with_vision_runs(tiny, tmp_path, kind):
-    text = load_reference(tiny(kind))
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
-    tied = text.config.tie_word_embeddings
-    config = AutoConfig.for_model(
-        kind, text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=tied
-    )
-    whole = AutoModelForImageTextToText.from_config(config).eval()
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.save_pretrained(tmp_path)
+    whole = save_with_vision(tiny(kind), kind, tmp_path)
     groups = Engine(tmp_path, device="cpu").generate(random_prompts([20]), PARAMS)
     with torch.no_grad():
         assert logprob_errors(whole, groups).max() < 1e-3

@@ -14,7 +14,7 @@ from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import Checksums, differing
 from rollout.weights.files import SINGLE_FILE
 from trainer_adapters.native.lora import ADAPTER, base_weights, merged_weights, stored_name
-from trainer_adapters.native.tensor_files import read_into, write_tensors
+from trainer_adapters.native.tensor_files import read_into, write_one_file, write_tensors
 
 COPIED_FILES = (
     "generation_config.json",
@@ -32,7 +32,7 @@ ADAPTER_FILE = "adapter/adapter_model.safetensors"
 def save_policy(folder: Path, model: Any, source: Path, model_name: str) -> None:
     write_tensors(folder / SINGLE_FILE, ((name, each.float()) for name, each in merged_weights(model)))
     if adapter := _adapter(model):
-        write_tensors(folder / ADAPTER_FILE, adapter.items(), base=json.dumps(_base_checksums(model)))
+        write_one_file(folder / ADAPTER_FILE, adapter.items(), base=json.dumps(_base_checksums(model)))
     if dist.get_rank() > 0:
         return
     if adapter:

@@ -32,9 +32,11 @@ def add_adapters(model: Any, config: LoraConfig) -> None:
         target_modules=config.targets or linear,
     )
     peft.inject_adapter_in_model(settings, model, ADAPTER)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+    # peft has given the adapters the base's dtype and device, which may be one that holds no values.
+    for module in filter(_has_adapter, model.modules()):
+        for half in (module.lora_A, module.lora_B):
+            half.to_empty(device="cpu").float()
+        module.reset_lora_parameters(ADAPTER, True)
 
 
 @torch.no_grad()

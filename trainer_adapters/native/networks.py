@@ -1,5 +1,6 @@
 """The policy and the critic: transformers models under FSDP2, as functions of a micro-batch."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,17 +8,19 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
-from transformers.utils.logging import disable_progress_bar
 
 from rollout.config import TrainConfig
 from rollout.engine.sizing import choose_dtype
 from rollout.models.registry import ARCHITECTURES, read_config
-from rollout.weights.files import read_dequantised, weight_files
 from trainer_adapters.native.attention import PACKED_ATTENTION
 from trainer_adapters.native.delta_rule import sound_delta_rule
 from trainer_adapters.native.logprobs import TargetLogprobs
 from trainer_adapters.native.lora import add_adapters
 from trainer_adapters.native.micro_batches import MicroBatch
+from trainer_adapters.native.source_weights import SourceWeights
+
+Fill = Callable[[torch.nn.Module], None]
+"""Gives a module's parameters their values."""
 
 
 class Policy(torch.nn.Module):
@@ -45,14 +48,16 @@ class Critic(torch.nn.Module):
 
 
 def load_policy(folder: Path, config: TrainConfig, mesh: DeviceMesh, *, trainable: bool) -> Policy:
-    policy = Policy(_load_model(folder, config, mesh.device_type, trainable), config.sampling.temperature)
-    _shard(policy, policy.model.model, config, mesh)
+    model, fill = _build_model(folder, config, mesh.device_type, trainable)
+    policy = Policy(model, config.sampling.temperature)
+    _shard(policy, model.model, fill, config, mesh)
     return policy
 
 
 def load_critic(folder: Path, config: TrainConfig, mesh: DeviceMesh) -> Critic:
-    critic = Critic(_load_model(folder, config, mesh.device_type, trainable=True).model)
-    _shard(critic, critic.model, config, mesh)
+    model, fill = _build_model(folder, config, mesh.device_type, trainable=True)
+    critic = Critic(model.model)
+    _shard(critic, model.model, fill, config, mesh)
     return critic
 
 
@@ -66,7 +71,7 @@ def _hidden_states(backbone: Any, batch: MicroBatch) -> torch.Tensor:
     return output.last_hidden_state[0].index_select(0, batch.predicting)
 
 
-def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: bool) -> Any:
+def _build_model(folder: Path, config: TrainConfig, device_type: str, trainable: bool) -> tuple[Any, Fill]:
     """Trainable weights are fp32 masters; the arithmetic is in the engine's dtype either way."""
     is_frozen = not trainable or config.lora.rank > 0
     compute_dtype = choose_dtype(config.model.dtype, device_type)
@@ -79,16 +84,13 @@ def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: 
     vars(model_config).pop("quantization_config", None)
     model_config.attention_dropout = 0.0  # it would make the trainer's log-probs differ from the engine's
     with sound_delta_rule(model_config, device_type, compute_dtype):
-        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
-    disable_progress_bar()
+        MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]  # imports it
     torch.manual_seed(config.seed)  # every rank, and the reference, must draw the same weights
-    if config.model.load_format == "dummy":
-        with torch.device(device_type):
-            model = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False, **options)
-    else:
-        # Given the folder, transformers would follow its pointers to pickles, adapters and code.
-        weights = read_dequantised(weight_files(folder))
-        model = model_class.from_pretrained(None, config=model_config, state_dict=weights, **options)
+    is_dummy = config.model.load_format == "dummy"
+    # Given the folder, transformers would follow its pointers to pickles, adapters and code.
+    with torch.device(device_type if is_dummy else "meta"):
+        model = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False, **options)
+    fill: Fill = (lambda _: None) if is_dummy else _filler(model, folder, config.engine.quantization, dtype)
     model.requires_grad_(not is_frozen)
     if device_type == "cuda":
         _fuse_norms(model)
@@ -100,7 +102,21 @@ def _load_model(folder: Path, config: TrainConfig, device_type: str, trainable: 
             getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         )
         enable({"use_reentrant": False})
-    return model.train(trainable)
+    return model.train(trainable), fill
+
+
+def _filler(model: Any, folder: Path, quantization: str | None, dtype: torch.dtype) -> Fill:
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # no file has its table
+    weights = SourceWeights(folder, quantization)
+    unread = {parameter: name for name, parameter in model.named_parameters()}
+
+    def fill(module: torch.nn.Module) -> None:
+        for parameter in module.parameters():
+            if name := unread.pop(parameter, None):
+                filled = torch.nn.Parameter(weights.read(name, dtype), parameter.requires_grad)
+                torch.utils.swap_tensors(parameter, filled)  # in place, so a tied head stays tied
+
+    return fill
 
 
 def _fuse_norms(model: Any) -> None:
@@ -112,10 +128,14 @@ def _fuse_norms(model: Any) -> None:
             module.forward = lambda hidden, norm=module: RmsNorm.apply(hidden, norm.weight, *settings)
 
 
-def _shard(network: torch.nn.Module, backbone: Any, config: TrainConfig, mesh: DeviceMesh) -> None:
+def _shard(
+    network: torch.nn.Module, backbone: Any, fill: Fill, config: TrainConfig, mesh: DeviceMesh
+) -> None:
+    """Each layer is sharded before the next is read."""
     compute_dtype = choose_dtype(config.model.dtype, mesh.device_type)
     # Casting inputs is left off: the layers' own are already in the compute dtype.
     precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # Resharding the root too means that between calls there are only the shards to offload.
     for module in (*backbone.layers, network):
+        fill(module)
         fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)

@@ -11,7 +11,6 @@ from trainer_adapters.native.tensor_files import read_tensors, shard_like, whole
 
 # float16 flushes small gradients to zero, so its loss is scaled up for the backward pass.
 FLOAT16_LOSS_SCALE = 256.0
-# A file each, so that the writer holds one model's worth at a time.
 FIELDS = ("step", "exp_avg", "exp_avg_sq")
 
 
