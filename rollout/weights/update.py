@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rollout.errors import RolloutError, list_some, require_integer
-from rollout.weights.layout import Layout
+from rollout.weights.layout import Layout, Source
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
 
@@ -27,6 +27,13 @@ class Coverage:
         if any(start < stop and first < end for first, stop in spans[max(0, place - 1) : place + 1]):
             raise RolloutError(f"The weight update has {name} twice. Send each tensor once.")
         spans.insert(place, (start, end))
+
+    def add_whole(self, name: str, tensor: torch.Tensor) -> Source | None:
+        """Returns where the tensor belongs, or None if the model does not use it."""
+        if source := self._layout.locate(name, tensor.shape, tensor.dtype):
+            for span in self._layout.spans(source, tensor.dtype):
+                self.add(*span)
+        return source
 
     def require_all(self) -> None:
         layout = self._layout
@@ -64,9 +71,7 @@ class WeightUpdate:
             # Not a stream, so it can be judged before the current weights are touched.
             coverage = Coverage(self._layout)
             for name, tensor in map(_as_pair, pairs):
-                if source := self._layout.locate(name, tensor.shape, tensor.dtype):
-                    for span in self._layout.spans(source, tensor.dtype):
-                        coverage.add(*span)
+                coverage.add_whole(name, tensor)
             coverage.require_all()
         for name, tensor in map(_as_pair, pairs):
             self.write(name, tensor)

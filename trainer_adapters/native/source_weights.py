@@ -28,10 +28,8 @@ class SourceWeights:
         coverage = Coverage(layout)
         for path in weight_files(folder):
             for name, tensor in read_tensors([path]):
-                if not (source := layout.locate(name, tensor.shape, tensor.dtype)):
+                if not (source := coverage.add_whole(name, tensor)):
                     continue
-                for span in layout.spans(source, tensor.dtype):
-                    coverage.add(*span)
                 if source.is_scales:
                     self._scales[source.name, source.first_row] = path, name
                 else:
