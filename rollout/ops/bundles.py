@@ -15,7 +15,7 @@ from rollout.ops.page_lists import running_total
 # the L2 cache, so a saved byte is worth much less than a byte of memory traffic.
 REREAD_BYTES_PER_SECOND = 15e12
 EXTRA_LAUNCH_SECONDS = 9e-6
-EXTRA_SECONDS_PER_ROW = 25e-9
+EXTRA_SECONDS_PER_ROW = 37e-9
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,12 @@ def test_grouping_is_chosen_for_long_prompts_only():
     assert not is_worth_grouping(7 * 16, page_bytes, rows=8)
 
 
+def test_short_prompts_are_grouped_only_while_their_groups_are_nearly_whole():
+    # Two steps with 256-token prompts, where an H100 gained 0.48 ms and lost 0.46 ms by it.
+    assert is_worth_grouping(6720, 16 * 4096, rows=512)
+    assert not is_worth_grouping(5130, 16 * 4096, rows=480)
+
+
 def test_page_lists_skip_shared_pages_and_pad_with_the_scratch_page():
     table = np.array([[1, 2, 3], [4, 5, 9]], np.int32)
     lists = compress(table, np.array([2, 0]), np.array([33, 32]), page_size=16, rows=3)
