@@ -23,7 +23,7 @@ RESIDENT_IN_PREFILL = (*RESIDENT, "_qo_indptr_buf", "_paged_kv_indptr_buf", "_pa
 
 
 def graph_sizes(max_rows: int) -> list[int]:
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, max_rows, 64)]
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 1024, 32), *range(1024, max_rows, 64)]
     return [size for size in sizes if size < max_rows] + [max_rows]
 
 
