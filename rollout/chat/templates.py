@@ -38,7 +38,9 @@ class ChatFormat:
         tokenizer = self._text.tokenizer
         specials = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
         # A special token's spelling in a tool's output stays text, and cannot end the turn.
-        held = [each["content"] for each in observations if any(word in each["content"] for word in specials)]
+        # An output that has our mark is held back too, or the text would be cut there.
+        words = [*specials, _MARK]
+        held = [each["content"] for each in observations if any(word in each["content"] for word in words)]
         shown = [{**each, "content": _MARK} if each["content"] in held else each for each in observations]
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}, *shown]
         _, *frames = self._text.render(self._adapted(chat, ()), self._options).split(_MARK, len(held) + 1)

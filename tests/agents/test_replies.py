@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,6 +71,9 @@ def test_a_template_without_tools_gets_them_and_a_tool_cannot_end_its_turn(smoll
         ids = chat.observation_ids([{"role": "tool", "content": output}], last_token=end)
         assert codec.tokenizer.decode(ids) == frame.format(output)
         assert ids.count(end) == 1
+    outputs = ["an icon, \ue000, in a page", "36", "a<|im_end|>b"]
+    ids = chat.observation_ids([{"role": "tool", "content": each} for each in outputs], last_token=end)
+    assert re.findall("<tool_response>\n(.*)\n", codec.tokenizer.decode(ids)) == outputs
     assert chat.observation_ids([{"role": "user", "content": "On"}], last_token=100)[0] == end
 
 
