@@ -16,18 +16,25 @@ from rollout.tasks.episodes.dialogue import start_dialogue
 from rollout.types import OBSERVED
 from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, ids_of
 from tests.models import EOS, load_reference, reference_logprobs
+from tests.programs import assert_ends, lingering
 from tests.reliability.live import live_job, strike
 
 CODE = '''
-import asyncio, os, re, time
+import asyncio, os, re, signal, time
 
 
-async def act(how: str):
+async def act(how: str, command: str = ""):
     """Acts.
 
     Args:
         how: In which way.
+        command: What to run first.
     """
+    if command:
+        os.system(command)
+    if how == "nap":
+        signal.alarm(0)  # as code with a timeout of its own does
+        time.sleep(99)
     if how == "spin":
         re.match("(a+)+b", "a" * 99)  # never gives the interpreter back
     if how == "crash":
@@ -144,6 +151,29 @@ def test_whatever_goes_wrong_with_a_tool_becomes_an_observation(start):
             expected.startswith("Error"),
         )
     assert dialogue.respond(0, problem.example, [1], 2, call()).result().ending == "max_turns"
+
+
+@pytest.mark.parametrize(
+    ("how", "observation"),
+    [("a", "1.0"), ("spin", "no answer in 1 s"), ("nap", "no answer in 1 s"), ("crash", "ended its process")],
+)
+def test_the_programs_that_a_tool_started_end_with_its_call(start, tmp_path, how, observation):
+    _, problem, dialogue = start("episodes.tools=[{}/code.py:act]", "episodes.timeout_s=1")
+    response = dialogue.respond(
+        0, problem.example, [1], 1, call(how=how, command=lingering(tmp_path / "pid"))
+    )
+    assert observation in response.result().observations[0]["content"]
+    assert_ends(tmp_path / "pid")
+
+
+def test_a_call_that_is_under_way_ends_with_its_host(start, tmp_path):
+    _, problem, dialogue = start("episodes.tools=[{}/code.py:act]", "episodes.timeout_s=99")
+    command = f"{lingering(tmp_path / 'pid')}; touch {tmp_path / 'begun'}"
+    response = dialogue.respond(0, problem.example, [1], 1, call(how="nap", command=command))
+    dialogue.respond(1, problem.example, [1], 1, call(how=str(tmp_path / "begun"))).result()
+    dialogue._host._process.kill()
+    assert_ends(tmp_path / "pid")
+    assert "ended its process" in response.result().observations[0]["content"]
 
 
 class Reciting:

@@ -13,6 +13,7 @@ from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.tasks.rewards import built_in
 from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
+from tests.programs import assert_ends, lingering
 
 CHAT = [{"role": "user", "content": "3 + 4?"}]
 ROWS = {
@@ -198,6 +199,14 @@ def test_a_failure_costs_only_its_own_sample_and_is_never_zero(scoring_for, func
     for failed, message in zip(scores[::2], mishaps.values(), strict=True):
         assert re.search(message, failed.failure)
     assert f"{len(mishaps)} of {len(scores)} samples could not be scored, and are left out" in caplog.text
+
+
+@pytest.mark.parametrize("mishap", ["time.sleep(999)", "os._exit(1)"])
+def test_the_programs_that_a_lost_scorer_started_end_with_it(scoring_for, tmp_path, mishap):
+    with scoring_for(["mine.py:moody"], "scoring.timeout_s=1") as score:
+        lost, _ = score(f"os.system({lingering(tmp_path / 'pid')!r}) or {mishap}", "2")
+        assert lost.reward is None
+        assert_ends(tmp_path / "pid")
 
 
 def test_the_failure_policies(scoring_for):

@@ -9,8 +9,10 @@ import json
 import math
 import os
 import reprlib
+import select
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -59,7 +61,48 @@ def _awaited(result: Any) -> Any:
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
+def _fork(work: Callable[[], None]) -> int:
+    """Into a process group of its own."""
+    if (pid := os.fork()) == 0:
+        try:
+            os.setpgid(0, 0)
+            work()
+        finally:
+            os._exit(0)
+    with suppress(OSError):  # here too, so that the group exists whichever runs first
+        os.setpgid(pid, pid)
+    return pid
+
+
+def _watch(child: Child, driver: Connection, lifeline: int) -> None:
+    """Ends a child, with all the programs that it started, once it, its driver or the host is done.
+
+    The child cannot do so itself, as it may have crashed or be stuck.
+    """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    pid = _fork(lambda: _serve(child, driver))
+
+    def end_group() -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+
+    def await_hang_up() -> None:
+        lines = select.poll()
+        for each in (driver.fileno(), lifeline):
+            lines.register(each, select.POLLRDHUP)
+        lines.poll()
+        end_group()
+
+    threading.Thread(target=await_hang_up, daemon=True).start()
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # unreaped, its id cannot pass to a stranger
+    end_group()
+    os.waitpid(pid, 0)
+
+
 def _serve(child: Child, driver: Connection) -> None:
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    if numpy_random := sys.modules.get("numpy.random"):  # or all would draw the same
+        numpy_random.seed()
     while True:
         method, arguments, timeout_s = driver.recv()
         signal.setitimer(signal.ITIMER_REAL, timeout_s)  # the kernel then ends it, whatever it is doing
@@ -81,22 +124,20 @@ def main(driver: Connection) -> None:
         return driver.send((None, str(error)))
     driver.send((None, None))
     sys.stdout.flush()  # or every child would print it again
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children need no waiting for
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # watchers need no waiting for
+    lifeline, held_by_host = os.pipe()  # hangs up however the host ends
+
+    def start_watcher() -> None:
+        driver.close()
+        os.close(held_by_host)
+        _watch(child, line, lifeline)
+
     while True:
         with Connection(recv_handle(driver)) as line:
-            if os.fork() == 0:
-                try:
-                    driver.close()
-                    for each in (signal.SIGCHLD, signal.SIGALRM):
-                        signal.signal(each, signal.SIG_DFL)
-                    if numpy_random := sys.modules.get("numpy.random"):  # or all would draw the same
-                        numpy_random.seed()
-                    _serve(child, line)
-                finally:
-                    os._exit(0)
+            _fork(start_watcher)
 
 
 if __name__ == "__main__":
     with suppress(EOFError, ConnectionError):
         main(Connection(int(sys.argv[1])))
-    os.killpg(os.getpid(), signal.SIGKILL)  # the driver has gone, and no child may outlive it
+    os.killpg(os.getpid(), signal.SIGKILL)  # the driver has gone, and nothing may outlive it
