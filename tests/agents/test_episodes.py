@@ -176,6 +176,24 @@ def test_a_call_that_is_under_way_ends_with_its_host(start, tmp_path):
     assert "ended its process" in response.result().observations[0]["content"]
 
 
+DICE = '''
+import random, numpy.random, torch
+
+
+def act():
+    """Draws."""
+    return [random.random(), numpy.random.rand(), torch.rand(2).tolist()]
+'''
+
+
+def test_each_call_draws_its_own_random_numbers(start, tmp_path):
+    (tmp_path / "dice.py").write_text(DICE)
+    _, problem, dialogue = start("episodes.tools=[{}/dice.py:act]")
+    observations = dialogue.respond(0, problem.example, [1], 1, call() * 2).result().observations
+    first, second = (json.loads(each["content"]) for each in observations)
+    assert [one == other for one, other in zip(first, second, strict=True)] == [False] * 3
+
+
 class Reciting:
     """In place of engines: each sample says its line, and then "done"."""
 

@@ -99,10 +99,17 @@ def _watch(child: Child, driver: Connection, lifeline: int) -> None:
     os.waitpid(pid, 0)
 
 
+def _reseed() -> None:
+    """Or every child would draw the same. Python does it for `random`."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
 def _serve(child: Child, driver: Connection) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    if numpy_random := sys.modules.get("numpy.random"):  # or all would draw the same
-        numpy_random.seed()
+    _reseed()
     while True:
         method, arguments, timeout_s = driver.recv()
         signal.setitimer(signal.ITIMER_REAL, timeout_s)  # the kernel then ends it, whatever it is doing
