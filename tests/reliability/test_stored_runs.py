@@ -16,7 +16,11 @@ STORED = Path(__file__).parent / "stored"
 COMMON = ["model.path=model", "data.train=rows.jsonl", "device=cpu", "steps=4", "samples.prompts=1"]
 COMMON += ["prompts_per_step=3", "sampling.n=8", "trainer.learning_rate=1e-2"]
 PARTIAL = ["partial.extra_prompts=3", "sampling.max_tokens=100", "sampling.stop=[a,b,c,d,e]"]
-RUNS = {"grpo": ["sampling.max_tokens=24"], "ppo": ["algorithm=ppo", "lora.rank=2", *PARTIAL]}
+RUNS = {
+    "grpo": ["sampling.max_tokens=24"],
+    "ppo": ["algorithm=ppo", "lora.rank=2", *PARTIAL],
+    "split": ["algorithm=ppo", "sampling.max_tokens=24"],  # saved in small files, as a large model is
+}
 
 
 def responses(run):
