@@ -93,7 +93,7 @@ class Blueprint:
 @contextmanager
 def _announcing_slow_start(backend: str) -> Iterator[None]:
     message = (
-        "Still starting. On first use FlashInfer compiles its attention and activation kernels, "
+        "Still starting. On first use FlashInfer and Triton compile and tune their kernels, "
         "which takes several minutes; they are cached for later runs."
     )
     timer = threading.Timer(30, logger.warning, [message])
