@@ -11,15 +11,13 @@ import torch
 
 from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.memory.device_memory import DeviceMemory
+from rollout.ops import flashinfer_internals as internals
 from rollout.ops.backend import Attend, AttentionShape, DecodeShape, stage
 from rollout.ops.fp8_attention import Fp8Decode
 from rollout.ops.group_attention import FEWEST_ROWS, GroupAttention
 from rollout.ops.page_lists import PageLists, compress, running_total
 
 PLAN_BYTES = 2 * 2**20
-# Small tensors that a wrapper allocates for itself. No graph reads them, and each plan rewrites them.
-RESIDENT = ("_kv_lens_buffer",)
-RESIDENT_IN_PREFILL = (*RESIDENT, "_qo_indptr_buf", "_paged_kv_indptr_buf", "_paged_kv_last_page_len_buf")
 
 
 def graph_sizes(max_rows: int) -> list[int]:
@@ -57,7 +55,7 @@ class FlashInferAttention:
         self._fp8_decode = Fp8Decode(*sizing) if shape.in_fp8 else None
         self._decode = {rows: self._decode_wrapper(rows) for rows in self._sizes if not shape.in_fp8}
         # Shared by the process, and held here so that the audit sees it.
-        self._library_cache = flashinfer.utils._cache_buf
+        self._library_cache = internals.process_cache()
         memory.resident(self._flashinfers_own_tensors)
 
         self._groups = GroupAttention(*sizing)
@@ -119,9 +117,10 @@ class FlashInferAttention:
         self._planned.record()
 
     def _flashinfers_own_tensors(self) -> list[object]:
-        slopes = [each for (name, _), each in self._library_cache.items() if name.startswith("alibi_slopes")]
-        in_decode = [getattr(wrapper, name, None) for wrapper in self._decode.values() for name in RESIDENT]
-        return [*slopes, *in_decode, *(getattr(self._prefill, name, None) for name in RESIDENT_IN_PREFILL)]
+        tensors: list[object] = [*internals.alibi_slopes(self._library_cache)]
+        for wrapper in self._decode.values():
+            tensors += internals.decode_scratch(wrapper)
+        return tensors + internals.prefill_scratch(self._prefill)
 
     def _staged(self, lists: PageLists) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         # Given page ids on the host, plan() would copy them with a wait for the running step.
@@ -139,6 +138,5 @@ class FlashInferAttention:
             backend="fa2",
         )
         wrapper.reset_workspace_buffer(self._workspace, self._schedule)
-        # The wrapper fills its own ramp once and no plan rewrites it, so it needs a wake policy.
-        wrapper._qo_indptr_buf = self._ramp[: rows + 1]
+        internals.replace_query_ramp(wrapper, self._ramp[: rows + 1])
         return wrapper

@@ -2,16 +2,19 @@
 
 import ast
 import inspect
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import flashinfer
 import numpy as np
+import pytest
 import torch
 
 import rollout
 from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk
+from rollout.memory.audit import unowned_tensors
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_attention, gpu
 from rollout.ops.backend import AttentionShape, DecodeShape, DeltaInputs, Matrix
@@ -44,13 +47,28 @@ def checking_wrapper(name, calls):
                 {f"{name}.{method}": bind(target, self, *arguments, **keywords)}
             )
 
-        def __setattr__(self, attribute, _):
-            assert f"self.{attribute} =" in inspect.getsource(real.__init__)
-
     return Wrapper
 
 
-def test_every_call_fits(monkeypatch):
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Enough of CUDA for FlashInfer's real wrappers to be built on the CPU."""
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *sizes, pin_memory=False, **options: empty(*sizes, **options))
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "Event", Mock())
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=4)
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+
+
+def build_attention(memory):
+    shape = AttentionShape(6, 2, 64, 16, torch.bfloat16)
+    return flashinfer_attention.FlashInferAttention(shape, memory, 8, 4, True)
+
+
+def test_every_call_fits(pretend_gpu, monkeypatch):
     calls = {}
     stand_in = SimpleNamespace(
         **{name: checking_wrapper(name, calls) for name in (DECODE, PREFILL)},
@@ -62,16 +80,9 @@ def test_every_call_fits(monkeypatch):
     for module in (flashinfer_attention, gpu):
         monkeypatch.setattr(module, "flashinfer", stand_in)
     monkeypatch.setattr(flashinfer_attention.GroupAttention, "complete", Mock())
-    monkeypatch.setattr(torch.cuda, "Event", Mock())
-    monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=4)
-    )
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
 
     cpu, zero, pages = torch.device("cpu"), np.zeros(1, np.int32), np.ones((1, 1), np.int32)
-    attention = flashinfer_attention.FlashInferAttention(
-        AttentionShape(6, 2, 64, 16, torch.bfloat16), DeviceMemory(cpu), 8, 4, True
-    )
+    attention = build_attention(DeviceMemory(cpu))
     query, kv = torch.zeros(1, 6, 64), torch.zeros(2, 2, 16, 2, 64)
     attention.plan_prefill(PrefillBatch([PrefillChunk(zero, 0, pages[0])], []))(query, kv)
     for grouped in (False, True):
@@ -101,13 +112,28 @@ def test_every_call_fits(monkeypatch):
     assert used == set(vars(stand_in))
 
 
-def test_the_attributes_declared_resident_exist():
-    for name, attributes in (
-        (DECODE, flashinfer_attention.RESIDENT),
-        (PREFILL, flashinfer_attention.RESIDENT_IN_PREFILL),
-    ):
-        source = inspect.getsource(getattr(flashinfer, name))
-        assert all(f"self.{attribute} =" in source for attribute in attributes)
+def test_the_private_names_cover_every_tensor_of_the_real_wrappers(pretend_gpu):
+    """A name that is gone raises, or leaves FlashInfer's own tensor without a wake policy."""
+    memory = DeviceMemory(torch.device("cpu"))
+    attention = build_attention(memory)
+    slopes = flashinfer.utils._get_cache_alibi_slopes_buf(6, memory.device)  # as a wrapper's run does
+    assert any(tensor is slopes for tensor in memory.resident_tensors())
+    for wrapper in (attention._prefill, *attention._decode.values()):
+        for name in [name for name in vars(wrapper) if name.startswith("_pin_memory")]:
+            setattr(wrapper, name, None)  # on the host, which here is also the device
+    assert unowned_tensors(memory, {"attention": attention}) == []
+
+
+def test_only_one_module_uses_private_names_of_the_wrappers():
+    for module in (flashinfer_attention, gpu):
+        private = [
+            ast.unparse(node)
+            for node in ast.walk(ast.parse(inspect.getsource(module)))
+            if isinstance(node, ast.Attribute)
+            and node.attr.startswith("_")
+            and ast.unparse(node.value) not in ("self", "super()")
+        ]
+        assert private == []
 
 
 def test_the_call_of_fla_fits(monkeypatch):
