@@ -12,6 +12,7 @@ from rollout.models.parameters import Parameters
 from rollout.models.rotary import rotary_frequencies
 from rollout.models.sharding import TensorRanks
 from rollout.ops import fp8
+from rollout.versions import require_working_transformers
 
 ARCHITECTURES = {
     "llama": Architecture(llama.build_layer),
@@ -39,8 +40,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(folder: Path) -> Any:
     """The transformers config of a model that the engine can run exactly; anything else is refused."""
-    from transformers import AutoConfig  # slow to import
-
     path = folder / "config.json"
     raw = read_json(path)
     kind, classes = raw.get("model_type"), raw.get("architectures") or []
@@ -56,8 +55,11 @@ def read_config(folder: Path) -> Any:
             "Use its unquantized weights."
         )
     try:
+        from transformers import AutoConfig  # slow to import
+
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers' validation errors have no common base
+        require_working_transformers()
         raise RolloutError(f"{path} is not a valid config: {error}") from error
     if kind in WITH_VISION:
         config.text_config.tie_word_embeddings = config.tie_word_embeddings
