@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from rollout.doctor.findings import Finding
-from rollout.doctor.installation import check_compilers, check_driver, check_versions
+from rollout.doctor.installation import check_compilers, check_driver
 from rollout.doctor.sharing import check_sharing
 from rollout.doctor.trial import check_engine
+from rollout.doctor.versions import check_versions
 from rollout.engine.sizing import choose_device
 from rollout.errors import RolloutError
 from rollout.tracking.terminal import printable

@@ -3,16 +3,18 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
 import ray
-from ray._private import ray_constants
 
+from rollout.cluster.ray_internals import loopback_only, own_sessions, usable_cpus
 from rollout.errors import RolloutError
 
 OBJECT_STORE_BYTES = 2**29  # only token ids pass through it
@@ -44,6 +46,7 @@ def _token_of_this_process() -> str:
 @contextmanager
 def ray_connection(address: str | None, workers: int) -> Iterator[None]:
     address = address or os.environ.get("RAY_ADDRESS")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with ExitStack() as cleanup:
         # The first rank's error is reported, and Ray would print each of the others' as a traceback.
         cleanup.enter_context(_environment({"RAY_IGNORE_UNHANDLED_ERRORS": "1"}))
@@ -58,6 +61,8 @@ def ray_connection(address: str | None, workers: int) -> Iterator[None]:
                 ) from error
         else:
             _start_private_ray(workers, cleanup)
+        if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own, which exits at once
         yield
 
 
@@ -68,14 +73,12 @@ def _start_private_ray(workers: int, cleanup: ExitStack) -> None:
     )
     private_home = {"HOME": variables.pop("HOME")}
     cleanup.enter_context(_environment(variables))
-    # This process read the loopback variable when it imported Ray.
-    cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    cleanup.enter_context(loopback_only())
     cleanup.callback(ray.shutdown)  # first, since a signal may come while Ray is starting
-    with _environment(private_home):
+    with _environment(private_home), own_sessions():
         ray.init(
             "local",
-            num_cpus=max(workers, int(ray._private.utils.get_num_cpus())),
+            num_cpus=max(workers, usable_cpus()),
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
             logging_level=logging.WARNING,

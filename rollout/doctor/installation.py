@@ -1,41 +1,18 @@
-"""Checks of the packages, the driver and the compilers."""
+"""Checks of the driver and the compilers."""
 
-import importlib
 import os
-import platform
 import re
 import shutil
 import subprocess
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
-from cuda.bindings import driver
-from packaging.specifiers import SpecifierSet
 
 from rollout.doctor.findings import Finding, judged
-from rollout.memory.cuda import checked
+from rollout.memory.cuda import driver_version, has_virtual_memory
 
-# Import name: (distribution, versions). A test keeps these equal to pyproject.toml's.
-PACKAGES = {
-    "torch": ("torch", ">=2.11"),
-    "transformers": ("transformers", ">=5.10"),
-    "ray": ("ray", ">=2.61"),
-    "flashinfer": ("flashinfer-python", "==0.7.6.post1"),
-}
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
-
-
-def check_versions() -> Iterator[Finding]:
-    yield Finding("python", "ok", platform.python_version())
-    for module, (name, wanted) in PACKAGES.items():
-        try:
-            found: str | None = version(name)
-        except PackageNotFoundError:
-            found = _version_from_source(module)
-        passed = found is not None and SpecifierSet(wanted).contains(found, prereleases=True)
-        yield judged(name, passed, found or "not installed", f"Run: pip install '{name}{wanted}'")
 
 
 def check_driver(device: torch.device) -> Iterator[Finding]:
@@ -46,15 +23,14 @@ def check_driver(device: torch.device) -> Iterator[Finding]:
         else:
             yield Finding("driver", "skipped", "running on the CPU")
         return
-    major, minor = divmod(checked(driver.cuDriverGetVersion()) // 10, 100)
+    major, minor = driver_version()
     needed = int(str(torch.version.cuda).partition(".")[0])
     detail = f"CUDA {major}.{minor}; torch was built for {torch.version.cuda}"
     yield judged("driver", major >= needed, detail, f"Upgrade the driver to CUDA {needed} or later.")
     capability = torch.cuda.get_device_capability(device)
     detail = f"{torch.cuda.get_device_name(device)}, compute capability {capability[0]}.{capability[1]}"
     yield judged("gpu", capability >= (8, 0), detail, "Use an Ampere or later GPU.")
-    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
-    supported = bool(checked(driver.cuDeviceGetAttribute(attribute, device.index)))
+    supported = has_virtual_memory(device)
     remedy = "Sleep needs it. Use a whole GPU, or a virtual one with unified memory turned on."
     yield judged("virtual memory", supported, "supported" if supported else "not supported", remedy)
 
@@ -77,14 +53,6 @@ def check_compilers(device: torch.device) -> Iterator[Finding]:
         yield judged(
             name, found is not None, found or "not found", f"Kernels compile on first use. Install {source}."
         )
-
-
-def _version_from_source(module: str) -> str | None:
-    """For a package that is on the path without having been installed."""
-    try:
-        return str(importlib.import_module(module).__version__)
-    except ImportError:
-        return None
 
 
 def _program_version(path: str) -> str | None:

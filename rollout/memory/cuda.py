@@ -1,5 +1,6 @@
-"""Regions of CUDA virtual memory: the address stays while the physical memory comes and goes."""
+"""Every call into cuda-bindings: virtual memory, pinned memory, and memory that two processes share."""
 
+import ctypes
 import weakref
 from typing import Any
 
@@ -12,6 +13,7 @@ from rollout.memory.host import HostRegion
 # The driver wipes freed memory in the background. One large request waits for all of that to end,
 # where smaller ones take the pages that are already clean.
 CHUNK_BYTES = 2**30
+IPC_HANDLE_BYTES = 64  # the driver's CU_IPC_HANDLE_SIZE
 
 
 class CudaDriverError(RolloutError):
@@ -28,6 +30,15 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def driver_version() -> tuple[int, int]:
+    return divmod(checked(driver.cuDriverGetVersion()) // 10, 100)
+
+
+def has_virtual_memory(device: torch.device) -> bool:
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+    return bool(checked(driver.cuDeviceGetAttribute(attribute, device.index)))
+
+
 class DeviceBytes:
     """Raw device memory in the form that `torch.as_tensor` adopts. Tensors keep this object alive."""
 
@@ -41,6 +52,8 @@ class DeviceBytes:
 
 
 class CudaRegion:
+    """Virtual memory: the address stays while the physical memory comes and goes."""
+
     def __init__(self, size: int, device: torch.device) -> None:
         self._mapping = _Mapping(size, device)
         owner = DeviceBytes(self._mapping.address, size)
@@ -111,3 +124,26 @@ class PinnedBytes:
 
 def _unpin(pinned: torch.Tensor) -> None:
     driver.cuMemHostUnregister(pinned.data_ptr())
+
+
+def allocate_shared(size: int, device: torch.device) -> tuple[torch.Tensor, bytes]:
+    """Bytes on the device, and the handle by which another process can open them."""
+    torch.cuda.synchronize(device)
+    # Not PyTorch's allocator: with expandable segments its memory has no IPC handle.
+    address = checked(driver.cuMemAlloc(size))
+    owner = DeviceBytes(int(address), size)
+    weakref.finalize(owner, driver.cuMemFree, address).atexit = False
+    handle = checked(driver.cuIpcGetMemHandle(address))
+    # By its address, as later releases of cuda-bindings do not show the handle's one field.
+    return torch.as_tensor(owner, device=device), ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES)
+
+
+def open_shared(handle_bytes: bytes, size: int, device: torch.device) -> torch.Tensor:
+    torch.cuda.synchronize(device)
+    handle = driver.CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), handle_bytes, IPC_HANDLE_BYTES)
+    flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+    address = checked(driver.cuIpcOpenMemHandle(handle, flags))
+    owner = DeviceBytes(int(address), size)
+    weakref.finalize(owner, driver.cuIpcCloseMemHandle, address).atexit = False
+    return torch.as_tensor(owner, device=device)

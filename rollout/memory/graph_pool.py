@@ -7,6 +7,7 @@ import torch
 
 from rollout.errors import RolloutError
 from rollout.memory.device_memory import DeviceMemory
+from rollout.torch_internals import cuda_allocator
 
 GRAPH_POOL = "graph pool"
 _Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
@@ -26,7 +27,12 @@ class GraphPool:
         # DeviceMemory frees the segments, so PyTorch's free must do nothing. It can run during
         # interpreter shutdown, when a Python callback would crash: give it a harmless C function.
         do_nothing = ctypes.CDLL(None).getpid
-        addresses = [ctypes.cast(each, ctypes.c_void_p).value for each in (self._allocate, do_nothing)]
-        self._allocator = torch._C._cuda_customAllocator(*addresses)  # type: ignore[arg-type]
+        self._allocator = cuda_allocator(_address_of(self._allocate), _address_of(do_nothing))
         self._pool = torch.cuda.MemPool(self._allocator)
         self.id: Any = self._pool.id
+
+
+def _address_of(function: Any) -> int:
+    address = ctypes.cast(function, ctypes.c_void_p).value
+    assert address is not None
+    return address

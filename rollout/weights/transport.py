@@ -8,14 +8,12 @@ before it is read. They are mapped once for the life of the pair, so repeated sy
 import itertools
 import mmap
 import os
-import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
-from cuda.bindings import driver
 
-from rollout.memory.cuda import DeviceBytes, checked
+from rollout.memory.cuda import allocate_shared, open_shared
 from rollout.weights.update import WeightUpdate
 
 ALIGNMENT = 16
@@ -49,15 +47,8 @@ class WeightSender:
         self._bucket_bytes = max(ALIGNMENT, bucket_bytes // ALIGNMENT * ALIGNMENT)
         size = 2 * self._bucket_bytes
         if device.type == "cuda":
-            torch.cuda.synchronize(device)
-            # Not PyTorch's allocator: with expandable segments its memory has no IPC handle.
-            address = checked(driver.cuMemAlloc(size))
-            self.handle = BucketHandle(
-                size, cuda_ipc=bytes(checked(driver.cuIpcGetMemHandle(address)).reserved)
-            )
-            owner = DeviceBytes(int(address), size)
-            weakref.finalize(owner, driver.cuMemFree, address).atexit = False
-            self._buckets = torch.as_tensor(owner, device=device)
+            self._buckets, cuda_ipc = allocate_shared(size, device)
+            self.handle = BucketHandle(size, cuda_ipc=cuda_ipc)
         else:
             # An anonymous file ignores a container's small /dev/shm, and cannot be left behind.
             self._file = open(os.memfd_create("rollout-weights"), "r+b")  # noqa: SIM115
@@ -78,7 +69,8 @@ class WeightSender:
                 count = min(len(values) - start, (end - used) // dtype.itemsize // unit * unit)
                 piece = Piece(name, tuple(tensor.shape), dtype, start, used, used + count * dtype.itemsize)
                 piece.within(self._buckets).copy_(values[start : start + count])
-                pieces += [piece] * (count > 0)
+                if count:
+                    pieces.append(piece)
                 start += count
                 used = -(-piece.last // ALIGNMENT) * ALIGNMENT
                 if used == end or start < len(values):
@@ -104,15 +96,8 @@ def open_buckets(handle: BucketHandle, device: torch.device) -> torch.Tensor:
     if handle.shared_memory is not None:
         with open(handle.shared_memory, "r+b") as file:
             return torch.frombuffer(mmap.mmap(file.fileno(), handle.size), dtype=torch.uint8)
-    torch.cuda.synchronize(device)
-    ipc = driver.CUipcMemHandle()
-    ipc.reserved = handle.cuda_ipc
-    address = checked(
-        driver.cuIpcOpenMemHandle(ipc, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-    )
-    owner = DeviceBytes(int(address), handle.size)
-    weakref.finalize(owner, driver.cuIpcCloseMemHandle, address).atexit = False
-    return torch.as_tensor(owner, device=device)
+    assert handle.cuda_ipc is not None
+    return open_shared(handle.cuda_ipc, handle.size, device)
 
 
 def _finish_copies(bucket: torch.Tensor) -> None:

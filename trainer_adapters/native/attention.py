@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rollout.ops.page_lists import running_total
+from rollout.torch_internals import causal_flash_attention
 
 PACKED_ATTENTION = "rollout_packed"
 # Not cuDNN, which builds a plan for every length that it has not seen.
@@ -21,10 +22,8 @@ class Packing:
         """Each run is its borrowed prompt's places in the row, then its own."""
         self.query_lengths = [len(own) for _, own in runs]
         self.key_lengths = [len(prompt) + len(own) for prompt, own in runs]
-        self.starts = [
-            torch.from_numpy(running_total(each)).to(device)
-            for each in (self.query_lengths, self.key_lengths)
-        ]
+        self.query_starts = torch.from_numpy(running_total(self.query_lengths)).to(device)
+        self.key_starts = torch.from_numpy(running_total(self.key_lengths)).to(device)
         self.key_places = None
         if self.key_lengths != self.query_lengths:
             places = [torch.arange(each.start, each.stop) for run in runs for each in run]
@@ -47,10 +46,15 @@ def packed_attention(
     if packing.key_places is not None:
         key, value = (each.index_select(0, packing.key_places) for each in (key, value))
     if _suits_flash_attention(query):
-        # The op under `varlen_attn`, whose own arguments differ between releases. It aligns masks at the end.
-        longest = max(packing.query_lengths), max(packing.key_lengths)
-        output, *_rest = torch.ops.aten._flash_attention_forward(
-            query, key, value, *packing.starts, *longest, 0.0, True, False, scale=scaling
+        output = causal_flash_attention(
+            query,
+            key,
+            value,
+            query_starts=packing.query_starts,
+            key_starts=packing.key_starts,
+            longest_query=max(packing.query_lengths),
+            longest_key=max(packing.key_lengths),
+            scale=scaling,
         )
         return output[None], None
     runs = (
