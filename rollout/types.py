@@ -1,8 +1,9 @@
 """What goes into the engine and what comes out."""
 
 import itertools
+import math
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -47,28 +48,31 @@ class SamplingParams:
     prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
-        require_integer("n", self.n, 1, MAX_SAMPLES)
-        require_integer("max_tokens", self.max_tokens, 1, MAX_TOKENS)
-        require_integer("top_k", self.top_k, -1, 2**31 - 1)
-        require_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
-        if self.temperature != 0:
-            require_number("temperature (unless 0, for greedy)", self.temperature, MIN_TEMPERATURE, 1e6)
-        require_number("top_p", self.top_p, 1e-9, 1)
-        require_number("min_p", self.min_p, 0, 1)
+        self._convert("n", _as_integer, 1, MAX_SAMPLES)
+        self._convert("max_tokens", _as_integer, 1, MAX_TOKENS)
+        self._convert("top_k", _as_integer, -1, 2**31 - 1)
+        self._convert("top_logprobs", _as_integer, 0, MAX_TOP_LOGPROBS)
+        self._convert("temperature", _as_temperature)
+        self._convert("top_p", _as_float, 1e-9, 1)
+        self._convert("min_p", _as_float, 0, 1)
         if self.seed is not None:
-            require_integer("seed", self.seed, -(2**63), 2**64 - 1)
+            self._convert("seed", _as_integer, -(2**63), 2**64 - 1)
+        self._convert("stop", _as_stop_strings)
+        self._convert("stop_token_ids", _as_token_ids)
+        self._convert("ignore_eos", lambda _, value: bool(value))
+        self._convert("prompt_logprobs", lambda _, value: bool(value))
+        self._convert("filtered_logprobs", lambda _, value: bool(int(value)))
 
-        stop = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
-        if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in stop):
+    def _convert(self, name: str, convert: Callable[..., object], *bounds: float) -> None:
+        """Keep a plain copy. The step loop serves every caller, so it must never meet one caller's object."""
+        value = getattr(self, name)
+        try:
+            object.__setattr__(self, name, convert(name, value, *bounds))
+        except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
+            default = getattr(SamplingParams, name)
             raise RolloutError(
-                f"stop must hold strings of 1 to {MAX_STOP_LENGTH} characters, not {reprlib.repr(stop)}."
-            )
-        stop_token_ids = _as_tuple("stop_token_ids", self.stop_token_ids)
-        for token in stop_token_ids:
-            require_integer("Each of stop_token_ids", token, 0)
-        # Copied, so that a caller's later edit of its list cannot reach a running request.
-        object.__setattr__(self, "stop", stop)
-        object.__setattr__(self, "stop_token_ids", stop_token_ids)
+                f"{name} cannot be this {type(value).__name__} ({error}). Its default is {default!r}."
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,33 @@ class Group:
     prompt_logprobs: list[float] = field(default_factory=list)
     """If asked for, those of every prompt token but the first, at temperature 1."""
     prompt_top_logprobs: list[Alternatives] = field(default_factory=list)
+
+
+def _as_integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    require_integer(name, value, low, high)
+    return int(value)
+
+
+def _as_float(name: str, value: Any, low: float, high: float) -> float:
+    require_number(name, value, low, high)
+    return max(float(value), float(low))  # numpy has compared in the value's own precision
+
+
+def _as_temperature(name: str, value: Any) -> float:
+    return 0.0 if value == 0 else _as_float(f"{name} (unless 0, for greedy)", value, MIN_TEMPERATURE, 1e6)
+
+
+def _as_stop_strings(name: str, value: object) -> tuple[str, ...]:
+    stop = _as_tuple(name, [value] if isinstance(value, str) else value)
+    if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in stop):
+        raise RolloutError(
+            f"{name} must hold strings of 1 to {MAX_STOP_LENGTH} characters, not {reprlib.repr(stop)}."
+        )
+    return stop
+
+
+def _as_token_ids(name: str, value: object) -> tuple[int, ...]:
+    return tuple(_as_integer(f"Each of {name}", token, 0) for token in _as_tuple(name, value))
 
 
 def _as_tuple(name: str, values: object) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +37,7 @@ class Requests:
     ) -> Request:
         """Check and build a request. It has no effect until it is put in `open`."""
         require_integer("first_sample", first_sample, 0)
+        first_sample = int(first_sample)  # a numpy integer would wrap around
         require_room(len(prompt), self._max_model_len)
         for token in params.stop_token_ids:
             require_integer("Each of stop_token_ids", token, 0, self._text.vocab_size - 1)
@@ -49,7 +51,7 @@ class Requests:
                 request_id,
                 prompt,
                 params,
-                key=derive_key(int(seed), prompt_hash, index),
+                key=derive_key(seed, prompt_hash, index),
                 max_tokens=min(params.max_tokens, self._max_model_len - len(prompt)),
                 stop_tokens=stop_tokens,
                 hits_stop_text=self._text.stop_watcher(params.stop) if params.stop else None,
@@ -67,16 +69,18 @@ class Requests:
     def _go_on_from(self, sequence: Sequence, sample: Sample) -> None:
         if not isinstance(sample, Sample) or sample.finish_reason != "abort":
             raise RolloutError("Only a Sample that was aborted can go on.")
-        count = len(sample.token_ids)
+        try:
+            token_ids = [operator.index(token) for token in sample.token_ids]
+            lengths = len(sample.logprobs), len(sample.weight_versions), len(sample.top_logprobs)
+        except TypeError:
+            raise RolloutError(
+                "A begun sample must hold lists, and its token ids must be integers."
+            ) from None
+        count = len(token_ids)
         require_integer("The number of begun tokens", count, 0, sequence.max_tokens - 1)
-        alternatives = count if sequence.params.top_logprobs else 0
-        if (len(sample.logprobs), len(sample.weight_versions), len(sample.top_logprobs)) != (
-            count,
-            count,
-            alternatives,
-        ):
+        if lengths != (count, count, count if sequence.params.top_logprobs else 0):
             raise RolloutError("A begun sample's lists must have one entry for each token.")
-        sequence.token_ids = self._text.encode(sample.token_ids).tolist() if count else []
+        sequence.token_ids = self._text.encode(token_ids).tolist() if count else []
         sequence.logprobs, sequence.weight_versions = [*sample.logprobs], [*sample.weight_versions]
         sequence.top_logprobs = [*sample.top_logprobs]
         if sequence.params.stop:

@@ -105,13 +105,17 @@ class EngineThread:
                 self.call(partial(self._engine.abort, request))
 
     def _report_progress(self) -> None:
-        for request, caller in self._callers.items():
+        for request, caller in list(self._callers.items()):
             if caller.on_progress:
                 gains = progress(self._engine, request, caller.told)
                 caller.told = [
                     told + len(each.token_ids) for told, each in zip(caller.told, gains, strict=True)
                 ]
-                caller.on_progress(gains)
+                try:
+                    caller.on_progress(gains)
+                except Exception as error:  # it ends this request, and no other
+                    self._callers.pop(request).result.set_exception(error)
+                    self._engine.abort(request)
         self._progress_due = time.monotonic() + PROGRESS_SECONDS
 
 
