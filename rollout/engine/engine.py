@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, Self
 
@@ -12,6 +12,7 @@ import torch
 
 from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.engine.blueprint import Blueprint
+from rollout.engine.interrupts import HeldInterrupts
 from rollout.engine.requests import Request, Requests
 from rollout.engine.runner import PendingTokens
 from rollout.engine.sizing import choose_device, choose_dtype
@@ -25,12 +26,14 @@ from rollout.types import Group, Prompt, Sample, SamplingParams
 from rollout.weights.files import LOAD_FORMATS, find_model, random_tensors, read_tensors, weight_files
 from rollout.weights.update import NamedTensors, WeightUpdate
 
+LOCK_POLL_SECONDS = 0.1  # how long Ctrl-C may wait while another thread has the engine
+
 
 class Engine:
     """Generates groups of samples, and can give up its device between rollouts.
 
     `model` is a hub name or a folder; docs/engine.md describes the keywords. Calls from several
-    threads take turns.
+    threads take turns, and Ctrl-C in any of them leaves the engine whole.
     """
 
     def __init__(
@@ -86,7 +89,7 @@ class Engine:
         self._update: WeightUpdate | None = None
         self._weights_fault: str | None = "none were loaded"
         self._scheduler.weight_version = -1  # the first load commits version 0
-        with self._working(), ExitStack() as undo:
+        with self._own_modes(), ExitStack() as undo:
             self._memory = memory = DeviceMemory(self.device, poison_on_wake)
             undo.callback(memory.close)
             self._parameters.allocate(memory, self.dtype)
@@ -133,21 +136,21 @@ class Engine:
         self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Group]:
         """One group for each prompt, in order. If any prompt is refused, none is run."""
-        with self._working():
+        with self._working() as interrupts:
             self._require_ready()
-            requests = self._create_requests(prompts, params)
+            requests = interrupts.allow_during(self._create_requests, prompts, params)
             try:
                 for request in requests:
+                    interrupts.deliver()
                     self._open(request)
                 for request in requests:
                     while request.unfinished:
-                        self._advance()
+                        interrupts.deliver()
+                        self._advance(interrupts)
                 return [self._requests.ended[request.id] for request in requests]
             finally:
                 for request in requests:
-                    self._requests.ended.pop(request.id, None)
-                    if self._requests.open.pop(request.id, None):
-                        self._scheduler.abort(request.sequences)
+                    self._withdraw(request)
 
     def submit(
         self,
@@ -161,22 +164,36 @@ class Engine:
 
         `begun` holds the aborted samples of an equal request, which then go on within its token budget.
         """
-        with self._working():
-            self._require_ready()
-            request = self._requests.create(
-                self._text.encode(prompt), _or_default(params), first_sample, begun
-            )
-            self._open(request)
+        request = None
+        try:
+            with self._working():
+                self._require_ready()
+                request = self._requests.create(
+                    self._text.encode(prompt), _or_default(params), first_sample, begun
+                )
+                self._open(request)
             return request.id
+        except BaseException:
+            if request is not None:  # Ctrl-C came, and the caller will never learn its id
+                with self._turn():
+                    self._withdraw(request)
+            raise
 
     def step(self) -> dict[int, Group]:
         """Run one batch, and return the requests that have ended, by id. Each is returned once."""
-        with self._working():
-            if not self._requests.ended:
-                self._require_ready()
-                self._advance()
-            ended, self._requests.ended = self._requests.ended, {}
+        ended: dict[int, Group] = {}
+        try:
+            with self._working() as interrupts:
+                if not self._requests.ended:
+                    self._require_ready()
+                    self._advance(interrupts)
+                interrupts.deliver()
+                ended, self._requests.ended = self._requests.ended, {}
             return ended
+        except BaseException:
+            with self._turn():  # if Ctrl-C came on the way out, the next step returns them
+                self._requests.ended = ended | self._requests.ended
+            raise
 
     def abort(self, request_id: int) -> None:
         """End a request; the next `step` returns what it has drawn. Does nothing if it has ended."""
@@ -220,9 +237,12 @@ class Engine:
 
     def update_weights(self, named_tensors: NamedTensors) -> int:
         """Replace every weight, given by its Hugging Face name, and return the new version."""
-        with self._lock:
+        with self._turn() as interrupts:
             update = self.begin_update()
-            update.write_all(named_tensors)
+            if isinstance(named_tensors, Sequence | Mapping):
+                update.write_all(named_tensors)
+            else:  # a stream can take any time to come
+                interrupts.allow_during(update.write_all, named_tensors)
             return update.commit()
 
     def begin_update(self) -> WeightUpdate:
@@ -244,7 +264,7 @@ class Engine:
             return checksums | {alias: checksums[name] for alias, name in self._parameters.tied.items()}
 
     def close(self) -> None:
-        with self._lock:
+        with self._turn():
             if not self._closed:
                 with self._working():
                     self._memory.synchronize()
@@ -260,19 +280,35 @@ class Engine:
         self.close()
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """Shields the engine from other threads, and from the caller's autograd, autocast and stream."""
-        with self._lock:
+    def _working(self) -> Iterator[HeldInterrupts]:
+        with self._turn() as interrupts:
             if self._closed:
                 raise RolloutError("The engine is closed. Create a new one.")
-            with ExitStack() as modes:
-                modes.enter_context(torch.inference_mode(False))
-                modes.enter_context(torch.no_grad())
-                modes.enter_context(torch.autocast(self.device.type, enabled=False))
-                if self.device.type == "cuda":
-                    modes.enter_context(torch.cuda.device(self.device))
-                    modes.enter_context(torch.cuda.stream(torch.cuda.default_stream(self.device)))
-                yield
+            with self._own_modes():
+                yield interrupts
+
+    @contextmanager
+    def _turn(self) -> Iterator[HeldInterrupts]:
+        """Shields the engine from other threads and from Ctrl-C."""
+        with HeldInterrupts() as interrupts:
+            while not self._lock.acquire(timeout=LOCK_POLL_SECONDS):
+                interrupts.deliver()
+            try:
+                yield interrupts
+            finally:
+                self._lock.release()
+
+    @contextmanager
+    def _own_modes(self) -> Iterator[None]:
+        """Shields the engine from the caller's autograd, autocast and stream."""
+        with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.no_grad())
+            modes.enter_context(torch.autocast(self.device.type, enabled=False))
+            if self.device.type == "cuda":
+                modes.enter_context(torch.cuda.device(self.device))
+                modes.enter_context(torch.cuda.stream(torch.cuda.default_stream(self.device)))
+            yield
 
     def _require_ready(self) -> None:
         missing = []
@@ -312,13 +348,18 @@ class Engine:
         for sequence in request.sequences:
             self._scheduler.add(sequence)
 
-    def _advance(self) -> None:
+    def _withdraw(self, request: Request) -> None:
+        self._requests.ended.pop(request.id, None)
+        if self._requests.open.pop(request.id, None):
+            self._scheduler.abort(request.sequences)
+
+    def _advance(self, interrupts: HeldInterrupts) -> None:
         """Launch the next batch, then read the last one's results while it runs."""
         try:
             launched = None
             match self._scheduler.next_batch():
                 case PrefillBatch() as batch:
-                    self._runner.prefill(batch)
+                    self._prefill(batch, interrupts)
                 case DecodeBatch() as batch:
                     launched = self._runner.decode(batch)
             self._record_pending()
@@ -327,6 +368,17 @@ class Engine:
             # Pages were published for a step that may not have run.
             self._pending = None
             self._scheduler.restart()
+            raise
+
+    def _prefill(self, batch: PrefillBatch, interrupts: HeldInterrupts) -> None:
+        """Ctrl-C does not wait for it, since on a CPU, or while kernels compile, it can take minutes."""
+        try:
+            interrupts.allow_during(self._runner.prefill, batch)
+        except BaseException:
+            for chunk in batch.chunks:
+                for scores in chunk.scores:  # half written, they could pass for complete
+                    scores.logprobs.clear()
+                    scores.alternatives.clear()
             raise
 
     def _record_pending(self) -> None:
@@ -350,7 +402,7 @@ class Engine:
         self._memory.invalidate_backup()
 
     def _before_write(self, update: WeightUpdate) -> None:
-        with self._lock:
+        with self._turn():
             if update is not self._update or self._closed:
                 raise RolloutError("This weight update has ended, or a sleep or another update cancelled it.")
             if self._weights_fault is None:
