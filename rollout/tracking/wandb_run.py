@@ -82,12 +82,19 @@ class WandbRun:
             "config": asdict(self._config),
             "settings": {"console": "off", "quiet": True},  # it would wrap the progress bar's output
         }
+        sync = f"`wandb sync {folder / 'wandb/offline-run-*'}`"
         try:
-            run = wandb.init(mode=chosen.mode, **options)  # type: ignore[arg-type]
+            if _lacks_login(chosen.mode):
+                logger.warning(
+                    "W&B has no API key, so it logs offline. Run `wandb login`, then send the run with %s.",
+                    sync,
+                )
+                run = wandb.init(mode="offline", **options)
+            else:
+                run = wandb.init(mode=chosen.mode, **options)  # type: ignore[arg-type]
         except (wandb.errors.CommError, wandb.errors.UsageError) as error:
             logger.warning(
-                "W&B did not start (%s), so it logs offline. Send that later with `wandb sync %s`.",
-                *(error, folder / "wandb/offline-run-*"),
+                "W&B did not start (%s), so it logs offline. Send that later with %s.", error, sync
             )
             run = wandb.init(mode="offline", **options)
         # W&B's own step cannot go back, and ours does when a run resumes from a checkpoint.
@@ -109,6 +116,15 @@ class WandbRun:
         if not self._has_warned:
             logger.warning("W&B failed (%s). Training goes on, and metrics.jsonl has every step.", cause)
         self._has_warned = True
+
+
+def _lacks_login(mode: Any) -> bool:
+    """Asked first, since `wandb.init` would prompt for a key where nobody looks, and wait for ever."""
+    import wandb
+
+    # Without a mode of ours, the environment or `wandb offline` may have chosen one.
+    settings = wandb.setup(wandb.Settings(mode=mode) if mode else None).settings
+    return settings.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False)
 
 
 def _cell(column: str, value: Any) -> Any:

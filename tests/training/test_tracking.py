@@ -2,9 +2,12 @@
 
 import json
 import os
+import pty
 import shutil
+import socket
 import struct
 import subprocess
+import sys
 import threading
 from contextlib import suppress
 from html.parser import HTMLParser
@@ -28,6 +31,17 @@ def compute_score(solution_str, ground_truth, **_):
     if sum(solution_str.encode()) % 4 == 0:
         raise ValueError(ground_truth)
     return {"score": sum(map(str.isdigit, solution_str)), "length": len(solution_str)}
+"""
+LOGGING = """
+import sys
+from rollout.cli.settings import load_config
+from rollout.config import TrainConfig
+from rollout.tracking import wandb_run
+
+wandb_run.FINISH_TIMEOUT_S = 30
+with wandb_run.open_wandb(load_config("train", TrainConfig, sys.argv[1:]), "abc") as log:
+    for step in range(3):
+        log.log(step, {"reward/mean": 1.0}, {})
 """
 BREAKING = """
 def compute_score(completions, trainer_state, **_):
@@ -142,6 +156,55 @@ def test_trouble_with_wandb_never_reaches_training(tmp_path, monkeypatch, caplog
     else:
         assert caplog.text.count("Training goes on") == 1
     with suppress(Exception):
+        wandb.teardown()
+
+
+@pytest.fixture
+def new_user(tmp_path):
+    """The environment of one who has never logged in, with W&B's server at a port that refuses."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        yield {
+            "HOME": str(tmp_path),
+            "TERM": "xterm",
+            "WANDB_BASE_URL": url,
+            "WANDB_ERROR_REPORTING": "false",
+        }
+
+
+def test_without_a_key_wandb_logs_offline_and_asks_nothing_of_the_terminal(tmp_path, new_user):
+    command = [sys.executable, "-c", LOGGING, "wandb.project=test", f"output_dir={tmp_path}"]
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as output:
+        status = subprocess.call(
+            command, stdin=terminal, stdout=terminal, stderr=terminal, env=new_user, timeout=90
+        )
+        os.close(terminal)
+        shown = output.read(2**16).decode()
+    assert status == 0
+    assert f"Run `wandb login`, then send the run with `wandb sync {tmp_path}/wandb/offline-run-*`" in shown
+    assert "choice" not in shown
+    assert sum(each.HasField("history") for each in records_of(*tmp_path.glob("wandb/off*/*.wandb"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("mode", "variables", "lacks"),
+    [
+        ("online", {"WANDB_MODE": "offline"}, True),
+        ("online", {"WANDB_MODE": "offline", "WANDB_API_KEY": "0" * 40}, False),
+        (None, {"WANDB_MODE": "offline"}, False),
+        ("offline", {}, False),
+    ],
+)
+def test_a_login_is_needed_only_online(new_user, monkeypatch, mode, variables, lacks):
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "NETRC", "XDG_"))]:
+        monkeypatch.delenv(name)
+    for name, value in (new_user | variables).items():
+        monkeypatch.setenv(name, value)
+    try:
+        assert wandb_run._lacks_login(mode) == lacks
+    finally:
         wandb.teardown()
 
 
