@@ -6,15 +6,20 @@ import shutil
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from rollout import Engine, RolloutError
-from tests.models import ARCHITECTURES, load_reference, save_with_vision
+from rollout.weights.files import read_tensors, weight_files
+from tests.models import ARCHITECTURES, byte_tokenizer, load_reference, save_fp8_checkpoint, save_with_vision
 from tests.training.conftest import groups_from
-from trainer_adapters.native import networks, tensor_files
+from trainer_adapters.native import checkpoint, networks, tensor_files
 
 FILE_BYTES = 200_000
+SPECULATION = ("mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")
+OTHER_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "LICENSE")
 
 
 def assert_holds(trainer, model):
@@ -108,3 +113,148 @@ def test_whoever_can_read_the_folder_can_read_the_weights(saved_in_parts, tmp_pa
     shared.chmod(0o750)
     saved_in_parts.save(shared)
     assert {part.stat().st_mode & 0o777 for part in shared.glob("*.safetensors")} == {0o640}
+
+
+def tensors_in(folder):
+    return {name: tensor.clone() for name, tensor in read_tensors(weight_files(folder))}
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def load_with_vision(folder):
+    model, report = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def text_weights(whole):
+    named = whole.named_parameters()
+    return {name.replace("language_model.", ""): each for name, each in named if ".visual." not in name}
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(dict(first.named_weights()), dict(second.named_weights()), atol=0, rtol=0)
+
+
+def add_what_training_ignores(folder):
+    """As in Qwen's own folders, the weights are in bf16."""
+    tensors = tensors_in(folder) | {name: torch.randn(32, 64) for name in SPECULATION}
+    save_file({name: each.bfloat16() for name, each in tensors.items()}, folder / "model.safetensors")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": "{{ tools }}"}
+    tokenizer.save_pretrained(folder)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    del settings["tokenizer_class"]  # which leaves the choice to the model's type
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    for name in (*OTHER_FILES, "run_state.json"):
+        (folder / name).write_text(json.dumps({"name": name}))
+
+
+def assert_loses_nothing(source, saved):
+    before, after = tensors_in(source), tensors_in(saved)
+    assert {name: each.shape for name, each in after.items()} == {
+        name: each.shape for name, each in before.items()
+    }
+    untrained = [name for name in before if name.startswith(("mtp.", "model.visual."))]
+    torch.testing.assert_close(
+        *([each[name] for name in untrained] for each in (before, after)), atol=0, rtol=0
+    )
+    assert config_of(saved) == config_of(source)
+    old, new = map(AutoTokenizer.from_pretrained, (source, saved))
+    assert (type(new), new.chat_template) == (type(old), old.chat_template)
+    assert all((saved / name).read_bytes() == (source / name).read_bytes() for name in OTHER_FILES)
+    assert not (saved / "run_state.json").exists()
+
+
+@pytest.fixture(params=["qwen3_5", "qwen3_5_moe"])
+def with_vision(request, tiny, tmp_path):
+    save_with_vision(tiny(request.param), request.param, tmp_path / "source")
+    add_what_training_ignores(tmp_path / "source")
+    return tmp_path / "source"
+
+
+def trained(build, source, *settings):
+    trainer = build(f"model.path={source}", "guard.logprob_gap=100", *settings)
+    trainer.train(groups_from(load_reference(source))[:1])
+    return trainer
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_model_with_vision_is_saved_whole_and_resumes(build, with_vision, tmp_path, monkeypatch, rank):
+    monkeypatch.setattr(tensor_files, "FILE_BYTES", 50_000)  # which parts one layer's experts
+    trainer, saved = trained(build, with_vision, f"lora.rank={rank}"), tmp_path / "saved"
+    trainer.save(saved)
+    assert_loses_nothing(with_vision, saved)
+    weights = {name: each.cpu() for name, each in trainer.named_weights()}
+    torch.testing.assert_close(text_weights(load_with_vision(saved)), weights, atol=0, rtol=0)
+    if rank:
+        by_peft = PeftModel.from_pretrained(load_with_vision(with_vision), saved / "adapter")
+        torch.testing.assert_close(text_weights(by_peft.merge_and_unload()), weights)
+
+    engine = Engine(saved, device="cpu", max_batch_size=2)
+    from_files = engine.weight_checksums()
+    engine.update_weights(weights)
+    assert engine.weight_checksums() == from_files
+    resumed = build(f"model.path={with_vision}", f"lora.rank={rank}")
+    resumed.load(saved)
+    assert_same_weights(resumed, trainer)
+
+
+def test_a_text_model_keeps_its_names_its_config_and_its_unused_tensors(build, tiny, tmp_path):
+    source = shutil.copytree(tiny("qwen3_next", attention_dropout=0.1), tmp_path / "source")
+    add_what_training_ignores(source)
+    trainer = trained(build, source)
+    trainer.save(tmp_path / "saved")
+    assert_loses_nothing(source, tmp_path / "saved")
+    assert_holds(trainer, load_reference(tmp_path / "saved"))
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_checkpoint_of_the_text_model_alone_still_resumes(build, with_vision, tmp_path, rank):
+    """Earlier releases saved every tensor under the trainer's own name."""
+    trainer, saved = trained(build, with_vision, f"lora.rank={rank}"), tmp_path / "saved"
+    trainer.save(saved)
+    tensor_files.write_tensors(saved / "model.safetensors", trainer.named_weights())
+    if rank:
+        path = saved / checkpoint.ADAPTER_FILE
+        adapter = [
+            (name.replace("language_model.", ""), each.clone()) for name, each in load_file(path).items()
+        ]
+        base = checkpoint._base_checksums(trainer._policy.model)
+        tensor_files.write_one_file(path, adapter, base=json.dumps(base))
+    resumed = build(f"model.path={with_vision}", f"lora.rank={rank}")
+    resumed.load(saved)
+    assert_same_weights(resumed, trainer)
+
+
+def test_dummy_weights_are_saved_with_a_random_vision_model(build, with_vision, tmp_path, caplog):
+    (with_vision / "model.safetensors").unlink()
+    trainer = build(f"model.path={with_vision}", "model.load_format=dummy")
+    trainer.save(tmp_path / "saved")
+    assert "vision model is random" in caplog.text
+    weights = {name: each.cpu() for name, each in trainer.named_weights()}
+    torch.testing.assert_close(text_weights(load_with_vision(tmp_path / "saved")), weights, atol=0, rtol=0)
+
+
+def test_unused_tensors_in_fp8_are_dequantised_with_the_rest(build, tiny, tmp_path):
+    plain, source, saved = tmp_path / "plain", tmp_path / "fp8", tmp_path / "saved"
+    save_with_vision(tiny("qwen3_5"), "qwen3_5", plain)
+    save_file(tensors_in(plain) | {SPECULATION[1]: torch.randn(32, 64)}, plain / "model.safetensors")
+    save_fp8_checkpoint(plain, source)
+    build(f"model.path={source}").save(saved)
+    before, after = tensors_in(source), tensors_in(saved)
+    assert after.keys() == tensors_in(plain).keys()
+    exact = before[SPECULATION[1]].float() * before[f"{SPECULATION[1]}_scale_inv"]
+    torch.testing.assert_close(after[SPECULATION[1]], exact, atol=0, rtol=0)
+    assert config_of(saved) == config_of(plain)
+    load_with_vision(saved)
+
+
+def test_the_weights_are_saved_even_if_the_source_has_gone(build, with_vision, tmp_path, caplog):
+    trainer = build(f"model.path={with_vision}")
+    shutil.rmtree(with_vision)
+    trainer.save(tmp_path / "saved")
+    assert "text model alone" in caplog.text
+    assert_holds(trainer, load_reference(tmp_path / "saved"))

@@ -1,55 +1,51 @@
-"""The policy in a checkpoint: a plain Hugging Face model, with its LoRA adapter beside it if it has one."""
+"""The policy in a checkpoint: a whole Hugging Face model, with its LoRA adapter beside it if it has one."""
 
-import copy
 import json
-import shutil
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import Checksums, differing
-from rollout.weights.files import SINGLE_FILE
+from rollout.weights.files import INDEX_FILE, SINGLE_FILE
 from trainer_adapters.native.lora import ADAPTER, base_weights, merged_weights, stored_name
-from trainer_adapters.native.tensor_files import read_into, write_one_file, write_tensors
-
-COPIED_FILES = (
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "*.jinja",
-    "chat_template.json",
-    "vocab.json",
-    "merges.txt",
+from trainer_adapters.native.saved_names import SavedNames
+from trainer_adapters.native.source_model import SourceModel
+from trainer_adapters.native.tensor_files import (
+    read_into,
+    read_tensors,
+    shard_like,
+    write_one_file,
+    write_tensors,
 )
+
 ADAPTER_FILE = "adapter/adapter_model.safetensors"
 
 
 def save_policy(folder: Path, model: Any, source: Path, model_name: str) -> None:
-    write_tensors(folder / SINGLE_FILE, ((name, each.float()) for name, each in merged_weights(model)))
-    if adapter := _adapter(model):
+    original = SourceModel(source, model)
+    write_tensors(folder / SINGLE_FILE, _whole_model(model, original))
+    if adapter := _adapter(model, original.names):
         write_one_file(folder / ADAPTER_FILE, adapter.items(), base=json.dumps(_base_checksums(model)))
     if dist.get_rank() > 0:
         return
     if adapter:
         model.peft_config[ADAPTER].base_model_name_or_path = model_name
         model.peft_config[ADAPTER].save_pretrained((folder / ADAPTER_FILE).parent)
-    config = copy.deepcopy(model.config)
-    config.dtype = torch.float32
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)
-    for path in {path for pattern in COPIED_FILES for path in source.glob(pattern) if path.is_file()}:
-        shutil.copyfile(path, folder / path.name)
+    original.copy_description(folder)
 
 
 def restore_policy(folder: Path, model: Any) -> None:
-    if not (adapter := _adapter(model)):
-        return read_into(folder / SINGLE_FILE, dict(model.named_parameters()))
-    read_into(folder / ADAPTER_FILE, adapter)
+    """The checkpoint's own names count, as earlier releases saved the trainer's and not the source's."""
+    if not any(".lora_" in name for name, _ in model.named_parameters()):
+        return _read_weights(folder, model)
+    names = SavedNames.among(_tensor_names(folder / ADAPTER_FILE))
+    read_into(folder / ADAPTER_FILE, _adapter(model, names))
     with safe_open(folder / ADAPTER_FILE, "pt") as file:
         trained_on = json.loads(file.metadata()["base"])
     if changed := differing(trained_on, _base_checksums(model)):
@@ -59,8 +55,47 @@ def restore_policy(folder: Path, model: Any) -> None:
         )
 
 
-def _adapter(model: Any) -> dict[str, torch.Tensor]:
-    return {stored_name(name): each for name, each in model.named_parameters() if ".lora_" in name}
+def _whole_model(model: Any, original: SourceModel) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in merged_weights(model):
+        yield from original.names.split(name, tensor.float())
+    if dist.get_rank() == 0:
+        yield from original.untrained_tensors()
+
+
+@torch.no_grad()
+def _read_weights(folder: Path, model: Any) -> None:
+    saved = _tensor_names(folder / SINGLE_FILE)
+    names, parameters = SavedNames.among(saved), dict(model.named_parameters())
+    parts_of = {name: names.of(name, parameter) for name, parameter in parameters.items()}
+    owner_of = {part: name for name, parts in parts_of.items() for part in parts}
+    untrained = [name for name in saved if name not in owner_of]  # read too, for their checksums
+    arrived: defaultdict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for part, tensor in read_tensors(folder / SINGLE_FILE, [*owner_of, *untrained]):
+        if (name := owner_of.get(part)) is None:
+            continue
+        arrived[name][part] = tensor
+        if len(arrived[name]) == len(parts_of[name]):
+            parameter, tensors = parameters[name], arrived.pop(name)
+            if len(tensors) > 1:
+                tensor = torch.cat([tensors[key] for key in parts_of[name]])
+            parameter.copy_(shard_like(parameter, tensor.view(parameter.shape)))
+
+
+def _tensor_names(path: Path) -> list[str]:
+    """Empty if the file or its index is damaged, which reading it will then report."""
+    index = path.with_name(INDEX_FILE)
+    try:
+        if index.exists():
+            return [*json.loads(index.read_bytes())["weight_map"].keys()]
+        with safe_open(path, "pt") as file:
+            return file.keys()
+    except (OSError, AttributeError, KeyError, SafetensorError, TypeError, ValueError):
+        return []
+
+
+def _adapter(model: Any, names: SavedNames) -> dict[str, torch.Tensor]:
+    parameters = model.named_parameters()
+    return {stored_name(names.rename(name)): tensor for name, tensor in parameters if ".lora_" in name}
 
 
 def _base_checksums(model: Any) -> dict[str, int]:

@@ -1,0 +1,117 @@
+"""What a saved model takes over from the one that training began with: all but the trained weights."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModel
+
+from rollout.errors import RolloutError
+from rollout.models.parameters import SCALES
+from rollout.models.registry import WITH_VISION, read_json
+from rollout.ops import fp8
+from rollout.weights.files import weight_files
+from rollout.weights.layout import is_unused
+from trainer_adapters.native.saved_names import SavedNames
+
+logger = logging.getLogger(__name__)
+# By name, since the source may itself be a checkpoint, with an optimizer and a run's state in it.
+COPIED_FILES = (
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "*.jinja",
+    "additional_chat_templates/*.jinja",
+    "chat_template.json",
+    "vocab.json",
+    "merges.txt",
+    "*processor_config.json",
+    "LICENSE*",
+    "NOTICE*",
+)
+# They describe the source's own weight files, or name kernels that transformers would download.
+DROPPED_SETTINGS = (
+    "quantization_config",
+    "transformers_weights",
+    "attn_implementation",
+    "_attn_implementation_internal",
+)
+
+
+class SourceModel:
+    def __init__(self, folder: Path, model: Any) -> None:
+        """`model` is the text model that is trained."""
+        self._folder = folder
+        try:
+            self._config = read_json(folder / "config.json")
+        except RolloutError as error:  # which must not cost the run its weights
+            logger.warning("%s The checkpoint has the text model alone.", error)
+            self._config = model.config.to_diff_dict()
+        has_vision = self._config["model_type"] in WITH_VISION
+        text_class = type(model).__name__
+        if not self._config.get("architectures"):
+            whole_class = text_class.replace("ForCausalLM", "ForConditionalGeneration")
+            self._config["architectures"] = [whole_class if has_vision else text_class]
+        self._file_of = _files_by_tensor(folder)
+        self.names = SavedNames(has_vision, SavedNames.among(self._file_of).splits_experts)
+
+    def untrained_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those for images and speculation, as they are. FP8 is dequantised, as the rest of the model is."""
+        if self.names.has_vision and not self._file_of:
+            logger.warning("%s has no weights, so the checkpoint's vision model is random.", self._folder)
+            yield from self._random_vision_tensors()
+        for name in self._file_of:
+            if is_unused(name) and not name.endswith(SCALES):
+                tensor = self._read(name)
+                if name + SCALES in self._file_of:
+                    scales = fp8.scales_by_row(self._read(name + SCALES), tensor.shape[-2])
+                    tensor = fp8.dequantise(tensor, scales)
+                yield name, tensor
+
+    def copy_description(self, destination: Path) -> None:
+        """The config as the source spells it, which older readers understand, and the files around it."""
+        config = _in_float32(self._config) | {"dtype": "float32"}
+        (destination / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        for pattern in COPIED_FILES:
+            for path in filter(Path.is_file, self._folder.glob(pattern)):
+                copy = destination / path.relative_to(self._folder)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+
+    def _read(self, name: str) -> torch.Tensor:
+        with safe_open(self._file_of[name], "pt") as file:
+            return file.get_tensor(name)
+
+    def _random_vision_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False).vision_config
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            vision = AutoModel.from_config(config, attn_implementation="eager", trust_remote_code=False)
+        yield from vision.state_dict(prefix="model.visual.").items()
+
+
+def _files_by_tensor(folder: Path) -> dict[str, Path]:
+    try:
+        paths = weight_files(folder)
+    except RolloutError:  # load_format=dummy needs none
+        return {}
+    file_of = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            file_of.update(dict.fromkeys(file.keys(), path))
+    return file_of
+
+
+def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in DROPPED_SETTINGS}
+    for key in kept.keys() & {"dtype", "torch_dtype"}:
+        kept[key] = "float32"
+    if "text_config" in kept:
+        kept["text_config"] = _in_float32(kept["text_config"])
+    return kept
