@@ -1,5 +1,6 @@
 """What the tests of the three trainers share. Each trainer also loads this file as a plug-in."""
 
+import inspect
 import os
 
 SYSTEM_PROMPT = "A preamble long enough to fill several pages of the prefix cache."
@@ -33,3 +34,20 @@ def frozen_at_first_sync():
 
 def environment(**variables):
     return os.environ | OFFLINE | variables
+
+
+def frozen_weights(model):
+    return {
+        name: weight.detach().clone() for name, weight in model.named_parameters() if not weight.requires_grad
+    }
+
+
+def has_nested_adapters(model):
+    """As peft makes on fused experts, with one for each of their two tensors."""
+    return any(
+        name.endswith("experts.base_layer.base_layer.down_proj") for name, _ in model.named_parameters()
+    )
+
+
+def parameters_of(function):
+    return list(inspect.signature(function).parameters)

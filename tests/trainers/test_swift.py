@@ -1,15 +1,20 @@
 """Real `swift rlhf` runs. Use `scripts/test swift`."""
 
 import json
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from rollout import RolloutError, versions
 from tests.jobs import TIMEOUT_S, run
-from tests.trainers.common import QUESTIONS, environment, messages, model_folder
+from tests.trainers.common import QUESTIONS, environment, messages, model_folder, parameters_of
+from tests.trainers.lora_checks import *  # noqa: F403
+from tests.trainers.lora_checks import EXPERTS, with_adapters
 
 GAP = "rollout_correction/log_ppl_abs_diff"
 
@@ -25,7 +30,7 @@ def rlhf(tiny, tmp_path):
         Path(__file__).with_name("swift_plugin.py"),
     )
 
-    def attempt(arguments, device="cpu", **variables):
+    def attempt(arguments, device="cpu", architecture="qwen3", **variables):
         hardware = (
             "--use_cpu true --torch_dtype float32 --fp16 false --bf16 false"
             if device == "cpu"
@@ -33,7 +38,8 @@ def rlhf(tiny, tmp_path):
         )
         settings = f"""
             --rlhf_type grpo --use_vllm true --vllm_mode colocate --sleep_level 2 --tuner_type full
-            --model {model_folder(tiny)} --model_type qwen3 --template default --check_model false
+            --model {model_folder(tiny, architecture)} --model_type {architecture} --template default
+            --check_model false --vllm_gpu_memory_utilization 0.2
             --use_hf true --dataset {rows} --val_dataset {validation} --reward_funcs letters
             --eval_steps 1 --max_steps 4 --per_device_train_batch_size 16
             --per_device_eval_batch_size 16 --gradient_accumulation_steps 1 --num_generations 8
@@ -86,6 +92,28 @@ def test_the_mismatch_stays_level_in_training_and_validation(
     assert all(logged(result, tmp_path, "grad_norm"))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "largest_gap"), [("--move_model_batches 2", 1e-4), ("--torch_dtype bfloat16", 0.1)]
+)
+def test_ten_syncs_of_lora_on_fused_experts(rlhf, tmp_path, arguments, largest_gap, record_property):
+    lora = """--tuner_type lora --target_modules all-linear --lora_alpha 16 --lora_dropout 0
+        --init_weights false --max_steps 10 --eval_strategy no"""
+    harmless = """--vllm_enforce_eager true --vllm_enable_prefix_caching false --vllm_enable_lora true
+        --vllm_engine_kwargs {"poison_on_wake":true,"load_format":"auto"}"""
+    report = tmp_path / "moved.jsonl"
+    result = rlhf(f"{lora} {harmless} {arguments}", architecture="qwen3_moe", BASE_REPORT=str(report))
+    record_property("gaps", gaps := logged(result, tmp_path, GAP))
+    moved_by_each_sync = [json.loads(line) for line in report.read_text().splitlines()]
+    assert len(moved_by_each_sync) >= len(gaps) == 10
+    assert not any(moved_by_each_sync)
+    assert max(gaps) < largest_gap
+    [warning] = [line for line in result.stderr.splitlines() if "rollout engine ignores" in line]
+    assert warning.endswith(
+        "--vllm_enable_lora, --vllm_enable_prefix_caching, --vllm_enforce_eager, "
+        "load_format in --vllm_engine_kwargs."
+    )
+
+
 def test_without_the_sync_it_does_not(rlhf, tmp_path, record_property):
     record_property("gaps", gaps := logged(rlhf("", SYNC_OFF="1"), tmp_path, GAP))
     assert gaps[0] < 1e-4
@@ -95,7 +123,39 @@ def test_without_the_sync_it_does_not(rlhf, tmp_path, record_property):
 def test_unsupported_settings_are_refused_by_name(rlhf):
     result = rlhf("--repetition_penalty 1.1 --vllm_enforce_eager true --structured_outputs_regex a+")
     assert result.returncode != 0
-    assert (
-        "needs: --vllm_enforce_eager False; --repetition_penalty 1.0; no --structured_outputs_regex"
-        in result.stderr
-    )
+    assert "needs: --repetition_penalty 1.0; no --structured_outputs_regex." in result.stderr
+
+
+def test_adapters_that_fsdp2_would_leave_unmerged_are_refused(tiny):
+    from trainer_adapters.swift.settings import check  # slow to import
+
+    def trainer(settings):
+        return SimpleNamespace(
+            args=SimpleNamespace(vllm_engine_kwargs=None),
+            accelerator=SimpleNamespace(is_main_process=True),
+            model=with_adapters(tiny("qwen3_moe"), settings),
+            _is_fsdp2=True,
+        )
+
+    check(trainer({"target_modules": ["q_proj"]}))
+    with pytest.raises(RolloutError, match="under FSDP2, plain LoRA on linear layers only"):
+        check(trainer(EXPERTS))
+
+
+def test_ms_swift_has_what_we_rest_on():
+    from trainer_adapters.swift.internals import InferEngine, rollout_mixin  # slow to import
+
+    mixin = rollout_mixin.RolloutTrainerMixin
+    assert parameters_of(mixin._prepare_vllm) == parameters_of(mixin._prepare_vllm_engine) == ["self"]
+    assert len(parameters_of(rollout_mixin.check_vllm_version_ge)) == 1
+    assert parameters_of(rollout_mixin.is_vllm_available) == []
+    assert parameters_of(InferEngine._get_stop_words) == ["self", "stop_words"]
+    assert parameters_of(InferEngine._get_stop_token_ids) == ["self", "stop_words"]
+    assert parameters_of(InferEngine._get_toolcall) == ["self", "response", "template_inputs"]
+    assert parameters_of(InferEngine._get_usage_info) == ["num_prompt_tokens", "num_generated_tokens"]
+
+
+def test_an_untested_release_is_named_at_load(monkeypatch, caplog):
+    monkeypatch.setattr(versions, "installed_version", lambda _: "9.0")
+    runpy.run_path(run([sys.executable, "-m", "trainer_adapters.swift"]).strip())
+    assert "not been tested with ms-swift 9.0" in caplog.text

@@ -14,9 +14,20 @@ from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 
-from rollout import RolloutError
-from tests.trainers.common import QUESTIONS, frozen_at_first_sync, letter_share, messages, model_folder
+from rollout import RolloutError, versions
+from tests.trainers.common import (
+    QUESTIONS,
+    frozen_at_first_sync,
+    frozen_weights,
+    has_nested_adapters,
+    letter_share,
+    messages,
+    model_folder,
+    parameters_of,
+)
+from tests.trainers.lora_checks import *  # noqa: F403
 from trainer_adapters.trl import use_rollout_engine
+from trainer_adapters.trl.generation import RolloutGeneration
 
 GAP = "sampling/sampling_logp_difference/mean"
 
@@ -27,11 +38,12 @@ def reward(completions, **_):
 
 @pytest.fixture
 def build(tiny, tmp_path):
-    def trainer(device="cpu", peft_config=None, **changes):
+    def trainer(device="cpu", peft_config=None, architecture="qwen3", **changes):
         use_rollout_engine(poison_on_wake=True)
         settings = {
             "use_vllm": True,
             "vllm_enable_sleep_mode": True,
+            "vllm_gpu_memory_utilization": 0.2,
             "max_steps": 4,
             "per_device_train_batch_size": 16,
             "num_generations": 8,
@@ -47,7 +59,9 @@ def build(tiny, tmp_path):
         }
         rows = Dataset.from_list([{"prompt": messages(question)} for question in QUESTIONS])
         config = GRPOConfig(tmp_path, **settings | changes)
-        return GRPOTrainer(str(model_folder(tiny)), reward, config, rows, peft_config=peft_config)
+        return GRPOTrainer(
+            str(model_folder(tiny, architecture)), reward, config, rows, peft_config=peft_config
+        )
 
     return trainer
 
@@ -104,6 +118,39 @@ def test_the_frozen_base_stays_bit_identical_in_bfloat16(build):
     torch.testing.assert_close(frozen, before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("dtype", "largest_gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+def test_ten_syncs_of_lora_on_fused_experts(build, dtype, largest_gap, record_property):
+    lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+    trainer = build(
+        peft_config=lora, architecture="qwen3_moe", max_steps=10, model_init_kwargs={"dtype": dtype}
+    )
+    assert has_nested_adapters(trainer.model)
+    before = frozen_weights(trainer.model)
+    record_property("gaps", gaps := gaps_of(trainer))
+    torch.testing.assert_close(frozen_weights(trainer.model), before, atol=0, rtol=0)
+    assert len(gaps) == 10
+    assert max(gaps) < largest_gap
+
+
+def test_a_sync_that_fails_midway_leaves_the_base_as_it_was(build, monkeypatch):
+    trainer = build(peft_config=LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
+    before = frozen_weights(trainer.model)
+
+    def fail(tensors):
+        next(tensors)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(trainer.vllm_generation.rollout, "write", fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.vllm_generation.sync_weights()
+    torch.testing.assert_close(frozen_weights(trainer.model), before, atol=0, rtol=0)
+
+
+def test_a_setting_that_changes_no_result_warns_once(build, caplog):
+    assert_level(gaps_of(build(vllm_model_impl="transformers")))
+    assert caplog.text.count("only speed or logging: vllm_model_impl.") == 1
+
+
 def test_a_seeded_run_repeats(build):
     first, second = (gaps_of(build(max_steps=2)) for _ in range(2))
     assert first == second
@@ -115,7 +162,6 @@ def test_a_seeded_run_repeats(build):
         {"vllm_mode": "server"},
         {"vllm_tensor_parallel_size": 2},
         {"repetition_penalty": 1.1},
-        {"vllm_model_impl": "transformers"},
         {"vllm_structured_outputs_regex": "a+"},
         {"generation_kwargs": {"presence_penalty": 1}},
     ],
@@ -134,9 +180,21 @@ def test_images_and_unknown_options_are_refused(build):
 
 def test_a_release_without_a_private_name_is_refused_at_load(monkeypatch):
     monkeypatch.delattr(VLLMGeneration, "_iter_named_params")
-    monkeypatch.delitem(sys.modules, "trainer_adapters.trl.generation")
-    with pytest.raises(RolloutError, match=r"_iter_named_params.*supports TRL 1\.16"):
-        importlib.import_module("trainer_adapters.trl.generation")
+    monkeypatch.delitem(sys.modules, "trainer_adapters.trl.internals")
+    with pytest.raises(RolloutError, match=r"_iter_named_params.*supports trl>=1\.16"):
+        importlib.import_module("trainer_adapters.trl.internals")
+
+
+def test_an_untested_release_is_named_at_load(monkeypatch, caplog):
+    monkeypatch.setattr(versions, "installed_version", lambda _: "9.0")
+    importlib.reload(sys.modules["trainer_adapters.trl"])
+    assert "not been tested with trl 9.0" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["_init_vllm", "sync_weights", "generate"])
+def test_we_override_methods_as_trl_declares_them(method):
+    assert parameters_of(getattr(RolloutGeneration, method)) == parameters_of(getattr(VLLMGeneration, method))
+    assert parameters_of(VLLMGeneration._iter_named_params) == ["self"]
 
 
 def test_the_update_benchmark_gives_both_trainers_the_same_work(tiny):

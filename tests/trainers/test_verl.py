@@ -1,6 +1,8 @@
 """Real `verl.trainer.main_ppo` runs on real Ray. Use `scripts/test verl`."""
 
 import asyncio
+import importlib
+import inspect
 import json
 import subprocess
 import sys
@@ -10,16 +12,23 @@ from types import SimpleNamespace
 
 import pandas
 import pytest
+from verl.utils.profiler import ProfilerConfig
 from verl.workers.config import HFModelConfig, RolloutConfig
+from verl.workers.rollout.base import get_rollout_class
+from verl.workers.rollout.replica import get_rollout_replica_class
+from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
-from rollout import RolloutError
+from rollout import RolloutError, versions
 from rollout.cluster.connection import loopback_environment
 from tests.jobs import TIMEOUT_S
 from tests.models import load_reference
 from tests.trainers import common
 from trainer_adapters.verl import settings
+from trainer_adapters.verl.internals import set_server
+from trainer_adapters.verl.replica import Replica
 from trainer_adapters.verl.router import GroupRouter
 from trainer_adapters.verl.server import Server
+from trainer_adapters.verl.weight_sync import WeightSync
 
 GAP = "training/rollout_probs_diff_mean"
 ON_THE_CPU = {"VERL_PLATFORM": "cpu", "VERL_ENGINE_DEVICE": "cuda"}
@@ -40,7 +49,7 @@ def main_ppo(tiny, tmp_path):
 
     model = common.model_folder(tiny, "llama3")  # for Qwen, veRL wants its special tokens
 
-    def train(overrides, device="cpu", workers=1, **variables):
+    def train(overrides, device="cpu", workers=1, strategy="fsdp2", **variables):
         dtype = "bfloat16" if device == "cuda" else "float32"
         grouped = {
             "": f"""
@@ -58,13 +67,13 @@ def main_ppo(tiny, tmp_path):
             "actor_rollout_ref.model.": f"path={model} use_remove_padding=False",
             "+actor_rollout_ref.model.": "override_config.attn_implementation=sdpa",
             "actor_rollout_ref.actor.": f"""
-                strategy=fsdp2 optim.lr=3e-3 ppo_mini_batch_size=4 ppo_micro_batch_size_per_gpu=8
+                strategy={strategy} optim.lr=3e-3 ppo_mini_batch_size=4 ppo_micro_batch_size_per_gpu=8
                 use_torch_compile=False fsdp_config.use_torch_compile=False fsdp_config.dtype={dtype}""",
             "+actor_rollout_ref.actor.": f"fsdp_config.mixed_precision.param_dtype={dtype}",
             "actor_rollout_ref.rollout.": f"""
                 name=rollout tensor_model_parallel_size=1 n=8 dtype={dtype} temperature=0.8
                 calculate_log_probs=True log_prob_micro_batch_size_per_gpu=16 agent.num_workers=1
-                max_num_seqs=32""",
+                max_num_seqs=32 gpu_memory_utilization=0.2""",
             "+actor_rollout_ref.rollout.engine_kwargs.rollout.": "poison_on_wake=True bucket_mib=0.1",
         }
         arguments = [prefix + each for prefix, text in grouped.items() for each in text.split()]
@@ -94,9 +103,24 @@ def gaps_of(rows):
     return [row[GAP] for row in rows if GAP in row]
 
 
-def test_the_mismatch_stays_at_its_first_level(main_ppo, device, tmp_path, record_property):
-    rows = main_ppo("", device, workers=2 if device == "cpu" else 1, VERL_LOGGING_LEVEL="INFO")
-    assert "class=trainer_adapters.verl.router.GroupRouter" in (tmp_path / "output.txt").read_text()
+@pytest.mark.parametrize(
+    ("device", "strategy"),
+    [
+        ("cpu", "fsdp"),  # veRL's default. The other runs on the CPU use FSDP2.
+        pytest.param("cuda", "fsdp", marks=pytest.mark.gpu),
+        pytest.param("cuda", "fsdp2", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_mismatch_stays_at_its_first_level(main_ppo, device, strategy, tmp_path, record_property):
+    # As in veRL's own scripts for Qwen.
+    stock = ["enforce_eager=True", "enable_chunked_prefill=False", "enable_prefix_caching=False"]
+    overrides = " ".join(f"actor_rollout_ref.rollout.{setting}" for setting in stock)
+    workers = 2 if device == "cpu" else 1
+    rows = main_ppo(overrides, device, workers, strategy, VERL_LOGGING_LEVEL="INFO")
+    output = (tmp_path / "output.txt").read_text()
+    assert "class=trainer_adapters.verl.router.GroupRouter" in output
+    [warning] = [line for line in output.splitlines() if "rollout engine ignores" in line]
+    assert "rollout.enforce_eager, rollout.enable_chunked_prefill, rollout.enable_prefix_caching." in warning
     record_property("gaps", gaps := gaps_of(rows))
     assert len(gaps) == 4
     assert gaps[0] < (0.005 if device == "cuda" else 1e-6)
@@ -200,6 +224,7 @@ MODEL = {"lora_rank": 0, "lora": {}, "lora_adapter_path": None}
     ("changes", "model_changes", "message"),
     [
         ({"data_parallel_size": 2}, {}, "data_parallel_size=1"),
+        ({"full_determinism": True}, {}, "full_determinism=False"),
         ({"quantization": "torchao"}, {}, "quantization=None"),
         ({"logprobs_mode": "raw_logprobs", "temperature": 0.7}, {}, "logprobs_mode"),
         ({"engine_kwargs": {"rollout": {"page_sise": 16}}}, {}, "page_sise"),
@@ -210,6 +235,43 @@ def test_an_unsupported_setting_is_refused_by_name(changes, model_changes, messa
     settings.check(CONFIG, SimpleNamespace(**MODEL))
     with pytest.raises(RolloutError, match=message):
         settings.check(replace(CONFIG, **changes), SimpleNamespace(**MODEL | model_changes))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"enforce_eager": True},
+        {"cudagraph_capture_sizes": [1, 2]},
+        {"enable_chunked_prefill": False},
+        {"enable_prefix_caching": False},
+        {"scheduling_policy": "priority"},
+        {"disable_log_stats": False},
+        {"limit_images": 1},
+        {"profiler": ProfilerConfig(enable=True)},
+    ],
+)
+def test_a_setting_that_changes_no_result_is_only_named(changes):
+    config = replace(CONFIG, **changes)
+    settings.check(config, SimpleNamespace(**MODEL))
+    assert settings.ignored(CONFIG) == []
+    assert [name.split(".")[1] for name in settings.ignored(config)] == list(changes)
+
+
+def test_verl_has_what_we_rest_on():
+    assert get_rollout_class("rollout", "async") is WeightSync
+    assert get_rollout_replica_class("rollout") is Replica
+    assert not inspect.isabstract(WeightSync)
+    replica = Replica(0, replace(CONFIG, router_config_path="router.yaml"), None)
+    set_server(replica, "server", "address")
+    assert (replica.server_handle, replica.server_address) == ("server", "address")
+    assert common.parameters_of(GlobalRequestLoadBalancer.acquire_server)[:2] == ["self", "request_id"]
+    assert common.parameters_of(GlobalRequestLoadBalancer.get_total_inflight) == ["self"]
+
+
+def test_an_untested_release_is_named_at_load(monkeypatch, caplog):
+    monkeypatch.setattr(versions, "installed_version", lambda _: "9.0")
+    importlib.reload(sys.modules["trainer_adapters.verl"])
+    assert "not been tested with verl 9.0" in caplog.text
 
 
 def test_requests_follow_the_log_prob_mode_and_the_token_budget():

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
+from torch.distributed.fsdp import _init_utils
 from torch.overrides import TorchFunctionMode
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry
@@ -27,6 +28,13 @@ ACTIONS = [
 ]
 
 
+class DeviceId(str):
+    """veRL passes this to torch as a device, and also writes it after a colon as an index."""
+
+    def __format__(self, _):
+        return "0"
+
+
 @PlatformRegistry.register(platform="cpu")
 class Cpu(PlatformCUDA):
     """Ray still hands out GPUs, which here are only numbers."""
@@ -35,7 +43,7 @@ class Cpu(PlatformCUDA):
     device_module = SimpleNamespace(
         **dict.fromkeys(STATISTICS + ACTIONS, nothing),
         is_available=lambda: True,
-        current_device=lambda: "cpu",
+        current_device=lambda: DeviceId("cpu"),
         device_count=lambda: 1,
         get_device_name=lambda *_: "CPU",
         mem_get_info=lambda *_: (1, 1),
@@ -48,7 +56,7 @@ class Cpu(PlatformCUDA):
         return True
 
     def current_device(self):
-        return "cpu"
+        return DeviceId("cpu")
 
     def communication_backend_name(self):
         return "gloo"
@@ -61,6 +69,8 @@ if os.environ.get("VERL_PLATFORM") == "cpu":
     # veRL asks for one backend for the CPU and one for the device, which here is the CPU again.
     init_process_group = torch.distributed.init_process_group
     torch.distributed.init_process_group = lambda backend, **options: init_process_group("gloo", **options)
+    # FSDP1 will not broadcast its first weights from the CPU, though gloo can.
+    _init_utils._check_module_states_for_sync_module_states = nothing
 
 
 class OnlyExactCasts(TorchFunctionMode):

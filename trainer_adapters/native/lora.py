@@ -9,6 +9,7 @@ import torch
 from rollout.config import LoraConfig
 from rollout.errors import RolloutError
 from trainer_adapters.native.tensor_files import whole
+from trainer_adapters.shared import peft_internals
 
 ADAPTER = "default"
 
@@ -33,10 +34,8 @@ def add_adapters(model: Any, config: LoraConfig) -> None:
     )
     peft.inject_adapter_in_model(settings, model, ADAPTER)
     # peft has given the adapters the base's dtype and device, which may be one that holds no values.
-    for module in filter(_has_adapter, model.modules()):
-        for half in (module.lora_A, module.lora_B):
-            half.to_empty(device="cpu").float()
-        module.reset_lora_parameters(ADAPTER, True)
+    for layer in peft_internals.adapter_layers(model).values():
+        peft_internals.initialise_in_float32_on_cpu(layer, ADAPTER)
 
 
 @torch.no_grad()
@@ -45,36 +44,34 @@ def merged_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for name, parameter in base_weights(model):
         module_name, _, kind = name.rpartition(".")
         module = model.get_submodule(module_name)
-        if kind == "weight" and _has_adapter(module):
-            down, up = whole(module.lora_A[ADAPTER].weight), whole(module.lora_B[ADAPTER].weight)
-            yield name, torch.addmm(parameter.float(), up, down, alpha=module.scaling[ADAPTER])
+        if kind == "weight" and peft_internals.is_lora(module):
+            down, up = map(whole, peft_internals.factors(module, ADAPTER))
+            scale = peft_internals.scale_of(module, ADAPTER)
+            yield name, torch.addmm(parameter.float(), up, down, alpha=scale)
         else:
             yield name, parameter
 
 
 def base_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for name, parameter in model.named_parameters():
-        if ".lora_" not in name:
-            yield name.replace(".base_layer.", "."), whole(parameter)
+        if base_name := peft_internals.base_name(name):
+            yield base_name, whole(parameter)
 
 
 def stored_name(name: str) -> str:
     """An adapter parameter's name in peft's files."""
-    return "base_model.model." + name.replace(f".{ADAPTER}.", ".")
+    return peft_internals.name_in_files(name, ADAPTER)
 
 
 @contextmanager
 def adapters_off(model: Any) -> Iterator[None]:
     """By their scale, since peft's own switch changes requires_grad under FSDP's feet."""
-    scales = {module: module.scaling[ADAPTER] for module in model.modules() if _has_adapter(module)}
+    layers = peft_internals.adapter_layers(model).values()
+    scales = {layer: peft_internals.scale_of(layer, ADAPTER) for layer in layers}
     try:
-        for module in scales:
-            module.scaling[ADAPTER] = 0.0
+        for layer in scales:
+            peft_internals.set_scale(layer, ADAPTER, 0.0)
         yield
     finally:
-        for module, scale in scales.items():
-            module.scaling[ADAPTER] = scale
-
-
-def _has_adapter(module: torch.nn.Module) -> bool:
-    return hasattr(module, "lora_A")
+        for layer, scale in scales.items():
+            peft_internals.set_scale(layer, ADAPTER, scale)

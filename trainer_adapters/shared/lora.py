@@ -1,34 +1,70 @@
 """Keeps a frozen base exact while a trainer merges and unmerges LoRA around each sync."""
 
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-
-def make_unmerge_exact(model: torch.nn.Module) -> None:
-    """PEFT unmerges by subtracting, and in half precision every such round trip moves the base."""
-    for module in model.modules():
-        if hasattr(module, "base_layer") and hasattr(module, "unmerge"):
-            _restore_on_unmerge(module)
+from rollout.errors import RolloutError, list_some
+from trainer_adapters.shared import peft_internals
 
 
-def _restore_on_unmerge(layer: Any) -> None:
-    merge, unmerge = layer.merge, layer.unmerge
-    originals: dict[str, torch.Tensor] = {}
+class FrozenBase:
+    """peft unmerges by subtracting, and every such round trip moves the base. This puts a copy back.
 
-    def merge_keeping_a_copy(*arguments: Any, **keywords: Any) -> None:
-        if not layer.merged:
-            for name, parameter in layer.get_base_layer().named_parameters():
-                originals[name] = _local(parameter).to("cpu", copy=True)
-        merge(*arguments, **keywords)
+    Copies belong to parameters, not to layers, because several layers can merge into one parameter.
+    """
 
-    def unmerge_from_the_copy() -> None:
-        unmerge()
-        for name, parameter in layer.get_base_layer().named_parameters():
-            if name in originals:
-                _local(parameter).copy_(originals.pop(name))
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._originals: dict[torch.nn.Parameter, torch.Tensor] = {}
+        self._merged_layers: set[Any] = set()
+        _refuse_adapters_on_tied_weights(model)
+        for layer in peft_internals.adapter_layers(model).values():
+            peft_internals.intercept_merging(layer, self._change)
 
-    layer.merge, layer.unmerge = merge_keeping_a_copy, unmerge_from_the_copy
+    def restore(self) -> None:
+        """Undoes whatever is merged, as after a sync that failed midway."""
+        layers, self._merged_layers = self._merged_layers, set()
+        # Set aside, or the first of these unmerges would pass for the last.
+        originals, self._originals = self._originals, {}
+        try:
+            for layer in filter(peft_internals.is_merged, layers):
+                peft_internals.unmerge(layer)
+        finally:
+            for parameter, original in originals.items():
+                _local(parameter).copy_(original)
+
+    def _change(self, layer: Any, merge_or_unmerge: Callable[[], None]) -> None:
+        if not peft_internals.is_merged(layer):
+            for parameter in peft_internals.wrapped_parameters(layer):
+                if parameter not in self._originals:
+                    self._originals[parameter] = _local(parameter).to("cpu", copy=True)
+        self._merged_layers.add(layer)
+        try:
+            merge_or_unmerge()
+        except BaseException:
+            self.restore()
+            raise
+        if not peft_internals.is_merged(layer):
+            self._merged_layers.discard(layer)
+        if not self._merged_layers:
+            self.restore()
+
+
+def _refuse_adapters_on_tied_weights(model: torch.nn.Module) -> None:
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    tied = [
+        name
+        for name, layer in peft_internals.adapter_layers(model).items()
+        if any(uses[parameter] > 1 for parameter in peft_internals.wrapped_parameters(layer))
+    ]
+    if tied:
+        raise RolloutError(
+            f"{list_some(tied)} has an adapter, and the model ties its embedding to its output layer. "
+            "Merging would change both, so the engine would sample from another model than is trained. "
+            "Take these layers out of the LoRA targets."
+        )
 
 
 def _local(parameter: Any) -> torch.Tensor:

@@ -5,13 +5,14 @@ from copy import copy
 from typing import Any, Literal
 
 import torch
-from swift.infer_engine import InferEngine
 from swift.infer_engine.protocol import ChatCompletionResponse, ChatCompletionResponseChoice, ChatMessage
 
 from rollout import RolloutError, Sample, SamplingParams
-from trainer_adapters.shared.engines import InProcessEngine, compute_dtype, start_engine
-from trainer_adapters.shared.lora import make_unmerge_exact
+from trainer_adapters.shared.engines import InProcessEngine, start_engine
+from trainer_adapters.shared.lora import FrozenBase
 from trainer_adapters.shared.support import refuse_unsupported
+from trainer_adapters.swift.internals import BaseEngine
+from trainer_adapters.swift.settings import engine_keywords
 
 
 class Lifecycle:
@@ -46,26 +47,17 @@ class Lifecycle:
     reset_encoder_cache = reset_mm_cache
 
 
-class SwiftEngine(InferEngine):
+class SwiftEngine(BaseEngine):
     def __init__(self, trainer: Any) -> None:
-        args, model = trainer.args, trainer.model
+        model = trainer.model
         template = copy(trainer.template)
         template.padding_free, template.sequence_parallel_size = False, 1
         super().__init__(template)
-        keywords = {
-            "device": trainer.accelerator.device,
-            "dtype": compute_dtype(model, trainer.accelerator),
-            "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
-            "max_model_len": args.vllm_max_model_len,
-            "max_batch_size": args.vllm_max_num_seqs or 512,
-            "group_attention": not args.vllm_disable_cascade_attn,
-        }
-        options = keywords | (args.vllm_engine_kwargs or {})
-        engine = start_engine(model.config, model.generation_config, self.tokenizer, options)
+        self._base = FrozenBase(model)
+        engine = start_engine(model.config, model.generation_config, self.tokenizer, engine_keywords(trainer))
         self.max_model_len = engine.max_model_len
         self.rollout = InProcessEngine(engine, trainer.accelerator.process_index)
         self.engine = self.inner_model = self.inner_model_executor = Lifecycle(self.rollout)
-        make_unmerge_exact(model)
 
     def infer(self, infer_requests: list[Any], request_config: Any, **_: Any) -> list[Any]:
         has_media = any(each.images or each.audios or each.videos for each in infer_requests)
@@ -87,8 +79,8 @@ class SwiftEngine(InferEngine):
     def _stops(self, stop_words: list[Any]) -> dict[str, Any]:
         # A special token is always drawn whole, so its text need not be watched for at every step.
         special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        texts = [text for text in self._get_stop_words(stop_words) if text not in special]
-        return {"stop": texts, "stop_token_ids": self._get_stop_token_ids(stop_words)}
+        texts = [text for text in self.stop_texts(stop_words) if text not in special]
+        return {"stop": texts, "stop_token_ids": self.stop_token_ids(stop_words)}
 
     def _params(self, config: Any, inputs: dict[str, Any], stops: dict[str, Any]) -> SamplingParams:
         self.set_default_max_tokens(config, inputs)
@@ -104,9 +96,7 @@ class SwiftEngine(InferEngine):
         text = self.template.decode_generate_ids(sample.token_ids, template_inputs=context)
         choice = ChatCompletionResponseChoice(
             index=0,
-            message=ChatMessage(
-                "assistant", text, tool_calls=self._get_toolcall(text, template_inputs=context)
-            ),
+            message=ChatMessage("assistant", text, tool_calls=self.tool_calls(text, context)),
             finish_reason=sample.finish_reason,
             logprobs={"content": [{"logprob": each} for each in sample.logprobs]},
             token_ids=sample.token_ids,
@@ -114,7 +104,7 @@ class SwiftEngine(InferEngine):
         return ChatCompletionResponse(
             model=self.model_name,
             choices=[choice],
-            usage=self._get_usage_info(len(inputs["input_ids"]), len(sample.token_ids)),
+            usage=self.usage(len(inputs["input_ids"]), len(sample.token_ids)),
             prompt_token_ids=inputs["input_ids"],
             **({"id": request.uuid} if getattr(request, "uuid", None) else {}),
         )

@@ -1,5 +1,9 @@
 """Puts the engine behind TRL's GRPOTrainer. Only the name exported here is public."""
 
-from trainer_adapters.trl.generation import use_rollout_engine
+from rollout.versions import warn_if_untested
+
+warn_if_untested("trl")  # before any import from TRL, which another release may break
+
+from trainer_adapters.trl.generation import use_rollout_engine  # noqa: E402
 
 __all__ = ["use_rollout_engine"]

@@ -2,41 +2,32 @@
 
 from contextlib import nullcontext
 from dataclasses import fields
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
-from trl.generation import vllm_generation
-from trl.trainer import grpo_trainer
-
-from rollout import SamplingParams
+from rollout import Engine, SamplingParams
 from trainer_adapters.shared.engines import InProcessEngine, compute_dtype, start_engine
-from trainer_adapters.shared.lora import make_unmerge_exact
-from trainer_adapters.shared.support import check_options, refuse_unsupported, require_names
+from trainer_adapters.shared.lora import FrozenBase
+from trainer_adapters.shared.support import check_options, refuse_unsupported, warn_ignored
+from trainer_adapters.trl.internals import Generation, replace_vllm
 
-SUPPORTED = "TRL 1.16"
-require_names(SUPPORTED, grpo_trainer, ["VLLMGeneration"])
-require_names(
-    SUPPORTED, grpo_trainer.VLLMGeneration, ["_init_vllm", "_iter_named_params", "sync_weights", "generate"]
-)
 GENERATION_KEYS = {field.name for field in fields(SamplingParams)} - {"n"}
 
 
 def use_rollout_engine(**engine_options: Any) -> None:
     """From now on, a GRPOTrainer with `use_vllm=True` generates with our engine. Options are Engine's."""
     check_options(engine_options)
-    grpo_trainer.VLLMGeneration = type("RolloutGeneration", (RolloutGeneration,), {"options": engine_options})
+    replace_vllm(type("RolloutGeneration", (RolloutGeneration,), {"options": engine_options}))
 
 
-class RolloutGeneration(vllm_generation.VLLMGeneration):
+class RolloutGeneration(Generation):
     options: ClassVar[dict[str, Any]] = {}
 
-    def _init_vllm(self) -> None:
+    def start(self) -> Engine:
         refuse_unsupported(
             {
                 "vllm_mode='colocate'": self.mode == "colocate",
                 "vllm_tensor_parallel_size=1": self.tensor_parallel_size == 1,
                 "vllm_structured_outputs_regex=None": self.structured_outputs_regex is None,
-                "vllm_model_impl left at its default": self.model_impl != "transformers",
                 "repetition_penalty=1.0": self.repetition_penalty == 1,
                 "a tokenizer as processing_class (no images)": not hasattr(
                     self.processing_class, "tokenizer"
@@ -47,6 +38,9 @@ class RolloutGeneration(vllm_generation.VLLMGeneration):
                 },
             }
         )
+        if self.model_impl == "transformers" and self.accelerator.is_main_process:
+            warn_ignored(["vllm_model_impl"])
+        self._base = FrozenBase(self.model)
         settings = {
             "temperature": self.temperature,
             "top_p": self.top_p,
@@ -68,17 +62,19 @@ class RolloutGeneration(vllm_generation.VLLMGeneration):
             model.config, model.generation_config, self.processing_class, keywords | self.options
         )
         self.rollout = InProcessEngine(engine, self.accelerator.process_index)
-        make_unmerge_exact(model)
-        # TRL's tool loop reads the context length from here.
-        self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=engine))
         if self.enable_sleep_mode:
             engine.sleep(2)
         self._needs_weights = True
         self.accelerator.wait_for_everyone()
+        return engine
 
     def sync_weights(self) -> None:
         self.rollout.engine.wake_up(["weights"])
-        self.rollout.write(self._iter_named_params())
+        weights = self.trainer_weights()
+        try:
+            self.rollout.write(weights)
+        finally:
+            self._base.restore()  # TRL unmerges only if every tensor was read
         self.rollout.commit()
         self._needs_weights = False
 
@@ -96,6 +92,6 @@ class RolloutGeneration(vllm_generation.VLLMGeneration):
             self.rollout.engine.sleep(2)
             self._needs_weights = True
         # Each token has a list of candidates, of which the first is the one drawn.
-        logprobs = [[[each] for each in sample.logprobs] for sample in samples]
-        candidates = [[[each] for each in sample.token_ids] for sample in samples]
+        logprobs = [[[logprob] for logprob in sample.logprobs] for sample in samples]
+        candidates = [[[token] for token in sample.token_ids] for sample in samples]
         return prompts, [sample.token_ids for sample in samples], logprobs, candidates

@@ -1,12 +1,12 @@
 """veRL's `verl.plugins` entry point. It only registers names, because veRL hides errors raised here."""
 
-import warnings
 from typing import Any
 
-from verl.workers.rollout import base, replica
+from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+from trainer_adapters.verl.internals import register_weight_sync
 
 NAME = "rollout"
-SUPPORTED = "veRL 0.9.1"
 
 
 def _load_replica() -> Any:
@@ -15,11 +15,5 @@ def _load_replica() -> Any:
     return Replica
 
 
-replica.RolloutReplicaRegistry.register(NAME, _load_replica)
-if not hasattr(base, "_ROLLOUT_REGISTRY"):
-    warnings.warn(
-        f"This veRL has no _ROLLOUT_REGISTRY, which the rollout engine needs. It supports {SUPPORTED}.",
-        stacklevel=1,
-    )
-else:
-    base._ROLLOUT_REGISTRY[NAME, "async"] = "trainer_adapters.verl.weight_sync.WeightSync"
+RolloutReplicaRegistry.register(NAME, _load_replica)
+register_weight_sync(NAME, "trainer_adapters.verl.weight_sync.WeightSync")

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
-from trainer_adapters.shared.support import refuse_unsupported
+from trainer_adapters.shared.support import refuse_unsupported, warn_ignored
 from trainer_adapters.verl import settings
+from trainer_adapters.verl.internals import set_server
 from trainer_adapters.verl.server import Server
 
 ROUTER_CONFIG = Path(__file__).with_name("router.yaml")
@@ -26,6 +27,8 @@ class Replica(RolloutReplica):
                 )
             }
         )
+        if replica_rank == 0:
+            warn_ignored(settings.ignored(self.config))
         if self.config.router_config_path is None:  # veRL builds its router next, from this same config
             config.router_config_path = str(ROUTER_CONFIG)
 
@@ -43,8 +46,7 @@ class Replica(RolloutReplica):
         await asyncio.gather(
             *(each.start.remote(*arguments, place, servers, rendezvous) for place, each in enumerate(servers))
         )
-        self._server_address = settings.server_name(self.replica_rank * len(servers))
-        self._server_handle, self.servers = leader, [leader]
+        set_server(self, leader, settings.server_name(self.replica_rank * len(servers)))
 
     async def _place_server(self, place: int) -> Any:
         def locate(_worker: object) -> tuple[str, list[str], int]:

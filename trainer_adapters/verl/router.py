@@ -5,9 +5,8 @@ from typing import Any
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
 from trainer_adapters.shared.support import require_names
-from trainer_adapters.verl.plugin import SUPPORTED
 
-require_names(SUPPORTED, GlobalRequestLoadBalancer, ["require_acquire_fields", "get_total_inflight"])
+require_names("verl", GlobalRequestLoadBalancer, ["require_acquire_fields", "get_total_inflight"])
 
 
 class GroupRouter(GlobalRequestLoadBalancer):

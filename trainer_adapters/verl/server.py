@@ -8,7 +8,7 @@ from typing import Any, cast
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import TokenOutput
 
-from rollout import Engine, RolloutError
+from rollout import Engine
 from rollout.cluster.rendezvous import GroupMember, Rendezvous
 from rollout.engine.inspection import layout_of
 from rollout.engine.requests import derive_key
@@ -112,10 +112,7 @@ class Server(GroupMember):
         await self.wake_up(["kv_cache"])
 
     async def start_profile(self, **_: Any) -> None:
-        if self._config.profiler and self._config.profiler.enable:
-            raise RolloutError(
-                "The rollout engine has no profiler for veRL. Set rollout.profiler.enable=False."
-            )
+        """The engine has no profiler for veRL, as the replica has warned."""
 
     async def stop_profile(self) -> None:
         """None can have been started."""

@@ -16,15 +16,18 @@ FIXED = {
     "data_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
     "repetition_penalty": 1.0,
+    "full_determinism": False,
+    "enable_rollout_routing_replay": False,
+}
+# These change no result. Each maps to the value that describes what the engine does.
+HARMLESS = {
     "enforce_eager": False,
     "cudagraph_capture_sizes": None,
     "enable_chunked_prefill": True,
     "enable_prefix_caching": True,
     "scheduling_policy": "fcfs",
-    "full_determinism": False,
     "disable_log_stats": True,
     "limit_images": None,
-    "enable_rollout_routing_replay": False,
 }
 REQUEST_KEYS = {field.name for field in fields(SamplingParams)} - {"n", "top_logprobs", "prompt_logprobs"}
 
@@ -50,6 +53,13 @@ def check(config: Any, model_config: Any) -> None:
     check_options(_options(config), OWN_OPTIONS)
     require_choice("sleep_level", own_option(config, "sleep_level"), (1, 2))
     require_number("bucket_mib", own_option(config, "bucket_mib"), 0.001, 16_384)
+
+
+def ignored(config: Any) -> list[str]:
+    names = [name for name, value in HARMLESS.items() if config.get(name) != value]
+    if config.profiler and config.profiler.enable:
+        names.append("profiler.enable")
+    return [f"rollout.{name}" for name in names]
 
 
 def own_option(config: Any, name: str) -> Any:
