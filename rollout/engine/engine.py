@@ -33,7 +33,7 @@ class Engine:
     """Generates groups of samples, and can give up its device between rollouts.
 
     `model` is a hub name or a folder; docs/engine.md describes the keywords. Calls from several
-    threads take turns, and Ctrl-C in any of them leaves the engine whole.
+    threads take turns, and Ctrl-C in any call leaves the engine whole.
     """
 
     def __init__(

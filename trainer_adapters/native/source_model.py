@@ -89,10 +89,12 @@ class SourceModel:
             return file.get_tensor(name)
 
     def _random_vision_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False).vision_config
+        config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+        with torch.device("meta"):  # only to learn the class, which transformers 5.10 has no Auto class for
+            whole = AutoModel.from_config(config, attn_implementation="eager", trust_remote_code=False)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            vision = AutoModel.from_config(config, attn_implementation="eager", trust_remote_code=False)
+            vision = type(whole.visual)(whole.visual.config)
         yield from vision.state_dict(prefix="model.visual.").items()
 
 
