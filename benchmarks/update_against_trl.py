@@ -97,6 +97,8 @@ def time_ours(setup: Setup) -> dict[str, float]:
     config = load_config("train", TrainConfig, [f"{key}={value}" for key, value in settings.items()])
     trainer, groups, norms = NativeTrainer(config, torch.device(setup.device)), setup.groups(), []
     for _ in range(UPDATES):
+        trainer.offload()  # as around a generation; `rollout bench` times these
+        trainer.reload()
         started = setup.now()
         norms.append(trainer.train(groups)["train/grad_norm"])
         seconds = setup.now() - started

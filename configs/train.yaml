@@ -11,6 +11,7 @@ workers: 1  # each is an engine and a trainer that share a GPU
 tensor_parallel: 1  # how many workers' engines share one copy of the model
 sleep_level: 2  # 1 also keeps a copy of the engine's weights on the host
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}  # name an earlier run's to resume it
+allow_changes: false  # resume although settings that affect what is learnt differ, and log each change
 
 data:
   train: arithmetic  # the built-in task, or a file, a glob or hf://datasets/OWNER/NAME/FILES
@@ -57,7 +58,7 @@ trainer:
   max_grad_norm: 1.0
   micro_batch_tokens: 2048  # per worker, each sample counted with its prompt; a longer sample goes alone
   gradient_checkpointing: false
-  offload: true  # move to host memory while the engine is awake
+  offload: true  # leave the GPU while the engine is awake
 
 lora:
   rank: 0  # 0 trains every weight
@@ -83,6 +84,7 @@ recovery:
   engine_timeout_s: 300  # for one batch, wake or bucket
   start_timeout_s: 3600  # for an engine's start, which may compile kernels
   trainer_timeout_s: 14400  # for one step, save or load
+  stop_grace_s: 10  # after a signal, a step that is being trained has this long to finish, and is then undone
 
 samples:
   prompts: null  # how many prompts' samples to save at each step; null saves all

@@ -250,8 +250,10 @@ class RecoveryConfig:
     engine_timeout_s: float
     start_timeout_s: float
     trainer_timeout_s: float
+    stop_grace_s: float = 10
 
     def __post_init__(self) -> None:
+        require_number("recovery.stop_grace_s", self.stop_grace_s, 0, 1e7)
         require_integer("recovery.restarts_per_step", self.restarts_per_step, 0)
         for name in ("engine_timeout_s", "start_timeout_s", "trainer_timeout_s"):
             require_number(f"recovery.{name}", getattr(self, name), 3, 1e7)
@@ -371,6 +373,7 @@ class TrainConfig(GenerationConfig):
     samples: SamplesConfig
     wandb: WandbConfig
     ray: RayConfig
+    allow_changes: bool = False
 
     def __post_init__(self) -> None:
         require_choice("device", self.device, ["auto", "cpu", "cuda"])
@@ -387,9 +390,9 @@ class TrainConfig(GenerationConfig):
         require_integer("validation.every", self.validation.every, 0)
         require_integer("checkpoint.every", self.checkpoint.every, 0)
         require_integer(
-            "prompts_per_step (one for each worker and update)",
+            "prompts_per_step (one for each worker, and for each update)",
             self.prompts_per_step,
-            self.workers * self.algorithm.updates_per_step,
+            max(self.workers, self.algorithm.updates_per_step),
         )
         if self.sampling.temperature == 0:
             raise RolloutError("Training needs samples that vary. Set sampling.temperature above 0.")

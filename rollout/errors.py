@@ -1,6 +1,7 @@
 """The error types, and helpers for wording refusals."""
 
 import math
+import sys
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
@@ -23,8 +24,9 @@ def require_integer(name: str, value: object, low: int, high: float = math.inf) 
 
 
 def require_number(name: str, value: object, low: float, high: float = math.inf) -> None:
-    is_finite = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not is_finite or not low <= value <= high:  # type: ignore[operator]
+    largest = sys.float_info.max  # an integer can be finite and still too large for a float
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not max(low, -largest) <= value <= min(high, largest):  # type: ignore[operator]
         raise RolloutError(f"{name} must be a number {_span(low, high)}, not {value!r}.")
 
 

@@ -1,5 +1,6 @@
 """The checks that stop a run before it trains on samples that its policy did not produce."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,6 +37,11 @@ class LogprobGap:
         sample_limit = SAMPLE_LIMIT_FACTOR * limit
         if self.mean <= limit and self.worst_sample_mean <= sample_limit:  # false for NaN
             return
+        if not math.isfinite(self.mean):
+            raise RolloutError(
+                "The trainer's log-probs are not finite although the rollout's are, so the batch was not "
+                "trained on. The trainer's activations overflow: set model.dtype=bfloat16 if it is float16."
+            )
         if self.mean <= limit:
             cause = "Only a few samples are off, which points to a damaged KV page or a mixed-up sample."
         elif self.first_token_mean <= limit:

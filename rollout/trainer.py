@@ -21,14 +21,26 @@ class ScoredGroup:
     rewards: list[float]
     weight_version: int = 0
     """The trainer's. With partial rollouts, some tokens are older."""
+    minibatch: int | None = None
+    """Which of the step's `algorithm.updates_per_step` it belongs to, on any number of workers."""
+    origin: str = ""
+    """The file and row of its prompt, for messages."""
 
     @property
     def token_count(self) -> int:
         return sum(len(self.prompt_ids) + len(sample.token_ids) for sample in self.samples)
 
 
+class StepAbandoned(RolloutError):
+    """A trainer gave up its step, as the job was asked to stop."""
+
+
 class Trainer(Protocol):
-    """One rank. torch.distributed is ready before it is built, and every rank gets every call."""
+    """One rank. torch.distributed is ready before it is built, and every rank gets every call.
+
+    It may also have `watch_for_stop(should_stop)`. Once that function returns true on any rank, `train`
+    may undo its step and raise `StepAbandoned` on all of them.
+    """
 
     def __init__(self, config: TrainConfig, device: torch.device) -> None: ...
 
@@ -36,6 +48,7 @@ class Trainer(Protocol):
         """Learn from this rank's share of a step, and return metrics over all ranks.
 
         Before any update it must pass the batch's log-prob gap to `rollout.guard.LogprobGap`.
+        If it raises, the last step is saved provided that the weights are still that step's.
         """
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:

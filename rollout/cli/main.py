@@ -38,15 +38,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         COMMANDS[chosen.command](chosen.arguments)
     except RolloutError as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
+        _explain(f"error: {error}", error)
         return 2
     except Stopped as stop:
-        print(f"Stopped by {signal.Signals(stop.signal_number).name}.", file=sys.stderr)
+        _explain(f"Stopped by {signal.Signals(stop.signal_number).name}.", stop)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def _explain(headline: str, error: Exception) -> None:
+    print(printable("\n".join([headline, *getattr(error, "__notes__", [])])), file=sys.stderr)
 
 
 def _train(arguments: list[str]) -> None:
@@ -101,7 +105,14 @@ def _doctor(arguments: list[str]) -> None:
         prog="rollout doctor", description="Check this installation and machine."
     )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    doctor(parser.parse_args(arguments).device)
+    parser.add_argument(
+        "--deadline", type=float, default=600, metavar="SECONDS", help="for each wait on the workers"
+    )
+    parser.add_argument(
+        "words", nargs="*", metavar="KEY=VALUE", help="also try real workers: workers=8 tensor_parallel=2"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    doctor(options.device, options.words, options.deadline)
 
 
 def _data(arguments: list[str]) -> None:

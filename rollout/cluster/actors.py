@@ -3,13 +3,14 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
+from rollout.cluster.ray_internals import ClusterFlag
 from rollout.cluster.rendezvous import GroupMember, Rendezvous
 from rollout.config import TrainConfig
 from rollout.engine.engine import Engine
@@ -23,6 +24,9 @@ from rollout.weights.layout import Layout, SentChecksums
 from rollout.weights.transport import BucketHandle, Piece, WeightReceiver, WeightSender
 
 SLICE_SECONDS = 1.0
+# A collective outlasts the controller's deadline by this much, since the controller can name the setting.
+COLLECTIVE_MARGIN_S = 60.0
+ROOM_TIMEOUT_S = 30.0
 
 
 class Actor(GroupMember):
@@ -34,6 +38,9 @@ class Actor(GroupMember):
     @property
     def device(self) -> torch.device:
         return choose_device(self._device_type)
+
+    def apply(self, function: Callable[[Any], Any]) -> Any:
+        return function(self)
 
     def identity(self) -> str:
         """Equal for two actors that can share a bucket."""
@@ -50,8 +57,11 @@ class EngineActor(Actor):
 
     def start_asleep(self, config: TrainConfig, rank: int, rendezvous: Rendezvous | None) -> Layout:
         if not hasattr(self, "engine"):  # asked again when a neighbour was lost while starting
-            size = config.tensor_parallel
-            group = self.join_group(rendezvous, rank % size, size, self.device) if rendezvous else None
+            size, group = config.tensor_parallel, None
+            if rendezvous:
+                longest_wait_s = max(config.recovery.start_timeout_s, config.recovery.engine_timeout_s)
+                timeout_s = longest_wait_s + COLLECTIVE_MARGIN_S
+                group = self.join_group(rendezvous, rank % size, size, self.device, timeout_s)
             keywords = config.engine_keywords(device=self.device, tensor_parallel_group=group)
             self.engine = Engine(config.model.path, **keywords)
             self._has_peers, self._turns = size > 1, TurnRunner(self.engine)
@@ -123,9 +133,12 @@ class TrainerActor(Actor):
     def import_trainer(self, class_path: str) -> None:
         self._trainer_class = load_trainer_class(class_path)
 
-    def start(self, config: TrainConfig, rank: int, rendezvous: Rendezvous) -> None:
-        self.join_group(rendezvous, rank, config.workers, self.device)
+    def start(self, config: TrainConfig, rank: int, rendezvous: Rendezvous, stop: ClusterFlag) -> None:
+        timeout_s = config.recovery.trainer_timeout_s + COLLECTIVE_MARGIN_S
+        self.join_group(rendezvous, rank, config.workers, self.device, timeout_s)
         self.trainer = self._trainer_class(config, self.device)
+        if hasattr(self.trainer, "watch_for_stop"):
+            self.trainer.watch_for_stop(stop.is_set)
 
     def can_write(self, folder: Path) -> bool:
         return os.access(folder, os.W_OK)
@@ -141,6 +154,17 @@ class TrainerActor(Actor):
 
     def reload(self) -> None:
         self.trainer.reload()
+
+    def reload_when_there_is_room(self) -> None:
+        """An engine that was killed takes a moment to give its memory back."""
+        deadline = time.monotonic() + ROOM_TIMEOUT_S
+        while True:
+            try:
+                return self.trainer.reload()
+            except torch.OutOfMemoryError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.5)
 
     def save(self, folder: Path) -> None:
         self.trainer.save(folder)
@@ -168,3 +192,10 @@ class TrainerActor(Actor):
 
     def sent_checksums(self) -> dict[str, int]:
         return self._checksums.result()
+
+    def present_checksums(self) -> dict[str, int]:
+        """What `sent_checksums` would be after a sync now."""
+        checksums = SentChecksums(self._layout)
+        for _ in checksums.passing(self.trainer.named_weights()):
+            pass
+        return checksums.result()

@@ -6,13 +6,15 @@ from typing import Any
 import ray
 
 from rollout.cluster.actors import EngineActor
-from rollout.cluster.calls import Failure, answers
+from rollout.cluster.calls import Failure, answers, successes
 from rollout.cluster.placement import Placement
 from rollout.cluster.rendezvous import Rendezvous
 from rollout.cluster.routing import balance
 from rollout.config import TrainConfig
 from rollout.types import Group, SamplingParams
 from rollout.weights.layout import Layout
+
+LEAVE_TIMEOUT_S = 5.0
 
 
 class EnginesLost(Exception):
@@ -60,7 +62,8 @@ class Generation:
 
 
 class Engines:
-    def __init__(self, config: TrainConfig, placement: Placement) -> None:
+    def __init__(self, config: TrainConfig, placement: Placement, while_waiting: Callable[[], None]) -> None:
+        self._while_waiting = while_waiting
         self.actors = [placement.start_actor(EngineActor, rank) for rank in range(config.workers)]
         size = config.tensor_parallel
         self.replicas = [range(first, first + size) for first in range(0, config.workers, size)]
@@ -113,6 +116,16 @@ class Engines:
         [replica] = (each for each in self.replicas if rank in each)
         self.lost = dict.fromkeys(replica, "lost a rank that it works with") | self.lost | {rank: reason}
 
+    def leave_device(self) -> None:
+        """Whatever state they are in: one that does not go to sleep at once is killed."""
+        calls = {
+            rank: actor.sleep.remote(2) for rank, actor in enumerate(self.actors) if rank not in self.lost
+        }
+        for rank in calls.keys() - successes(calls, LEAVE_TIMEOUT_S):
+            self.lose(rank, "did not go to sleep")
+        for rank in self.lost:
+            ray.kill(self.actors[rank])
+
     def respawn_lost(self) -> list[int]:
         """Ray starts each new process only once the old one has gone and given up its place."""
         ranks = sorted(self.lost)
@@ -131,7 +144,8 @@ class Engines:
     def _results(
         self, method: str, calls: Mapping[int, Any], setting: str, waited_s: float = 0
     ) -> dict[int, Any]:
-        results = dict(answers(calls, getattr(self._recovery, setting), f"recovery.{setting}", -waited_s))
+        timeout_s = getattr(self._recovery, setting)
+        results = dict(answers(calls, timeout_s, f"recovery.{setting}", -waited_s, self._while_waiting))
         for rank, result in results.items():
             if isinstance(result, Failure):
                 self.lose(rank, f"{result.reason}, in {method}")

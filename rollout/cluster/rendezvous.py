@@ -2,13 +2,17 @@
 
 import os
 import socket
+from datetime import timedelta
 from typing import Any
 
 import ray
 import torch
 import torch.distributed as dist
 
+from rollout.models.sharding import NCCL_SLEEP_SETTING
+
 Rendezvous = str | tuple[str, int]  # a file, or a host and port
+DEFAULT_TIMEOUT_S = 3600.0
 
 
 class GroupMember:
@@ -31,12 +35,25 @@ class GroupMember:
         )
         return host, port
 
-    def join_group(self, rendezvous: Rendezvous, rank: int, size: int, device: torch.device) -> Any:
+    def join_group(
+        self,
+        rendezvous: Rendezvous,
+        rank: int,
+        size: int,
+        device: torch.device,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> Any:
+        """A rank waits `timeout_s` for the others, here and in each collective."""
+        timeout = timedelta(seconds=timeout_s)
+        os.environ.update(NCCL_SLEEP_SETTING)
         if rank > 0 and isinstance(rendezvous, str):
             self._store = dist.FileStore(rendezvous, size)
         elif rank > 0 and isinstance(rendezvous, tuple):
-            self._store = dist.TCPStore(*rendezvous, size)
+            self._store = dist.TCPStore(*rendezvous, size, timeout=timeout)
+        self._store.set_timeout(timeout)
         backend = "nccl" if device.type == "cuda" else "gloo"
         options: dict[str, Any] = {"device_id": device} if backend == "nccl" else {}
-        dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, **options)
+        dist.init_process_group(
+            backend, store=self._store, rank=rank, world_size=size, timeout=timeout, **options
+        )
         return dist.group.WORLD

@@ -1,14 +1,14 @@
 """All the engine and trainer actors of a run, driven as one."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from rollout.cluster.engines import Engines, EnginesLost
 from rollout.cluster.placement import Placement, reserve
-from rollout.cluster.routing import balance
+from rollout.cluster.routing import training_shares
 from rollout.cluster.trainers import Trainers
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError
@@ -22,12 +22,17 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def start_workers(config: TrainConfig) -> Iterator["Workers"]:
-    """Needs a Ray connection. Yields with the engines asleep and the trainers on the device."""
+def start_workers(
+    config: TrainConfig, check_for_stop: Callable[[], None] = lambda: None
+) -> Iterator["Workers"]:
+    """Needs a Ray connection. Yields with the engines asleep and the trainers on the device.
+
+    `check_for_stop` is called during long waits, and may raise `Stopped`.
+    """
     placement = reserve(config)
     try:
         try:
-            workers = Workers(config, placement)
+            workers = Workers(config, placement, check_for_stop)
         except EnginesLost as lost:
             raise RolloutError(f"The workers did not start: {lost}. Run `rollout doctor`.") from None
         yield workers
@@ -36,11 +41,13 @@ def start_workers(config: TrainConfig) -> Iterator["Workers"]:
 
 
 class Workers:
-    def __init__(self, config: TrainConfig, placement: Placement) -> None:
+    def __init__(self, config: TrainConfig, placement: Placement, check_for_stop: Callable[[], None]) -> None:
         self.device = placement.device
-        self.engines = Engines(config, placement)
+        self.engines = Engines(config, placement, check_for_stop)
         self.trainers = Trainers(config, placement)
         self._config = config
+        self._check_for_stop = check_for_stop
+        self._is_mid_step = False
         self._ranks = range(config.workers)
         self._unstarted = set(self._ranks)
         self._layouts: dict[int, Layout] = {}
@@ -67,10 +74,11 @@ class Workers:
             self._share_buckets(on_host=True)
 
     def train(self, groups: Sequence[ScoredGroup]) -> dict[str, float]:
-        shares = balance([group.token_count for group in groups], self._config.workers)
-        return self.trainers.call_each("train", [([groups[index] for index in share],) for share in shares])[
-            0
-        ]
+        shares = training_shares(groups, self._config.algorithm.updates_per_step, self._config.workers)
+        self._is_mid_step = True
+        metrics = self.trainers.train(shares, self._check_for_stop)
+        self._is_mid_step = False
+        return metrics
 
     def sync_weights(self, version: int) -> None:
         """Each trainer feeds the engine beside it, in lockstep, since gathering a tensor takes all ranks."""
@@ -102,6 +110,14 @@ class Workers:
 
     def save(self, folder: Path) -> None:
         self.trainers.call("save", folder)
+
+    def ready_to_save_after_failure(self) -> None:
+        """Ends with the trainers on the device, holding the last finished step. Else it says why not."""
+        self.trainers.require_idle()
+        self.engines.leave_device()
+        self.trainers.call("reload_when_there_is_room")
+        if self._is_mid_step and self.trainers.call("present_checksums") != self._sent_checksums:
+            raise RolloutError("The trainer had begun to update its weights, and did not undo that.")
 
     def load(self, folder: Path) -> None:
         if not all(self.trainers.call("can_read", folder)):

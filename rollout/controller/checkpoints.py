@@ -19,6 +19,10 @@ STATE_FILE = "run_state.json"
 UNFINISHED = ".unfinished-"
 
 
+class NotSaved(RolloutError):
+    pass
+
+
 @dataclass(frozen=True)
 class RunState:
     """With the config, this fixes all that follows: prompts and noise are functions of seed and step."""
@@ -105,12 +109,14 @@ class Checkpoints:
         except (OSError, RolloutError) as error:
             steps = self.steps()
             kept = f"{self.path(steps[-1])} is intact" if steps else "There is no earlier one"
-            raise RolloutError(
+            raise NotSaved(
                 f"The checkpoint of step {state.step} was not saved: {str(error).rstrip('.')}. {kept}."
             ) from error
         finally:
             if partial is not None:
                 shutil.rmtree(partial, ignore_errors=True)
+
+    def remove_oldest(self) -> None:
         for step in self.steps()[: -self._keep] if self._keep else ():
             self.path(step).rename(self._folder / f"{UNFINISHED}removing-{step}")  # never half a checkpoint
         self.remove_unfinished()

@@ -7,14 +7,14 @@ from rollout.cluster.engines import EnginesLost, Generation
 from rollout.cluster.streams import Streams
 from rollout.cluster.workers import Workers
 from rollout.config import TrainConfig
-from rollout.controller.checkpoints import RunState
+from rollout.controller.checkpoints import NotSaved, RunState
 from rollout.controller.open_groups import OpenGroup, OpenGroups, read_groups, write_groups
 from rollout.controller.outcomes import Outcome, sample_rows, sound_samples, summarise
 from rollout.controller.run_folder import RunFolder
 from rollout.engine.requests import derive_key
 from rollout.errors import RolloutError, Stopped
 from rollout.tasks.episodes.dialogue import Dialogue
-from rollout.tasks.rewards.scoring import Pending, RewardsFailed, Scoring
+from rollout.tasks.rewards.scoring import Pending, Scoring
 from rollout.tasks.task import Problem, Task
 from rollout.tracking.tracker import Tracker
 from rollout.trainer import ScoredGroup
@@ -55,15 +55,30 @@ class Controller:
         self._restarts = 0
 
     def run(self) -> None:
+        """However it ends, the last finished step is saved, and the error's notes say how to go on."""
         try:
             self.begin()
             while self.step < self.config.steps:
                 self.take_step()
-        except (Stopped, RewardsFailed):
-            if self.step > 0 and self.step not in self.folder.checkpoints.steps():
-                self.hand_over_to_trainers()
-                self.save()
+        except (Exception, SystemExit) as error:  # the display exits when its pipe is closed
+            if not isinstance(error, NotSaved):
+                self._save_after(error)
+            error.add_note(self.folder.how_to_resume(after_failure=not isinstance(error, Stopped)))
             raise
+
+    def _save_after(self, error: BaseException) -> None:
+        if self.step == 0 or self.step in self.folder.checkpoints.steps():
+            return
+        try:
+            self.workers.ready_to_save_after_failure()
+            self.save()
+        except NotSaved as problem:
+            error.add_note(str(problem))
+        except RolloutError as problem:
+            error.add_note(f"Step {self.step} could not be saved. {problem}")
+        # After a failure the older ones stay, as the weights may have been going wrong for some steps.
+        if isinstance(error, Stopped):
+            self.folder.checkpoints.remove_oldest()
 
     def take_step(self) -> None:
         groups = self.roll_out(self.step + 1)
@@ -75,6 +90,7 @@ class Controller:
         self._carried = self._open.copy_of_groups()
         if self.config.checkpoint.is_due(self.step, self.config.steps):
             self.save()
+            self.folder.checkpoints.remove_oldest()
         self.check_for_stop()
         self.hand_over_to_engines()
         self.end_step()
@@ -120,8 +136,7 @@ class Controller:
             if self._restarts > self.config.recovery.restarts_per_step:
                 raise RolloutError(
                     f"Giving up after {self._restarts - 1} restarts in one step: {lost}. "
-                    "Run `rollout doctor`, then "
-                    f"start the job again with output_dir={self.folder.path} to resume."
+                    "Run `rollout doctor` before you try to resume."
                 ) from None
             logger.warning("Restarting, as %s.", lost)
         with self.tracker.phase("recover"):
@@ -132,7 +147,7 @@ class Controller:
         if resumed := self.folder.resumed:
             self.workers.load(self.folder.checkpoints.path(resumed.step))
             self.step, self._prompts_used = resumed.step, resumed.prompts_used
-            if self.config.partial.extra_prompts:
+            if self.config.partial.extra_prompts and self.folder.open_groups_still_fit:
                 path = self.folder.checkpoints.path(self.step)
                 self._open.groups = read_groups(path, self._problem, self.config.sampling.params())
         self.hand_over_to_engines()
@@ -240,8 +255,9 @@ class Controller:
             groups = generate(begin_scoring)
         if not any(map(sound_samples, groups.values())):
             raise RolloutError(
-                "Every sample met logits that are not finite, so the weights have diverged or overflowed. "
-                "Lower trainer.learning_rate, or use bfloat16 in place of float16."
+                "Every sample met logits that are not finite in the engine. If model.dtype is float16, "
+                "set it to bfloat16. If not, the weights have diverged: move the newest checkpoint away "
+                "to resume from the one before, and lower trainer.learning_rate."
             )
         with self.tracker.phase("score"):
             for number in sorted(groups.keys() - pending.keys()):  # complete since an earlier step

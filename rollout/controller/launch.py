@@ -8,15 +8,15 @@ from rollout.cluster.connection import ray_connection
 from rollout.cluster.workers import start_workers
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
-from rollout.controller.run_folder import open_run_folder
+from rollout.controller.run_folder import first_started, open_run_folder
 from rollout.controller.stopping import StopSignals
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
-from rollout.errors import RolloutError, Stopped
+from rollout.errors import RolloutError
 from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import TensorRanks
 from rollout.tasks.episodes.dialogue import start_dialogue
-from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
+from rollout.tasks.rewards.scoring import start_scoring
 from rollout.tasks.task import Task, load_task
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
@@ -48,7 +48,7 @@ def train(config: TrainConfig) -> None:
                 display.say(note)
             with (
                 start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
-                start_workers(config) as workers,
+                start_workers(config, signals.check) as workers,
                 open_wandb(config, folder.run_id) as wandb,
             ):
                 display.say(f"Workers: {config.workers}, on {workers.device}")
@@ -56,9 +56,6 @@ def train(config: TrainConfig) -> None:
                 tracker = Tracker(folder.logs, display, wandb)
                 try:
                     Controller(config, task, workers, scoring, folder, tracker, dialogue, signals.check).run()
-                except (Stopped, RewardsFailed):
-                    display.say(f"To resume, run the same command with output_dir={folder.path}")
-                    raise
                 finally:
                     tracker.write_report()
         display.say(f"Saved the model to {model_folder}")
@@ -76,7 +73,7 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
     model_config = read_config(model_folder)
     build_model(model_config, TensorRanks(config.tensor_parallel), config.engine.quantization)  # or refuses
     context = min(config.engine.max_model_len or sys.maxsize, model_config.max_position_embeddings)
-    task = load_task(config, TextCodec(model_folder, model_config), context)
+    task = load_task(config, TextCodec(model_folder, model_config), context, first_started(output_dir))
     max_model_len = config.engine.max_model_len or len(task.longest.prompt_ids) + task.max_tokens
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
     load_trainer_class(config.trainer.class_path)

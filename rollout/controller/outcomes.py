@@ -26,7 +26,11 @@ class Outcome:
     def for_training(self, weight_version: int) -> ScoredGroup:
         kept = [(sample, score.reward) for sample, score in self.scored() if score.reward is not None]
         return ScoredGroup(
-            self.group.prompt_ids, [each[0] for each in kept], [each[1] for each in kept], weight_version
+            prompt_ids=self.group.prompt_ids,
+            samples=[sample for sample, _ in kept],
+            rewards=[reward for _, reward in kept],
+            weight_version=weight_version,
+            origin=self.example.origin,
         )
 
 

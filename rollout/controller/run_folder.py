@@ -4,37 +4,40 @@ import fcntl
 import json
 import logging
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from rollout.config import TrainConfig
+from rollout.controller.changes import DATA, FREE, SHAPE_SAMPLES, Change, changes_between, require_allowed
 from rollout.controller.checkpoints import (
     FORMAT_VERSION,
     Checkpoints,
     RunState,
     require_known_format,
 )
-from rollout.errors import RolloutError, list_some
+from rollout.errors import RolloutError
 from rollout.models.registry import read_json
 from rollout.tasks.task import Task
 from rollout.tracking.logs import RunLogs, replace_file
 
 logger = logging.getLogger(__name__)
-# Where, how fast and for how long a run goes, as against what it learns from and how.
-MAY_CHANGE = (
-    *("steps", "workers", "tensor_parallel", "device", "sleep_level", "output_dir"),
-    *("engine", "sync", "ray", "recovery", "guard", "validation", "checkpoint"),
-    *("samples", "wandb", "episodes.timeout_s"),
-    *(
-        f"scoring.{key}"
-        for key in ("workers", "async_calls", "timeout_s", "on_failure", "max_failed_fraction")
-    ),
-    *("trainer.micro_batch_tokens", "trainer.gradient_checkpointing", "trainer.offload"),
-    *("data.train", "data.val"),  # they may move; their rows are compared by fingerprint
-)
+CONFIG_FILE = "run_config.json"
+
+
+def first_started(output_dir: Path) -> datetime:
+    """The time that chat templates are given. Some print it, and a run's prompts must stay the same."""
+    path = output_dir / CONFIG_FILE
+    if not path.is_file():
+        return datetime.now()
+    try:
+        stored = read_json(path).get("started")
+        # A run that did not record it wrote this file just after it had rendered its prompts.
+        return datetime.fromisoformat(stored) if stored else datetime.fromtimestamp(path.stat().st_mtime)
+    except (TypeError, ValueError) as error:
+        raise RolloutError(f"{path} is damaged ({error}). Restore the file.") from None
 
 
 @contextmanager
@@ -65,11 +68,11 @@ class RunFolder:
         self.path = Path(config.output_dir)
         self.logs = RunLogs(self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.checkpoint.keep)
-        config_file = self.path / "run_config.json"
+        config_file = self.path / CONFIG_FILE
         settings = {
             "format_version": FORMAT_VERSION,
             **asdict(config),
-            "data_fingerprint": task.fingerprint(),
+            DATA: task.fingerprint(),
         }
         code_files = {code.setting: code.digest for code in task.user_code if code.path}
         if not config_file.exists() and (
@@ -83,9 +86,10 @@ class RunFolder:
         if self.checkpoints.steps() or any(lines):  # step 0 alone is no progress
             stored = read_json(config_file)
             require_known_format(stored, config_file)
-            self._refuse_conflicts(stored, json.loads(json.dumps(settings)))
         self.resumed: RunState | None = self.checkpoints.latest()
         step = self.resumed.step if self.resumed else -1
+        changes = list(changes_between(stored, json.loads(json.dumps(settings)), after_step=max(step, 0)))
+        require_allowed(changes, self.path, config.allow_changes)
         if step > config.steps:
             raise RolloutError(
                 f"{self.path} is already at step {step}, past steps={config.steps}. Raise steps."
@@ -94,36 +98,46 @@ class RunFolder:
             logger.warning("The run in %s saved no checkpoint, so it starts again from step 0.", self.path)
         self.last_step_is_recorded = step in lines
 
+        for change in changes:
+            if not change.is_among(FREE):
+                logger.warning("From step %d on, %s.", change.after_step + 1, change)
+        self._changes = [Change(**change) for change in stored.get("changes", [])] + changes
+        if self.resumed and stored["partial"]["extra_prompts"] and not self.open_groups_still_fit:
+            logger.warning(
+                "The unfinished groups of step %d were begun with other settings, and are dropped.", step
+            )
         for setting, digest in stored.get("code_files", {}).items():
             if digest != code_files.get(setting):  # allowed, as mending it may be why the run stopped
                 logger.warning("The file of %s has changed since this run last started.", setting)
         self.run_id: str = stored.get("run_id") or secrets.token_hex(6)
 
         self.checkpoints.remove_unfinished()
-        settings |= {"code_files": code_files, "run_id": self.run_id}
+        settings |= {
+            "code_files": code_files,
+            "run_id": self.run_id,
+            "started": task.started.isoformat(),
+            "changes": [asdict(change) for change in self._changes],
+        }
         replace_file(config_file, json.dumps(settings, indent=2) + "\n")
         # Steps after the checkpoint are run again, and write their lines again.
         for log in (self.logs.metrics, self.logs.timeline, self.logs.samples):
             log.drop_after(step)
 
-    def _refuse_conflicts(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-        conflicts = list(_differences(stored, wanted))
-        if conflicts:
-            raise RolloutError(
-                f"{self.path} holds a run with other settings: {list_some(conflicts)}. "
-                "Give the same ones to resume it, or choose another output_dir."
-            )
+    @property
+    def open_groups_still_fit(self) -> bool:
+        """Whether the checkpoint's unfinished samples were begun under the present settings."""
+        assert self.resumed is not None
+        return not any(
+            change.after_step >= self.resumed.step and change.is_among(SHAPE_SAMPLES)
+            for change in self._changes
+        )
 
-
-def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """A key that only one of them has belongs to another release, and is no conflict."""
-    for key in sorted(stored.keys() & wanted.keys()):
-        name, before, now = prefix + key, stored[key], wanted[key]
-        if name in MAY_CHANGE or before == now:
-            continue
-        if name == "data_fingerprint":
-            yield "the prompts or answers differ, or other columns that a reward may read"
-        elif not prefix and isinstance(before, dict) and isinstance(now, dict):
-            yield from _differences(before, now, f"{name}.")
-        else:
-            yield f"{name} was {before!r} and is now {now!r}"
+    def how_to_resume(self, after_failure: bool) -> str:
+        steps = self.checkpoints.steps()
+        if not steps:
+            return "No step has been saved, so the same command starts from the beginning."
+        advice = (
+            f"Step {steps[-1]} is saved in {self.checkpoints.path(steps[-1])}. "
+            f"To resume, run the same command with output_dir={self.path}"
+        )
+        return f"{advice} (and allow_changes=true, if you change a setting)" if after_failure else advice

@@ -54,7 +54,9 @@ class Blueprint:
         self._recurrent = recurrent_shape(config, ranks)
         self._backend = choose_backend(backend, device, self._shape, parameters.in_fp8)
         weights = parameters.byte_count(dtype), parameters.in_fp8
-        self.limits = choose_limits(config, self._shape, self._recurrent, device, *weights, **limits)
+        self.limits = choose_limits(
+            config, self._shape, self._recurrent, device, *weights, tensor_parallel=ranks.count, **limits
+        )
         self.text = TextCodec(folder, config)
 
     def start_runner(self, memory: DeviceMemory, group_attention: bool) -> tuple[ModelRunner, KernelCheck]:

@@ -98,6 +98,7 @@ class Engine:
             memory.release_cached_blocks()
             self._runner, self._kernel_check = plan.start_runner(memory, group_attention)
             undo.pop_all()
+        self._can_sleep = ranks.graphs_survive_sleep or not self._runner.uses_graphs
 
     @property
     def is_sleeping(self) -> bool:
@@ -213,6 +214,11 @@ class Engine:
         Unfinished requests keep their tokens and go on after the wake.
         """
         require_choice("The sleep level", level, (1, 2))
+        if not self._can_sleep:
+            raise RolloutError(
+                "NCCL would hang after the wake, as it has registered the memory of this engine's graphs. "
+                "Set NCCL_GRAPH_REGISTER=0 in every rank's environment before NCCL starts."
+            )
         with self._working():
             self._drop_kv()
             self._update = None

@@ -94,6 +94,10 @@ class ModelRunner:
         self._results = memory.discarded("decode results", [2, rows], torch.int32)
         self._hidden = memory.discarded("last hidden states", [rows, model.head.shape[1]], shape.dtype)
 
+    @property
+    def uses_graphs(self) -> bool:
+        return self._graphs is not None
+
     def warm_up(self) -> None:
         """Run every kernel path once, so that none is first compiled, or first fails, mid-run."""
         if self._attention.graph_shapes:

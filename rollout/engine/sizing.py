@@ -18,6 +18,7 @@ FEWEST_SNAPSHOTS = 2
 CPU_KV_BYTES = 2**31
 # The CUDA context, the graphs, and the workspaces of cuBLAS and FlashInfer.
 GPU_OVERHEAD_BYTES = 2**30
+NCCL_BYTES = 2**30  # an allowance for a communicator's channels and kernels
 
 
 def choose_device(device: str | torch.device) -> torch.device:
@@ -53,6 +54,7 @@ def choose_limits(
     weight_bytes: int,
     fp8_weights: bool,
     *,
+    tensor_parallel: int,
     max_model_len: int | None,
     gpu_memory_utilization: float,
     kv_cache_tokens: int | None,
@@ -74,6 +76,8 @@ def choose_limits(
     working = GPU_OVERHEAD_BYTES + _activation_bytes(
         config, shape, recurrent, fp8_weights, max_batch_size, prefill_chunk_tokens
     )
+    if tensor_parallel > 1:
+        working += NCCL_BYTES + _gathered_logits_bytes(config, max_batch_size)
     spare = CPU_KV_BYTES if device.type == "cpu" else budget - weight_bytes - working
 
     require_kv_tokens(kv_cache_tokens, max_model_len)
@@ -123,6 +127,11 @@ def _total_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _gathered_logits_bytes(config: Any, rows: int) -> int:
+    """Before they are joined: a rank's own part, the collective's buffer, and the parts cut from that."""
+    return 3 * rows * config.vocab_size * 4
 
 
 def _activation_bytes(

@@ -1,7 +1,9 @@
 """Turns prompts into token ids, and token ids into text."""
 
 import array
+import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from rollout.types import Prompt
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 MOST_CHARACTERS_PER_TOKEN = 32  # averaged over a whole context
+_ASKS_THE_TIME = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 
 
 class TextCodec:
@@ -109,6 +112,19 @@ class TextCodec:
             )
         except Exception as error:  # a template can raise anything
             raise RolloutError(f"The model's chat template refused these messages: {error}") from error
+
+    def pin_time(self, moment: datetime) -> None:
+        """A template that prints the date, as Llama 3.2's does, prints this one from now on."""
+
+        def pinned(template: str) -> str:
+            # Written into the text, since transformers lets no function of ours into a template.
+            return _ASKS_THE_TIME.sub(lambda call: f"({moment.strftime(call[1])})", template)
+
+        templates = self.tokenizer.chat_template
+        if isinstance(templates, dict):
+            self.tokenizer.chat_template = {name: pinned(template) for name, template in templates.items()}
+        elif templates:
+            self.tokenizer.chat_template = pinned(templates)
 
     def _require_tokenizer(self, need: str) -> Any:
         if self.tokenizer is None:

@@ -1,6 +1,7 @@
 """Tensor parallelism: which part of each tensor a rank keeps, and how the ranks join their results."""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,10 @@ import torch
 import torch.distributed as dist
 
 from rollout.errors import RolloutError
+
+# NCCL otherwise registers the buffers of a captured graph with the peers. A sleep unmaps those buffers,
+# and the first collective after the wake then hangs.
+NCCL_SLEEP_SETTING = {"NCCL_GRAPH_REGISTER": "0"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,12 @@ class TensorRanks:
     def can_be_captured(self) -> bool:
         """gloo goes through the host, which a CUDA graph cannot."""
         return self.count == 1 or "nccl" in dist.get_backend(self.group)
+
+    @property
+    def graphs_survive_sleep(self) -> bool:
+        if self.count == 1 or not self.can_be_captured:
+            return True
+        return all(os.environ.get(name) == value for name, value in NCCL_SLEEP_SETTING.items())
 
     def share(self, what: str, total: int, size: int = 1, may_repeat: bool = False) -> range:
         """This rank's indices, of `total` things that each have `size` of them."""

@@ -5,6 +5,7 @@ import json
 import logging
 import random
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 
 import numpy as np
@@ -40,6 +41,8 @@ class Task:
     chat: ChatFormat | None = None
     episode_code: list[UserCode] = field(default_factory=list)
     tools: Schemas = ()
+    started: datetime = field(default_factory=datetime.now)
+    """What the chat template takes the time to be."""
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
     @property
@@ -78,7 +81,7 @@ class Task:
         return self._orders[seed, epoch]
 
 
-def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task:
+def load_task(config: TrainConfig, text: TextCodec, context_length: int, started: datetime) -> Task:
     rewards = find_rewards(config.reward, config.reward_weights)
     if text.tokenizer is None:
         raise RolloutError(f"{config.model.path} has no tokenizer, which training needs. Add its files.")
@@ -87,6 +90,7 @@ def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task
         raise RolloutError(
             f"{config.model.path} has no chat template, which episodes need. Use a chat model."
         )
+    text.pin_time(started)
     chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, episode_code)
     if data.train is None:
         raise RolloutError("This recipe needs a value for data.train: your training file.")
@@ -122,7 +126,7 @@ def load_task(config: TrainConfig, text: TextCodec, context_length: int) -> Task
     fitting = [
         _without_overlong([*map(prepare, each)], data, max_tokens, context_length) for each in (train, val)
     ]
-    return Task(fitting[0], fitting[1], rewards, max_tokens, chat, episode_code, tools)
+    return Task(fitting[0], fitting[1], rewards, max_tokens, chat, episode_code, tools, started)
 
 
 def _read(source: str, data: DataConfig) -> list[Example]:

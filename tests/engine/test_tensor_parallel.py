@@ -1,6 +1,7 @@
 """Real processes over gloo, against one rank."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,9 +9,13 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from rollout import Engine, RolloutError, SamplingParams
+from rollout.cli.bench import SHAPES
+from rollout.engine import sizing
 from rollout.engine.inspection import layout_of
+from rollout.engine.runner import ModelRunner
 from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import Cut, TensorRanks
+from rollout.ops.backend import AttentionShape
 from rollout.weights.files import read_tensors, weight_files
 from rollout.weights.layout import SentChecksums
 from tests.jobs import assert_close_metrics, tiny_job, train
@@ -85,6 +90,37 @@ def test_two_ranks_on_one_gpu(tiny, on_ranks):
     for case, (first, second) in zip(cases, on_ranks(2, cases), strict=True):
         assert first == second
         assert_as_accurate_as_transformers(case[0], first[0], torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize("setting", [None, "1", "0"])
+def test_a_sleep_that_would_hang_nccl_is_refused(tiny, monkeypatch, setting):
+    monkeypatch.delenv("NCCL_GRAPH_REGISTER", raising=False)
+    if setting:
+        monkeypatch.setenv("NCCL_GRAPH_REGISTER", setting)
+    # The first of two NCCL ranks, with graphs.
+    monkeypatch.setattr(TensorRanks, "of", lambda group: TensorRanks(2, 0, group))
+    monkeypatch.setattr(TensorRanks, "exchange", lambda _, value, device: [value] * 2)
+    monkeypatch.setattr(dist, "get_backend", lambda group: "nccl")
+    monkeypatch.setattr(ModelRunner, "uses_graphs", True)
+    engine = Engine(tiny(), device="cpu")
+    with nullcontext() if setting == "0" else pytest.raises(RolloutError, match="NCCL_GRAPH_REGISTER=0"):
+        engine.sleep(2)
+    assert engine.is_ready == (setting != "0")
+
+
+def test_the_kv_cache_leaves_room_for_nccl_and_the_gathered_logits(monkeypatch):
+    monkeypatch.setattr(sizing, "_total_bytes", lambda device: 80 * 2**30)
+    config, shape = read_config(SHAPES["qwen3-1.7b"]), AttentionShape(8, 4, 128, 16, torch.bfloat16)
+    settings = {"max_model_len": None, "gpu_memory_utilization": 0.8, "kv_cache_tokens": None}
+    settings |= {"max_batch_size": 512, "prefill_chunk_tokens": 8192}
+    alone, with_a_peer = (
+        sizing.choose_limits(
+            config, shape, None, torch.device("cuda"), 0, False, tensor_parallel=size, **settings
+        )
+        for size in (1, 2)
+    )
+    left_free = (alone.pages - with_a_peer.pages) * 16 * 28 * shape.bytes_per_token
+    assert left_free > 2**30 + 2 * 512 * config.vocab_size * 4
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,9 @@ class LiveJob:
         return ray.get(self.workers.trainers.actors[rank].__ray_call__.remote(function, *arguments))
 
     def _controller(self):
-        folder = self.folder = RunFolder(self.config, self.task)
         # Only step 1 is saved: it is the last of the stored run, and the controller's never comes.
-        config = replace(self.config, steps=10**6) if folder.resumed else self.config
+        config = replace(self.config, steps=10**6) if hasattr(self, "folder") else self.config
+        folder = self.folder = RunFolder(config, self.task)
         return Controller(
             config,
             self.task,

@@ -4,12 +4,16 @@ import json
 import os
 import resource
 import signal
+import time
 from dataclasses import asdict
 from pathlib import Path
 
 import psutil
 
+from rollout.controller.controller import Controller
 from trainer_adapters.native.trainer import NativeTrainer
+
+MISHAP, _, AT_STEP = os.environ.get("MISHAP", "").partition("@")
 
 
 class UnluckyTrainer(NativeTrainer):
@@ -17,18 +21,29 @@ class UnluckyTrainer(NativeTrainer):
         super().__init__(config, device)
         self.log = Path(config.output_dir, "groups")
         self.log.mkdir(exist_ok=True)
-        self.mishap, _, self.at_step = os.environ.get("MISHAP", "").partition("@")
 
     def train(self, groups):
         self.step = groups[0].samples[0].weight_versions[0] + 1
         (self.log / str(self.step)).write_text(json.dumps([asdict(group) for group in groups]))
         if self.meets("SIGKILL", "SIGTERM"):
-            driver().send_signal(signal.Signals[self.mishap])
+            driver().send_signal(signal.Signals[MISHAP])
         if self.meets("SIGINT"):  # as a terminal sends it
             os.killpg(os.getpgid(driver().pid), signal.SIGINT)
         if self.meets("crash"):
             os._exit(1)
         return super().train(groups)
+
+    def _losses(self, batch):
+        if MISHAP.endswith("in a long step") and str(self.step) == AT_STEP and self.has_moved():
+            send_named_signal(driver().pid)
+            # The step takes as long as the job lets it.
+            while not self._ranks.should_stop():
+                time.sleep(0.05)
+        return super()._losses(batch)
+
+    def has_moved(self):
+        [state, *_] = self._optimizer._adam.state.values()
+        return state["step"].item() % self._config.algorithm.updates_per_step > 0
 
     def save(self, folder):
         if self.meets("full disk"):
@@ -39,7 +54,28 @@ class UnluckyTrainer(NativeTrainer):
             driver().kill()
 
     def meets(self, *mishaps):
-        return self.mishap in mishaps and str(self.step) == self.at_step
+        return MISHAP in mishaps and str(self.step) == AT_STEP
+
+
+def send_named_signal(pid):
+    number = signal.Signals[MISHAP.split()[0]]
+    os.kill(pid, number)
+    if "group" in MISHAP:  # as `timeout` does it
+        time.sleep(0.05)
+        os.killpg(os.getpgid(pid), number)
+
+
+def generate_with_a_signal(controller, prompts, params, on_group, generate=Controller.generate):
+    def on_first_group(index, group):
+        if index == 0 and str(controller.step + 1) == AT_STEP and len(group.samples) > 1:
+            send_named_signal(os.getpid())
+        on_group(index, group)
+
+    return generate(controller, prompts, params, on_first_group)
+
+
+if MISHAP.endswith("in generation"):  # the driver imports this module too
+    Controller.generate = generate_with_a_signal
 
 
 def driver():

@@ -1,12 +1,15 @@
-import tomllib
-from pathlib import Path
+import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from rollout import Engine
+from rollout import Engine, versions
 from rollout.cli.main import main
-from rollout.doctor import installation, sharing
+from rollout.cli.settings import load_config
+from rollout.config import TrainConfig
+from rollout.doctor import installation, sharing, workers
+from rollout.memory.device_memory import DeviceMemory
 
 
 def test_a_sound_machine_passes(device, capsys):
@@ -23,7 +26,7 @@ def test_a_sound_machine_passes(device, capsys):
 
 
 def test_each_failure_has_a_remedy_and_the_rest_still_run(monkeypatch, capsys):
-    monkeypatch.setitem(installation.PACKAGES, "ray", ("ray", ">=999"))
+    monkeypatch.setitem(versions.TESTED, "ray", ">=999")
     monkeypatch.setattr(sharing, "COUNT", 2000)  # the other process still sums 1000
     wake_up = Engine.wake_up
     monkeypatch.setattr(Engine, "wake_up", lambda self: (wake_up(self), self._runner._rotary_table.fill_(1)))
@@ -43,7 +46,55 @@ def test_missing_compilers_are_named(monkeypatch, tmp_path):
     assert all("Install" in each.remedy for each in findings)
 
 
-@pytest.mark.parametrize(("name", "versions"), installation.PACKAGES.values())
-def test_the_versions_are_the_projects(name, versions):
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert name + versions in [each.replace("[default]", "") for each in project["dependencies"]]
+def test_real_workers_pass(device, capsys):
+    size = 2 if device == "cpu" else 1
+    status = main(["doctor", "--device", device, f"workers={size}", f"tensor_parallel={size}"])
+    lines = capsys.readouterr().out.splitlines()
+    assert status == 0, lines
+    passed = {line[9:32].strip(): line[32:] for line in lines if line.startswith("ok")}
+    assert {"workers start", *workers.CHECKS} <= passed.keys()
+    expected = "gloo, group of 2, without a graph" if device == "cpu" else "nccl, group of 1, in a CUDA graph"
+    assert passed["collectives"].startswith(expected)
+
+
+def test_wrong_sums_and_a_hung_rank_are_reported_by_the_deadline(monkeypatch):
+    def lose_the_backup(actor):
+        DeviceMemory.back_up = lambda self: None
+
+    def hang(actor):
+        if dist.get_rank() == 1:
+            actor.engine.begin_update = lambda: time.sleep(3600)
+
+    def plant(fault):
+        def check(started, config):
+            started.engines.call("apply", fault)
+            config.recovery.engine_timeout_s = 3 if fault is hang else 600
+            return True, "", ""
+
+        return check
+
+    checks = workers.CHECKS
+    planned = {"a": plant(lose_the_backup), "collectives": checks["collectives"], "b": plant(hang)}
+    monkeypatch.setattr(workers, "CHECKS", planned | {"sharded update": checks["sharded update"]})
+    config = load_config("train", TrainConfig, ["device=cpu", "workers=2", "tensor_parallel=2"])
+    failed = {each.name: each.detail for each in workers.check_workers(config) if each.status == "FAILED"}
+    assert failed.keys() == {"collectives", "sharded update"}
+    assert (
+        failed["collectives"] == "wrong values on rank 0 after a level 1 sleep, rank 1 after a level 1 sleep"
+    )
+    assert "engine 1 gave no answer in 3 s" in failed["sharded update"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["workers=3", "tensor_parallel=2"], "must be a multiple"),
+        (["model.path=gpt2"], "must be one of workers, tensor_parallel"),
+        (["workers=2", "--deadline=0"], "--deadline must be"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_check(capsys, words, message):
+    assert main(["doctor", *words]) == 2
+    captured = capsys.readouterr()
+    assert message in captured.err
+    assert not captured.out

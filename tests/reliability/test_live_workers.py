@@ -1,7 +1,9 @@
 """Faults planted in running actors: each is caught before training, or survived without a trace."""
 
 import os
+import shutil
 import signal
+import time
 from dataclasses import replace
 
 import psutil
@@ -10,6 +12,7 @@ import torch
 
 from rollout import RolloutError
 from rollout.cluster import actors
+from rollout.errors import Stopped
 from rollout.memory.checksums import checksums_of
 from rollout.memory.cuda import CudaDriverError
 from tests.jobs import tiny_job
@@ -32,7 +35,7 @@ def shared_job(request, tiny, tmp_path_factory):
         folder, [*tiny_job(tiny, folder / "sevens.jsonl"), *settings, "recovery.restarts_per_step=2"]
     ) as job:
         job.rewind()
-        job.undisturbed = job.step()
+        job.undisturbed, job.undisturbed_third = job.step(), job.step()
         yield job
 
 
@@ -43,10 +46,9 @@ def job(shared_job):
 
 
 def assert_undisturbed(job):
+    expected = {1: job.undisturbed, 2: job.undisturbed_third}[job.controller.step]
     # A GPU's backward pass sums in no fixed order.
-    assert job.step() == (
-        job.undisturbed if job.workers.device == "cpu" else pytest.approx(job.undisturbed, rel=1e-3)
-    )
+    assert job.step() == (expected if job.workers.device == "cpu" else pytest.approx(expected, rel=1e-3))
 
 
 def trainer_checksums(actor):
@@ -220,6 +222,97 @@ def test_a_stalled_engine_is_replaced(job, monkeypatch, caplog):
     assert_undisturbed(job)
     assert "gave no answer in 8 s" in caplog.text
     assert not stalled.is_running() or stalled.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.fixture
+def assert_saved_and_resumes(job):
+    """After a failure, with the fault mended."""
+
+    def check(error):
+        assert job.folder.checkpoints.steps() == [1, 2]
+        assert f"Step 2 is saved in {job.folder.checkpoints.path(2)}. To resume" in error.__notes__[-1]
+        job.rewind()
+        assert job.controller.step == 2
+        assert_undisturbed(job)
+
+    yield check
+    shutil.rmtree(job.folder.checkpoints.path(2), ignore_errors=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(skip_a_tensor, "checksums differ"), (forget_to_rebuild, "wake did not restore")]
+)
+def test_a_failed_checksum_or_wake_loses_no_step(job, plant, fault, message, assert_saved_and_resumes):
+    plant(fault)
+    with pytest.raises(RolloutError, match=message) as failure:
+        job.controller.run()
+    job.in_engine(lambda actor: next(actor.fault, None))
+    assert_saved_and_resumes(failure.value)
+
+
+def test_used_up_restarts_lose_no_step(job, monkeypatch, assert_saved_and_resumes):
+    job.step()
+    monkeypatch.setattr(job.config.recovery, "restarts_per_step", 0)
+    monkeypatch.setattr(job.controller, "begin", lambda: None)
+    job.in_engine(strike, "step", signal.SIGKILL, 2)
+    with pytest.raises(RolloutError, match="Giving up after 0 restarts") as failure:
+        job.controller.run()
+    assert_saved_and_resumes(failure.value)
+
+
+def test_every_rank_gives_up_a_long_step_together(job, monkeypatch, assert_saved_and_resumes):
+    def wait_for_the_stop(actor):
+        trainer = actor.trainer
+        losses, should_stop = trainer._losses, trainer._ranks.should_stop
+
+        def slow(batch):
+            del trainer._losses
+            while not should_stop():
+                time.sleep(0.05)
+            return losses(batch)
+
+        trainer._losses, trainer._row_tokens, actor.row_tokens = slow, 0, trainer._row_tokens
+
+    def stop():
+        raise Stopped(signal.SIGTERM)
+
+    job.step()
+    job.in_trainer(wait_for_the_stop)
+    with monkeypatch.context() as patch:
+        patch.setattr(job.config.recovery, "stop_grace_s", 0)
+        patch.setattr(job.controller, "begin", lambda: None)
+        patch.setattr(job.workers, "_check_for_stop", stop)
+        with pytest.raises(Stopped) as stopped:
+            job.controller.run()
+    job.in_trainer(lambda actor: setattr(actor.trainer, "_row_tokens", actor.row_tokens))
+    assert_saved_and_resumes(stopped.value)
+
+
+def test_weights_that_a_failed_step_has_moved_are_not_saved(job, monkeypatch):
+    def fail_after_the_update(actor):
+        def train(groups):
+            del actor.trainer.train
+            actor.trainer.train(groups)
+            raise RolloutError("A trainer of the user's own failed late.")
+
+        actor.trainer.train = train
+
+    job.step()
+    for rank in range(job.config.workers):
+        job.in_trainer(fail_after_the_update, rank=rank)
+    monkeypatch.setattr(job.controller, "begin", lambda: None)
+    with pytest.raises(RolloutError, match=r"failed late.\n.*did not undo that.\nStep 1 is saved"):
+        job.controller.run()
+    assert job.folder.checkpoints.steps() == [1]
+
+
+def test_collectives_follow_the_config_and_register_no_graph_buffers(job):
+    def settings(actor):
+        group = next(actor.trainer._policy.parameters()).device_mesh.get_group()
+        timeout = group._get_backend(actor.device).options._timeout
+        return timeout.total_seconds(), os.environ["NCCL_GRAPH_REGISTER"]
+
+    assert job.in_trainer(settings) == (job.config.recovery.trainer_timeout_s + 60, "0")
 
 
 def test_restarts_are_bounded(job, monkeypatch):

@@ -4,20 +4,15 @@ import json
 import os
 import pickle
 import shutil
-import signal
 import subprocess
-import time
-from contextlib import suppress
-from pathlib import Path
+from unittest.mock import ANY
 
-import psutil
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from rollout.cli.main import main
 from rollout.controller import launch
-from tests.jobs import ROLLOUT, TIMEOUT_S, read_metrics, tiny_job
+from tests.jobs import ROLLOUT, tiny_job
+from tests.reliability.attempts import UNLUCKY, assert_same_files, attempt, checkpoints, results
 
 
 @pytest.fixture(scope="module")
@@ -25,40 +20,7 @@ def job(tiny, tmp_path_factory):
     settings = ["device=cpu", "steps=6", "checkpoint.every=3", "validation.every=2", "algorithm.kl_coef=0.01"]
     settings += ["algorithm.dynamic_sampling=true"]  # so that steps use different numbers of prompts
     data = tmp_path_factory.mktemp("data") / "sevens.jsonl"
-    return [*tiny_job(tiny, data), *settings, "trainer.class_path=tests.reliability.mishaps.UnluckyTrainer"]
-
-
-def attempt(folder, overrides, mishap=""):
-    """The exit status and the output, once every process that the job started has gone."""
-    environment = os.environ | {"MISHAP": mishap, "PYTHONPATH": str(Path(__file__).parents[2])}
-    command, log = [*ROLLOUT, "train", *overrides, f"output_dir={folder}"], folder.with_suffix(".log")
-    processes, deadline = set(), time.monotonic() + TIMEOUT_S
-    with log.open("w") as file:
-        driver = psutil.Popen(
-            command, env=environment, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
-        )
-    while driver.poll() is None:
-        assert time.monotonic() < deadline
-        with suppress(psutil.Error):
-            processes.update(driver.children(recursive=True))
-        time.sleep(0.2)
-    if driver.returncode == -signal.SIGKILL:
-        # Ray's two agents hold no device, and wait a minute for their dead head before they leave.
-        for process in processes:
-            with suppress(psutil.Error):
-                if process.name().endswith("Agent"):
-                    process.kill()
-    deadline = time.monotonic() + 20
-    while alive := [each for each in processes if is_alive(each)]:
-        assert time.monotonic() < deadline, alive
-        time.sleep(0.2)
-    return driver.returncode, log.read_text()
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+    return [*tiny_job(tiny, data), *settings, UNLUCKY, "recovery.stop_grace_s=600"]
 
 
 @pytest.fixture(scope="module")
@@ -67,16 +29,6 @@ def whole_run(job, tmp_path_factory):
     status, output = attempt(folder, job)
     assert status == 0, output
     return folder
-
-
-def results(folder):
-    metrics = [{key: row[key] for key in row if not key.startswith("time/")} for row in read_metrics(folder)]
-    groups = {path.name: path.read_text() for path in (folder / "groups").iterdir()}
-    return metrics, groups, {path.name: path.read_text() for path in (folder / "samples").iterdir()}
-
-
-def checkpoints(folder):
-    return sorted(path.name for path in (folder / "checkpoints").glob("step-*"))
 
 
 def test_an_interrupted_run_equals_a_whole_one(job, whole_run, tmp_path):
@@ -98,9 +50,7 @@ def test_an_interrupted_run_equals_a_whole_one(job, whole_run, tmp_path):
 
     assert len(list((folder / "checkpoints").iterdir())) == 4
     assert results(folder) == results(whole_run)
-    for name in ("model.safetensors", "optimizer/exp_avg_sq.safetensors"):
-        ours, expected = (load_file(each / "checkpoints/step-6" / name) for each in (folder, whole_run))
-        torch.testing.assert_close(ours, expected, atol=0, rtol=0)
+    assert_same_files(folder / "checkpoints/step-6", whole_run / "checkpoints/step-6")
 
 
 def test_dynamic_sampling_replaces_the_prompts_that_teach_nothing(whole_run):
@@ -139,17 +89,19 @@ def test_a_flipped_bit_in_a_checkpoint_is_refused(job, stored):
     assert "exp_avg.safetensors is damaged: the checksum of" in output
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 @pytest.fixture
 def refusal(job, stored, monkeypatch, capsys):
     """The message of a start that must neither start workers nor change a file."""
-    monkeypatch.setattr(launch, "start_workers", lambda config: pytest.fail("the workers were started"))
+    monkeypatch.setattr(launch, "start_workers", lambda *_: pytest.fail("the workers were started"))
 
-    def refuse(*overrides, status=2):
-        before = {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
-        assert main(["train", *job, f"output_dir={stored}", *overrides]) == status
-        assert {
-            path: path.read_bytes() for path in stored.rglob("*") if path.is_file()
-        } == before or status == 0
+    def refuse(*overrides):
+        before = contents(stored)
+        assert main(["train", *job, f"output_dir={stored}", *overrides]) == 2
+        assert contents(stored) == before
         return "".join(capsys.readouterr())
 
     return refuse
@@ -168,11 +120,22 @@ def test_a_conflicting_config_is_refused(refusal, override, message):
     assert message in refusal(override)
 
 
-def test_a_finished_run_is_left_alone(refusal, stored, whole_run):
+@pytest.mark.parametrize("override", ["lora.rank=2", "algorithm=ppo", "model.load_format=dummy"])
+def test_a_change_that_the_checkpoint_cannot_take_is_refused_even_if_allowed(refusal, override):
+    assert "which its checkpoints depend on" in refusal(override, "allow_changes=true")
+
+
+def test_a_finished_run_is_left_alone(job, stored, monkeypatch, capsys):
+    monkeypatch.setattr(launch, "start_workers", lambda *_: pytest.fail("the workers were started"))
+    before = contents(stored)
     with (stored / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "rew')
-    assert "has finished" in refusal(status=0)
-    assert read_metrics(stored) == read_metrics(whole_run)
+    assert main(["train", *job, f"output_dir={stored}"]) == 0
+    assert "has finished" in capsys.readouterr().out
+    after, config_file = contents(stored), stored / "run_config.json"
+    moved = json.loads(before.pop(config_file)) | {"output_dir": str(stored), "changes": ANY}
+    assert json.loads(after.pop(config_file)) == moved
+    assert after == before
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "run_state.json"])

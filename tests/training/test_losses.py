@@ -120,6 +120,15 @@ def test_kl_pulls_towards_the_reference():
     assert loss_and_slope(0.1, 0.1, 0.0, reference=0.2, kl_coef=0.5) == (0.5 * (1 - math.log(2)), -0.5)
 
 
+@pytest.mark.parametrize(("now", "reference"), [(1e-44, 0.9), (1e-4, 0.9), (0.9, 1e-30)])
+def test_one_outlier_token_cannot_make_the_kl_large(now, reference):
+    assert loss_and_slope(now, now, 0.0, reference=reference, kl_coef=0.1) == (1.0, 0)
+
+
+def test_a_ratio_that_would_overflow_leaves_the_loss_finite():
+    assert loss_and_slope(0.9, 1e-44, 0.0) == (0, 0)
+
+
 def test_sliced_logprobs_and_their_gradients_equal_autograd(monkeypatch):
     monkeypatch.setattr(logprobs, "LOGITS_PER_SLICE", 3 * 50)
     torch.manual_seed(0)

@@ -10,12 +10,14 @@ import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 
+from rollout.config import TrainConfig
 from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import Checksums, differing
-from rollout.weights.files import INDEX_FILE, SINGLE_FILE
+from rollout.weights.files import INDEX_FILE, SINGLE_FILE, find_model
 from trainer_adapters.native.lora import ADAPTER, base_weights, merged_weights, stored_name
 from trainer_adapters.native.saved_names import SavedNames
 from trainer_adapters.native.source_model import SourceModel
+from trainer_adapters.native.source_weights import SourceWeights
 from trainer_adapters.native.tensor_files import (
     read_into,
     read_tensors,
@@ -40,7 +42,7 @@ def save_policy(folder: Path, model: Any, source: Path, model_name: str) -> None
     original.copy_description(folder)
 
 
-def restore_policy(folder: Path, model: Any) -> None:
+def restore_policy(folder: Path, model: Any, config: TrainConfig) -> None:
     """The checkpoint's own names count, as earlier releases saved the trainer's and not the source's."""
     if not any(".lora_" in name for name, _ in model.named_parameters()):
         return _read_weights(folder, model)
@@ -48,7 +50,12 @@ def restore_policy(folder: Path, model: Any) -> None:
     read_into(folder / ADAPTER_FILE, _adapter(model, names))
     with safe_open(folder / ADAPTER_FILE, "pt") as file:
         trained_on = json.loads(file.metadata()["base"])
-    if changed := differing(trained_on, _base_checksums(model)):
+    changed = differing(trained_on, _base_checksums(model))
+    if changed and config.model.load_format != "dummy":
+        # The run may have gone from float16 to another dtype or back, which rounds the same base otherwise.
+        source = SourceWeights(find_model(config.model.path, weights=True), config.engine.quantization)
+        changed = [name for name in changed if trained_on[name] not in _checksums_in_any_dtype(source, name)]
+    if changed:
         raise RolloutError(
             f"The adapter in {folder} was trained on other base weights than model.path has now "
             f"({list_some(changed)}). Restore that model."
@@ -96,6 +103,13 @@ def _tensor_names(path: Path) -> list[str]:
 def _adapter(model: Any, names: SavedNames) -> dict[str, torch.Tensor]:
     parameters = model.named_parameters()
     return {stored_name(names.rename(name)): tensor for name, tensor in parameters if ".lora_" in name}
+
+
+def _checksums_in_any_dtype(source: SourceWeights, name: str) -> list[int]:
+    checksums = Checksums(torch.bfloat16)
+    for dtype in (torch.float32, torch.float16):
+        checksums.add(str(dtype), source.read(name, dtype))
+    return list(checksums.result().values())
 
 
 def _base_checksums(model: Any) -> dict[str, int]:

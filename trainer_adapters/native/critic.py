@@ -36,6 +36,7 @@ class CriticTrainer:
         gamma, decay = self._algorithm.gamma, self._algorithm.gae_lambda
         values, raw, returns = [], [], []
         for batch in batches:
+            self._ranks.check_for_stop()
             batch.old_values = old = self.network(batch)
             pairs = zip(batch.by_sample(old), batch.rewards, strict=True)
             estimates = [

@@ -5,6 +5,9 @@ import torch
 from rollout.config import AlgorithmConfig
 
 Diagnostics = dict[str, torch.Tensor]
+# veRL's bounds. Without them one outlier token can outweigh a batch, or overflow.
+LARGEST_LOG_RATIO = 20.0
+LARGEST_KL = 10.0
 
 
 def policy_losses(
@@ -21,7 +24,7 @@ def policy_losses(
     log_ratio = logprobs - old
     if config.ratio == "sample" and sample_lengths:
         log_ratio = torch.cat([each.mean().expand_as(each) for each in log_ratio.split(sample_lengths)])
-    ratio = log_ratio.exp()
+    ratio = log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO).exp()
     plain = ratio * advantages
     clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantages
     losses = -torch.minimum(plain, clipped)
@@ -32,8 +35,8 @@ def policy_losses(
         losses = losses * importance.clamp(max=config.importance_cap)
         diagnostics["mismatch/capped_fraction"] = importance > config.importance_cap
     if reference is not None:
-        gap = reference - logprobs
-        kl = gap.exp() - gap - 1
+        gap = (reference - logprobs).clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
+        kl = (gap.exp() - gap - 1).clamp(max=LARGEST_KL)
         losses = losses + config.kl_coef * kl
         diagnostics["train/kl"] = kl.detach()
     return losses, diagnostics

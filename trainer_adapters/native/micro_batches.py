@@ -9,6 +9,8 @@ from rollout.types import OBSERVED, Sample
 from trainer_adapters.native.advantages import group_advantages
 from trainer_adapters.native.attention import Packing
 
+PROBE_TOKENS = 32
+
 
 @dataclass(frozen=True)
 class Trajectory:
@@ -59,6 +61,15 @@ def trajectories_of(groups: list[ScoredGroup], standardise: bool) -> list[Trajec
             group.samples, group.rewards, group_advantages(group.rewards, standardise), strict=True
         )
     ]
+
+
+def short_probe(groups: list[ScoredGroup], device: torch.device) -> MicroBatch:
+    """The start of one prompt and a token after it: enough to see that a network still works."""
+    trajectories = [
+        Trajectory(group.prompt_ids[:PROBE_TOKENS], group.prompt_ids[:1], [0.0], 0.0, 0.0, {0: 0})
+        for group in groups[:1]
+    ]
+    return collate(trajectories, device)
 
 
 def _ages(sample: Sample, group: ScoredGroup) -> dict[int, int]:

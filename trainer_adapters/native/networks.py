@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from rollout.config import TrainConfig
@@ -59,6 +59,13 @@ def load_critic(folder: Path, config: TrainConfig, mesh: DeviceMesh) -> Critic:
     critic = Critic(model.model)
     _shard(critic, model.model, fill, config, mesh)
     return critic
+
+
+def reshard(network: torch.nn.Module) -> None:
+    """A pass that fails midway leaves layers with gathered copies in place of their master weights."""
+    for module in network.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def _hidden_states(backbone: Any, batch: MicroBatch) -> torch.Tensor:

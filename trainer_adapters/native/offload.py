@@ -1,44 +1,89 @@
-"""Parks GPU tensors in host memory. Their storage is emptied in place, so every view stays valid."""
+"""A host copy of the trainer's tensors, which stands in for them while the engine has the GPU.
+
+It is also what a step that fails or is stopped goes back to.
+"""
 
 from collections.abc import Iterable
 
 import torch
 from torch.distributed.tensor import DTensor
 
+from rollout.errors import RolloutError, format_bytes
 from rollout.memory.cuda import PinnedBytes
+from rollout.memory.host import HostRegion
+
+ALIGNMENT = 16
 
 
-class Offloader:
-    def __init__(self) -> None:
-        self._host: PinnedBytes | None = None
-        self._parked: list[tuple[torch.UntypedStorage, torch.Tensor]] = []
+class HostCopy:
+    def __init__(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+        """The tensors must only ever be changed in place."""
+        self._tensors = list(tensors)
+        self._device = device
+        self._copies: list[torch.Tensor] = []
+        self._is_current = False
+        self._freed: list[tuple[torch.UntypedStorage, int]] = []
 
-    def offload(self, tensors: Iterable[torch.Tensor]) -> None:
-        local = (each.to_local() if isinstance(each, DTensor) else each for each in tensors)
-        on_gpu = (tensor.untyped_storage() for tensor in local if tensor.is_cuda)
-        storages = list({each.data_ptr(): each for each in on_gpu if each.nbytes()}.values())
-        if not storages:
+    def refresh(self) -> None:
+        """It does not wait for the GPU."""
+        if self._is_current or not self._tensors:
             return
-        sizes = [storage.nbytes() for storage in storages]
-        if self._host is None or len(self._host.bytes) < sum(sizes):
-            self._host = None  # before its successor is pinned
-            self._host = PinnedBytes(sum(sizes))
-        self._parked = list(zip(storages, self._host.bytes[: sum(sizes)].split(sizes), strict=True))
-        for storage, host in self._parked:
-            host.copy_(_as_bytes(storage), non_blocking=True)
+        self._copies = self._copies or self._allocate()
+        for shard, copy in zip(self._shards(), self._copies, strict=True):
+            copy.copy_(shard, non_blocking=True)
+        self._is_current = True
+
+    def mark_stale(self) -> None:
+        self._is_current = False
+
+    def restore(self) -> None:
+        for shard, copy in zip(self._shards(), self._copies, strict=True):
+            shard.copy_(copy, non_blocking=True)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def offload(self) -> None:
+        """Storage is emptied in place, so every view stays valid."""
+        if self._device.type != "cuda" or self._freed:
+            return
+        self.refresh()
         torch.cuda.synchronize()
-        for storage in storages:
-            storage.resize_(0)
-        torch.cuda.empty_cache()
+        for shard in self._shards():
+            storage = shard.untyped_storage()
+            if storage.nbytes():
+                self._freed.append((storage, storage.nbytes()))
+                storage.resize_(0)
 
     def reload(self) -> None:
-        for storage, host in self._parked:
-            storage.resize_(len(host))
-            _as_bytes(storage).copy_(host, non_blocking=True)
-        if self._parked:
-            torch.cuda.synchronize()
-        self._parked = []
+        """If the GPU has too little room, it can be called again."""
+        if not self._freed:
+            return
+        for storage, size in self._freed:
+            if not storage.nbytes():
+                storage.resize_(size)
+        self.restore()
+        self._freed = []
 
+    def _shards(self) -> list[torch.Tensor]:
+        with torch.no_grad():
+            return [
+                (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+                for tensor in self._tensors
+            ]
 
-def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    def _allocate(self) -> list[torch.Tensor]:
+        shards = self._shards()
+        sizes = [-(-shard.nbytes // ALIGNMENT) * ALIGNMENT for shard in shards]
+        total = max(ALIGNMENT, sum(sizes))
+        try:
+            self._memory = PinnedBytes(total) if self._device.type == "cuda" else HostRegion(total)
+        except (MemoryError, OSError):
+            raise RolloutError(
+                f"The trainer needs {format_bytes(total)} of host memory for a copy of its state. "
+                "Free some, or spread the workers over more nodes."
+            ) from None
+        parts = self._memory.bytes[: sum(sizes)].split(sizes)
+        return [
+            part[: shard.nbytes].view(shard.dtype).view(shard.shape)
+            for shard, part in zip(shards, parts, strict=True)
+        ]

@@ -1,5 +1,7 @@
 """AdamW over a network's trainable parameters, with clipping and a guard against gradients that overflow."""
 
+import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -7,11 +9,32 @@ import torch.distributed as dist
 
 from rollout.config import TrainerConfig
 from rollout.errors import RolloutError
-from trainer_adapters.native.tensor_files import read_tensors, shard_like, whole, write_tensors
+from trainer_adapters.native.tensor_files import REMEDY, read_tensors, shard_like, whole, write_tensors
 
-# float16 flushes small gradients to zero, so its loss is scaled up for the backward pass.
-FLOAT16_LOSS_SCALE = 256.0
 FIELDS = ("step", "exp_avg", "exp_avg_sq")
+LOSS_SCALE_FILE = "loss_scale.json"
+SMALLEST_LOSS_SCALE = 2.0**-20
+UPDATES_PER_DOUBLING = 200
+
+
+class GradientNotFinite(Exception):
+    """The update was not applied."""
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """float16 flushes small gradients to zero and overflows on large ones, so the loss is scaled to fit."""
+
+    value: float = 2.0**16
+    sound_updates: int = 0
+
+    def after_overflow(self) -> "LossScale":
+        return LossScale(self.value / 4)
+
+    def after_sound_update(self) -> "LossScale":
+        if self.sound_updates + 1 == UPDATES_PER_DOUBLING:
+            return LossScale(self.value * 2)
+        return LossScale(self.value, self.sound_updates + 1)
 
 
 class Optimizer:
@@ -19,48 +42,72 @@ class Optimizer:
         self, network: torch.nn.Module, config: TrainerConfig, learning_rate: float, dtype: torch.dtype
     ) -> None:
         self.parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        self.loss_scale = LossScale() if dtype == torch.float16 else None
+        self._max_norm = config.max_grad_norm
         self._adam = torch.optim.AdamW(
             self.parameters.values(), lr=learning_rate, weight_decay=config.weight_decay, fused=True
         )
-        self._max_norm = config.max_grad_norm
-        self._loss_scale = FLOAT16_LOSS_SCALE if dtype == torch.float16 else 1.0
+        # Made now, so that the state is the same tensors from start to end, and a step can be undone.
+        for parameter in self.parameters.values():
+            self._adam.state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
 
     def accumulate(self, loss: torch.Tensor) -> None:
         """`loss` is this rank's term of a sum, whereas FSDP averages gradients over ranks."""
-        (loss * (self._loss_scale * dist.get_world_size())).backward()
+        scale = self.loss_scale.value if self.loss_scale else 1.0
+        (loss * (scale * dist.get_world_size())).backward()
 
-    def step(self) -> float:
-        """Returns the gradient's norm."""
-        if self._loss_scale != 1:
+    def step(self) -> float | None:
+        """Returns the gradient's norm, or None if the update must be made again at a smaller loss scale."""
+        if self.loss_scale:
             for parameter in self.parameters.values():
                 if parameter.grad is not None:
-                    parameter.grad.div_(self._loss_scale)
+                    parameter.grad.div_(self.loss_scale.value)
         norm = whole(torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._max_norm))
         if not norm.isfinite():
-            raise RolloutError(
-                "The gradient is not finite, so the update was not applied. "
-                "Lower trainer.learning_rate, or use bfloat16 in place of float16."
-            )
+            if not self.loss_scale or self.loss_scale.value <= SMALLEST_LOSS_SCALE:
+                raise GradientNotFinite
+            self.loss_scale = self.loss_scale.after_overflow()
+            return None
         self._adam.step()
-        self.drop_gradients()
+        if self.loss_scale:
+            self.loss_scale = self.loss_scale.after_sound_update()
         return norm.item()
+
+    def weight_norm(self) -> torch.Tensor:
+        return whole(torch.nn.utils.get_total_norm(self.parameters.values()))
 
     def drop_gradients(self) -> None:
         self._adam.zero_grad()
 
-    def state(self) -> list[torch.Tensor]:
-        return [value for each in self._adam.state.values() for value in each.values()]
+    def tensors(self) -> list[torch.Tensor]:
+        """All that a step changes."""
+        moments = [tensor for state in self._adam.state.values() for tensor in state.values()]
+        return [*self.parameters.values(), *moments]
 
     def save(self, folder: Path) -> None:
         for field in FIELDS:
             values = ((name, self._adam.state[each][field]) for name, each in self.parameters.items())
             write_tensors(folder / f"{field}.safetensors", values)
+        if self.loss_scale and dist.get_rank() == 0:
+            (folder / LOSS_SCALE_FILE).write_text(json.dumps(asdict(self.loss_scale)) + "\n")
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         for field in FIELDS:
             for name, tensor in read_tensors(folder / f"{field}.safetensors", self.parameters):
                 owner = self.parameters[name]
-                self._adam.state[owner][field] = (
-                    tensor.to(owner.device, copy=True) if field == "step" else shard_like(owner, tensor)
-                )
+                self._adam.state[owner][field].copy_(tensor if field == "step" else shard_like(owner, tensor))
+        if self.loss_scale:
+            self.loss_scale = _read_loss_scale(folder / LOSS_SCALE_FILE)
+
+
+def _read_loss_scale(path: Path) -> LossScale:
+    """A checkpoint of another dtype has none."""
+    try:
+        return LossScale(**json.loads(path.read_bytes())) if path.exists() else LossScale()
+    except (OSError, TypeError, ValueError) as error:
+        raise RolloutError(f"{path} is damaged ({error}). {REMEDY}") from error

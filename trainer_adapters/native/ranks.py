@@ -1,13 +1,30 @@
 """Sums and maxima over the trainer's ranks. Every rank must make the same calls."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.distributed as dist
+
+from rollout.trainer import StepAbandoned
 
 
 class Ranks:
     def __init__(self, device: torch.device) -> None:
         self.count = dist.get_world_size()
+        self.should_stop: Callable[[], bool] = lambda: False
         self._device = device
+
+    def check_for_stop(self) -> None:
+        """The ranks stop at the same point, or one would be left waiting in a collective."""
+        wanted = self.should_stop()
+        if wanted if self.count == 1 else self.max(wanted):
+            raise StepAbandoned("The step was given up, as the job was asked to stop.")
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
 
     def sum(self, value: float) -> float:
         return self._reduce(value, dist.ReduceOp.SUM)

@@ -1,6 +1,7 @@
 """The built-in trainer, for GRPO, its variants and PPO."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -19,12 +20,13 @@ from trainer_adapters.native.checkpoint import restore_policy, save_policy
 from trainer_adapters.native.critic import CriticTrainer
 from trainer_adapters.native.lora import adapters_off, merged_weights
 from trainer_adapters.native.losses import Diagnostics, policy_losses
-from trainer_adapters.native.micro_batches import MicroBatch
-from trainer_adapters.native.networks import load_policy
-from trainer_adapters.native.offload import Offloader
+from trainer_adapters.native.micro_batches import MicroBatch, short_probe
+from trainer_adapters.native.networks import load_policy, reshard
+from trainer_adapters.native.offload import HostCopy
 from trainer_adapters.native.optimizer import Optimizer
+from trainer_adapters.native.overflow import diverged, explain_gradient
 from trainer_adapters.native.ranks import Ranks
-from trainer_adapters.native.updates import Update, run_updates
+from trainer_adapters.native.updates import Update, UpdateOverflowed, minibatches, run_updates
 
 
 class NativeTrainer:
@@ -32,7 +34,7 @@ class NativeTrainer:
         self._config = config
         self._device = device
         self._ranks = Ranks(device)
-        dtype = choose_dtype(config.model.dtype, device.type)
+        self._dtype = dtype = choose_dtype(config.model.dtype, device.type)
         self._source = source = find_model(config.model.path, weights=config.model.load_format != "dummy")
         model_config, engine, limit = read_config(source), config.engine, config.guard.logprob_gap
         uses_fp8 = is_quantised(model_config, engine.quantization) or engine.kv_cache_dtype == "fp8"
@@ -50,22 +52,104 @@ class NativeTrainer:
         self._critic = (
             CriticTrainer(source, config, mesh, self._ranks) if config.algorithm.has_critic else None
         )
-        self._offloader = Offloader()
+        self._learners: dict[str, tuple[torch.nn.Module, Optimizer]] = {
+            "policy": (self._policy, self._optimizer)
+        }
+        if self._critic:
+            self._learners["critic"] = self._critic.network, self._critic.optimizer
+        trained, frozen = [], list(self._reference.parameters()) if self._reference else []
+        for network, optimizer in self._learners.values():
+            trained += optimizer.tensors()
+            frozen += [parameter for parameter in network.parameters() if not parameter.requires_grad]
+        self._trained, self._frozen = HostCopy(trained, device), HostCopy(frozen, device)
         self._release_cached_memory()
 
+    def watch_for_stop(self, should_stop: Callable[[], bool]) -> None:
+        self._ranks.should_stop = should_stop
+
     def train(self, groups: list[ScoredGroup]) -> dict[str, float]:
+        """If it raises, the weights and the optimizer are as they were before the call."""
+        with self._all_or_nothing():
+            try:
+                metrics = self._take_step(groups)
+            except UpdateOverflowed as error:
+                raise explain_gradient(
+                    self._config,
+                    self._dtype,
+                    groups,
+                    self._ranks,
+                    network=error.network,
+                    is_first_update=error.is_first,
+                ) from None
+            except torch.OutOfMemoryError as error:
+                raise RolloutError(
+                    f"The trainer ran out of GPU memory ({str(error).partition(' GPU ')[0].rstrip('.')}). "
+                    "Lower trainer.micro_batch_tokens, or set trainer.gradient_checkpointing=true."
+                ) from None
+            self._require_sound_weights(groups)
+        self._release_cached_memory()
+        return metrics
+
+    def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return merged_weights(self._policy.model)
+
+    def offload(self) -> None:
+        self._trained.refresh()  # if the trainer stays on the GPU, this overlaps with generation
+        if self._config.trainer.offload:
+            self._trained.offload()
+            self._frozen.offload()
+            self._release_cached_memory()
+
+    def reload(self) -> None:
+        self._trained.reload()
+        self._frozen.reload()
+
+    def save(self, folder: Path) -> None:
+        try:
+            save_policy(folder, self._policy.model, self._source, self._config.model.path)
+            self._optimizer.save(folder / "optimizer")
+            if self._critic:
+                self._critic.save(folder / "critic")
+        except (OSError, SafetensorError) as error:
+            raise RolloutError(f"{error}. Check the free space.") from error
+
+    def load(self, folder: Path) -> None:
+        restore_policy(folder, self._policy.model, self._config)
+        self._optimizer.load(folder / "optimizer")
+        if self._critic:
+            self._critic.load(folder / "critic")
+        self._trained.mark_stale()
+        self._release_cached_memory()
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        self._trained.refresh()
+        loss_scales = {optimizer: optimizer.loss_scale for _, optimizer in self._learners.values()}
+        try:
+            yield
+        except Exception:
+            for network, optimizer in self._learners.values():
+                reshard(network)
+                optimizer.loss_scale = loss_scales[optimizer]
+            self._trained.restore()
+            raise
+        self._trained.mark_stale()
+
+    def _take_step(self, groups: list[ScoredGroup]) -> dict[str, float]:
         algorithm, ranks = self._config.algorithm, self._ranks
-        parts = (groups[index :: algorithm.updates_per_step] for index in range(algorithm.updates_per_step))
+        parts = minibatches(groups, algorithm.updates_per_step)
         updates = [Update(part, self._config, self._row_tokens, ranks, self._device) for part in parts]
         updates = [update for update in updates if update.batches]
         batches = [batch for update in updates for batch in update.batches]
         with torch.no_grad():
             # The first update's own forward pass still sees the old weights.
             for batch in batches[len(updates[0].batches) :]:
+                ranks.check_for_stop()
                 batch.old_logprobs, _ = self._policy(batch)
             if algorithm.kl_coef > 0:
                 with adapters_off(self._policy):
                     for batch in batches:
+                        ranks.check_for_stop()
                         batch.reference_logprobs, _ = (self._reference or self._policy)(batch)
         metrics = self._critic.set_advantages(batches) if self._critic else {}
 
@@ -77,39 +161,19 @@ class NativeTrainer:
         if self._critic:
             metrics.update(self._critic.train(schedule))
         metrics["train/tokens"] = ranks.sum(sum(len(batch.targets) for batch in batches))
-        self._release_cached_memory()
         return metrics
 
-    def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return merged_weights(self._policy.model)
-
-    def offload(self) -> None:
-        if self._config.trainer.offload:
-            tensors = [*self._policy.parameters(), *self._optimizer.state()]
-            if self._reference:
-                tensors += self._reference.parameters()
-            if self._critic:
-                tensors += [*self._critic.network.parameters(), *self._critic.optimizer.state()]
-            self._offloader.offload(tensors)
-
-    def reload(self) -> None:
-        self._offloader.reload()
-
-    def save(self, folder: Path) -> None:
-        try:
-            save_policy(folder, self._policy.model, self._source, self._config.model.path)
-            self._optimizer.save(folder / "optimizer")
-            if self._critic:
-                self._critic.save(folder / "critic")
-        except (OSError, SafetensorError) as error:
-            raise RolloutError(f"{error}. Check the free space, then start the job again.") from error
-
-    def load(self, folder: Path) -> None:
-        restore_policy(folder, self._policy.model)
-        self._optimizer.load(folder / "optimizer")
+    @torch.no_grad()
+    def _require_sound_weights(self, groups: list[ScoredGroup]) -> None:
+        """Now, while the step can still be undone. At the next generation it would be too late."""
+        probe = short_probe(groups, self._device)
+        outputs = {"policy": self._policy(probe)[0]}
         if self._critic:
-            self._critic.load(folder / "critic")
-        self._release_cached_memory()
+            outputs["critic"] = self._critic.network(probe)
+        for name, (_, optimizer) in self._learners.items():
+            # Huge weights can overflow a layer's norm, which then gives zeros.
+            if self._ranks.max(not (optimizer.weight_norm().isfinite() and outputs[name].isfinite().all())):
+                raise diverged(self._config, self._dtype, name)
 
     def _losses(self, batch: MicroBatch) -> tuple[torch.Tensor, Diagnostics]:
         logprobs, entropies = self._policy(batch)

@@ -9,10 +9,18 @@ from rollout.config import TrainConfig
 from rollout.trainer import ScoredGroup
 from trainer_adapters.native.losses import Diagnostics, token_weights
 from trainer_adapters.native.micro_batches import MicroBatch, collate, pack, trajectories_of
-from trainer_adapters.native.optimizer import Optimizer
+from trainer_adapters.native.optimizer import GradientNotFinite, Optimizer
 from trainer_adapters.native.ranks import Ranks
 
 LossFunction = Callable[[MicroBatch], tuple[torch.Tensor, Diagnostics]]
+
+
+def minibatches(groups: list[ScoredGroup], count: int) -> list[list[ScoredGroup]]:
+    """The groups of each update. Those that have not been assigned to one are dealt out in turn."""
+    parts: list[list[ScoredGroup]] = [[] for _ in range(count)]
+    for index, group in enumerate(groups):
+        parts[index % count if group.minibatch is None else group.minibatch].append(group)
+    return parts
 
 
 class Update:
@@ -43,6 +51,13 @@ class Update:
         ]
 
 
+class UpdateOverflowed(Exception):
+    def __init__(self, name: str, is_first: bool) -> None:
+        super().__init__(name, is_first)
+        self.network = "critic" if name == "critic" else "policy"
+        self.is_first = is_first
+
+
 def run_updates(
     name: str,
     updates: list[Update],
@@ -54,20 +69,40 @@ def run_updates(
     per_token: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
     terms: list[torch.Tensor] = []
     norms: list[float] = []
-    try:
-        for update in updates:
-            for batch, weights in zip(update.batches, update.weights, strict=True):
-                losses, diagnostics = losses_of(batch)
-                optimizer.accumulate(term := (losses * weights).sum())
-                terms.append(term.detach())
-                for key, values in diagnostics.items():
-                    per_token[key].append(values)
-            if not norms:
-                before_first_step()
-            norms.append(optimizer.step())
-    finally:
-        optimizer.drop_gradients()
-    return {key: ranks.mean(parts) for key, parts in per_token.items()} | {
-        f"{name}/loss": ranks.sum(torch.stack(terms).sum().item()) / len(updates),
-        f"{name}/grad_norm": max(norms),
-    }
+    for update in updates:
+        norm = None
+        while norm is None:  # an update that overflows float16 is made again, so no sample is lost
+            try:
+                results = _accumulate(update, losses_of, optimizer, ranks)
+                if not norms:
+                    before_first_step()
+                norm = optimizer.step()
+            except GradientNotFinite:
+                raise UpdateOverflowed(name, is_first=not norms) from None
+            finally:
+                optimizer.drop_gradients()
+        norms.append(norm)
+        for term, diagnostics in results:
+            terms.append(term)
+            for key, values in diagnostics.items():
+                per_token[key].append(values)
+    metrics = {key: ranks.mean(parts) for key, parts in per_token.items()}
+    metrics[f"{name}/loss"] = ranks.sum(torch.stack(terms).sum().item()) / len(updates)
+    metrics[f"{name}/grad_norm"] = max(norms)
+    if optimizer.loss_scale:
+        metrics[f"{name}/loss_scale"] = optimizer.loss_scale.value
+    return metrics
+
+
+def _accumulate(
+    update: Update, losses_of: LossFunction, optimizer: Optimizer, ranks: Ranks
+) -> list[tuple[torch.Tensor, Diagnostics]]:
+    """Returns each micro-batch's term of the loss, and its diagnostics."""
+    results = []
+    for batch, weights in zip(update.batches, update.weights, strict=True):
+        ranks.check_for_stop()
+        losses, diagnostics = losses_of(batch)
+        term = (losses * weights).sum()
+        optimizer.accumulate(term)
+        results.append((term.detach(), diagnostics))
+    return results

@@ -24,7 +24,7 @@ Pending = list[tuple[Case, Future[Any] | None]]
 
 
 class RewardsFailed(RolloutError):
-    """Ends a run whose weights are sound, and so can still be saved."""
+    """Too many samples could not be scored."""
 
 
 @dataclass(frozen=True)

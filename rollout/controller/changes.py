@@ -1,0 +1,93 @@
+"""Which settings may differ when a run resumes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollout.errors import RolloutError, list_some
+
+DATA = "data_fingerprint"
+# Where, how fast and for how long a run goes, as against what it learns from and how.
+FREE = (
+    "steps",
+    "workers",
+    "tensor_parallel",
+    "device",
+    "sleep_level",
+    "output_dir",
+    "engine",
+    "sync",
+    "ray",
+    "recovery",
+    "guard",
+    "validation",
+    "checkpoint",
+    "samples",
+    "wandb",
+    "episodes.timeout_s",
+    "scoring.workers",
+    "scoring.async_calls",
+    "scoring.timeout_s",
+    "scoring.on_failure",
+    "scoring.max_failed_fraction",
+    "trainer.micro_batch_tokens",
+    "trainer.gradient_checkpointing",
+    "trainer.offload",
+    "data.train",  # the files may move; their rows are compared by fingerprint
+    "data.val",
+)
+# A checkpoint means nothing without these.
+FIXED = ("model.path", "model.load_format", "lora", "trainer.class_path")
+# Samples that were begun under other values of these cannot go on.
+SHAPE_SAMPLES = (DATA, "seed", "prompts_per_step", "sampling", "partial", "episodes.tools", "model.dtype")
+
+
+@dataclass(frozen=True)
+class Change:
+    after_step: int
+    setting: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        if self.setting == DATA:
+            return "the prompts or answers differ, or other columns that a reward may read"
+        return f"{self.setting} was {self.before!r} and is now {self.now!r}"
+
+    def is_among(self, names: tuple[str, ...]) -> bool:
+        return self.setting in names or self.setting.partition(".")[0] in names
+
+    @property
+    def fits_the_checkpoint(self) -> bool:
+        adds_or_drops_critic = self.setting == "algorithm.advantage" and "gae" in (self.before, self.now)
+        return not (self.is_among(FIXED) or adds_or_drops_critic)
+
+
+def changes_between(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], after_step: int, prefix: str = ""
+) -> Iterator[Change]:
+    """A key that only one of them has belongs to another release, and is no change."""
+    for key in sorted(stored.keys() & wanted.keys()):
+        before, now = stored[key], wanted[key]
+        if before == now or key == "allow_changes":
+            continue
+        if not prefix and isinstance(before, dict) and isinstance(now, dict):
+            yield from changes_between(before, now, after_step, f"{key}.")
+        else:
+            yield Change(after_step, prefix + key, before, now)
+
+
+def require_allowed(changes: list[Change], run: Path, allow_changes: bool) -> None:
+    if unfit := [str(change) for change in changes if not change.fits_the_checkpoint]:
+        raise RolloutError(
+            f"{run} holds a run with other settings, which its checkpoints depend on: {list_some(unfit)}. "
+            "Give the same ones to resume it, or start from its weights with model.path=ITS_CHECKPOINT "
+            "and another output_dir."
+        )
+    unasked = [str(change) for change in changes if not (allow_changes or change.is_among(FREE))]
+    if unasked:
+        raise RolloutError(
+            f"{run} holds a run with other settings: {list_some(unasked)}. Give the same ones to resume it, "
+            "add allow_changes=true to go on with the new ones, or choose another output_dir."
+        )

@@ -1,0 +1,98 @@
+"""What is learnt does not depend on the number of workers, nor on where Ray puts them."""
+
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rollout import Sample
+from rollout.cli.settings import load_config
+from rollout.cluster.placement import order_by_node, split_replicas
+from rollout.cluster.routing import training_shares
+from rollout.config import TrainConfig
+from rollout.controller.controller import Controller
+from rollout.controller.launch import prepare
+from rollout.controller.run_folder import RunFolder
+from rollout.tracking.progress import ProgressDisplay
+from rollout.tracking.tracker import Tracker
+from rollout.trainer import ScoredGroup
+from tests.jobs import assert_close_metrics, read_metrics, tiny_job
+from tests.reliability.live import live_job, send_by_value
+from trainer_adapters.native.updates import minibatches
+
+send_by_value(__name__)
+ALGORITHMS = ("dapo", "gspo", "ppo")
+RATE = 1e-4
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 8])
+@pytest.mark.parametrize(("count", "updates"), [(24, 2), (8, 2), (9, 4), (3, 4)])
+def test_the_same_groups_make_the_same_minibatches(workers, count, updates):
+    sample = Sample([1], [0.0], [0], "", "stop")
+    groups = [ScoredGroup([index] * (1 + index * 7 % 11), [sample], [0.0]) for index in range(count)]
+    shares = training_shares(groups, updates, workers)
+    for number, parts in enumerate(zip(*(minibatches(share, updates) for share in shares), strict=True)):
+        assert sorted(group.prompt_ids[0] for part in parts for group in part) == [
+            *range(number, count, updates)
+        ]
+    assert sum(map(bool, shares)) == min(workers, count)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "size", "expected", "split"),
+    [
+        ("A" + "B" * 8 + "A" * 7 + "CD" * 8, 8, "A" * 8 + "B" * 8 + "C" * 8 + "D" * 8, []),
+        ("ABABAB" + "AAABBB", 4, "AAAABBBBAABB", [2]),
+        ("ABBA", 1, "AABB", []),
+    ],
+)
+def test_ranks_are_ordered_by_node(nodes, size, expected, split):
+    bundles = order_by_node(nodes, size)
+    assert sorted(bundles) == list(range(len(nodes)))
+    assert "".join(nodes[bundle] for bundle in bundles) == expected
+    assert split_replicas(expected, size) == split
+
+
+def two_steps_of_each_algorithm(settings, workers, folder):
+    """On one set of actors, whose trainers are built again for each algorithm."""
+
+    def build_trainer(actor, config):
+        actor.trainer = type(actor.trainer)(config, actor.device)
+
+    results = {}
+    (folder / "first").mkdir(parents=True)
+    with live_job(folder / "first", [*settings, f"workers={workers}"]) as job:
+        for name in ALGORITHMS:
+            overrides = [*settings, f"workers={workers}", f"algorithm={name}", f"output_dir={folder / name}"]
+            config, task = prepare(load_config("train", TrainConfig, [*overrides, "steps=2"]))
+            job.controller.hand_over_to_trainers()
+            job.workers.trainers.call("apply", partial(build_trainer, config=config))
+            job.workers._config = config
+            (folder / name).mkdir()
+            run = RunFolder(config, task)
+            tracker = Tracker(run.logs, ProgressDisplay(2, quiet=True))
+            Controller(config, task, job.workers, job.scoring, run, tracker).run()
+            weights = load_file(folder / name / "checkpoints/step-2/model.safetensors")
+            results[name] = read_metrics(folder / name), weights
+    return results
+
+
+def test_one_two_and_three_workers_reach_the_same_weights(tiny, tmp_path, record_property):
+    settings = [*tiny_job(tiny, tmp_path / "sevens.jsonl"), "device=cpu", f"trainer.learning_rate={RATE}"]
+    settings += ["prompts_per_step=5", "sampling.n=32"]
+    expected, *others = (
+        two_steps_of_each_algorithm(settings, workers, tmp_path / str(workers)) for workers in (1, 2, 3)
+    )
+    start = load_file(tiny(tokenizer=True) / "model.safetensors")
+    for name, (expected_rows, expected_weights) in expected.items():
+        assert all(row["train/grad_norm"] > 0 for row in expected_rows[1:])
+        for results in others:
+            rows, weights = results[name]
+            assert_close_metrics(rows, expected_rows)
+            moved = torch.cat([(expected_weights[key] - start[key]).flatten() for key in weights])
+            apart = torch.cat([(expected_weights[key] - weights[key]).flatten() for key in weights])
+            record_property(name, (apart.abs().max().item(), (apart.norm() / moved.norm()).item()))
+            # Adam divides by a gradient's size, which magnifies the rounding of the few that are near 0.
+            assert apart.norm() < 1e-3 * moved.norm()
+            assert apart.abs().max() < RATE / 10
