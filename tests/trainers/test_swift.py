@@ -39,7 +39,7 @@ def rlhf(tiny, tmp_path):
         settings = f"""
             --rlhf_type grpo --use_vllm true --vllm_mode colocate --sleep_level 2 --tuner_type full
             --model {model_folder(tiny, architecture)} --model_type {architecture} --template default
-            --check_model false --vllm_gpu_memory_utilization 0.2
+            --check_model false --vllm_gpu_memory_utilization 0.1
             --use_hf true --dataset {rows} --val_dataset {validation} --reward_funcs letters
             --eval_steps 1 --max_steps 4 --per_device_train_batch_size 16
             --per_device_eval_batch_size 16 --gradient_accumulation_steps 1 --num_generations 8

@@ -43,7 +43,7 @@ def build(tiny, tmp_path):
         settings = {
             "use_vllm": True,
             "vllm_enable_sleep_mode": True,
-            "vllm_gpu_memory_utilization": 0.2,
+            "vllm_gpu_memory_utilization": 0.1,
             "max_steps": 4,
             "per_device_train_batch_size": 16,
             "num_generations": 8,

@@ -73,7 +73,7 @@ def main_ppo(tiny, tmp_path):
             "actor_rollout_ref.rollout.": f"""
                 name=rollout tensor_model_parallel_size=1 n=8 dtype={dtype} temperature=0.8
                 calculate_log_probs=True log_prob_micro_batch_size_per_gpu=16 agent.num_workers=1
-                max_num_seqs=32 gpu_memory_utilization=0.2""",
+                max_num_seqs=32 gpu_memory_utilization=0.1""",
             "+actor_rollout_ref.rollout.engine_kwargs.rollout.": "poison_on_wake=True bucket_mib=0.1",
         }
         arguments = [prefix + each for prefix, text in grouped.items() for each in text.split()]
