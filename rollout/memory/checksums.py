@@ -40,15 +40,15 @@ class Checksums:
             name: [sums for _, sums in sorted(parts, key=lambda part: part[0])]
             for name, parts in self._sums.items()
         }
-        sums = (
-            torch.cat([each for parts in ordered.values() for each in parts]).cpu().numpy()
-            if ordered
-            else b""
-        )
+        pieces = [piece for parts in ordered.values() for piece in parts]
+        if not pieces:
+            return {}
+        # A checkpoint mixes trained tensors on the GPU with untrained ones from the host.
+        sums = torch.cat([piece.to(pieces[0].device) for piece in pieces]).cpu().numpy()
         checksums, first = {}, 0
         for name, parts in ordered.items():
             count = sum(map(len, parts))
-            checksums[name] = zlib.crc32(sums[first : first + count])  # type: ignore[arg-type]
+            checksums[name] = zlib.crc32(sums[first : first + count].data)
             first += count
         return checksums
 

@@ -17,6 +17,7 @@ from rollout.memory.checksums import checksums_of
 from rollout.memory.cuda import CudaDriverError
 from tests.jobs import tiny_job
 from tests.reliability.live import live_job, send_by_value, strike
+from trainer_adapters.native.tensor_files import whole
 
 send_by_value(__name__)
 NORM = "model.norm.weight"
@@ -46,7 +47,7 @@ def job(shared_job):
 
 
 def assert_undisturbed(job):
-    expected = {1: job.undisturbed, 2: job.undisturbed_third}[job.controller.step]
+    expected = job.undisturbed
     # A GPU's backward pass sums in no fixed order.
     assert job.step() == (expected if job.workers.device == "cpu" else pytest.approx(expected, rel=1e-3))
 
@@ -224,16 +225,37 @@ def test_a_stalled_engine_is_replaced(job, monkeypatch, caplog):
     assert not stalled.is_running() or stalled.status() == psutil.STATUS_ZOMBIE
 
 
+def weights_and_moments(actor):
+    actor.reload()
+    tensors = actor.trainer._optimizer.tensors()
+    return checksums_of({str(index): whole(tensor) for index, tensor in enumerate(tensors)})
+
+
 @pytest.fixture
-def assert_saved_and_resumes(job):
+def assert_saved_and_resumes(job, monkeypatch):
     """After a failure, with the fault mended."""
+    train, finished_states = job.workers.train, []
+
+    def train_and_record(groups):
+        metrics = train(groups)
+        finished_states.append(job.workers.trainers.call("apply", weights_and_moments))
+        return metrics
+
+    monkeypatch.setattr(job.workers, "train", train_and_record)
+    monkeypatch.setattr(job.controller, "begin", lambda: None)  # it has begun
 
     def check(error):
         assert job.folder.checkpoints.steps() == [1, 2]
         assert f"Step 2 is saved in {job.folder.checkpoints.path(2)}. To resume" in error.__notes__[-1]
         job.rewind()
         assert job.controller.step == 2
-        assert_undisturbed(job)
+        job.controller.hand_over_to_trainers()
+        assert [job.workers.trainers.call("apply", weights_and_moments)] == finished_states
+        job.controller.hand_over_to_engines()
+        third = job.step()
+        assert third["train/grad_norm"] > 0
+        if job.workers.device == "cpu":  # on a GPU, no two runs of step 2 give the same bits
+            assert third == job.undisturbed_third
 
     yield check
     shutil.rmtree(job.folder.checkpoints.path(2), ignore_errors=True)
@@ -253,7 +275,6 @@ def test_a_failed_checksum_or_wake_loses_no_step(job, plant, fault, message, ass
 def test_used_up_restarts_lose_no_step(job, monkeypatch, assert_saved_and_resumes):
     job.step()
     monkeypatch.setattr(job.config.recovery, "restarts_per_step", 0)
-    monkeypatch.setattr(job.controller, "begin", lambda: None)
     job.in_engine(strike, "step", signal.SIGKILL, 2)
     with pytest.raises(RolloutError, match="Giving up after 0 restarts") as failure:
         job.controller.run()
@@ -280,7 +301,6 @@ def test_every_rank_gives_up_a_long_step_together(job, monkeypatch, assert_saved
     job.in_trainer(wait_for_the_stop)
     with monkeypatch.context() as patch:
         patch.setattr(job.config.recovery, "stop_grace_s", 0)
-        patch.setattr(job.controller, "begin", lambda: None)
         patch.setattr(job.workers, "_check_for_stop", stop)
         with pytest.raises(Stopped) as stopped:
             job.controller.run()
