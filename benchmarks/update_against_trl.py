@@ -28,7 +28,7 @@ from rollout.config import TrainConfig
 from rollout.trainer import ScoredGroup
 
 LEARNING_RATE = 1e-6
-UPDATES = 3  # the first makes the optimizer's state; the last is reported
+UPDATES = 3  # the first warms up; the last is reported
 PAD, EOS = 0, 1
 
 

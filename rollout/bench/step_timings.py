@@ -22,7 +22,7 @@ from rollout.tracking.tracker import Tracker
 from rollout.trainer import ScoredGroup
 from rollout.types import Group
 
-STEPS = 2  # the first makes the optimizer's state and pins host memory; the last is reported
+STEPS = 2  # the first warms up the trainer; the last is reported
 
 
 class WorkloadController(Controller):
@@ -72,14 +72,16 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
 
 
 def _time_update_cycle(workers: Workers) -> dict[str, float]:
-    """Back to back, with the trainer's weights left on the device: its offload is in the step's figure."""
+    """The trainer's own moves are left out, as they are in the step's figure."""
     cycles = []
     for _ in range(SLEEP_CYCLES):
         wake = timed(lambda: workers.wake_up("weights"))
         update = timed(lambda: workers.sync_weights(version=0))
+        workers.offload_trainers()
         wake += timed(lambda: workers.wake_up("kv_cache"))
         update += timed(workers.verify_weights)
         sleep = timed(workers.sleep)
+        workers.reload_trainers()
         cycles.append((sleep + wake + update, sleep, wake, update))
     names = "seconds", "sleep_s", "wake_s", "update_s"
     return dict(zip(names, map(median, zip(*cycles, strict=True)), strict=True))
