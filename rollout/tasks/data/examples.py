@@ -2,22 +2,20 @@
 
 import ast
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any
 
 from rollout.errors import RolloutError
-from rollout.tasks.data.formats import AmbiguousNumber, WrittenNumber, read_rows
+from rollout.tasks.data.cells import answer_text
+from rollout.tasks.data.formats import read_rows
 from rollout.tasks.data.sources import find_files
 
 Messages = list[dict[str, Any]]
 # The first that a row has is used.
 PROMPT_KEYS = ("prompt", "messages", "question", "problem")
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "solution", "ground_truth")
-MOST_DIGITS = 100  # beyond this, a number keeps its exponent
 MEDIA_KEYS = ("image", "images", "videos", "audios")
 
 
@@ -64,12 +62,12 @@ def _example(
             f"Its keys are {list(row)}."
         )
     stored = _first(columns, answer_keys)
-    answer = _as_answer(stored)
+    answer = answer_text(stored)
     if (
         isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
     ):  # a reference reply, which must not be shown
         *prompt, reply = prompt
-        answer = _as_answer(reply["content"]) if answer is None and not needs_answer else answer
+        answer = answer_text(reply["content"]) if answer is None and not needs_answer else answer
         if not prompt:
             raise RolloutError("has no message before the assistant's.")
     if needs_answer and answer is None:
@@ -128,22 +126,3 @@ def _as_message(message: Any) -> dict[str, Any]:
         raise RolloutError(f"has a chat message without text: {message!r}.")
     # Parquet gives every message the fields of all, filled with nulls.
     return {name: value for name, value in message.items() if value is not None} | {"content": content or ""}
-
-
-def _as_answer(value: Any) -> str | None:
-    if isinstance(value, AmbiguousNumber):
-        raise RolloutError(
-            f"has the answer {value}, which in a file with semicolons may be thousands or a decimal. "
-            "Save the file with commas, and numbers without grouping."
-        )
-    if value is None or (isinstance(value, float) and not math.isfinite(value)):
-        return None
-    if isinstance(value, str):
-        return value.strip() or None
-    if isinstance(value, float | Decimal):  # a column with one gap or fraction turns 18 into 18.0
-        number = Decimal(value.text if isinstance(value, WrittenNumber) else str(value))
-        if abs(number.adjusted()) > MOST_DIGITS:
-            return str(number)
-        text = f"{number:f}"
-        return text.rstrip("0").removesuffix(".") if "." in text else text
-    return json.dumps(value, ensure_ascii=False, default=str)
