@@ -108,7 +108,7 @@ class TextCodec:
                 )
         try:
             return tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **options
+                list(messages), tokenize=False, **{"add_generation_prompt": True, **options}
             )
         except Exception as error:  # a template can raise anything
             raise RolloutError(f"The model's chat template refused these messages: {error}") from error
