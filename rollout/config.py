@@ -1,7 +1,7 @@
 """The types and limits of every config key. Defaults and meanings are in configs/."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rollout.engine.sizing import KV_DTYPES, choose_dtype
@@ -75,8 +75,11 @@ class DataConfig:
     overlong: str
     system_prompt: str | None
     chat_template_options: dict[str, Any]
+    ignore_columns: list[str] = field(default_factory=list)
+    last_reply: str = "auto"
 
     def __post_init__(self) -> None:
+        require_choice("data.last_reply", self.last_reply, ["auto", "reference", "continue"])
         require_integer("data.val_size", self.val_size, 1)
         require_choice("data.overlong", self.overlong, ["error", "drop"])
         if self.max_prompt_tokens is not None:

@@ -1,81 +1,159 @@
-"""Renders tools and observations with a model's chat template, or in Hermes's format if it knows no tools."""
+"""Renders prompts and observations with a model's chat template, and sees that it drops nothing."""
 
-import json
+import re
+import secrets
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
-from rollout.chat.replies import CALL, END_CALL, THINK, Schemas
+from rollout.chat.hermes import TOOLS_PROMPT as TOOLS_PROMPT
+from rollout.chat.hermes import Messages as Messages
+from rollout.chat.hermes import as_plain_messages
+from rollout.chat.replies import THINK, Schemas
+from rollout.chat.turn_marks import TurnMarks
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 
-Messages = Sequence[Mapping[str, Any]]
-TOOLS_PROMPT = (
-    "You can call these tools:\n<tools>\n{schemas}\n</tools>\n"
-    'To call one, write:\n<tool_call>\n{{"name": NAME, "arguments": {{...}}}}\n</tool_call>'
-)
-_MARK = "\ue000"  # a private-use character, which no template has
-_PROBE = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {}}}
+_PROBE = "\ue000"  # a private-use character, which no template has
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}},
+}
+_ANY_MODELS_MARK = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>")
+_CONTINUE = {"add_generation_prompt": False, "continue_final_message": True}
+_AS_IT_IS = {"chat_template": "{{ messages[0].content }}"}
+_marks_of = lru_cache(maxsize=4)(TurnMarks)  # the server makes a ChatFormat for each request
 
 
 class ChatFormat:
     def __init__(self, text: TextCodec, options: Mapping[str, Any] | None = None) -> None:
         self._text = text
         self._options = dict(options or {})
+        self._dropped_by_shape: dict[object, list[int]] = {}
 
-    def prompt_ids(self, messages: Messages, tools: Schemas = ()) -> np.ndarray:
-        if tools and self._knows_tools:
-            return self._text.encode(messages, self._options | {"tools": tools})
-        return self._text.encode(self._adapted(messages, tools), self._options)
+    def with_options(self, options: Mapping[str, Any]) -> "ChatFormat":
+        return ChatFormat(self._text, self._options | dict(options))
+
+    def prompt_ids(self, messages: Messages, tools: Schemas = (), begun: bool = False) -> np.ndarray:
+        """With `begun`, the last message is the start of the reply, and the model goes on from it."""
+        messages, options = self._for_template(messages, tools)
+        if dropped := self._dropped(messages):
+            raise RolloutError(
+                f"The model's chat template leaves out a message with the role "
+                f"{messages[dropped[0]].get('role')!r}. Use one system message, first, and otherwise "
+                "the roles user, assistant and tool."
+            )
+        if not begun:
+            return self._text.encode(messages, options)
+        start = messages[-1]["content"]
+        if not start.lstrip().startswith(THINK):
+            return self._text.encode(messages, options | _CONTINUE)
+        # Templates take a message's thinking for finished, and would cut it or put an empty one before it.
+        before = self._text.render(messages[:-1], options)
+        if THINK in self._sample_prompt.rpartition(_PROBE)[2]:
+            before = before.rpartition(THINK)[0]
+        return self.rendered_ids(before + start)
+
+    def rendered_ids(self, text: str) -> np.ndarray:
+        """With a BOS only if the template writes one, and the text has lost it."""
+        bos = self._text.tokenizer.bos_token
+        if bos and self._sample_prompt.startswith(bos) and not text.lstrip().startswith(bos):
+            text = bos + text
+        return self._text.encode([{"role": "user", "content": text}], _AS_IT_IS)
+
+    def unchecked_prompt_ids(self, messages: Messages, tools: Schemas) -> np.ndarray:
+        return self._text.encode(*self._for_template(messages, tools))
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether it is already a whole prompt in this template. One that only starts like it is refused."""
+        opening = text.lstrip()
+        first_mark = self._marks.pattern.match(opening)
+        if not self._reply_header:
+            return bool(first_mark)
+        if self._reply_header in text:
+            last_turn = text.rpartition(self._reply_header)[2]
+            if self._marks.ends_a_turn(last_turn):
+                raise RolloutError(
+                    "Its prompt is already in the chat template, but goes on past the start of the "
+                    f"last reply. End it with {self._reply_header!r}, or give chat messages."
+                )
+            return True
+        starts_a_turn = first_mark and first_mark[0] in self._sample_prompt and first_mark[0] != THINK
+        if starts_a_turn or _ANY_MODELS_MARK.match(opening):
+            raise RolloutError(
+                f"Its prompt starts like a chat template's output, but lacks this model's "
+                f"{self._reply_header!r}. Give plain text or chat messages."
+            )
+        return False
 
     def opens_reasoning(self, prompt_ids: Sequence[int]) -> bool:
-        return self._text.tokenizer.decode(prompt_ids[-len(THINK) - 2 :]).rstrip().endswith(THINK)
+        return self._marks.thinking_is_open(prompt_ids)
 
     def observation_ids(self, observations: Messages, last_token: int) -> list[int]:
         """All that the template puts between a reply that ends in `last_token` and the next reply."""
-        tokenizer = self._text.tokenizer
-        specials = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
-        # A special token's spelling in a tool's output stays text, and cannot end the turn.
-        # An output that has our mark is held back too, or the text would be cut there.
-        words = [*specials, _MARK]
-        held = [each["content"] for each in observations if any(word in each["content"] for word in words)]
-        shown = [{**each, "content": _MARK} if each["content"] in held else each for each in observations]
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}, *shown]
-        _, *frames = self._text.render(self._adapted(chat, ()), self._options).split(_MARK, len(held) + 1)
-        if len(frames) != len(held) + 1:
+        # A turn mark's spelling in an observation stays text, and cannot end the turn.
+        fence = secrets.token_hex(16)
+        shown = [
+            {**message, "content": self._marks.pattern.sub(rf"{fence}\g<0>{fence}", message["content"])}
+            for message in observations
+        ]
+        chat: Messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": fence}, *shown]
+        if not self._knows_tools:
+            chat = as_plain_messages(chat, ())
+        _, *pieces = self._text.render(chat, self._options).split(fence)
+        if len(pieces) != 1 + sum(message["content"].count(fence) for message in shown):
             raise RolloutError("The model's chat template drops messages, so it cannot run episodes.")
-        ids = tokenizer.encode(frames[0], add_special_tokens=False)
-        for content, frame in zip(held, frames[1:], strict=True):
-            ids += tokenizer.encode(content, add_special_tokens=False, split_special_tokens=True)
-            ids += tokenizer.encode(frame, add_special_tokens=False)
+        ids: list[int] = []
+        for index, piece in enumerate(pieces):
+            ids += self._marks.as_text(piece) if index % 2 else self._tokenize(piece)
         return ids[1:] if ids[:1] == [last_token] and last_token in self._text.eos_ids else ids
+
+    def _tokenize(self, text: str) -> list[int]:
+        return self._text.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    @property
+    def _marks(self) -> TurnMarks:
+        return _marks_of(self._text.tokenizer)
+
+    @cached_property
+    def _sample_prompt(self) -> str:
+        return self._text.render([{"role": "user", "content": _PROBE}], self._options)
+
+    @cached_property
+    def _reply_header(self) -> str:
+        """What starts a reply, such as "<|im_start|>assistant". Empty unless it has a turn mark."""
+        without_header = self._options | {"add_generation_prompt": False}
+        question = self._text.render([{"role": "user", "content": _PROBE}], without_header)
+        header = self._sample_prompt.removeprefix(question) or question.rpartition(_PROBE)[2]
+        header = header.rpartition(_PROBE)[2].partition(THINK)[0].strip()
+        return header if self._marks.pattern.search(header) else ""
 
     @cached_property
     def _knows_tools(self) -> bool:
-        return CALL in self._text.render(
-            [{"role": "user", "content": "?"}], self._options | {"tools": [_PROBE]}
-        )
+        options = self._options | {"tools": [_PROBE_TOOL]}
+        return _PROBE in self._text.render([{"role": "user", "content": "?"}], options)
 
-    def _adapted(self, messages: Messages, tools: Schemas) -> Messages:
-        uses_tools = tools or any(each.get("role") == "tool" or each.get("tool_calls") for each in messages)
-        if not uses_tools or self._knows_tools:
-            return messages
-        adapted = [_as_plain(each) for each in messages]
-        if not tools:
-            return adapted
-        offer = TOOLS_PROMPT.format(schemas="\n".join(json.dumps(each, ensure_ascii=False) for each in tools))
-        if adapted[0].get("role") == "system":
-            offer = f"{adapted.pop(0).get('content')}\n\n{offer}"
-        return [{"role": "system", "content": offer}, *adapted]
+    def _for_template(self, messages: Messages, tools: Schemas) -> tuple[Messages, dict[str, Any]]:
+        """If the template does not list tools, we do, and earlier calls then take our format too."""
+        has_calls = any(message.get("role") == "tool" or message.get("tool_calls") for message in messages)
+        if not (tools or has_calls) or self._knows_tools:
+            return messages, self._options | {"tools": tools} if tools else self._options
+        return as_plain_messages(messages, tools), self._options
 
-
-def _as_plain(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    if message.get("role") == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message.get('content')}\n</tool_response>"}
-    if not message.get("tool_calls"):
-        return message
-    calls = (json.dumps(each.get("function", each), ensure_ascii=False) for each in message["tool_calls"])
-    parts = [message.get("content"), *(f"{CALL}\n{each}\n{END_CALL}" for each in calls)]
-    return {"role": message.get("role"), "content": "\n".join(filter(None, parts))}
+    def _dropped(self, messages: Messages) -> list[int]:
+        """Templates pass over roles that they do not know. What they keep of replies is their own choice."""
+        roles = tuple(message.get("role") for message in messages)
+        if {*roles[1:]} <= {"user", "assistant"} and roles[:1] == ("user",):
+            return []
+        if roles not in self._dropped_by_shape:
+            probes = {index: f"{_PROBE}{index}." for index, role in enumerate(roles) if role != "assistant"}
+            probed = [
+                {**message, "content": probes[index]} if index in probes else message
+                for index, message in enumerate(messages)
+            ]
+            rendered = self._text.render(probed, self._options)
+            shown = set(re.findall(rf"{_PROBE}\d+\.", rendered))
+            self._dropped_by_shape[roles] = [index for index, probe in probes.items() if probe not in shown]
+        return self._dropped_by_shape[roles]

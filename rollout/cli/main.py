@@ -12,7 +12,7 @@ from pathlib import Path
 from huggingface_hub.utils import disable_progress_bars
 from omegaconf import OmegaConf
 
-from rollout.cli.data import data
+from rollout.cli.data import show_rows
 from rollout.cli.doctor import doctor
 from rollout.cli.generate import generate
 from rollout.cli.settings import load_config
@@ -116,16 +116,19 @@ def _doctor(arguments: list[str]) -> None:
 
 
 def _data(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="rollout data", description="Print rows as training reads them.")
-    parser.add_argument(
-        "source", metavar="FILE", help="a file, a quoted glob, or hf://datasets/OWNER/NAME/FILES"
+    description = (
+        "Print rows as training reads them. With model.path or --config, also as the model gets them."
     )
-    parser.add_argument(
-        "keys", nargs="*", metavar="KEY=VALUE", help="data.prompt_key=NAME, data.answer_key=NAME"
-    )
-    options = parser.parse_args(arguments)
-    settings = load_config("train", TrainConfig, options.keys).data
-    data(options.source, settings.prompt_key, settings.answer_key)
+    parser = _config_parser("data", description, "FILE KEY=VALUE")
+    options = parser.parse_intermixed_args(arguments)
+    if not options.words:
+        parser.error("give a file, a folder, a quoted glob, or hf://datasets/OWNER/NAME/FILES")
+    source, *overrides = options.words
+    config = load_config("train", TrainConfig, overrides, options.config)
+    if options.show_config:
+        return _show(config)
+    keys = {override.partition("=")[0].lstrip("+") for override in overrides}
+    show_rows(source, config, with_model=bool(options.config or keys & {"model.path", "recipe"}))
 
 
 def _report(arguments: list[str]) -> None:

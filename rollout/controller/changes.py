@@ -41,6 +41,10 @@ FREE = (
 FIXED = ("model.path", "model.load_format", "lora", "trainer.class_path")
 # Samples that were begun under other values of these cannot go on.
 SHAPE_SAMPLES = (DATA, "seed", "prompts_per_step", "sampling", "partial", "episodes.tools", "model.dtype")
+NEW_READING = (
+    "This release reads data and settings more fully than the one that stored the run. "
+    "See the prompts with `rollout data FILE model.path=MODEL`."
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,11 @@ class Change:
 
     def is_among(self, names: tuple[str, ...]) -> bool:
         return self.setting in names or self.setting.partition(".")[0] in names
+
+    @property
+    def may_be_a_new_reading(self) -> bool:
+        """Whether the same files and command can give it, in a release that reads them otherwise."""
+        return self.setting == DATA
 
     @property
     def fits_the_checkpoint(self) -> bool:

@@ -8,7 +8,7 @@ from rollout.cluster.connection import ray_connection
 from rollout.cluster.workers import start_workers
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
-from rollout.controller.run_folder import first_started, open_run_folder
+from rollout.controller.run_folder import began_with_plain_rows, first_started, open_run_folder
 from rollout.controller.stopping import StopSignals
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
@@ -73,7 +73,8 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
     model_config = read_config(model_folder)
     build_model(model_config, TensorRanks(config.tensor_parallel), config.engine.quantization)  # or refuses
     context = min(config.engine.max_model_len or sys.maxsize, model_config.max_position_embeddings)
-    task = load_task(config, TextCodec(model_folder, model_config), context, first_started(output_dir))
+    text = TextCodec(model_folder, model_config)
+    task = load_task(config, text, context, first_started(output_dir), began_with_plain_rows(output_dir))
     max_model_len = config.engine.max_model_len or len(task.longest.prompt_ids) + task.max_tokens
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
     load_trainer_class(config.trainer.class_path)

@@ -11,7 +11,15 @@ from datetime import datetime
 from pathlib import Path
 
 from rollout.config import TrainConfig
-from rollout.controller.changes import DATA, FREE, SHAPE_SAMPLES, Change, changes_between, require_allowed
+from rollout.controller.changes import (
+    DATA,
+    FREE,
+    NEW_READING,
+    SHAPE_SAMPLES,
+    Change,
+    changes_between,
+    require_allowed,
+)
 from rollout.controller.checkpoints import (
     FORMAT_VERSION,
     Checkpoints,
@@ -25,6 +33,13 @@ from rollout.tracking.logs import RunLogs, replace_file
 
 logger = logging.getLogger(__name__)
 CONFIG_FILE = "run_config.json"
+# Absent if the run was last started by a release that read only a row's prompt and answer.
+PLAIN_ROWS = "began_with_plain_rows"
+
+
+def began_with_plain_rows(output_dir: Path) -> bool:
+    path = output_dir / CONFIG_FILE
+    return path.is_file() and bool(read_json(path).get(PLAIN_ROWS, True))
 
 
 def first_started(output_dir: Path) -> datetime:
@@ -89,7 +104,10 @@ class RunFolder:
         self.resumed: RunState | None = self.checkpoints.latest()
         step = self.resumed.step if self.resumed else -1
         changes = list(changes_between(stored, json.loads(json.dumps(settings)), after_step=max(step, 0)))
-        require_allowed(changes, self.path, config.allow_changes)
+        reread = [change for change in changes if PLAIN_ROWS not in stored and change.may_be_a_new_reading]
+        require_allowed(
+            [change for change in changes if change not in reread], self.path, config.allow_changes
+        )
         if step > config.steps:
             raise RolloutError(
                 f"{self.path} is already at step {step}, past steps={config.steps}. Raise steps."
@@ -99,7 +117,9 @@ class RunFolder:
         self.last_step_is_recorded = step in lines
 
         for change in changes:
-            if not change.is_among(FREE):
+            if change in reread:
+                logger.warning("From step %d on, %s. %s", change.after_step + 1, change, NEW_READING)
+            elif not change.is_among(FREE):
                 logger.warning("From step %d on, %s.", change.after_step + 1, change)
         self._changes = [Change(**change) for change in stored.get("changes", [])] + changes
         if self.resumed and stored["partial"]["extra_prompts"] and not self.open_groups_still_fit:
@@ -115,6 +135,7 @@ class RunFolder:
         settings |= {
             "code_files": code_files,
             "run_id": self.run_id,
+            PLAIN_ROWS: task.lenient,
             "started": task.started.isoformat(),
             "changes": [asdict(change) for change in self._changes],
         }

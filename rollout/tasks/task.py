@@ -4,7 +4,8 @@ import hashlib
 import json
 import logging
 import random
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
@@ -16,10 +17,12 @@ from rollout.config import DataConfig, TrainConfig
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.tasks import arithmetic
-from rollout.tasks.data.examples import Example, read_examples
+from rollout.tasks.data.examples import Example
 from rollout.tasks.episodes.dialogue import find_episode_code, tool_schemas
+from rollout.tasks.prompts import PromptEncoder
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, gsm8k
 from rollout.tasks.rewards.sources import RewardSource, find_rewards
+from rollout.tasks.splits import read_splits, row_reader
 from rollout.tasks.user_code import UserCode
 
 logger = logging.getLogger(__name__)
@@ -43,6 +46,8 @@ class Task:
     tools: Schemas = ()
     started: datetime = field(default_factory=datetime.now)
     """What the chat template takes the time to be."""
+    lenient: bool = False
+    """The run began under a release that read less of a row, so no row may keep it from resuming."""
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
     @property
@@ -81,56 +86,76 @@ class Task:
         return self._orders[seed, epoch]
 
 
-def load_task(config: TrainConfig, text: TextCodec, context_length: int, started: datetime) -> Task:
-    rewards = find_rewards(config.reward, config.reward_weights)
+def prompt_encoder(config: TrainConfig, text: TextCodec, chat: ChatFormat, tools: Schemas) -> PromptEncoder:
     if text.tokenizer is None:
         raise RolloutError(f"{config.model.path} has no tokenizer, which training needs. Add its files.")
-    data, episode_code = config.data, find_episode_code(config)
+    system_prompt = config.data.system_prompt
+    if config.data.train == arithmetic.NAME and system_prompt is None:
+        system_prompt = arithmetic.SYSTEM_PROMPT
+    return PromptEncoder(text, chat, system_prompt, tools)
+
+
+def load_task(
+    config: TrainConfig,
+    text: TextCodec,
+    context_length: int,
+    started: datetime | None = None,
+    lenient: bool = False,
+) -> Task:
+    rewards = find_rewards(config.reward, config.reward_weights)
+    data, episode_code, started = config.data, find_episode_code(config), started or datetime.now()
+    chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, episode_code)
+    encoder = prompt_encoder(config, text, chat, tools)
     if episode_code and not text.tokenizer.chat_template:
         raise RolloutError(
             f"{config.model.path} has no chat template, which episodes need. Use a chat model."
         )
     text.pin_time(started)
-    chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, episode_code)
-    if data.train is None:
-        raise RolloutError("This recipe needs a value for data.train: your training file.")
-    is_built_in = data.train == arithmetic.NAME
-    system_prompt = (
-        arithmetic.SYSTEM_PROMPT if is_built_in and data.system_prompt is None else data.system_prompt
+    default_tokens = arithmetic.MAX_TOKENS if data.train == arithmetic.NAME else FILE_MAX_TOKENS
+    max_tokens = config.sampling.max_tokens or default_tokens
+    limits = replace(data, overlong="drop") if lenient else data
+    train, val = (
+        _without_overlong(_problems(examples, encoder, config, lenient), limits, max_tokens, context_length)
+        for examples in read_splits(data, row_reader(data, lenient))
     )
+    return Task(train, val, rewards, max_tokens, chat, episode_code, tools, started, lenient)
 
-    def prepare(example: Example) -> Problem:
-        prompt = example.prompt
-        if isinstance(prompt, str) and text.tokenizer.chat_template:
-            prompt = [{"role": "user", "content": prompt}]
-        if system_prompt and isinstance(prompt, str):  # a base model
-            prompt = f"{system_prompt}\n\n{prompt}"
-        elif system_prompt and isinstance(prompt, list) and prompt[0].get("role") != "system":
-            prompt = [{"role": "system", "content": system_prompt}, *prompt]
+
+def _problems(
+    examples: list[Example], encoder: PromptEncoder, config: TrainConfig, lenient: bool
+) -> list[Problem]:
+    problems, refusals = [], []
+    for example in examples:
         try:
-            if example.answer is None and AGAINST_ANSWER.keys() & config.reward:
-                raise RolloutError(
-                    f"It has no answer. Fill one in, or name its column with data.answer_key. "
-                    f"Its keys are {list(example.row)}."
-                )
-            if "gsm8k" in config.reward:
-                gsm8k("", example.answer or "")
-            return Problem(
-                text.encode(prompt) if isinstance(prompt, str) else chat.prompt_ids(prompt, tools), example
-            )
+            _require_answer(example, config.reward)
+            problems.append(Problem(encoder.encode(example), example))
         except RolloutError as error:
-            raise RolloutError(f"{example.origin}: {error}") from None
+            if not lenient:
+                raise RolloutError(f"{example.origin}: {error}") from None
+            refusals.append(f"{example.origin}: {error}")
+            with suppress(RolloutError):
+                _require_answer(example, config.reward)
+                problems.append(Problem(encoder.encode_as_given(example), example))
+    if not problems:
+        raise RolloutError(refusals[0])
+    if refusals:
+        logger.warning(
+            "%s A new run would refuse %d such rows. This one uses their prompts alone, and leaves out %d.",
+            refusals[0],
+            len(refusals),
+            len(examples) - len(problems),
+        )
+    return problems
 
-    train, val = _split(arithmetic.examples() if is_built_in else _read(data.train, data), data)
-    max_tokens = config.sampling.max_tokens or (arithmetic.MAX_TOKENS if is_built_in else FILE_MAX_TOKENS)
-    fitting = [
-        _without_overlong([*map(prepare, each)], data, max_tokens, context_length) for each in (train, val)
-    ]
-    return Task(fitting[0], fitting[1], rewards, max_tokens, chat, episode_code, tools, started)
 
-
-def _read(source: str, data: DataConfig) -> list[Example]:
-    return list(read_examples(source, data.prompt_key, data.answer_key))
+def _require_answer(example: Example, rewards: list[str]) -> None:
+    if example.answer is None and AGAINST_ANSWER.keys() & rewards:
+        raise RolloutError(
+            f"It has no answer. Fill one in, or name its column with data.answer_key. "
+            f"Its keys are {list(example.row)}."
+        )
+    if "gsm8k" in rewards:
+        gsm8k("", example.answer or "")
 
 
 def _without_overlong(
@@ -157,22 +182,3 @@ def _without_overlong(
         raise RolloutError(f"{summary} {remedy}, or set data.overlong=drop.")
     logger.warning("%s They are left out.", summary)
     return [problem for problem in problems if len(problem.prompt_ids) <= limit]
-
-
-def _split(examples: list[Example], data: DataConfig) -> tuple[list[Example], list[Example]]:
-    if data.val is not None:
-        val = _read(data.val, data)
-        if len(val) > data.val_size:
-            logger.warning(
-                "Validating on the first %d of %d rows; see data.val_size.", data.val_size, len(val)
-            )
-        return examples, val[: data.val_size]
-    # By prompt, so that a repeated row cannot be on both sides; and the same for every seed.
-    by_prompt = {json.dumps(example.prompt): example for example in examples}
-    if len(by_prompt) < 2:
-        raise RolloutError(
-            f"{data.train} has one prompt, so none can be held out. Add more, or set data.val."
-        )
-    held_out = random.Random(0).sample(list(by_prompt), min(data.val_size, max(1, len(by_prompt) // 4)))
-    val = [by_prompt.pop(key) for key in held_out]
-    return [example for example in examples if json.dumps(example.prompt) in by_prompt], val

@@ -26,6 +26,7 @@ from tests.trainers.common import (
     parameters_of,
 )
 from tests.trainers.lora_checks import *  # noqa: F403
+from tests.trainers.template_checks import *  # noqa: F403
 from trainer_adapters.trl import use_rollout_engine
 from trainer_adapters.trl.generation import RolloutGeneration
 

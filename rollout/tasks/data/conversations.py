@@ -1,0 +1,146 @@
+"""Brings chat messages and tool schemas, as datasets spell them, into the form that chat templates take."""
+
+import ast
+import json
+import reprlib
+from contextlib import suppress
+from typing import Any
+
+from rollout.errors import RolloutError
+
+Messages = list[dict[str, Any]]
+CALL_ROLE = "tool_call"  # in ms-swift and ShareGPT, a call is a message of its own
+ROLE_OF = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "developer": "system",
+    "function": "tool",
+    "function_response": "tool",
+    "ipython": "tool",
+    "observation": "tool",
+    "tool_response": "tool",
+    "function_call": CALL_ROLE,
+}
+
+
+def unflattened(value: Any) -> Any:
+    """A table saved as CSV holds lists and objects as JSON or Python text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the fields of all, filled with nulls."""
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def read_messages(stored: list[Any]) -> Messages:
+    messages: Messages = []
+    for item in stored:
+        for message in _messages_in(unflattened(item)):
+            if message["role"] != CALL_ROLE:
+                messages.append(message)
+                continue
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            earlier_calls = messages[-1].get("tool_calls", [])
+            messages[-1]["tool_calls"] = earlier_calls + _read_calls(message["content"])
+    return messages
+
+
+def read_tools(stored: Any) -> list[dict[str, Any]]:
+    tools = []
+    for tool in _as_list(stored):
+        function = unflattened(tool.get("function", tool)) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RolloutError(f"has a tool that is not a JSON schema with a name: {reprlib.repr(tool)}.")
+        if "parameters" in function:
+            function = function | {"parameters": unflattened(function["parameters"])}
+        if "function" in tool:
+            tools.append(tool | {"function": function})
+        else:
+            fields = {name: value for name, value in function.items() if name != "type"}
+            tools.append({"type": "function", "function": fields})
+    return tools
+
+
+def _messages_in(item: Any) -> Messages:
+    """One message, or the two of a pair of question and reply."""
+    if isinstance(item, dict) and "human" in item:
+        item = [item["human"], item.get("assistant") or ""]
+    if isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item):
+        return [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
+    return [_read_message(item)]
+
+
+def _read_message(stored: Any) -> dict[str, Any]:
+    message = (
+        {name: value for name, value in stored.items() if value is not None}
+        if isinstance(stored, dict)
+        else {}
+    )
+    if "role" not in message and "from" in message:
+        message["role"] = message.pop("from")
+        message.setdefault("content", message.pop("value", None))
+    if not isinstance(message.get("role"), str):
+        raise RolloutError(f"has a chat message without a role: {reprlib.repr(stored)}.")
+    role = message["role"].strip().casefold()
+    role = ROLE_OF.get(role, role)
+    calls = _read_calls(message.pop("tool_calls", None) or message.pop("function_call", None))
+    content = _read_content(message.get("content"), is_data=role in ("tool", CALL_ROLE))
+    if content is None and not calls:
+        raise RolloutError(f"has a chat message without text: {reprlib.repr(stored)}.")
+    message |= {"role": role, "content": content or ""}
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _read_content(content: Any, is_data: bool) -> str | None:
+    if content is None or isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        return "".join(part["text"] for part in content)
+    if is_data:
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if isinstance(content, list):
+        raise RolloutError("has a message with a part that is not text, and only text is supported.")
+    return None
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _read_calls(stored: Any) -> list[dict[str, Any]]:
+    calls = []
+    for call in _as_list(stored):
+        function = unflattened(call.get("function", call)) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RolloutError(f"has a tool call without a name, or in broken JSON: {reprlib.repr(call)}.")
+        # Templates write the arguments as JSON themselves, so text would be encoded twice.
+        arguments = unflattened(function.get("arguments") or function.get("parameters") or {})
+        if not isinstance(arguments, dict):
+            raise RolloutError(
+                f"has a call of {function['name']!r} whose arguments are not a JSON object: "
+                f"{reprlib.repr(arguments)}."
+            )
+        identity = {"id": call["id"]} if call.get("id") is not None else {}
+        calls.append(
+            {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        )
+    return calls
+
+
+def _as_list(stored: Any) -> list[Any]:
+    """A list or a single item. Either may be JSON text, and so may the list's items."""
+    stored = unflattened(stored)
+    if not stored:
+        return []
+    return [unflattened(item) for item in stored] if isinstance(stored, list) else [stored]

@@ -1,0 +1,79 @@
+"""The one path from a row to the tokens that the model is given."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rollout.chat import hermes
+from rollout.chat.replies import Schemas
+from rollout.chat.templates import ChatFormat
+from rollout.engine.text import TextCodec
+from rollout.errors import RolloutError
+from rollout.tasks.data.context import NO_CONTEXT
+from rollout.tasks.data.examples import Example
+
+
+class PromptEncoder:
+    def __init__(self, text: TextCodec, chat: ChatFormat, system_prompt: str | None, tools: Schemas) -> None:
+        """`system_prompt` is for rows that have none. `tools` are those that an episode can run."""
+        self._text = text
+        self._chat = chat
+        self._system_prompt = system_prompt
+        self._runnable_tools = tools
+        self._chat_by_options: dict[str, ChatFormat] = {}
+
+    def encode(self, example: Example) -> np.ndarray:
+        system, tools = example.context.system or self._system_prompt, self._offered(example.tools)
+        if isinstance(example.prompt, str) and not self._text.tokenizer.chat_template:  # a base model
+            parts = [system, hermes.offer(tools) if tools else None, example.prompt]
+            return self._text.encode("\n\n".join(filter(None, parts)))
+
+        chat, messages = self._chat_for(example), example.messages
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        roles = [message["role"] for message in messages]
+        if roles in (["user"], ["system", "user"]) and chat.is_rendered(rendered := messages[-1]["content"]):
+            _require_within(
+                rendered, [message["content"].strip() for message in messages[:-1]], "system text"
+            )
+            _require_within(rendered, _names(tools), "tools")
+            return chat.rendered_ids(rendered)
+        return chat.prompt_ids(messages, tools, begun=roles[-1] == "assistant")
+
+    def encode_as_given(self, example: Example) -> np.ndarray:
+        """Without the row's context, and whatever the template makes of it."""
+        messages = replace(example, context=NO_CONTEXT).messages
+        if self._system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        return self._chat.unchecked_prompt_ids(messages, self._runnable_tools)
+
+    def _chat_for(self, example: Example) -> ChatFormat:
+        if not (options := example.context.template_options):
+            return self._chat
+        if (key := repr(options)) not in self._chat_by_options:
+            self._chat_by_options[key] = self._chat.with_options(options)
+        return self._chat_by_options[key]
+
+    def _offered(self, own_tools: Schemas) -> Schemas:
+        if not (own_tools and self._runnable_tools):
+            return own_tools or self._runnable_tools
+        own, runnable = _names(own_tools), _names(self._runnable_tools)
+        if unknown := [name for name in own if name not in runnable]:
+            raise RolloutError(
+                f"It offers the tool {unknown[0]!r}, which episodes.tools cannot run. "
+                "Add it there, or set data.ignore_columns=[tools]."
+            )
+        return [*own_tools, *(tool for tool in self._runnable_tools if tool["function"]["name"] not in own)]
+
+
+def _names(tools: Schemas) -> list[str]:
+    return [tool["function"]["name"] for tool in tools]
+
+
+def _require_within(rendered: str, texts: Sequence[str], what: str) -> None:
+    if any(text not in rendered for text in texts):
+        raise RolloutError(
+            f"Its prompt is already in the chat template, so the {what} cannot be added. "
+            f"Give plain text or chat messages, or leave out the {what}."
+        )
