@@ -1,0 +1,99 @@
+"""Finds where a reply states its final answer."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from rollout.chat.replies import graded_part
+
+ANSWER, END_ANSWER = "<answer>", "</answer>"
+BOX = "\\boxed{"
+
+_BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*+\{)|\\.|[{}]")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed ++([^\s${][^\s$]*+)")
+_HASHES = re.compile(r"(?<!#)#{4,}+\s*+((?:(?!####).)*+)")
+# Unlike a heading such as "#### Part 2" or "#### 2. Costs".
+_OPENS_WITH_VALUE = re.compile(r"[^\w\n]*+(?:\\[a-z]|\d(?!\d*+[.):][\s*]++[^\W\d]))")
+_LETTER = re.compile(r"[^\W\d_]")
+_PHRASE = re.compile(
+    r"(?:\banswer[*_ ]*+(?:is\b[*_ ]*+:?|[:\uff1a]|(?=\n))|答案[是为]?[:\uff1a]?)(?:\*\*|__)?\s*+",
+    re.IGNORECASE,
+)
+_SENTENCE_END = re.compile(r"\.(?:\s|\Z)|\u3002|\n")
+_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+_STARTS_WORKING = re.compile(r"=|[^\W\d_]{2,}+\W++[^\W\d_]{2,}+\W++[^\W\d_]{2}")
+LONGEST_STATEMENT_IN_PASSING = 200
+
+
+@dataclass(frozen=True)
+class FinalAnswer:
+    statements: list[str]
+    """Several are either the parts of one answer, or a hedge."""
+    mark: Literal["sign", "phrase", "none"]
+    """A sign is \\boxed{}, <answer> or ####, and a phrase is "Answer:" or "the answer is"."""
+    content: str
+    """All of the reply but its thinking and its tool calls."""
+
+
+def read_final_answer(reply: str) -> FinalAnswer:
+    """`reply` begins with whatever of it the prompt held, such as an opening <think>."""
+    content = unicodedata.normalize("NFC", graded_part(reply).content)
+    if signed := [text.strip() for text in _signed(content) if text.strip()]:
+        return FinalAnswer(list(dict.fromkeys(signed)), "sign", content)
+    if stated := _after_phrase(content):
+        return FinalAnswer([stated], "phrase", content)
+    return FinalAnswer([content] if content else [], "none", content)
+
+
+def _signed(text: str) -> Iterator[str]:
+    *closed, rest = text.split(END_ANSWER)
+    for part in closed:
+        before, opened, inside = part.rpartition(ANSWER)
+        yield from _boxes(before)
+        yield from _boxes(inside) or ([inside] if opened else [])
+    yield from _boxes(rest)
+    yield from _after_hashes(rest)
+
+
+def _boxes(text: str) -> list[str]:
+    """Of nested ones, the innermost. One that is cut off, or empty, states nothing."""
+    boxes: list[str] = []
+    start, depth = None, 0
+    for token in _BOX_OR_BRACE.finditer(text):
+        if token["box"]:
+            start, depth = token.end(), 0
+        depth += 1 if token["box"] else {"{": 1, "}": -1}.get(token[0], 0)
+        if start is not None and depth == 0:
+            boxes.append(text[start : token.start()])
+            start = None
+    return [box for box in boxes if box.strip()] or _BOX_WITHOUT_BRACES.findall(text)
+
+
+def _after_hashes(text: str) -> Iterator[str]:
+    """GSM8K's mark is also Markdown's for a heading. Above the last line, it must look like an answer."""
+    marks = list(_HASHES.finditer(text, max(0, text.rfind(BOX))))
+    for mark in marks:
+        is_value = _OPENS_WITH_VALUE.match(mark[1]) and (mark is marks[-1] or not _LETTER.search(mark[1]))
+        if is_value or (mark.end() == len(text) and BOX not in text):
+            yield mark[1].removesuffix(END_ANSWER)
+
+
+def _after_phrase(text: str) -> str | None:
+    *_, phrase = None, *_PHRASE.finditer(text)
+    if phrase is None:
+        return None
+    after = text[phrase.end() :]
+    if display := _DISPLAY.match(after):
+        stated, rest = display[0], after[display.end() :]
+    else:
+        stated, *following = _SENTENCE_END.split(after, maxsplit=1)
+        rest = "".join(following)
+    if re.search(r"\d", rest):  # then the phrase may only have opened the working
+        is_brief = len(stated) <= LONGEST_STATEMENT_IN_PASSING and not _STARTS_WORKING.search(stated)
+        is_list_item = stated.strip() == "1" and _SENTENCE_END.match(after, len(stated)) and "\n2." in rest
+        is_doubted = re.match(r"\s*+(?:or|maybe|perhaps|wait|but|no|actually)\b", rest, re.IGNORECASE)
+        if not is_brief or is_list_item or is_doubted or stated.rstrip("* ").endswith((":", ",")):
+            return None
+    return stated.strip("* \t") or None
