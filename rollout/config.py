@@ -324,11 +324,15 @@ class ServeConfig(GenerationConfig):
     model_name: str | None
     max_body_mib: float
     max_queued_samples: int
+    max_logprobs: int = 500_000
+    client_timeout_seconds: float = 30.0
 
     def __post_init__(self) -> None:
         require_integer("port", self.port, 0, 65_535)
         require_number("max_body_mib", self.max_body_mib, 0.001, 1024)
         require_integer("max_queued_samples", self.max_queued_samples, 1)
+        require_integer("max_logprobs", self.max_logprobs, 1)
+        require_number("client_timeout_seconds", self.client_timeout_seconds, 0.001)
 
 
 @dataclass
