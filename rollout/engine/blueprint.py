@@ -45,7 +45,7 @@ class Blueprint:
     ) -> None:
         require_choice("kv_cache_dtype", kv_cache_dtype, KV_DTYPES)
         folder = find_model(model, weights=False)
-        self._config = config = read_config(folder)
+        self.config = config = read_config(folder)
         self.decoder = build_model(config, ranks, quantization)
         parameters = self.decoder.parameters
         self.layout = Layout(parameters.cuts, parameters.tied, dtype)
@@ -60,7 +60,7 @@ class Blueprint:
         self.text = TextCodec(folder, config)
 
     def start_runner(self, memory: DeviceMemory, group_attention: bool) -> tuple[ModelRunner, KernelCheck]:
-        config, shape, limits = self._config, self._shape, self.limits
+        config, shape, limits = self.config, self._shape, self.limits
         rows, length, drawable = limits.max_batch_size, limits.max_model_len, self.text.drawable
         frequencies = rotary_frequencies(config.rope_parameters, shape.head_dim)
         needs = ModelNeeds(

@@ -13,7 +13,7 @@ import torch
 from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.engine.blueprint import Blueprint
 from rollout.engine.interrupts import HeldInterrupts
-from rollout.engine.requests import Request, Requests
+from rollout.engine.requests import Request, Requests, list_prompts
 from rollout.engine.runner import PendingTokens
 from rollout.engine.sizing import choose_device, choose_dtype
 from rollout.errors import RolloutError, require_choice
@@ -76,6 +76,7 @@ class Engine:
             prefill_chunk_tokens=prefill_chunk_tokens,
         )
         self._parameters, self._layout, self._text = plan.decoder.parameters, plan.layout, plan.text
+        self._config = plan.config
         files = None if load_format == "dummy" else weight_files(find_model(model, weights=True))
         entropy = ranks.exchange(secrets.randbits(63), self.device)[0]
         if len(set(ranks.exchange(hash(plan.limits), self.device))) > 1:
@@ -328,9 +329,7 @@ class Engine:
     def _create_requests(
         self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None
     ) -> list[Request]:
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise RolloutError("generate takes a list of prompts. Put a single prompt in a list.")
-        prompts = list(prompts)
+        prompts = list_prompts(prompts)
         settings = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(settings) != len(prompts):
             raise RolloutError(

@@ -1,8 +1,10 @@
 """Looks inside an engine, for the rest of this package and the tests."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from rollout.engine.engine import Engine
+from rollout.engine.text import TextCodec
 from rollout.memory.audit import unowned_tensors
 from rollout.ops.self_check import KernelResult
 from rollout.scheduler.sequence import Drawn
@@ -24,6 +26,11 @@ def kernel_results(engine: Engine) -> list[KernelResult]:
 
 def layout_of(engine: Engine) -> Layout:
     return engine._layout
+
+
+def description_of(engine: Engine) -> tuple[Any, TextCodec]:
+    """The config and the tokenizer that it started with."""
+    return engine._config, engine._text
 
 
 def progress(engine: Engine, request_id: int, told: Sequence[int]) -> list[Drawn]:

@@ -3,11 +3,14 @@
 import hashlib
 import itertools
 import operator
+from collections.abc import Iterable, KeysView, Mapping, Set
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from rollout.batches import PromptScores
+from rollout.engine.continuation import StopWatcher
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_integer
 from rollout.scheduler.sequence import Sequence
@@ -46,6 +49,7 @@ class Requests:
         request_id = next(self._ids)
         seed = derive_key(self._entropy, request_id) if params.seed is None else params.seed
         scores = PromptScores(prompt[1:], params.top_logprobs) if params.prompt_logprobs else None
+        watched = self._text.continuation(prompt, params.stop) if params.stop else None
         sequences = [
             Sequence(
                 request_id,
@@ -54,7 +58,7 @@ class Requests:
                 key=derive_key(seed, prompt_hash, index),
                 max_tokens=min(params.max_tokens, self._max_model_len - len(prompt)),
                 stop_tokens=stop_tokens,
-                hits_stop_text=self._text.stop_watcher(params.stop) if params.stop else None,
+                hits_stop_text=StopWatcher(watched) if watched else None,
                 prompt_scores=scores,
             )
             for index in range(first_sample, first_sample + params.n)
@@ -84,7 +88,8 @@ class Requests:
         sequence.logprobs, sequence.weight_versions = [*sample.logprobs], [*sample.weight_versions]
         sequence.top_logprobs = [*sample.top_logprobs]
         if sequence.params.stop:
-            sequence.hits_stop_text = self._text.stop_watcher(sequence.params.stop, sequence.token_ids)
+            watched = self._text.continuation(sequence.prompt, sequence.params.stop)
+            sequence.hits_stop_text = StopWatcher(watched, sequence.token_ids)
 
     def collect(self, finished: list[Sequence]) -> None:
         for sequence in finished:
@@ -107,7 +112,7 @@ class Requests:
 
     def _as_sample(self, sequence: Sequence) -> Sample:
         assert sequence.finish_reason is not None
-        text = self._text.decode(sequence.token_ids, sequence.params.stop)
+        text = self._text.decode(sequence.token_ids, sequence.params.stop, sequence.prompt)
         return Sample(
             sequence.token_ids,
             sequence.logprobs,
@@ -116,6 +121,22 @@ class Requests:
             sequence.finish_reason,
             sequence.top_logprobs,
         )
+
+
+def list_prompts(prompts: Any) -> list[Any]:
+    """Refuses what would iterate over something other than its prompts, or in no fixed order."""
+    kind = type(prompts).__name__
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):  # or a data frame
+        raise RolloutError(
+            f"generate takes a list of prompts, and the keys of this {kind} are not prompts. Give the "
+            "entry that holds them, such as a tokenizer's ['input_ids'], or [[message]] for one message."
+        )
+    if isinstance(prompts, Set) and not isinstance(prompts, KeysView):
+        raise RolloutError(f"A {kind} has no order to match the results with. Give the prompts as a list.")
+    is_one = isinstance(prompts, str | bytes | bytearray) or getattr(prompts, "ndim", None) == 0
+    if is_one or not isinstance(prompts, Iterable):
+        raise RolloutError("generate takes a list of prompts. Put a single prompt in a list.")
+    return list(prompts)
 
 
 def require_room(prompt_length: int, max_model_len: int) -> None:

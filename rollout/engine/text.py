@@ -10,40 +10,35 @@ from typing import Any
 import numpy as np
 import torch
 
+from rollout.engine.continuation import Continuation, StopWatcher, TokenIds
+from rollout.engine.tokenizer_files import load_tokenizer
+from rollout.engine.vocabulary import Vocabulary
 from rollout.errors import RolloutError
 from rollout.models.registry import read_json
 from rollout.types import Prompt
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 MOST_CHARACTERS_PER_TOKEN = 32  # averaged over a whole context
 _ASKS_THE_TIME = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 
 
 class TextCodec:
     def __init__(self, folder: Path, config: Any) -> None:
-        self.tokenizer = _load_tokenizer(folder)
+        self.tokenizer = load_tokenizer(folder)
         self.vocab_size: int = config.vocab_size
         self.drawable = self.vocab_size
         """Ids from here on only pad the embedding table; they have no text and are never drawn."""
         self._most_characters = config.max_position_embeddings * MOST_CHARACTERS_PER_TOKEN
-        eos = config.eos_token_id
-        if (folder / "generation_config.json").is_file():
-            eos = read_json(folder / "generation_config.json").get("eos_token_id", eos)
-        eos_ids = eos if isinstance(eos, list) else [eos]
+        self.eos_ids = eos_ids_of(folder, config)
         if self.tokenizer is not None:
             self.drawable = min(self.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
-            eos_ids = [*eos_ids, self.tokenizer.eos_token_id]
-        self.eos_ids = frozenset(token for token in eos_ids if token is not None)
+            self.vocabulary = Vocabulary(self.tokenizer)
+            self.eos_ids |= {self.tokenizer.eos_token_id} - {None}
 
     def encode(self, prompt: Prompt, template_options: Mapping[str, Any] | None = None) -> np.ndarray:
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
-        if not isinstance(given, Sequence) or isinstance(given, bytes):
-            raise RolloutError(f"A prompt is text, chat messages or token ids, not a {type(given).__name__}.")
-        if len(given) == 0:
-            raise RolloutError("The prompt is empty. Give at least one token.")
+        _require_prompt(given)
         if isinstance(given, str):
-            bos = self._require_tokenizer("A text prompt").bos_token
-            given = self._tokenize(given, add_special_tokens=not (bos and given.startswith(bos)))
+            given = self._tokenize(given, add_special_tokens=self._lacks_bos(given))
         elif isinstance(given[0], Mapping):
             # The template writes its own BOS.
             given = self._tokenize(self.render(given, template_options or {}), add_special_tokens=False)
@@ -55,34 +50,35 @@ class TextCodec:
             raise RolloutError(f"A prompt needs token ids that are integers from 0 to {self.vocab_size - 1}.")
         return ids
 
-    def decode(self, token_ids: list[int], stop: Sequence[str] = ()) -> str:
-        """The text before the first stop string. Empty for a model without a tokenizer."""
-        if self.tokenizer is None:
-            return ""
-        if stop:
-            # Searched with special tokens shown, since a stop string may be one.
-            shown = self.tokenizer.decode(token_ids)
-            if found := [index for index in map(shown.find, stop) if index >= 0]:
-                text = shown[: min(found)]
-                for token in self.tokenizer.added_tokens_decoder.values():
-                    text = text.replace(token.content, "") if token.special else text
-                return text
-        return self.tokenizer.decode(token_ids, skip_special_tokens=True)
+    def decode(self, token_ids: list[int], stop: Sequence[str] = (), prompt_ids: TokenIds = ()) -> str:
+        """What the tokens add to the prompt, up to the first stop string. Empty without a tokenizer."""
+        return self.continuation(prompt_ids, stop).text(token_ids) if self.tokenizer is not None else ""
+
+    def continuation(
+        self, prompt_ids: TokenIds, stop: Sequence[str] = (), keep: Sequence[str] = ()
+    ) -> Continuation:
+        self._require_tokenizer("A stop string" if stop else "Text")
+        return Continuation(self.vocabulary, prompt_ids, stop, keep)
 
     def stop_watcher(self, stop: Sequence[str], earlier: Sequence[int] = ()) -> Callable[[int], bool]:
         """A function to call with each new token, which is true once a stop string has appeared."""
-        tokenizer = self._require_tokenizer("A stop string")
-        # A token is at least one byte; the spare ones keep a leading space and a split character whole.
-        window = max(len(text.encode(errors="replace")) for text in stop) + 4
-        recent = list(earlier[-window:])
+        return StopWatcher(self.continuation((), stop), earlier)
 
-        def hits_stop(token: int) -> bool:
-            recent.append(token)
-            del recent[:-window]
-            tail = tokenizer.decode(recent)
-            return any(text in tail for text in stop)
+    def offsets_in(self, prompt: str) -> list[int]:
+        """The character of a text prompt in which each of its tokens begins."""
+        encoded = self.tokenizer(
+            prompt, add_special_tokens=self._lacks_bos(prompt), return_offsets_mapping=True, verbose=False
+        )
+        offsets, reached = [], 0
+        for start, end in encoded["offset_mapping"]:
+            # Some tokenizers leave a token's leading space out of its span, and an added token has none.
+            offsets.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return offsets
 
-        return hits_stop
+    def _lacks_bos(self, prompt: str) -> bool:
+        bos = self._require_tokenizer("A text prompt").bos_token
+        return not (bos and prompt.startswith(bos))
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > self._most_characters:  # tokenizing it could take minutes
@@ -132,12 +128,26 @@ class TextCodec:
         return self.tokenizer
 
 
-def _load_tokenizer(folder: Path) -> Any:
-    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
-        return None
-    from transformers import AutoTokenizer  # slow to import
+def eos_ids_of(folder: Path, config: Any) -> frozenset[int]:
+    """Those that the model's configs name. Its tokenizer may name one more."""
+    eos = config.eos_token_id
+    if (folder / "generation_config.json").is_file():
+        eos = read_json(folder / "generation_config.json").get("eos_token_id", eos)
+    return frozenset(eos if isinstance(eos, list) else [eos]) - {None}
 
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise RolloutError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+def _require_prompt(given: Any) -> None:
+    if isinstance(given, Mapping):
+        raise RolloutError(
+            f"A prompt is text, chat messages or token ids, not a {type(given).__name__}. A chat is a list "
+            "of messages, even of one, and a tokenizer's output has the ids under 'input_ids'."
+        )
+    if not isinstance(given, Sequence) or isinstance(given, bytes | bytearray | memoryview):
+        raise RolloutError(f"A prompt is text, chat messages or token ids, not a {type(given).__name__}.")
+    if len(given) == 0:
+        raise RolloutError("The prompt is empty. Give at least one token.")
+    if not isinstance(given, str) and isinstance(given[0], bool | Sequence):
+        raise RolloutError(
+            f"A prompt is one text, or one list of chat messages or of token ids that are integers, not a "
+            f"list of {type(given[0]).__name__}. Give each prompt on its own."
+        )

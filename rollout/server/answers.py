@@ -2,20 +2,30 @@
 
 import asyncio
 import json
+import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from rollout.scheduler.sequence import Drawn
 from rollout.server.bodies import ChatBody
 from rollout.server.choices import Json
 from rollout.server.errors import as_api_error
 from rollout.server.orders import Order
 from rollout.server.service import Job, Service
 from rollout.types import Group
+
+logger = logging.getLogger(__name__)
+BYTES_PER_SEND = 2**16
+SECONDS_PER_TURN = 0.005  # of writing one answer, before the event loop serves others
+
+
+class ClientStalled(Exception):
+    """The client has stopped reading."""
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -29,12 +39,14 @@ def error_response(error: Exception) -> Response:
 
 
 class Answer(Response):
-    def __init__(self, service: Service, order: Order, model_name: str) -> None:
+    def __init__(self, service: Service, order: Order, model_name: str, timeout_seconds: float) -> None:
         super().__init__()
+        self._timeout_seconds = timeout_seconds
         self._service = service
         self._order = order
         self._has_begun = False
         self._drawn_tokens = 0
+        self._opened: set[int] = set()
         body, is_chat = order.body, isinstance(order.body, ChatBody)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head: Json = {
@@ -50,7 +62,18 @@ class Answer(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        tasks = [asyncio.create_task(each) for each in (self._answer(scope, receive, send), hang_up())]
+        async def send_in_time(message: Message) -> None:
+            try:
+                async with asyncio.timeout(self._timeout_seconds):
+                    await send(message)
+            except TimeoutError:
+                logger.warning("Dropped a client that read nothing for %g s.", self._timeout_seconds)
+                raise ClientStalled from None
+
+        tasks = [
+            asyncio.create_task(self._answer(scope, receive, send_in_time)),
+            asyncio.create_task(hang_up()),
+        ]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -63,16 +86,14 @@ class Answer(Response):
         try:
             with self._service.running(order.prompts, order.params, bool(order.body.stream)) as job:
                 if not order.body.stream:
-                    choices = sorted(
-                        [part async for part in self._parts(job)], key=lambda part: part["index"]
-                    )
-                    whole = self._head | self._once | {"choices": choices, "usage": self._usage()}
-                    return await json_response(whole)(scope, receive, send)
+                    return await self._send_whole(send, job)
                 async for part in self._parts(job):
                     await self._send_event(send, self._head | self._once | {"choices": [part]})
                     self._once = {}
             if order.body.stream_options and order.body.stream_options.include_usage:
                 await self._send_event(send, self._head | {"choices": [], "usage": self._usage()})
+        except ClientStalled:
+            return
         except Exception as error:
             if not self._has_begun:
                 return await error_response(error)(scope, receive, send)
@@ -80,18 +101,36 @@ class Answer(Response):
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _parts(self, job: Job) -> AsyncIterator[Json]:
-        opened: set[int] = set()
         async for index, event in job.events():
-            for number, choice in enumerate(self._order.choices[index]):
-                if choice.streams and choice.index not in opened:  # late, so that a refusal gets its status
-                    opened.add(choice.index)
-                    for opening in choice.opening():
-                        yield opening
-                if isinstance(event, Group):
-                    self._drawn_tokens += len(event.samples[number].token_ids)
-                    yield choice.last_part(event.samples[number], event)
-                elif part := choice.next_part(event[number]):
-                    yield part
+            turn_began = time.monotonic()
+            for part in self._parts_of(index, event):
+                yield part
+                if time.monotonic() - turn_began > SECONDS_PER_TURN:
+                    await asyncio.sleep(0)
+                    turn_began = time.monotonic()
+            await asyncio.sleep(0)
+
+    def _parts_of(self, index: int, event: list[Drawn] | Group) -> Iterator[Json]:
+        for number, choice in enumerate(self._order.choices[index]):
+            if choice.streams and choice.index not in self._opened:  # late, so that a refusal gets its status
+                self._opened.add(choice.index)
+                yield from choice.opening()
+            if isinstance(event, Group):
+                self._drawn_tokens += len(event.samples[number].token_ids)
+                yield choice.last_part(event.samples[number], event)
+            elif part := choice.next_part(event[number]):
+                yield part
+
+    async def _send_whole(self, send: Send, job: Job) -> None:
+        # Each choice is encoded as it comes: as objects, they would take many times the memory.
+        choices = {part["index"]: json.dumps(part).encode() async for part in self._parts(job)}
+        frame = json.dumps(self._head | self._once | {"usage": self._usage(), "choices": []}).encode()
+        body = frame.removesuffix(b"]}") + b", ".join(choices.pop(index) for index in sorted(choices)) + b"]}"
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for start in range(0, len(body), BYTES_PER_SEND):
+            end = start + BYTES_PER_SEND
+            await send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
 
     async def _send_event(self, send: Send, content: Json) -> None:
         if not self._has_begun:

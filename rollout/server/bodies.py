@@ -1,17 +1,33 @@
 """The request bodies. A parameter that would change the result and that we cannot honour is refused."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rollout.errors import RolloutError
+from rollout.server.errors import ApiError
+from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS, require_few_values
+from rollout.types import MAX_STOPS
 
-Zero = Annotated[float, Field(ge=0, le=0)] | None
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]
+"""An error for each wrong item of a long list would take gigabytes."""
+Zero = Annotated[float, Field(ge=0, le=0)]
+One = Annotated[float, Field(ge=1, le=1)]
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    """An unknown parameter is refused unless it is null, which asks for nothing."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    @model_validator(mode="after")
+    def _refuse_unknown(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value is not None:
+                raise ApiError(400, f"{name[:200]}: This server has no such parameter.", param=name[:200])
+        return self
 
 
 class Lenient(BaseModel):
@@ -22,6 +38,8 @@ class Lenient(BaseModel):
 
 class StreamOptions(Strict):
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+    continuous_usage_stats: Literal[False] | None = None
 
 
 class Sampling(Strict):
@@ -33,33 +51,63 @@ class Sampling(Strict):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOPS)] | None = None
     ignore_eos: bool | None = None
     seed: int | None = None
 
 
-class GenerationBody(Sampling):
+class Bookkeeping(Strict):
+    """They steer a provider's records, billing or speed, and change no result."""
+
+    user: str | None = None
+    safety_identifier: str | None = None
+    request_id: str | None = None
+    store: bool | None = None
+    metadata: dict[str, Any] | None = None
+    service_tier: str | None = None
+    prediction: dict[str, Any] | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    prompt_cache_retention: str | None = None
+
+
+class OnlyDefaults(Strict):
+    """OpenAI's and vLLM's parameters that we lack, at the values where they do nothing."""
+
+    presence_penalty: Zero | None = None
+    frequency_penalty: Zero | None = None
+    repetition_penalty: One | None = None
+    length_penalty: One | None = None
+    logit_bias: dict[str, Zero] | None = None
+    min_tokens: Literal[0] | None = None
+    use_beam_search: Literal[False] | None = None
+    skip_special_tokens: Literal[True] | None = None
+    include_stop_str_in_output: Literal[False] | None = None
+
+
+class GenerationBody(Sampling, Bookkeeping, OnlyDefaults):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
-    user: str | None = None
-    presence_penalty: Zero = None
-    frequency_penalty: Zero = None
-    repetition_penalty: Annotated[float, Field(ge=1, le=1)] | None = None
-    logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
+    best_of: int | None = None
+
+    @model_validator(mode="after")
+    def _refuse_selection(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise ApiError(400, "best_of must equal n, as this server returns every sample.", param="best_of")
+        return self
 
     def sampling(self) -> dict[str, Any]:
         return self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     echo: bool | None = None
     logprobs: Annotated[int, Field(ge=0)] | None = None
-    best_of: Literal[1] | None = None
-    suffix: None = None
+    suffix: Literal[""] | None = None
 
     def prompts(self) -> list[Any]:
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
@@ -77,14 +125,16 @@ class CalledFunction(Lenient):
 
 
 class PastCall(Lenient):
+    id: str | None = None
+    type: str | None = "function"
     function: CalledFunction
 
 
 class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | Items[TextPart] | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: Items[PastCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -120,15 +170,41 @@ class TextFormat(Strict):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: list[Tool] | None = None
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none"] | None = None
-    parallel_tool_calls: Literal[True] | None = None
+    parallel_tool_calls: bool | None = None
     response_format: TextFormat | None = None
-    chat_template_kwargs: dict[str, bool | int | str] | None = None
+    chat_template_kwargs: dict[str, bool | int | str | None] | None = None
+    # As in OnlyDefaults.
+    modalities: Items[Literal["text"]] | None = None
+    verbosity: Literal["medium"] | None = None
+    functions: Annotated[list[Any], Field(max_length=0)] | None = None
+    function_call: Literal["auto", "none"] | None = None
+    echo: Literal[False] | None = None
+    add_generation_prompt: Literal[True] | None = None
+    continue_final_message: Literal[False] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_single_call(self) -> Self:
+        if self.parallel_tool_calls is False and self.tools and self.tool_choice != "none":
+            raise ApiError(
+                400,
+                "parallel_tool_calls cannot be false, as this server does not constrain the model.",
+                param="parallel_tool_calls",
+            )
+        return self
+
+    def template_messages(self) -> list[dict[str, Any]]:
+        calls = [call for message in self.messages for call in message.tool_calls or ()]
+        require_few_values(call.function.arguments.encode() for call in calls)  # JSON within the JSON
+        return [message.for_template() for message in self.messages]
+
+    def template_options(self) -> dict[str, Any]:
+        return {name: value for name, value in (self.chat_template_kwargs or {}).items() if value is not None}
 
     def offered_tools(self) -> list[dict[str, Any]]:
         tools = [] if self.tool_choice == "none" else self.tools or []
@@ -136,4 +212,4 @@ class ChatBody(GenerationBody):
 
 
 class WeightsBody(Strict):
-    path: str
+    path: Annotated[str, Field(min_length=1, max_length=4096)]

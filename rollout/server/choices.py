@@ -1,15 +1,16 @@
 """Turns one sample's tokens into an OpenAI choice, whole or as a stream of parts."""
 
+import bisect
 import itertools
 import json
 import secrets
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
-from tokenizers.decoders import DecodeStream
-
-from rollout.chat.replies import Schemas, ToolCall, split_reply, without_unfinished
-from rollout.engine.text import TextCodec
+from rollout.chat.replies import CALL, END_CALL, END_THINK, THINK, Schemas, ToolCall, split_reply
+from rollout.engine.continuation import Continuation, TextStream
+from rollout.engine.vocabulary import as_text
 from rollout.scheduler.sequence import Drawn
 from rollout.types import Alternatives, Group, Sample, SamplingParams
 
@@ -17,19 +18,29 @@ Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
+@dataclass(frozen=True)
+class Echo:
+    text: str
+    offsets: list[int]
+
+
 @dataclass
 class Choice:
     """A whole answer is the last part of a stream that had no others."""
 
+    KEPT_TAGS: ClassVar[tuple[str, ...]] = ()
+    """They stay in the text even if they are special tokens."""
+    BYTES_PREFIX: ClassVar[str] = ""
+
     index: int
-    codec: TextCodec
+    continuation: Continuation | None
+    """None for a model without a tokenizer."""
     params: SamplingParams
     streams: bool
     with_logprobs: bool
     with_ids: bool
-    _told_tokens: int = field(default=0, init=False)
-    _decoder: DecodeStream = field(default_factory=lambda: DecodeStream(skip_special_tokens=True), init=False)
-    _text: str = field(default="", init=False)
+    _drawn: Drawn = field(default_factory=lambda: Drawn([], [], [], None), init=False)
+    _sent_tokens: int = field(default=0, init=False)
 
     def opening(self) -> list[Json]:
         """The parts that start a stream."""
@@ -38,60 +49,89 @@ class Choice:
     def next_part(self, drawn: Drawn) -> Json | None:
         if drawn.finish_reason or not drawn.token_ids:  # the last tokens may hold a stop string
             return None
-        if self.codec.tokenizer:
-            backend = self.codec.tokenizer.backend_tokenizer
-            self._text += "".join(self._decoder.step(backend, token) or "" for token in drawn.token_ids)
-        return self._with_tokens(drawn, without_unfinished(self._text, self.params.stop), None)
+        self._drawn.token_ids.extend(drawn.token_ids)
+        self._drawn.logprobs.extend(drawn.logprobs)
+        self._drawn.top_logprobs.extend(drawn.top_logprobs)
+        text = self._stream.add(drawn.token_ids) if self._stream else ""
+        ready = len(self._drawn.token_ids)
+        if self._stream and self._has_offsets:  # a token waits until its offset is certain
+            ready = bisect.bisect_right(self._stream.offsets, len(text))
+        return self._with_tokens(self._drawn, ready, text, None)
 
     def last_part(self, sample: Sample, group: Group) -> Json:
-        told = self._told_tokens
-        lists = sample.token_ids[told:], sample.logprobs[told:], sample.top_logprobs[told:]
-        return self._with_tokens(Drawn(*lists, sample.finish_reason), sample.text, group)
+        text = self._stream.finish(sample.token_ids[len(self._drawn.token_ids) :]) if self._stream else ""
+        drawn = Drawn(sample.token_ids, sample.logprobs, sample.top_logprobs, sample.finish_reason)
+        return self._with_tokens(drawn, len(sample.token_ids), text, group)
 
-    def _with_tokens(self, drawn: Drawn, text: str, group: Group | None) -> Json:
-        self._told_tokens += len(drawn.token_ids)
+    @property
+    def _has_offsets(self) -> bool:
+        return False
+
+    @cached_property
+    def _stream(self) -> TextStream | None:
+        return TextStream(self.continuation, self._has_offsets) if self.continuation else None
+
+    def _with_tokens(self, drawn: Drawn, ready: int, text: str, group: Group | None) -> Json:
+        new = slice(self._sent_tokens, ready)
+        drawn = Drawn(drawn.token_ids[new], drawn.logprobs[new], drawn.top_logprobs[new], drawn.finish_reason)
         part: Json = {"index": self.index, "finish_reason": drawn.finish_reason, "logprobs": None}
         if self.with_ids:
             part["token_ids"] = drawn.token_ids
-        return part | self._part(drawn, text, group)
+        part |= self._part(drawn, text, group)
+        self._sent_tokens = ready
+        return part
 
     def _part(self, drawn: Drawn, text: str, group: Group | None) -> Json:
         """`text` is all of it so far."""
         raise NotImplementedError
 
+    def _bytes(self, token: int) -> bytes:
+        return self.continuation.vocabulary.bytes_of(token) if self.continuation else b"token_id:%d" % token
+
     def _spelling(self, token: int) -> str:
-        return self.codec.tokenizer.decode([token]) if self.codec.tokenizer else f"token_id:{token}"
+        """A token that is not whole characters is written as escaped bytes."""
+        spelling = self._bytes(token)
+        if (text := as_text(spelling)) is not None:
+            return text
+        return self.BYTES_PREFIX + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
 @dataclass
 class CompletionChoice(Choice):
+    BYTES_PREFIX = "bytes:"
+
     prompt_ids: list[int]
-    echoed: str | None
+    echo: Echo | None
     only_echoes: bool
-    _told: int = field(default=0, init=False)
-    _offset: int = field(default=0, init=False)
+    _sent_characters: int = field(default=0, init=False)
 
     def last_part(self, sample: Sample, group: Group) -> Json:
         return super().last_part(Sample([], [], [], "", "length") if self.only_echoes else sample, group)
 
+    @property
+    def _has_offsets(self) -> bool:
+        return self.with_logprobs
+
     def _part(self, drawn: Drawn, text: str, group: Group | None) -> Json:
-        text = (self.echoed or "") + text
-        part: Json = {"text": text[self._told :]}
-        self._told = len(text)
+        echoed = self.echo.text if self.echo else ""
+        part: Json = {"text": (echoed + text)[self._sent_characters :]}
+        self._sent_characters += len(part["text"])
         if self.with_ids and group:
             part["prompt_token_ids"] = self.prompt_ids
         if not self.with_logprobs:
             return part
         tokens, logprobs, tops = drawn.token_ids, drawn.logprobs, drawn.top_logprobs
+        offsets = (
+            self._stream.offsets[self._sent_tokens :][: len(tokens)] if self._stream else [0] * len(tokens)
+        )
+        offsets = [len(echoed) + min(offset, len(text)) for offset in offsets]
         unscored = []
-        if self.echoed is not None and group:
-            tokens, unscored = self.prompt_ids + tokens, [None]
+        if self.echo and group:
+            tokens, offsets, unscored = self.prompt_ids + tokens, self.echo.offsets + offsets, [None]
             logprobs, tops = group.prompt_logprobs + logprobs, group.prompt_top_logprobs + tops
-        spellings = [self._spelling(token) for token in tokens]
-        *offsets, self._offset = itertools.accumulate(map(len, spellings), initial=self._offset)
         part["logprobs"] = {
-            "tokens": spellings,
-            "token_logprobs": unscored + [max(each, LOWEST_LOGPROB) for each in logprobs],
+            "tokens": [self._spelling(token) for token in tokens],
+            "token_logprobs": unscored + [max(logprob, LOWEST_LOGPROB) for logprob in logprobs],
             "top_logprobs": [*unscored, *map(self._by_spelling, tops)] if self.params.top_logprobs else None,
             "text_offset": offsets,
         }
@@ -106,6 +146,8 @@ class CompletionChoice(Choice):
 
 @dataclass
 class ChatChoice(Choice):
+    KEPT_TAGS = THINK, END_THINK, CALL, END_CALL
+
     tools: Schemas
     is_thinking: bool
     _told: tuple[int, int] = field(default=(0, 0), init=False)
@@ -143,7 +185,8 @@ class ChatChoice(Choice):
         return self._entry(token, logprob) | {"top_logprobs": others}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        spelling = self._spelling(token)
-        is_part_of_a_character = "\ufffd" in spelling
-        in_bytes = None if is_part_of_a_character else list(spelling.encode())
-        return {"token": spelling, "logprob": max(logprob, LOWEST_LOGPROB), "bytes": in_bytes}
+        return {
+            "token": self._spelling(token),
+            "logprob": max(logprob, LOWEST_LOGPROB),
+            "bytes": list(self._bytes(token)),
+        }

@@ -36,11 +36,11 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, f"{error.detail}.")
         case ValidationError():
-            first = error.errors(include_input=False)[0]
+            # Of a parameter's possible shapes, the one that fitted furthest.
+            first = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
             place = ".".join(map(str, first["loc"]))[:200]
-            problem = (
-                "This server has no such parameter" if first["type"] == "extra_forbidden" else first["msg"]
+            return ApiError(
+                400, f"{place or 'The body'}: {first['msg']}.", param=place.partition(".")[0] or None
             )
-            return ApiError(400, f"{place or 'The body'}: {problem}.", param=place.partition(".")[0] or None)
     logger.error("A request failed.", exc_info=error)
     return ApiError(500, f"The server failed with {type(error).__name__}. Its log has the cause.")

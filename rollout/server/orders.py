@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from rollout.chat.templates import ChatFormat
@@ -9,8 +10,9 @@ from rollout.config import ServeConfig
 from rollout.engine.requests import derive_key, require_room
 from rollout.engine.text import TextCodec
 from rollout.server.bodies import ChatBody, CompletionBody, GenerationBody
-from rollout.server.choices import ChatChoice, Choice, CompletionChoice
+from rollout.server.choices import ChatChoice, Choice, CompletionChoice, Echo
 from rollout.server.errors import ApiError
+from rollout.server.limits import AnswerSize
 from rollout.types import SamplingParams
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
@@ -33,53 +35,45 @@ class OrderDesk:
     context: int
 
     def completion(self, body: CompletionBody) -> Order:
-        order, repeats = Order(body), Counter[bytes]()
-        scores_prompt, only_echoes = (
-            bool(body.echo and body.logprobs is not None),
-            bool(body.echo and body.max_tokens == 0),
-        )
+        scores_prompt = bool(body.echo and body.logprobs is not None)
+        only_echoes = bool(body.echo and body.max_tokens == 0)
         if body.stream and (scores_prompt or only_echoes):
             raise ApiError(400, "A prompt's log-probs or a bare echo cannot be streamed.", param="stream")
         changes = {"top_logprobs": body.logprobs or 0, "prompt_logprobs": scores_prompt}
         changes |= {"max_tokens": 1} if only_echoes else {}
+        order, repeats, size = Order(body), Counter[bytes](), AnswerSize(self.config.max_logprobs)
         for prompt in body.prompts():
             ids = self.codec.encode(prompt)
             params = self._params(body, len(ids), COMPLETION_MAX_TOKENS, changes)
-            if (
-                repeat := repeats[ids.tobytes()]
-            ) and params.seed is not None:  # or its samples would be copies
+            size.add(params, repeated_tokens=len(ids) if body.echo or body.return_token_ids else 0)
+            repeat = repeats[ids.tobytes()]
+            if repeat and params.seed is not None:  # or its samples would be copies
                 params = replace(params, seed=derive_key(params.seed, repeat))
             repeats[ids.tobytes()] += 1
-            echoed = self._as_text(prompt) if body.echo else None
-            self._add(
-                order,
-                listed := ids.tolist(),
-                params,
-                body.logprobs is not None,
-                CompletionChoice,
-                listed,
-                echoed,
-                only_echoes,
-            )
+            prompt_ids = ids.tolist()
+            echo = self._echo(prompt, scores_prompt) if body.echo else None
+            own = {"prompt_ids": prompt_ids, "echo": echo, "only_echoes": only_echoes}
+            self._add(order, prompt_ids, params, body.logprobs is not None, CompletionChoice, own)
         return order
 
     def chat(self, body: ChatBody) -> Order:
-        if reserved := sorted(RESERVED_OPTIONS & set(body.chat_template_kwargs or ())):
+        options = body.template_options()
+        if reserved := sorted(RESERVED_OPTIONS & set(options)):
             raise ApiError(
                 400, f"chat_template_kwargs may not set {reserved[0]}.", param="chat_template_kwargs"
             )
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        order, chat, tools = (
-            Order(body),
-            ChatFormat(self.codec, body.chat_template_kwargs),
-            body.offered_tools(),
-        )
-        ids = chat.prompt_ids([message.for_template() for message in body.messages], tools).tolist()
+        order, chat, tools = Order(body), ChatFormat(self.codec, options), body.offered_tools()
+        ids = chat.prompt_ids(body.template_messages(), tools).tolist()
         changes = {"top_logprobs": body.top_logprobs or 0}
         changes |= {} if body.max_completion_tokens is None else {"max_tokens": body.max_completion_tokens}
-        params = self._params(body, len(ids), self.context, changes)
-        self._add(order, ids, params, bool(body.logprobs), ChatChoice, tools, chat.opens_reasoning(ids))
+        size = AnswerSize(self.config.max_logprobs)
+        longest = size.most_tokens(body.n or self.config.sampling.n, body.top_logprobs or 0)
+        params = self._params(body, len(ids), longest, changes)
+        size.add(params, repeated_tokens=0)
+        own = {"tools": tools, "is_thinking": chat.opens_reasoning(ids)}
+        self._add(order, ids, params, bool(body.logprobs), ChatChoice, own)
         return order
 
     def _params(
@@ -105,15 +99,30 @@ class OrderDesk:
         params: SamplingParams,
         with_logprobs: bool,
         kind: type[Choice],
-        *own: Any,
+        own: dict[str, Any],
     ) -> None:
         first, body = len(order.prompts) * params.n, order.body
-        shared = self.codec, params, bool(body.stream), with_logprobs, bool(body.return_token_ids)
+        continuation = None
+        if self.codec.tokenizer is not None:
+            continuation = self.codec.continuation(ids, params.stop, keep=kind.KEPT_TAGS)
+        create = partial(
+            kind,
+            continuation=continuation,
+            params=params,
+            streams=bool(body.stream),
+            with_logprobs=with_logprobs,
+            with_ids=bool(body.return_token_ids),
+            **own,
+        )
         order.prompts.append(ids)
         order.params.append(params)
-        order.choices.append([kind(first + number, *shared, *own) for number in range(params.n)])
+        order.choices.append([create(first + number) for number in range(params.n)])
 
-    def _as_text(self, prompt: str | list[int]) -> str:
+    def _echo(self, prompt: str | list[int], with_offsets: bool) -> Echo:
         if isinstance(prompt, str):
-            return prompt
-        return self.codec.tokenizer.decode(prompt) if self.codec.tokenizer else ""
+            return Echo(prompt, self.codec.offsets_in(prompt) if with_offsets else [])
+        if self.codec.tokenizer is None:
+            return Echo("", [0] * len(prompt))
+        text = self.codec.vocabulary.decode(prompt)
+        distances = self.codec.vocabulary.distances_from_end(prompt) if with_offsets else []
+        return Echo(text, [max(0, len(text) - distance) for distance in distances])

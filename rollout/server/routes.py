@@ -18,6 +18,7 @@ from rollout.server.access import require_access
 from rollout.server.answers import Answer, error_response, json_response
 from rollout.server.bodies import ChatBody, CompletionBody, GenerationBody, WeightsBody
 from rollout.server.errors import ApiError
+from rollout.server.limits import MAX_TOKEN_IDS, MAX_VALUES, require_few_values
 from rollout.server.orders import Order, OrderDesk
 from rollout.server.service import Service
 
@@ -31,7 +32,8 @@ class Routes:
         self._service = service
         self._name = config.model_name or config.model.path
         self._desk = OrderDesk(config, codec, service.engine.max_model_len)
-        self._tokenizing = ThreadPoolExecutor(1)  # off the event loop, since a long prompt takes a while
+        # Off the event loop, since a long prompt takes a while; and one at a time, which bounds the memory.
+        self._parsing, self._tokenizing = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._created = int(time.time())
 
     def app(self) -> FastAPI:
@@ -77,7 +79,7 @@ class Routes:
             raise ApiError(404, f"This server has only the model {self._name!r}.", "model_not_found", "model")
         with self._service.reserving(prompts * max(1, body.n or self._config.sampling.n)):
             order = await asyncio.wrap_future(self._tokenizing.submit(take_order))
-        return Answer(self._service, order, self._name)
+        return Answer(self._service, order, self._name, self._config.client_timeout_seconds)
 
     async def _models(self, _: Request) -> Any:
         engine = self._service.engine
@@ -118,12 +120,27 @@ class Routes:
             )
 
     async def _read(self, request: Request, kind: type[Body]) -> Body:
-        return kind.model_validate_json(await self._bytes(request))
+        content = await self._bytes(request)
 
-    async def _bytes(self, request: Request) -> bytearray:
-        content = bytearray()
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > self._config.max_body_mib * 2**20:
-                raise ApiError(413, f"The body is larger than max_body_mib={self._config.max_body_mib:g}.")
-        return content
+        def parse() -> Body:
+            require_few_values([content], MAX_TOKEN_IDS if kind is CompletionBody else MAX_VALUES)
+            return kind.model_validate_json(content)
+
+        return await asyncio.wrap_future(self._parsing.submit(parse))
+
+    async def _bytes(self, request: Request) -> bytes:
+        self._require_small(int(request.headers.get("content-length", 0)))
+        content, seconds = bytearray(), self._config.client_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds) as timeout:
+                async for chunk in request.stream():
+                    content += chunk
+                    self._require_small(len(content))
+                    timeout.reschedule(asyncio.get_running_loop().time() + seconds)
+        except TimeoutError:
+            raise ApiError(408, f"The body stalled for client_timeout_seconds={seconds:g}.") from None
+        return bytes(content)
+
+    def _require_small(self, size: int) -> None:
+        if size > self._config.max_body_mib * 2**20:
+            raise ApiError(413, f"The body is larger than max_body_mib={self._config.max_body_mib:g}.")

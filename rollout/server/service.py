@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from rollout.engine.engine import Engine
 from rollout.engine.threaded import EngineThread
 from rollout.errors import require_choice
 from rollout.scheduler.sequence import Drawn
+from rollout.server.checkpoints import read_checkpoint
 from rollout.server.errors import ApiError
 from rollout.types import Group, SamplingParams
-from rollout.weights.files import find_model, read_tensors, weight_files
 
 SLEEP_MODES = ("abort", "wait", "keep")
 
@@ -24,8 +24,15 @@ class Job:
     """One HTTP request's prompts, while they are in the engine."""
 
     def __init__(
-        self, thread: EngineThread, prompts: list[list[int]], params: list[SamplingParams], streams: bool
+        self,
+        thread: EngineThread,
+        prompts: list[list[int]],
+        params: list[SamplingParams],
+        streams: bool,
+        on_finished: Callable[[], None],
     ) -> None:
+        self._on_finished = on_finished
+        self._running = len(prompts)
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, list[Drawn] | Future[Group]]] = asyncio.Queue()
         self.results = []
@@ -47,7 +54,14 @@ class Job:
 
     def _tell(self, index: int, event: list[Drawn] | Future[Group]) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+            self._loop.call_soon_threadsafe(self._arrive, index, event)
+
+    def _arrive(self, index: int, event: list[Drawn] | Future[Group]) -> None:
+        self._events.put_nowait((index, event))
+        if isinstance(event, Future):
+            self._running -= 1
+            if self._running == 0:
+                self._on_finished()
 
 
 class Service:
@@ -82,14 +96,18 @@ class Service:
 
     @contextmanager
     def running(self, prompts: list[list[int]], params: list[SamplingParams], streams: bool) -> Iterator[Job]:
-        """However the block ends, the job's pages are freed."""
-        with self.reserving(sum(each.n for each in params)):
-            self._jobs.add(job := Job(self._thread, prompts, params, streams))
+        """The job's places are free once the engine has finished it, however slowly its client reads.
+
+        If the block ends sooner, the job is aborted.
+        """
+        with ExitStack() as places:
+            places.enter_context(self.reserving(sum(setting.n for setting in params)))
+            self._jobs.add(job := Job(self._thread, prompts, params, streams, on_finished=places.close))
             try:
                 yield job
             finally:
                 self._jobs.remove(job)
-                if not all(each.done() for each in job.results):
+                if not all(result.done() for result in job.results):
                     self._thread.abort(job.results)
 
     async def sleep(self, level: Any, mode: str) -> None:
@@ -110,10 +128,7 @@ class Service:
         await self._call(self.engine.reset_prefix_cache)
 
     async def update_weights(self, folder: Path) -> int:
-        # A list, so that a wrong checkpoint is refused before the present weights are touched.
-        tensors = await asyncio.to_thread(
-            lambda: [*read_tensors(weight_files(find_model(folder, weights=True)))]
-        )
+        tensors = await asyncio.to_thread(read_checkpoint, folder, self.engine)
         async with self._paused():
             await self._drain()
             return await self._call(lambda: self.engine.update_weights(tensors))

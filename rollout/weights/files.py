@@ -22,16 +22,16 @@ def find_model(model: str | os.PathLike[str], *, weights: bool) -> Path:
     """The model's folder. From the hub, weights are fetched only when asked for."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise RolloutError(f"The model must be a hub name or a folder, not {model!r}.")
-    folder = Path(model).expanduser()
-    if folder.is_file():
+    folder = Path(os.path.expanduser(model))  # os.path, unlike Path, raises nothing for an impossible name
+    if os.path.isfile(folder):
         raise RolloutError(f"{folder} is a file. Give the model's folder, the one with config.json.")
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         if not isinstance(model, str) or model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise RolloutError(f"The model folder {folder} does not exist. Check the path.")
         folder = _download(
             model, [*DESCRIPTION_FILES, "model*.safetensors"] if weights else DESCRIPTION_FILES
         )
-    if not (folder / "config.json").is_file():
+    if not os.path.isfile(folder / "config.json"):
         raise RolloutError(f"{folder} has no config.json. Give a model saved in Hugging Face format.")
     return folder
 

@@ -222,8 +222,7 @@ def test_level_2_and_an_update_from_a_folder(server, scripted, tiny, tmp_path):
 
     broken = load_reference(tiny())
     broken.model.norm.weight.data[0] = torch.nan
-    broken.save_pretrained(tmp_path)
-    update(tmp_path)
+    server.engine.update_weights(broken.state_dict())  # the route would refuse it
     with pytest.raises(openai.InternalServerError, match="not finite"):
         text()
     update(scripted)

@@ -1,0 +1,49 @@
+"""Loads a model's tokenizer, and sees that it does not mangle text."""
+
+from pathlib import Path
+from typing import Any
+
+from rollout.errors import RolloutError
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+PROBE = "It is 12 o'clock,\nin a café."
+BYTE_LEVEL_SPACE = "Ġ"
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """None if the folder has no tokenizer."""
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
+        return None
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # slow to import
+
+    tokenizer = _load(AutoTokenizer, folder)
+    if _round_trip(tokenizer) == PROBE:
+        return tokenizer
+    # The class in tokenizer_config.json imposes its own rules on the vocabulary, and may be the wrong one.
+    if (folder / "tokenizer.json").is_file():
+        as_written = _load(PreTrainedTokenizerFast, folder)
+        if _round_trip(as_written) == PROBE:
+            return as_written
+    # A tokenizer may normalise text or lack characters, but one that has a token for the space must use it.
+    if BYTE_LEVEL_SPACE in tokenizer.get_vocab() and " " not in _round_trip(tokenizer):
+        raise RolloutError(
+            f"The tokenizer in {folder} turns {PROBE!r} into {_round_trip(tokenizer)!r}, as its byte-level "
+            "vocabulary was loaded or saved by a class of another kind. Use the model's original "
+            'tokenizer.json, and set tokenizer_class to "PreTrainedTokenizerFast" in tokenizer_config.json.'
+        )
+    return tokenizer
+
+
+def _load(tokenizer_class: Any, folder: Path) -> Any:
+    try:
+        return tokenizer_class.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise RolloutError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+
+def _round_trip(tokenizer: Any) -> str:
+    try:
+        token_ids = tokenizer.encode(PROBE, add_special_tokens=False, verbose=False)
+    except Exception:  # a small vocabulary with no token for the unknown
+        return ""
+    return tokenizer.decode(token_ids, clean_up_tokenization_spaces=False).strip()

@@ -1,0 +1,109 @@
+"""Reads a checkpoint for a running engine, and finds every fault in it before a weight is touched."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from rollout.engine.engine import Engine
+from rollout.engine.inspection import description_of, layout_of
+from rollout.engine.text import TextCodec, eos_ids_of
+from rollout.errors import RolloutError, list_some
+from rollout.models.layers import head_dim_of
+from rollout.models.registry import build_model, read_config
+from rollout.models.rotary import rotary_frequencies
+from rollout.weights.files import find_model, read_tensors, weight_files
+from rollout.weights.layout import Layout
+from rollout.weights.update import Coverage
+
+VALUES_PER_CHECK = 2**24  # bounds the temporaries
+# The tensors show these, and an update may be quantised or not.
+SHOWN_BY_TENSORS = {"head_dim", "quantization_config"}
+REMEDY = "An update brings only weights, so start a new server for this model."
+
+
+def read_checkpoint(path: Path, engine: Engine) -> list[tuple[str, torch.Tensor]]:
+    served_config, codec = description_of(engine)
+    try:
+        folder = find_model(path, weights=True)
+        config = read_config(folder)
+        _require_same_computation(config, served_config)
+        _require_same_tokens(folder, config, codec)
+        tensors = list(read_tensors(weight_files(folder)))
+    except RolloutError:
+        raise
+    except Exception as error:  # the files may hold anything, and their readers' errors have no common base
+        raise RolloutError(f"Cannot read the checkpoint in {path}: {error}") from error
+    _require_sound(tensors, layout_of(engine))
+    return tensors
+
+
+class _WatchedConfig:
+    """Notes the settings that are read: all that can affect a result, whatever the architecture."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self.names_read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        self.names_read.add(name)
+        return getattr(self._config, name)
+
+
+def _require_same_computation(config: Any, served: Any) -> None:
+    build_model(watched := _WatchedConfig(served))
+    names = watched.names_read - SHOWN_BY_TENSORS - {"rope_parameters"}
+    different = [name for name in sorted(names) if getattr(config, name, None) != getattr(served, name, None)]
+    # By their effect, since equal rotations can be written in several ways.
+    if not torch.equal(_frequencies(config), _frequencies(served)):
+        different.append("rope_parameters")
+    if different:
+        changes = (
+            f"{name}={getattr(config, name, None)!r} for {getattr(served, name, None)!r}"
+            for name in different
+        )
+        raise RolloutError(f"The checkpoint's config has {list_some(changes)}. {REMEDY}")
+
+
+def _frequencies(config: Any) -> torch.Tensor:
+    return rotary_frequencies(config.rope_parameters, head_dim_of(config))
+
+
+def _require_same_tokens(folder: Path, config: Any, codec: TextCodec) -> None:
+    if unknown := eos_ids_of(folder, config) - codec.eos_ids:
+        raise RolloutError(
+            f"The checkpoint's eos_token_id has {sorted(unknown)}, which the server lacks. {REMEDY}"
+        )
+    if codec.tokenizer is not None and (folder / "tokenizer.json").is_file():
+        served = {token: piece for piece, token in codec.tokenizer.get_vocab().items()}
+        vocabulary = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+        if any(served.get(token, piece) != piece for piece, token in vocabulary.items()):
+            raise RolloutError(f"The checkpoint's tokenizer gives ids to other tokens. {REMEDY}")
+
+
+def _require_sound(tensors: list[tuple[str, torch.Tensor]], layout: Layout) -> None:
+    coverage = Coverage(layout)
+    sources = [(coverage.add_whole(name, tensor), tensor) for name, tensor in tensors]
+    coverage.require_all()
+    for source, tensor in sources:
+        if source is None:
+            continue
+        dtype = torch.float32 if source.is_scales else layout.dtype  # in which a large value may overflow
+        if not all(block.to(dtype).isfinite().all() for block in tensor.reshape(-1).split(VALUES_PER_CHECK)):
+            raise RolloutError(
+                f"{source.name} has values that are NaN or infinite in {dtype}. Use a checkpoint from "
+                "before the training diverged."
+            )
+    by_name = {source.name: tensor for source, tensor in sources if source}
+    for alias, name in layout.tied.items():
+        if (
+            alias in by_name
+            and name in by_name
+            and not _same_bits(by_name[alias], by_name[name], layout.dtype)
+        ):
+            raise RolloutError(f"{alias} differs from {name}, but the model's config ties them. {REMEDY}")
+
+
+def _same_bits(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
+    return torch.equal(first.to(dtype).view(torch.uint8), second.to(dtype).view(torch.uint8))
