@@ -109,7 +109,7 @@ def _read_bare(text: str) -> Calls:
             call = _as_call(written)
             if isinstance(call, BrokenCall):
                 return [call]
-            if written.keys() - _CALL_KEYS or len(written) < 2:
+            if written.keys() - _CALL_KEYS or written.keys() <= {"name", "type", "id"}:
                 return [BrokenCall('a tool call must have a "name" and "parameters", and nothing else')]
             calls.append(call)
             position = between.end() if (between := _BETWEEN_CALLS.match(text, position)) else position

@@ -73,11 +73,14 @@ def _boxes(text: str) -> list[str]:
 
 def _after_hashes(text: str) -> Iterator[str]:
     """GSM8K's mark is also Markdown's for a heading. Above the last line, it must look like an answer."""
-    marks = list(_HASHES.finditer(text, max(0, text.rfind(BOX))))
+    has_box = BOX in text
+    text = text.rpartition(BOX)[2].partition("\n")[2] if has_box else text
+    end = len(text.rstrip("#\n "))
+    marks = [mark for mark in _HASHES.finditer(text) if re.search(r"\w", mark[1])]
     for mark in marks:
         is_value = _OPENS_WITH_VALUE.match(mark[1]) and (mark is marks[-1] or not _LETTER.search(mark[1]))
-        if is_value or (mark.end() == len(text) and BOX not in text):
-            yield mark[1].removesuffix(END_ANSWER)
+        if is_value or (mark.end() >= end and not has_box):
+            yield mark[1]
 
 
 def _after_phrase(text: str) -> str | None:

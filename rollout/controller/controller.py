@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
+from rollout.chat.transcripts import Transcriber
 from rollout.cluster.engines import EnginesLost, Generation
 from rollout.cluster.streams import Streams
 from rollout.cluster.workers import Workers
@@ -53,6 +55,7 @@ class Controller:
         self._carried: dict[int, OpenGroup] = {}
         """The open groups as the last step left them."""
         self._restarts = 0
+        self._transcriber = Transcriber(task.chat, config.sampling.stop) if task.chat else None
 
     def run(self) -> None:
         """However it ends, the last finished step is saved, and the error's notes say how to go on."""
@@ -247,9 +250,14 @@ class Controller:
     ) -> list[Outcome]:
         """Each group is scored as soon as it has ended, while the others are still being generated."""
         pending: dict[int, Pending] = {}
+        transcribed: dict[int, Group] = {}
 
         def begin_scoring(number: int, group: Group) -> None:
-            pending[number] = self.scoring.begin(problems[number].example, sound_samples(group), self.step)
+            transcribed[number] = self._with_tags(group)
+            samples = sound_samples(transcribed[number])
+            pending[number] = self.scoring.begin(
+                problems[number].example, samples, self.step, group.prompt_ids
+            )
 
         with self.tracker.phase(phase):
             groups = generate(begin_scoring)
@@ -263,7 +271,16 @@ class Controller:
             for number in sorted(groups.keys() - pending.keys()):  # complete since an earlier step
                 begin_scoring(number, groups[number])
             scores = self.scoring.finish([pending[number] for number in groups], self.check_for_stop)
-        return list(map(Outcome, (problems[number].example for number in groups), groups.values(), scores))
+        return [
+            Outcome(problems[number].example, transcribed[number], group_scores)
+            for number, group_scores in zip(groups, scores, strict=True)
+        ]
+
+    def _with_tags(self, group: Group) -> Group:
+        if self._transcriber is None or self.dialogue:  # an episode's turns got theirs as they ended
+            return group
+        samples = [self._transcriber.with_tags(sample, group.prompt_ids) for sample in group.samples]
+        return replace(group, samples=samples)
 
     def record(self, outcomes: list[Outcome], split: str, step: int) -> None:
         prefix = "val/" if split == "val" else ""

@@ -43,6 +43,11 @@ class OpenGroup:
     def is_complete(self) -> bool:
         return all(each.ending for each in self.attempts)
 
+    def seen_by(self, index: int) -> list[int]:
+        """All that comes before a sample's current turn."""
+        attempt = self.attempts[index]
+        return self.problem.prompt_ids.tolist() + attempt.token_ids[: attempt.turn_start]
+
 
 class OpenGroups:
     def __init__(self, dialogue: Dialogue | None) -> None:
@@ -112,7 +117,7 @@ class OpenGroups:
             if self._dialogue:
                 self._dialogue.end((self, key))
             return None
-        seen = group.problem.prompt_ids.tolist() + attempt.token_ids[: attempt.turn_start]
+        seen = group.seen_by(key[1])
         if not attempt.awaits_response:
             params = replace(group.params, n=1, max_tokens=attempt.max_tokens - attempt.turn_start)
             return Turn(key, seen, params, key[1], attempt.begun_turn())
@@ -127,8 +132,10 @@ class OpenGroups:
     def _record(self, ended: Ended) -> list[Key]:
         keys = [cast(Key, key) for key, _ in ended]
         for (number, index), (_, turn) in zip(keys, ended, strict=True):
-            attempts = self.groups[number].attempts
-            attempts[index] = attempts[index].after_drawing(turn, self._dialogue is not None)
+            group = self.groups[number]
+            if self._dialogue:
+                turn = self._dialogue.transcriber.with_tags(turn, group.seen_by(index))
+            group.attempts[index] = group.attempts[index].after_drawing(turn, self._dialogue is not None)
         return keys
 
     def _take_responses(self, wait: bool) -> list[Key]:

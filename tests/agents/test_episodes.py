@@ -1,7 +1,9 @@
 """Tools and environments in their real processes, and episodes through the real engine and trainer."""
 
 import json
+import re
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -248,6 +250,20 @@ def test_each_episode_has_its_own_environment_and_a_fault_ends_only_that_one(sta
         assert response.ending == "environment_error"
         assert cause in response.failure
     assert step("a", "abc").reward == 3
+
+
+@pytest.mark.parametrize("answer", [7, 7.0, "7"])
+def test_the_manuals_environment_runs(scripted, tmp_path, answer):
+    manual = (Path(__file__).parents[2] / "docs/episodes.md").read_text()
+    (tmp_path / "game.py").write_text(re.search(r"```python\n(class Guessing.*?)```", manual, re.DOTALL)[1])
+    given = settings(scripted, tmp_path, ("guess", answer))
+    given += [f"episodes.environment={tmp_path}/game.py:Guessing", "reward=environment"]
+    config, task = prepare(load_config("train", TrainConfig, given))
+    with start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue:
+        responses = [
+            dialogue.respond(0, task.train[0].example, [1], 1, text).result() for text in ("17", "Is it 7?")
+        ]
+    assert [(response.reward, response.ending) for response in responses] == [(0, None), (1, "finished")]
 
 
 def test_training_in_an_environment_on_tensor_parallel_engines_of_which_one_dies(tiny, tmp_path):

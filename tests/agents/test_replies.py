@@ -1,10 +1,11 @@
+import json
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollout.chat.replies import Reply, ToolCall, split_reply
+from rollout.chat.replies import BrokenCall, Reply, ToolCall, split_reply
 from rollout.chat.templates import ChatFormat
 from rollout.engine.text import TextCodec
 from rollout.models.registry import read_config
@@ -22,6 +23,8 @@ TAGGED = "<function=f>\n<parameter=s>\n007\n</parameter>\n<parameter=n>\n[1, 2]\
     [
         '{"name": "f", "arguments": {"s": "007", "n": [1, 2]}}',
         r'{"name": "f", "arguments": "{\"s\": \"007\", \"n\": [1, 2]}"}',
+        '{"name": "f", "parameters": {"s": "007", "n": [1, 2]}}',
+        '{"type": "function", "function": {"name": "f", "arguments": {"s": "007", "n": [1, 2]}}}',
         TAGGED,
     ],
 )
@@ -36,7 +39,12 @@ def test_a_call_that_is_only_thought_of_is_not_made():
 
 
 @pytest.mark.parametrize(
-    "call", ["{", "[]", '{"name": 1}', '{"name": "f", "arguments": 3}', "[" * 10**5, "1" * 9999]
+    "call",
+    [
+        *("{", "[]", '{"name": 1}', '{"name": "f", "arguments": 3}', "[" * 10**5, "1" * 9999),
+        *('{"name": "f", "args": {"s": "a"}}', '{"name": "f", "arguments": {"n": NaN}}'),
+    ],
+    ids=lambda call: call[:40],
 )
 def test_a_broken_call_stays_in_the_content(call):
     reply = split_reply(text := f"<tool_call>{call}</tool_call>", TOOLS)
@@ -44,9 +52,100 @@ def test_a_broken_call_stays_in_the_content(call):
     assert "tool call" in reply.calls[0].problem
 
 
+BARE = '{"name": "f", "parameters": {"s": "a"}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "count"),
+    [
+        (BARE, "", 1),
+        (f"<think>So.</think>\n{BARE}\n", "", 1),
+        (f"{BARE}; {BARE}", "", 2),
+        ('{"type": "function", "name": "f", "parameters": {"s": "a"}}', "", 1),
+        (f"<|python_tag|>{BARE}", "", 1),
+        (f"Wait. <|python_tag|>{BARE}\n{BARE}", "Wait.", 2),
+    ],
+)
+def test_llamas_bare_call(text, content, count):
+    reply = split_reply(text, TOOLS)
+    assert (reply.content, reply.calls) == (content, [ToolCall("f", {"s": "a"})] * count)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "f"}',
+        '{"name": "Ann", "parameters": {}}',
+        '{"name": "f", "parameters": {}, "age": 3}',
+        '{"name": "f", "id": 3}',
+        '{"city": "Riga"}',
+        f"{BARE} is how to call it",
+        f"Write {BARE}",
+        '{"name": "f", "parameters": {',
+    ],
+)
+def test_a_reply_in_json_is_no_call(text):
+    assert split_reply(text, TOOLS) == Reply("", text, [])
+
+
+def test_json_streams_once_it_cannot_be_a_call_and_a_tagged_call_can_be_broken():
+    assert [split_reply(text, TOOLS, is_whole=False).content for text in ('{"na', '{"ci')] == ["", '{"ci']
+    assert split_reply(BARE, []).content == BARE
+    assert isinstance(split_reply("<|python_tag|>f(s='a')", TOOLS).calls[0], BrokenCall)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": ["string", "null"]}, "2.50", "2.50"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "true", "true"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"type": "string"}, "None", "None"),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/Code"}, "12", "12"),
+        ({"type": ["integer", "null"]}, "None", None),
+        ({"type": "integer", "nullable": True}, "3.0", 3),
+        ({"oneOf": [{"type": "integer"}, {"type": "string"}]}, "3", 3),
+        ({"oneOf": [{"type": "integer"}, {"type": "string"}]}, "2.50", "2.50"),
+        ({"type": "number"}, "2.50", 2.5),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "False", False),
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": "string"}, "a</tool_call><tool_call>b", "a</tool_call><tool_call>b"),
+    ],
+)
+def test_the_tag_form_is_typed_by_the_schema(schema, written, value):
+    parameters = {"properties": {"p": schema}, "$defs": {"Code": {"type": "string"}}}
+    text = f"<tool_call>\n<function=f>\n<parameter=p>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    [call] = split_reply(text, [{"function": {"name": "f", "parameters": parameters}}]).calls
+    assert repr(call.arguments) == repr({"p": value})
+
+
+def test_a_call_with_unpaired_quotes_does_not_swallow_the_next():
+    broken, sound = split_reply(
+        f'<tool_call>{{"name": "f}}</tool_call><tool_call>{BARE}</tool_call>', TOOLS
+    ).calls
+    assert (type(broken), sound) == (BrokenCall, ToolCall("f", {"s": "a"}))
+
+
 PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f"}', " ", "\n", "<", "a"]
+PIECES += ["<|python_tag|>", BARE, "{", "}", '"', "\\", '"name"', TAGGED]
+seeded = settings(derandomize=True, deadline=None, max_examples=400)
 
 
+@seeded
+@given(
+    st.lists(st.lists(st.sampled_from(PIECES), max_size=4).map("".join), min_size=1, max_size=3),
+    st.sampled_from(["<tool_call>\n{}\n</tool_call>", "<tool_call>{}", "{}\n"]),
+)
+def test_a_string_argument_may_hold_any_text(values, frame):
+    text = "".join(frame.format(json.dumps({"name": "f", "arguments": {"s": value}})) for value in values)
+    assert split_reply(text, TOOLS) == Reply("", "", [ToolCall("f", {"s": value}) for value in values])
+
+
+@seeded
 @given(
     st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.booleans(), st.sampled_from([TOOLS, []])
 )

@@ -114,7 +114,8 @@ def unknown_shape(text, label):
         ("math", "", "0", 0),
         ("exact", " New  York\n", "New York", 1),
         ("exact", "<think>Rome?</think>\n<answer> 東京 </answer>", "東京", 1),
-        ("exact", "\\boxed{a} or \\boxed{f{x}}", "f{x}", 1),
+        ("exact", "So \\boxed{f{x}}", "f{x}", 1),
+        ("exact", "\\boxed{a} or \\boxed{f{x}}", "f{x}", 0),
         ("exact", "It is Paris", "Paris", 0),
         ("exact", "paris", "Paris", 0),
         ("exact", "", "####", 0),
@@ -236,6 +237,16 @@ def test_math_that_never_ends_is_a_failure(scoring_for):
         endless, sound = score("\\boxed{9^{9^{9^{9}}}}", "7")
     assert (endless.reward, sound.reward) == (None, 1)
     assert "no answer in 1 s" in endless.failure
+
+
+def test_the_start_says_how_many_rows_no_reply_could_earn(scoring_for, tmp_path):
+    answers = ["7", "x^2", [], "\\frac{1}{", "7", []]
+    rows = [json.dumps({"question": f"Q{row}", "answer": answer}) for row, answer in enumerate(answers)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    with scoring_for(["math", "exact"], f"data.train={tmp_path}/rows.jsonl") as score:
+        for_math, for_exact = score.notes
+    assert re.search(r"math on 3 of 7 rows.*line 3 has the answer '\[\]'.*line 4 .*frac", for_math)
+    assert "exact on 2 of 7 rows" in for_exact
 
 
 @pytest.mark.parametrize(

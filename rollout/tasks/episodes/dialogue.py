@@ -9,6 +9,7 @@ from typing import Any
 
 from rollout.chat.replies import BrokenCall, Schemas, ToolCall, split_reply
 from rollout.chat.templates import ChatFormat
+from rollout.chat.transcripts import Transcriber, reply_opening
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError
 from rollout.tasks.data.examples import Example
@@ -70,6 +71,7 @@ def start_dialogue(
 class Dialogue:
     def __init__(self, config: TrainConfig, host: Host, tools: Schemas, chat: ChatFormat) -> None:
         self.chat = chat
+        self.transcriber = Transcriber(chat, config.sampling.stop)
         self._config = config.episodes
         self._host = host
         self._tools = tools
@@ -83,7 +85,8 @@ class Dialogue:
         is_last = turn >= self._config.max_turns
         if self._config.environment:
             return _in_thread(lambda: self._step(episode, example, text, is_last))
-        calls = split_reply(text, self._tools, self.chat.opens_reasoning(prompt_ids)).calls
+        opening = reply_opening(example.prompt, turn == 1, self.chat.opens_reasoning(prompt_ids))
+        calls = split_reply(opening + text, self._tools).calls
         if calls and not is_last:
             return _in_thread(lambda: self._use_tools(calls))
         ended: Future[Response] = Future()
@@ -99,6 +102,7 @@ class Dialogue:
             if episode not in self._environments:
                 self._environments[episode] = self._host.fork()
                 row = {"prompt": example.prompt, "answer": example.answer} | dict(example.row)
+                row.setdefault("answer_text", example.answer)
                 self._environments[episode].ask(self._config.timeout_s, "reset", row)
             observation, reward, done = self._environments[episode].ask(self._config.timeout_s, "step", text)
         except CallFailed as error:

@@ -5,7 +5,6 @@ A child can hang, crash or hold state without touching any other. It must not im
 
 import asyncio
 import inspect
-import json
 import math
 import os
 import reprlib
@@ -21,6 +20,7 @@ from numbers import Real
 from typing import Any
 
 from rollout.errors import RolloutError
+from rollout.tasks.episodes.observations import as_observation
 from rollout.tasks.user_code import describe
 
 
@@ -51,7 +51,7 @@ class Child:
         raise TypeError(f"step must return (observation, reward, done), not {reprlib.repr(result)}")
 
     def _as_text(self, value: Any) -> str:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        text = as_observation(value)
         if (excess := len(text) - self._most_characters) > 0:
             text = f"{text[: self._most_characters]}\n[{excess} more characters were cut]"
         return text.encode(errors="replace").decode()

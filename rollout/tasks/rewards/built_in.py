@@ -1,99 +1,96 @@
-"""The built-in rewards. Apart from an environment's, each gives a response 1 or 0."""
+"""The built-in rewards. Apart from an environment's, each gives a response 1 or 0.
 
-import logging
+A response begins with whatever of it the prompt held, such as an opening <think>.
+"""
+
 import re
 from collections.abc import Callable
 from decimal import Decimal
 
+from rollout.chat.calls import ToolCall
+from rollout.chat.final_answers import BOX as BOX
+from rollout.chat.final_answers import read_final_answer
+from rollout.chat.replies import graded_part
 from rollout.errors import RolloutError
+from rollout.tasks.rewards.comparison import expected_number, final_numbers, same_math, same_number, same_text
+from rollout.tasks.rewards.references import Reference, acceptable_answers
 
-# A minus after a digit or a bracket is a subtraction or a range, not a sign.
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])[-\u2212]\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b)?"
-)
-_FINAL_NUMBER_MARK = re.compile(r"####|\\boxed\{")
-BOX = "\\boxed{"
+_PLAIN_NUMBER = re.compile(r" ?-?\d{1,100}(?:\.\d{1,100})?")
+_TAG = re.compile(r"</?[\w-]+>")
+_GROUP_BRACKET = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|(?P<open>\()|(?P<close>\)(?P<repeats>[*+{])?)")
 
 
-def gsm8k(response: str, answer: str) -> float:
+def gsm8k(response: str, answer: Reference) -> float:
     """Whether the response's final number is the answer: a bare number, or one after GSM8K's ####."""
-    expected = answer.rpartition("####")[2].strip().removeprefix("$")
-    if not _NUMBER.fullmatch(expected):
+    if not response and isinstance(answer, str) and _PLAIN_NUMBER.fullmatch(answer.rpartition("####")[2]):
+        return 0.0  # every row's answer is checked so as it loads, and most are this simple
+    expected = [*filter(None, map(expected_number, acceptable_answers(answer, is_list=True)))]
+    if not expected:
         raise RolloutError(
             f"The gsm8k reward needs an answer that is a number, or ends in '#### number': {answer!r}. "
             "For other answers, set reward=math or reward=exact."
         )
-    return float(final_number(response) == _value(expected))
+    final = read_final_answer(response)
+    return float(any(same_number(final, number) for number in expected))
 
 
-def exact(response: str, answer: str) -> float:
-    """Whether the two final answers are the same text, white space aside."""
-    return float(final_answer(response).split() == (final_answer(answer) or answer).split())
+def exact(response: str, answer: Reference) -> float:
+    """Whether the two final answers are the same text or number, or the two make the same tool calls."""
+    final = read_final_answer(response)
+
+    def is_right(expected: str) -> bool:
+        calls = graded_part(expected).calls
+        if calls and all(isinstance(call, ToolCall) for call in calls):
+            return graded_part(response).calls == calls
+        return same_text(final, expected)
+
+    return float(any(map(is_right, acceptable_answers(answer))))
 
 
-def math(response: str, answer: str) -> float:
-    """Whether math-verify finds the two final answers equivalent."""
-    from math_verify import parse, verify
-
-    # Its own time limits would turn a hang into a silent 0, so they are off and the scorer's applies.
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    expected = parse(_as_latex(final_answer(answer)), parsing_timeout=None)
-    if not expected:
+def math(response: str, answer: Reference) -> float:
+    """Whether the two final answers are the same number, or math-verify finds them equivalent."""
+    acceptable = [text for text in acceptable_answers(answer) if read_final_answer(text).statements]
+    if not acceptable:
         raise RolloutError(f"math-verify cannot read the answer {answer!r}.")
-    response = _without_reasoning(response)
-    marked = _marked_answer(response)
-    given = parse(response if marked is None else _as_latex(marked), parsing_timeout=None)
-    return float(verify(expected, given, timeout_seconds=None))
+    final = read_final_answer(response)
+    return float(any(same_math(final, expected) for expected in acceptable))
 
 
 def well_formed(response: str, pattern: str) -> float:
+    """A wildcard never stands for a tag that the pattern names, so a second <answer> does not match."""
+    spelled = re.sub(r"\\([/<>])", r"\1", pattern)
+    repeatable = set(_TAG.findall(_repeated_groups(spelled)))
+    if any(response.count(tag) > spelled.count(tag) for tag in set(_TAG.findall(spelled)) - repeatable):
+        return 0.0
     return float(re.fullmatch(pattern, response.strip(), re.DOTALL) is not None)
 
 
-AGAINST_ANSWER: dict[str, Callable[[str, str], float]] = {"gsm8k": gsm8k, "math": math, "exact": exact}
+AGAINST_ANSWER: dict[str, Callable[[str, Reference], float]] = {"gsm8k": gsm8k, "math": math, "exact": exact}
 BUILT_IN = (*AGAINST_ANSWER, "format", "environment")
 INSTANT = ("gsm8k", "exact", "environment")
 """These take linear time, so they need no process that can be stopped."""
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first number after the last #### or \\boxed{, or else the last number of all."""
-    text = text.replace("{,}", ",")
-    *before, after = _FINAL_NUMBER_MARK.split(text)
-    numbers = (_NUMBER.findall(after)[:1] if before else []) or _NUMBER.findall(text)
-    return _value(numbers[-1]) if numbers else None
+    numbers = final_numbers(read_final_answer(text))
+    first = numbers[0] if numbers else None
+    if first is None or not all(number and number.equals(first) for number in numbers):
+        return None
+    numerator, denominator = first.face.as_integer_ratio()
+    return Decimal(numerator) if denominator == 1 else Decimal(numerator) / denominator
 
 
 def final_answer(text: str) -> str:
-    text = _without_reasoning(text)
-    marked = _marked_answer(text)
-    return text if marked is None else marked
+    return ", ".join(read_final_answer(text).statements)
 
 
-def _without_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
-
-
-def _marked_answer(text: str) -> str | None:
-    """What is in the last \\boxed{} or <answer> tag, or after #### on the last line."""
-    if BOX in text:
-        inside, depth = text.rpartition(BOX)[2], 1
-        for brace in re.finditer(r"\\.|[{}]", inside):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                return inside[: brace.start()].strip()
-    if "<answer>" in text:
-        inside, end, _ = text.rpartition("<answer>")[2].partition("</answer>")
-        if end:
-            return inside.strip()
-    _, mark, after = text.rpartition("\n")[2].rpartition("####")  # higher up, it is a heading
-    return after.strip() if mark else None
-
-
-def _as_latex(text: str) -> str:
-    is_delimited = text.count("$") - text.count("\\$") >= 2 or "\\(" in text or "\\[" in text
-    return text if is_delimited else f"{BOX}{text.removeprefix('$')}}}"
-
-
-def _value(number: str) -> Decimal:
-    return Decimal(re.sub("[$,]", "", number).replace("\u2212", "-"))
+def _repeated_groups(pattern: str) -> str:
+    groups, starts = [], []
+    for token in _GROUP_BRACKET.finditer(pattern):
+        if token["open"]:
+            starts.append(token.end())
+        elif token["close"] and starts:
+            start = starts.pop()
+            if token["repeats"]:
+                groups.append(pattern[start : token.start()])
+    return " ".join(groups)

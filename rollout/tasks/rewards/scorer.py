@@ -3,12 +3,23 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, well_formed
+from rollout.tasks.rewards.references import Reference, reference_of
 from rollout.tasks.rewards.signatures import Case, Invocation, Signature, Verdict, signature_of
 from rollout.tasks.rewards.sources import RewardSource
+from rollout.tasks.rewards.trial import why_unearnable
 from rollout.tasks.user_code import describe
+
+
+@dataclass(frozen=True)
+class AnswerTrial:
+    """Its verdict's failure says why no reply could earn the built-in reward."""
+
+    reward: str
+    answer: Reference
 
 
 class Scorer:
@@ -32,26 +43,27 @@ class Scorer:
         self._signatures = [Signature(per_sample=True)] * len(sources)
         for index, source in enumerate(sources):
             if source.setting == "math":
-                AGAINST_ANSWER["math"]("$x$", "x")  # its import must not count against a sample's time
+                AGAINST_ANSWER["math"]("x + x", "2x")  # its import must not count against a sample's time
             elif source.code:
                 self._functions[index] = source.code.load(build_classes=True)
                 self._signatures[index] = signature_of(self._functions[index], source.setting)
         return self._signatures
 
-    def run(self, cases: list[Case]) -> list[list[Verdict]]:
+    def run(self, cases: list[Case | AnswerTrial]) -> list[list[Verdict]]:
         """The cases of an async function wait together."""
         # Called outside the loop, so that a plain function is free to run a loop of its own.
         results = [self._begin(case) for case in cases]
         return [self._loop.run_until_complete(each) if asyncio.isfuture(each) else each for each in results]
 
-    def _begin(self, case: Case) -> list[Verdict] | asyncio.Task[list[Verdict]]:
+    def _begin(self, case: Case | AnswerTrial) -> list[Verdict] | asyncio.Task[list[Verdict]]:
+        if isinstance(case, AnswerTrial):
+            return [Verdict(failure=why_unearnable(case.reward, case.answer))]
         source = self._sources[case.reward]
         try:
             if source.setting == "format":
-                return [Verdict(well_formed(each.text, self._format_pattern)) for each in case.samples]
+                return [Verdict(well_formed(reply, self._format_pattern)) for reply in case.whole_replies()]
             if source.is_built_in:
-                check = AGAINST_ANSWER[source.setting]
-                return [Verdict(check(each.text, case.example.answer or "")) for each in case.samples]
+                return against_answer(source.setting, case)
             invocation = Invocation(self._signatures[case.reward], case, self._columns, self._steps)
             result = self._functions[case.reward](**invocation.keywords)
             if inspect.isawaitable(result):
@@ -59,6 +71,11 @@ class Scorer:
             return invocation.verdicts(result)
         except (Exception, SystemExit) as error:
             return _failed(case, f"raised {describe(error)}")
+
+
+def against_answer(reward: str, case: Case) -> list[Verdict]:
+    reference = reference_of(case.example)
+    return [Verdict(AGAINST_ANSWER[reward](reply, reference)) for reply in case.whole_replies()]
 
 
 async def _finish(

@@ -1,24 +1,31 @@
 """Hands samples to the scorers as they are generated, and turns the verdicts into one reward each."""
 
 import logging
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
+from rollout.chat.transcripts import reply_opening
 from rollout.cluster.calls import Failure
 from rollout.cluster.pool import ScorerPool
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError, list_some
 from rollout.tasks.data.examples import Example
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, INSTANT
-from rollout.tasks.rewards.scorer import Scorer
+from rollout.tasks.rewards.references import Reference
+from rollout.tasks.rewards.scorer import AnswerTrial, Scorer, against_answer
 from rollout.tasks.rewards.signatures import ANSWER_NAMES, GROUP_NAMES, VERL_NAMES, Case, Signature, Verdict
+from rollout.tasks.rewards.trial import unearnable_notes, why_unearnable
 from rollout.tasks.task import Task
-from rollout.types import Episode, Sample
+from rollout.types import OBSERVED, Episode, Sample
 
 logger = logging.getLogger(__name__)
+TRIAL_SECONDS = 20.0
+TRIALS_AT_ONCE = 16
 Pending = list[tuple[Case, Future[Any] | None]]
 """A group's cases, each with its result to come, or None if it is scored on the spot."""
 
@@ -53,11 +60,12 @@ class Scoring:
     ) -> None:
         self._config = config.scoring
         self._sources = task.rewards
+        self._chat = task.chat
         self._pool = pool
         self._signatures = signatures
         self._as_messages = [False] * len(signatures)
         self.notes: list[str] = []
-        """How each of the user's functions will be called."""
+        """How each of the user's functions will be called, and which rows no reply could earn."""
         for index, (source, signature) in enumerate(zip(task.rewards, signatures, strict=True)):
             if source.is_built_in:
                 continue
@@ -67,15 +75,23 @@ class Scoring:
             form = "chat messages" if self._as_messages[index] else "text"
             unit = "each sample" if signature.per_sample else "each prompt's samples"
             self.notes.append(f"The reward {source.setting} gets {unit} as {form}")
+        for reward in dict.fromkeys(source.setting for source in task.rewards):
+            if reward in AGAINST_ANSWER:
+                examples = (problem.example for problem in task.train + task.val)
+                self.notes += unearnable_notes(reward, examples, partial(self._try_answers, reward))
 
-    def begin(self, example: Example, samples: list[Sample], step: int) -> Pending:
-        """Returns at once."""
+    def begin(
+        self, example: Example, samples: list[Sample], step: int, prompt_ids: Sequence[int] = ()
+    ) -> Pending:
+        """Returns at once. `prompt_ids` tell whether the chat template opened the thinking."""
+        openings = [self._opening(example, prompt_ids, sample) for sample in samples]
         slim = [replace(sample, logprobs=[], weight_versions=[]) for sample in samples]
+        singly = [slice(place, place + 1) for place in range(len(samples))]
         cases = [
-            Case(index, example, part, step, self._as_messages[index])
+            Case(index, example, slim[part], step, self._as_messages[index], openings[part])
             for index, signature in enumerate(self._signatures)
-            for part in ([[sample] for sample in slim] if signature.per_sample else [slim])
-            if part
+            for part in (singly if signature.per_sample else [slice(None)])
+            if samples
         ]
         return [(case, self._submit(case)) for case in cases]
 
@@ -101,6 +117,31 @@ class Scoring:
             )
         return scores
 
+    def _opening(self, example: Example, prompt_ids: Sequence[int], sample: Sample) -> str:
+        """Of the sample's last turn, which is the one that is graded."""
+        versions = sample.weight_versions
+        turn_start = len(versions) - versions[::-1].index(OBSERVED) if OBSERVED in versions else 0
+        seen = [*prompt_ids, *sample.token_ids[:turn_start]]
+        is_thinking = bool(seen and self._chat and self._chat.opens_reasoning(seen))
+        return reply_opening(example.prompt, turn_start == 0, is_thinking)
+
+    def _try_answers(self, reward: str, answers: list[Reference]) -> dict[Reference, str | None]:
+        if self._pool is None or reward in INSTANT:
+            return {answer: why_unearnable(reward, answer) for answer in answers}
+        reasons: dict[Reference, str | None] = {}
+        deadline = time.monotonic() + TRIAL_SECONDS
+        for first in range(0, len(answers), TRIALS_AT_ONCE):
+            batch = answers[first : first + TRIALS_AT_ONCE]
+            futures = [self._pool.submit(AnswerTrial(reward, answer)) for answer in batch]
+            for answer, future in zip(batch, futures, strict=True):
+                result = future.result()
+                reasons[answer] = (
+                    f"its scorer {result.reason}" if isinstance(result, Failure) else result[0].failure
+                )
+            if time.monotonic() > deadline:
+                break
+        return reasons
+
     def _submit(self, case: Case) -> Future[Any] | None:
         if self._pool is None or self._sources[case.reward].setting in INSTANT:
             return None
@@ -115,8 +156,7 @@ class Scoring:
                 Verdict(None if each.failure else each.environment_reward, each.failure) for each in episodes
             ]
         if future is None:
-            check = AGAINST_ANSWER[self._sources[case.reward].setting]
-            return [Verdict(check(sample.text, case.example.answer or "")) for sample in case.samples]
+            return against_answer(self._sources[case.reward].setting, case)
         while not wait([future], timeout=0.2).done:
             while_waiting()
         result = future.result()

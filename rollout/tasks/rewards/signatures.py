@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -33,6 +33,13 @@ class Case:
     step: int
     as_messages: bool = False
     """Whether a completion is a list of one message, as TRL has it for chat prompts."""
+    openings: Sequence[str] = ()
+    """For each sample, the part of its reply that the prompt held."""
+
+    def whole_replies(self) -> list[str]:
+        """As the built-in rewards read them. A user's gets only what the model wrote, as from any trainer."""
+        openings = self.openings or [""] * len(self.samples)
+        return [opening + sample.text for opening, sample in zip(openings, self.samples, strict=True)]
 
 
 @dataclass(frozen=True)
