@@ -36,7 +36,10 @@ class Continuation:
 
     def text(self, token_ids: Sequence[int]) -> str:
         """Up to the first stop string."""
-        return self.finished(self.added(self.context, self.decoded(token_ids)))
+        specials, shown = self.vocabulary.specials, self._decoded_specials
+        # Not `decoded`, whose call for each token would slow the step loop.
+        decoded = [token for token in token_ids if token not in specials or token in shown]
+        return self.finished(self.added(self.context, decoded))
 
     def finished(self, text: str) -> str:
         found = [index for index in map(text.find, self.stop) if index >= 0]

@@ -18,11 +18,14 @@ from rollout.models.registry import read_json
 from rollout.types import Prompt
 
 MOST_CHARACTERS_PER_TOKEN = 32  # averaged over a whole context
+CHARACTERS_PER_PIECE = 2**15
 _ASKS_THE_TIME = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 
 
 class TextCodec:
-    def __init__(self, folder: Path, config: Any) -> None:
+    def __init__(self, folder: Path, config: Any, most_tokens: int | None = None) -> None:
+        """With `most_tokens`, a text that is far longer is refused before all of it is tokenized."""
+        self._most_tokens = most_tokens
         self.tokenizer = load_tokenizer(folder)
         self.vocab_size: int = config.vocab_size
         self.drawable = self.vocab_size
@@ -81,15 +84,27 @@ class TextCodec:
         return not (bos and prompt.startswith(bos))
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > self._most_characters:  # tokenizing it could take minutes
-            raise RolloutError(
-                f"A prompt of {len(text)} characters is far past the context length. Shorten it."
-            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RolloutError(f"The prompt is not valid Unicode at character {error.start}.") from None
+        if self._is_far_too_long(text):  # tokenizing it could take minutes
+            raise RolloutError(
+                f"A prompt of {len(text)} characters is far past the context length. Shorten it."
+            )
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _is_far_too_long(self, text: str) -> bool:
+        if len(text) > self._most_characters:
+            return True
+        if self._most_tokens is None or len(text) <= max(CHARACTERS_PER_PIECE, self._most_tokens):
+            return False
+        count = 0
+        for start in range(0, len(text), CHARACTERS_PER_PIECE):
+            count += len(self.tokenizer.encode(text[start : start + CHARACTERS_PER_PIECE], verbose=False))
+            if count > 2 * self._most_tokens:  # with a margin, since each cut adds a few tokens
+                return True
+        return False
 
     def render(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
         tokenizer = self._require_tokenizer("A chat prompt")

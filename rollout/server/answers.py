@@ -102,8 +102,13 @@ class Answer(Response):
 
     async def _parts(self, job: Job) -> AsyncIterator[Json]:
         async for index, event in job.events():
+            parts = self._parts_of(index, event)
+            if isinstance(event, Group) and self._order.params[index].top_logprobs:
+                # With alternatives, a single choice can take a second to write.
+                while written := await asyncio.to_thread(next, parts, None):
+                    yield written
             turn_began = time.monotonic()
-            for part in self._parts_of(index, event):
+            for part in parts:
                 yield part
                 if time.monotonic() - turn_began > SECONDS_PER_TURN:
                     await asyncio.sleep(0)

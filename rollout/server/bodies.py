@@ -3,16 +3,17 @@
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rollout.errors import RolloutError
 from rollout.server.errors import ApiError
-from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS, require_few_values
+from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS, require_few_entries, require_few_values
 from rollout.types import MAX_STOPS
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 """An error for each wrong item of a long list would take gigabytes."""
+Entries = Annotated[dict[str, Item], BeforeValidator(require_few_entries)]
 Zero = Annotated[float, Field(ge=0, le=0)]
 One = Annotated[float, Field(ge=1, le=1)]
 
@@ -79,7 +80,7 @@ class OnlyDefaults(Strict):
     frequency_penalty: Zero | None = None
     repetition_penalty: One | None = None
     length_penalty: One | None = None
-    logit_bias: dict[str, Zero] | None = None
+    logit_bias: Entries[Zero] | None = None
     min_tokens: Literal[0] | None = None
     use_beam_search: Literal[False] | None = None
     skip_special_tokens: Literal[True] | None = None
@@ -178,7 +179,7 @@ class ChatBody(GenerationBody):
     tool_choice: Literal["auto", "none"] | None = None
     parallel_tool_calls: bool | None = None
     response_format: TextFormat | None = None
-    chat_template_kwargs: dict[str, bool | int | str | None] | None = None
+    chat_template_kwargs: Entries[bool | int | str | None] | None = None
     # As in OnlyDefaults.
     modalities: Items[Literal["text"]] | None = None
     verbosity: Literal["medium"] | None = None

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
-from rollout.chat.replies import CALL, END_CALL, END_THINK, THINK, Schemas, ToolCall, split_reply
+from rollout.chat.calls import CALL, END_CALL, PYTHON_TAG, Schemas, ToolCall
+from rollout.chat.replies import END_THINK, THINK, split_reply
 from rollout.engine.continuation import Continuation, TextStream
 from rollout.engine.vocabulary import as_text
 from rollout.scheduler.sequence import Drawn
@@ -146,7 +147,7 @@ class CompletionChoice(Choice):
 
 @dataclass
 class ChatChoice(Choice):
-    KEPT_TAGS = THINK, END_THINK, CALL, END_CALL
+    KEPT_TAGS = THINK, END_THINK, CALL, END_CALL, PYTHON_TAG
 
     tools: Schemas
     is_thinking: bool

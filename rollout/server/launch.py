@@ -50,7 +50,8 @@ def listen(config: ServeConfig) -> socket.socket:
 
 def create_server(config: ServeConfig, service: Service) -> uvicorn.Server:
     folder = find_model(config.model.path, weights=False)
-    app = Routes(config, service, TextCodec(folder, read_config(folder))).app()
+    codec = TextCodec(folder, read_config(folder), most_tokens=service.engine.max_model_len)
+    app = Routes(config, service, codec).app()
     options = uvicorn.Config(
         app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=SHUTDOWN_SECONDS
     )

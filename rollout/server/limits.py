@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from rollout.server.errors import ApiError
 from rollout.types import MAX_TOKENS, SamplingParams
@@ -10,6 +11,7 @@ MAX_VALUES = 100_000
 MAX_TOKEN_IDS = 2_000_000  # parsed, an integer takes far less memory than a list or an object
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
+MAX_ENTRIES = 1024
 MAX_REPEATED_TOKENS = 4_000_000
 # Outside strings, every JSON value but an integer has one of these: "e" is in true, false and 1e3.
 _VALUE_MARKS = b"[{.eEnNI"
@@ -31,6 +33,13 @@ def require_few_values(documents: Iterable[bytes], most_items: int = MAX_VALUES)
                 f"The body's JSON has more than {MAX_VALUES:,} values, or a prompt more than "
                 f"{MAX_TOKEN_IDS:,} token ids, which must be integers. Send less in one request.",
             )
+
+
+def require_few_entries(value: Any) -> Any:
+    """Before they are validated, which would make an error for each wrong one."""
+    if isinstance(value, dict) and len(value) > MAX_ENTRIES:
+        raise ValueError(f"it may have at most {MAX_ENTRIES} entries")
+    return value
 
 
 @dataclass

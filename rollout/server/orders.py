@@ -116,7 +116,7 @@ class OrderDesk:
         )
         order.prompts.append(ids)
         order.params.append(params)
-        order.choices.append([create(first + number) for number in range(params.n)])
+        order.choices.append([create(index=first + number) for number in range(params.n)])
 
     def _echo(self, prompt: str | list[int], with_offsets: bool) -> Echo:
         if isinstance(prompt, str):

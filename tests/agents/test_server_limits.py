@@ -13,6 +13,8 @@ from openai.types.completion_create_params import CompletionCreateParamsBase as 
 from safetensors.torch import load_file, save_file
 
 from rollout import Engine, RolloutError
+from rollout.engine.text import TextCodec
+from rollout.models.registry import read_config
 from rollout.server.checkpoints import read_checkpoint
 from rollout.server.errors import ApiError
 from rollout.server.limits import require_few_values
@@ -94,6 +96,7 @@ COSTLY = {
     "tools": (lambda: CHAT | {"tools": [TOOL] * 513}, "at most 512"),
     "stops": (lambda: CHAT | {"stop": ["a"] * 257}, "at most 256"),
     "stop ids": (lambda: COMPLETION | {"stop_token_ids": [1] * 500_000}, "at most 256"),
+    "entries": (lambda: CHAT | {"logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1024"),
     "arguments": (lambda: {"messages": [past_call(json.dumps([[]] * 60_000))] * 2}, "100,000 values"),
     "echo": (lambda: {"prompt": [1] * 400, "echo": True, "logprobs": 20, "n": 100}, "max_logprobs"),
     "echoes": (lambda: {"prompt": [[1] * 400] * 100, "echo": True, "logprobs": 20}, "max_logprobs"),
@@ -133,6 +136,14 @@ def test_limits_on_the_answer_follow_the_settings(folder):
         assert post(server, body).json()["usage"]["completion_tokens"] == 20  # the default is what fits
         assert post(server, body | {"max_tokens": 11}).status_code == 400
         assert "would repeat" in post(server, {"prompt": [1] * 400, "echo": True, "n": 10_001}).text
+
+
+def test_a_text_far_past_the_context_is_refused_before_it_is_all_tokenized(tiny):
+    folder = tiny("qwen3", tokenizer=True, max_position_embeddings=40_000)
+    codec = TextCodec(folder, read_config(folder), most_tokens=40_000)
+    assert len(codec.encode("a" * 41_000)) == 41_001
+    with pytest.raises(RolloutError, match="far past the context"):
+        codec.encode("a" * 1_000_000)
 
 
 @contextmanager
