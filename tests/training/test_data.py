@@ -52,10 +52,7 @@ def save(path, rows):
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".parquet"])
 @pytest.mark.parametrize("shape", ["plain", *SHAPES])
 def test_every_shape_in_every_format(tmp_path, shape, suffix):
-    if (shape, suffix) == ("trl", ".csv"):
-        expected = [(CHATS[0][0], "18.0"), CHATS[1]]  # a cell is text, and is kept as typed
-    else:
-        expected = PAIRS if shape == "plain" else CHATS
+    expected = PAIRS if shape == "plain" else CHATS
     assert read(save(tmp_path / f"rows{suffix}", SHAPES.get(shape, PLAIN))) == expected
 
 

@@ -1,52 +1,98 @@
-"""Reads the rows of a JSONL, JSON, CSV or Parquet file, as people and programs save them."""
+"""Reads the rows of a data file, by its extension."""
 
-import csv
-import io
-import itertools
 import json
+import lzma
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from rollout.errors import RolloutError
+from rollout.tasks.data.cells import AmbiguousNumber, WrittenNumber
+from rollout.tasks.data.delimited import DELIMITERS, MOST_TITLE_LINES, TOTALS, delimited_rows
+
+__all__ = [
+    "DELIMITERS",
+    "MOST_TITLE_LINES",
+    "TOTALS",
+    "AmbiguousNumber",
+    "Rows",
+    "WrittenNumber",
+    "file_format",
+    "read_rows",
+]
 
 Rows = Iterator[tuple[str, Any]]
 """Each row, after its place in the file."""
-DELIMITERS = ",;\t|"
-MOST_TITLE_LINES = 30
-TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
-# Where a semicolon is the delimiter, a comma is often the decimal mark and a point groups thousands.
-_AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")
+FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+CODECS = {
+    ".gz": "gzip",
+    ".bz2": "bz2",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".lz4": "lz4",
+    ".br": "brotli",
+    ".xz": "xz",
+}
 
 
-class WrittenNumber(float):
-    """A float that remembers its text, so that an answer is never rounded."""
-
-    text: str
-
-
-class AmbiguousNumber(str):
-    """A cell such as 1,500, which is refused only if it is used as the answer."""
+def file_format(path: Path) -> str | None:
+    if path.suffix.lower() in CODECS:
+        path = Path(path.stem)
+    return FORMATS.get(path.suffix.lower())
 
 
 def read_rows(path: Path, is_prompt_column: Callable[[str], bool]) -> Rows:
-    suffix = path.suffix.lower()
+    kind = file_format(path)
+    if kind is None:
+        raise RolloutError(
+            f"{path} is not a data file ({', '.join(FORMATS)}), plain or compressed ({', '.join(CODECS)}). "
+            "Save it as one."
+        )
     try:
-        if suffix == ".parquet":
-            yield from _parquet_rows(path)
-        elif suffix in (".csv", ".tsv"):
-            yield from _csv_rows(path, _read_text(path), is_prompt_column)
-        elif suffix in (".jsonl", ".ndjson", ".json"):
-            yield from _json_rows(path, _read_text(path))
+        if kind in ("parquet", "arrow"):
+            from rollout.tasks.data.columnar import columnar_rows  # pyarrow is slow to import
+
+            content = _read_bytes(path) if path.suffix.lower() in CODECS else None
+            yield from columnar_rows(path, content, is_parquet=kind == "parquet")
+        elif kind in ("csv", "tsv"):
+            usual_delimiter = "\t" if kind == "tsv" else ","
+            yield from delimited_rows(
+                path, _decoded(path, _read_bytes(path)), is_prompt_column, usual_delimiter
+            )
         else:
-            raise RolloutError(f"{path} is not a .jsonl, .json, .csv, .tsv or .parquet file. Save it as one.")
+            yield from _json_rows(path, _decoded(path, _read_bytes(path)))
     except OSError as error:
         raise RolloutError(f"Cannot read the data file {path}: {error.strerror or error}.") from error
 
 
-def _read_text(path: Path) -> str:
-    raw = path.read_bytes()
+def _read_bytes(path: Path) -> bytes:
+    raw, codec = path.read_bytes(), CODECS.get(path.suffix.lower())
+    if codec is None:
+        return raw
+    import pyarrow
+
+    try:
+        if codec == "xz":  # which pyarrow lacks
+            return lzma.decompress(raw)
+        return pyarrow.input_stream(pyarrow.py_buffer(raw), compression=codec).read()
+    except (OSError, lzma.LZMAError) as error:
+        raise RolloutError(
+            f"{path} is not a whole {codec} file ({error}). Fetch or save it again."
+        ) from error
+
+
+def _decoded(path: Path, raw: bytes) -> str:
     try:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
@@ -55,27 +101,14 @@ def _read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parquet_rows(path: Path) -> Rows:
-    import pyarrow  # slow to import
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(4096))
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
-    except pyarrow.ArrowException as error:
-        raise RolloutError(
-            f"{path} is not a whole Parquet file ({error}). Fetch or save it again."
-        ) from error
-
-
 def _json_rows(path: Path, text: str) -> Rows:
     """One object after another, on any number of lines; or a list of them, bare or under a single key."""
     decoder = json.JSONDecoder(parse_float=_written_number, object_pairs_hook=_without_repeats)
-    line, end, content = 1, 0, re.compile(r"[^\s\ufeff]")  # joined files have a BOM in the middle
+    content = re.compile(r"[^\s\ufeff]")  # joined files have a BOM in the middle
+    line, start, end, place = 1, 0, 0, f"{path}, line "
     while found := content.search(text, end):
+        line += text.count("\n", start, found.start())
         start, is_first = found.start(), end == 0
-        line += text.count("\n", end, start)
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -88,16 +121,29 @@ def _json_rows(path: Path, text: str) -> Rows:
         if is_first and not content.search(text, end) and (listed := _listed_rows(value)) is not None:
             yield from ((f"{path}, item {number}", row) for number, row in enumerate(listed, start=1))
         else:
-            yield f"{path}, line {line}", value
-        line += text.count("\n", start, end)
+            yield f"{place}{line}", value
 
 
 def _listed_rows(value: Any) -> list[Any] | None:
+    if _is_pandas_table(value):
+        return [
+            {name: column[index] for name, column in value.items()} for index in next(iter(value.values()))
+        ]
     if isinstance(value, dict) and len(value) == 1:
         [value] = value.values()
-        if isinstance(value, list) and any(isinstance(each, dict) and "role" in each for each in value):
+        if isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value):
             return None  # one row, of chat messages
     return value if isinstance(value, list) else None
+
+
+def _is_pandas_table(value: Any) -> bool:
+    """By default, to_json writes each column as an object whose keys are the rows' numbers."""
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if not columns or not all(isinstance(column, dict) for column in columns):
+        return False
+    return all(map(str.isdecimal, columns[0])) and all(
+        column.keys() == columns[0].keys() for column in columns
+    )
 
 
 def _written_number(text: str) -> WrittenNumber:
@@ -107,67 +153,10 @@ def _written_number(text: str) -> WrittenNumber:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    row = dict(pairs)
+    row = {}
+    for key, value in pairs:
+        row[sys.intern(key)] = value  # else each row has its own copy of the keys
     if len(row) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} appears twice")
     return row
-
-
-def _csv_rows(path: Path, text: str, is_prompt_column: Callable[[str], bool]) -> Rows:
-    stream = io.StringIO(text)
-    header, delimiter, header_line = _find_header(path, stream, is_prompt_column)
-    named = [name.casefold() for name in header if name]
-    if repeated := [name for name in named if named.count(name) > 1]:
-        raise RolloutError(f"{path}, line {header_line} has two columns named {repeated[0]!r}. Rename one.")
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    reader = csv.reader(stream, delimiter=delimiter, strict=True, skipinitialspace=True)
-    while True:
-        place = f"{path}, line {header_line + reader.line_num + 1}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise RolloutError(f"{place} has a quote that is not closed or not doubled ({error}).") from None
-        if not any(map(str.strip, cells)) or _names(cells) == header:  # joined files repeat their header
-            continue
-        pairs = list(itertools.zip_longest(header, cells))
-        if any(cell is None if name else name is None and cell.strip() for name, cell in pairs):
-            raise RolloutError(
-                f"{place} has {len(cells)} cells where the header has {len(header)}. "
-                f"Put quotes around any cell with a {delimiter!r} or a line break in it."
-            )
-        if any(
-            name and is_prompt_column(name) and cell.strip(" :").casefold() in TOTALS for name, cell in pairs
-        ):
-            raise RolloutError(f"{place} looks like a spreadsheet's total, not a prompt. Delete that row.")
-        yield place, {name: _cell(cell, delimiter) for name, cell in pairs if name}
-
-
-def _find_header(
-    path: Path, stream: io.StringIO, is_prompt_column: Callable[[str], bool]
-) -> tuple[list[str], str, int]:
-    """The first line that names a prompt column. Whatever is above it is a title."""
-    for number in range(1, MOST_TITLE_LINES + 1):
-        line = stream.readline(2**16)
-        splits = [
-            (_names(next(csv.reader([line], delimiter=each, skipinitialspace=True), [])), each)
-            for each in DELIMITERS
-        ]
-        if headers := [split for split in splits if any(map(is_prompt_column, split[0]))]:
-            return *max(headers, key=lambda split: len(split[0])), number
-    raise RolloutError(
-        f"{path} has no header line with a prompt column. Add one, or name it with data.prompt_key."
-    )
-
-
-def _names(cells: list[str]) -> list[str]:
-    names = [cell.lstrip("\ufeff").strip() for cell in cells]
-    while names and not names[-1]:
-        names.pop()
-    return names
-
-
-def _cell(text: str, delimiter: str) -> str:
-    return AmbiguousNumber(text) if delimiter == ";" and _AMBIGUOUS_NUMBER.fullmatch(text.strip()) else text

@@ -1,9 +1,11 @@
-"""Finds the files that a data setting names: a file, a glob, or files of a hub dataset."""
+"""Finds the files that a data setting names: a file, a folder, a glob, or files of a hub dataset."""
 
 import glob
+import os
 from pathlib import Path
 
 from rollout.errors import RolloutError
+from rollout.tasks.data.folders import folder_parts
 
 HUB_PREFIX = "hf://datasets/"
 HUB_EXAMPLE = f"{HUB_PREFIX}openai/gsm8k/main/train-*.parquet"
@@ -13,10 +15,12 @@ def find_files(source: str) -> list[Path]:
     """In order of name, so that every machine reads the same rows in the same order."""
     if source.startswith("hf://"):
         return _from_hub(source)
-    path = Path(source).expanduser()
-    if path.is_dir():  # it often holds the test split too
-        raise RolloutError(f"{path} is a folder. Name its files, as in {path / 'train*.parquet'}.")
-    if path.exists():  # before globbing, as a name may have brackets in it
+    if not source:  # as from an unset shell variable; Path would make it the current folder
+        raise RolloutError("The path of the data is empty. Name a file or a folder.")
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path):
+        return folder_parts(path)
+    if os.path.exists(path):  # before globbing, as a name may have brackets in it
         return [path]
     if files := _matching(str(path), Path()):
         return files
