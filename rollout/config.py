@@ -107,7 +107,7 @@ class ScoringConfig:
         require_choice("scoring.completions", self.completions, ["auto", "text", "messages"])
         try:
             re.compile(self.format_pattern)
-        except re.error as error:
+        except (re.error, OverflowError) as error:
             raise RolloutError(f"scoring.format_pattern is not a regular expression: {error}.") from None
 
 

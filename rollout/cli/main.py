@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub.utils import disable_progress_bars
-from omegaconf import OmegaConf
 
+from rollout.cli.config_files import config_yaml
 from rollout.cli.data import show_rows
 from rollout.cli.doctor import doctor
 from rollout.cli.generate import generate
@@ -23,6 +23,8 @@ from rollout.tracking.report import write_report
 from rollout.tracking.terminal import PrintableFormatter, printable
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")
+_HIDDEN = "(hidden)"
+_KEY_FROM_ENVIRONMENT = "${oc.env:ROLLOUT_API_KEY}  # (hidden)"  # read back, a placeholder would be the key
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -94,7 +96,7 @@ def _serve(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     config = load_config("serve", ServeConfig, options.words, options.config)
     if options.show_config:
-        return _show(replace(config, api_key=config.api_key and "(hidden)"))
+        return _show(replace(config, api_key=config.api_key and _HIDDEN))
     from rollout.server.launch import serve  # imports FastAPI
 
     serve(config)
@@ -140,13 +142,20 @@ def _report(arguments: list[str]) -> None:
 def _config_parser(command: str, description: str, words: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"rollout {command}", description=description)
     parser.add_argument("words", nargs="*", metavar=words, help="for example, model.path=Qwen/Qwen3-1.7B")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of settings")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="a YAML file of settings; a later one wins",
+    )
     parser.add_argument("--show-config", action="store_true", help="print every key and its value, and stop")
     return parser
 
 
 def _show(config: object) -> None:
-    print(printable(OmegaConf.to_yaml(OmegaConf.structured(config))), end="")
+    shown = config_yaml(config).replace(f"\napi_key: {_HIDDEN}\n", f"\napi_key: {_KEY_FROM_ENVIRONMENT}\n")
+    print(printable(shown), end="")
 
 
 COMMANDS = {

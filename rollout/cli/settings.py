@@ -2,17 +2,19 @@
 
 import difflib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import yaml
 from hydra import compose, initialize_config_dir
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
+from rollout.cli.config_files import read_config_file
+from rollout.cli.escapes import escape_latex_dollars
+from rollout.cli.keys import FREE_FORM, KeyTypes, is_text_list, key_types, map_texts
+from rollout.cli.overrides import parse_override
 from rollout.errors import RolloutError
 
 Config = TypeVar("Config")
@@ -20,28 +22,71 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 GROUPS = ("algorithm", "recipe")
-FREE_FORM = "data.chat_template_options"
 
 
 def load_config(
-    name: str, schema: type[Config], overrides: Sequence[str], file: Path | None = None
+    name: str, schema: type[Config], overrides: Sequence[str], file: Path | Sequence[Path] | None = None
 ) -> Config:
-    """Later wins: the defaults, the chosen groups, the user's file, then the other overrides."""
-    layers = [_read_file(file)] if file else []
-    layers += [_parse_override(each) for each in overrides]
+    """Later wins: the defaults, the chosen groups, the user's files, then the other overrides."""
+    types = key_types(schema)
+    files = [file] if isinstance(file, Path) else file or []
+    given = [read_config_file(path, types) for path in files]
+    given += [parse_override(word, types) for word in overrides]
+    for key, value in dict(pair for settings in given for pair in settings.items()).items():
+        if value == MISSING:  # which a merge would take as "keep the default"
+            raise RolloutError(f"{key} is {MISSING}, which stands for a missing value. Give it one.")
     try:
+        layers = [_layer(settings, types) for settings in given]
         choices = _take_choices(layers)
         with initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
-            config = compose(name, [f"{group}={option}" for group, option in choices.items()])
-        known = list(_keys(config))
-        for layer in layers:
-            _refuse_unknown(_keys(layer), known)
+            config = compose(name, _group_overrides(choices))
         merged = OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(config), *layers)
         return cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
-        raise RolloutError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}") from None
+        is_interpolation = isinstance(error, GrammarParseError | InterpolationResolutionError)
+        hint = r". If the ${ is text and names no setting, write \${." if is_interpolation else ""
+        raise RolloutError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}{hint}") from None
+    except RecursionError:
+        raise RolloutError("A setting contains itself, or is nested too deeply.") from None
     except HydraException as error:
         raise RolloutError(" ".join(str(error).partition("Config search path")[0].split())) from None
+
+
+def _layer(settings: Mapping[str, Any], types: KeyTypes) -> DictConfig:
+    layer = OmegaConf.create()
+    for key, value in settings.items():
+        if value == {} and _has_keys_under(key, types):
+            continue
+        if key in GROUPS and _has_keys_under(key, settings):  # algorithm: ppo beside algorithm.gamma: 0.9
+            key += ".name"
+        if (
+            key not in types
+            and key not in GROUPS
+            and not (key.startswith(f"{FREE_FORM}.") and FREE_FORM in types)
+        ):
+            raise _unknown(key, list(types))
+        value = map_texts(escape_latex_dollars, value)
+        OmegaConf.update(layer, key, _in_shape(key, value, types.get(key)))
+    return layer
+
+
+def _has_keys_under(section: str, keys: Iterable[str]) -> bool:
+    return any(key.startswith(f"{section}.") for key in keys)
+
+
+def _in_shape(key: str, value: Any, kind: Any) -> Any:
+    """OmegaConf checks single values, but not always what holds them."""
+    if value is None or (isinstance(value, str) and value.startswith("${")):
+        return value
+    if key == FREE_FORM and not isinstance(value, dict):
+        raise RolloutError(f"{key} must map names to values, as in {key}.enable_thinking=false.")
+    if is_text_list(kind) or kind == list[float] | None:
+        value = value if isinstance(value, list) else [value]
+        if any(isinstance(item, list | dict) for item in value):
+            raise RolloutError(
+                f"{key} must be a flat list, not {value}. Quote an item with brackets or a colon."
+            )
+    return value
 
 
 def _take_choices(layers: Sequence[DictConfig]) -> dict[str, str]:
@@ -64,46 +109,17 @@ def _take_choices(layers: Sequence[DictConfig]) -> dict[str, str]:
     return choices
 
 
-def _parse_override(text: str) -> DictConfig:
-    try:
-        override = OverridesParser.create().parse_override(text)
-    except HydraException:
-        override = None
-    if override is None or override.is_sweep_override() or override.is_delete():
-        raise RolloutError(
-            f"Cannot read {text!r} as KEY=VALUE. Quote a value that has commas or special characters, "
-            """as in "key='a, b'"."""
-        )
-    layer = OmegaConf.create()
-    OmegaConf.update(layer, override.key_or_group, override.value())
-    return layer
+def _group_overrides(choices: Mapping[str, Any]) -> list[str]:
+    """In quotes, or Hydra would take an option such as 1 for a number. No recipe is the default."""
+    return [
+        f"{group}={option}" if OmegaConf.is_list(option) else f"{group}='{option}'"
+        for group, option in choices.items()
+        if (group, option) != ("recipe", "null")
+    ]
 
 
-def _read_file(path: Path) -> DictConfig:
-    try:
-        with path.open("rb") as file:  # as bytes, so that YAML detects the encoding
-            content = OmegaConf.load(file)
-    except (OSError, yaml.YAMLError) as error:
-        raise RolloutError(f"Cannot read the config file {path}: {error}") from error
-    if not isinstance(content, DictConfig):
-        raise RolloutError(f"The config file {path} must map keys to values.")
-    return content
-
-
-def _keys(node: Any, prefix: str = "") -> Iterator[str]:
-    plain = OmegaConf.to_container(node) if isinstance(node, DictConfig) else node
-    for key, value in cast(Mapping[str, Any], plain).items():
-        path = f"{prefix}{key}"
-        if isinstance(value, Mapping) and path != FREE_FORM:
-            yield from _keys(value, f"{path}.")
-        else:
-            yield path
-
-
-def _refuse_unknown(keys: Iterator[str], known: list[str]) -> None:
-    for key in keys:
-        if key not in known:
-            inside = [each for each in known if each.startswith(f"{key}.") or each.endswith(f".{key}")]
-            close = inside or difflib.get_close_matches(key, [*known, *GROUPS], n=1)
-            hint = f"Did you mean {' or '.join(close)}?" if close else "--show-config lists the keys."
-            raise RolloutError(f"Unknown config key {key!r}. {hint}")
+def _unknown(key: str, known: list[str]) -> RolloutError:
+    inside = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")]
+    close = inside or difflib.get_close_matches(key, [*known, *GROUPS], n=1)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "--show-config lists the keys."
+    return RolloutError(f"Unknown config key {key!r}. {hint}")

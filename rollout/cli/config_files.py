@@ -1,0 +1,119 @@
+"""Reads a YAML file of settings, and writes one that reads back the same."""
+
+import logging
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf._utils import get_yaml_loader
+
+from rollout.cli.escapes import LATEX_COMMAND, escape_all_dollars
+from rollout.cli.keys import PROSE_KEYS, KeyTypes, flattened, is_text, is_text_list, map_texts
+from rollout.errors import RolloutError
+
+logger = logging.getLogger(__name__)
+_TAG = "tag:yaml.org,2002:"
+_ESCAPE = re.compile(rf"(?P<meant>{LATEX_COMMAND.pattern}|\\b)|\\.")  # \b is a regex's, not a backspace
+
+
+def read_config_file(path: Path, types: KeyTypes) -> dict[str, Any]:
+    """Each value under its dotted key."""
+    try:
+        loader = get_yaml_loader()(Path(os.path.expanduser(path)).read_bytes())
+        loader.name = str(path)
+        root = loader.get_single_node()
+        if root is None or root.tag == _TAG + "null":
+            return {}
+        _read_as_meant(root, "", types, set())
+        content = loader.construct_document(root)
+        pairs = list(flattened(content)) if isinstance(content, dict) else None
+    except Exception as error:  # PyYAML lets out whatever a value's constructor raises
+        in_quotes = "double-quoted" in str(error)
+        hint = (
+            "\nPut text with backslashes in single quotes, where they are not escapes." if in_quotes else ""
+        )
+        raise RolloutError(f"Cannot read the config file {path}: {error}{hint}") from error
+    if pairs is None:
+        raise RolloutError(f"The config file {path} must map keys to values.")
+    settings = {}
+    for key, value in pairs:
+        if key in settings:
+            raise RolloutError(f"The config file {path} sets {key} twice. Keep one.")
+        settings[key] = value
+    return settings
+
+
+def _read_as_meant(node: yaml.Node, key: str, types: KeyTypes, seen: set[yaml.Node]) -> None:
+    """Undoes YAML's guesses, before they lose the text as typed."""
+    if node in seen:  # an alias
+        return
+    seen.add(node)
+    if isinstance(node, yaml.MappingNode):
+        for name, value in node.value:
+            inner_key = key if name.tag == _TAG + "merge" else f"{key}.{name.value}".removeprefix(".")
+            _read_as_meant(value, inner_key, types, seen)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _read_as_meant(item, key, types, seen)
+    elif node.style == '"':
+        _keep_latex(node, key)
+    elif node.style is None and node.tag != _TAG + "null":
+        if is_text(types.get(key)) or is_text_list(types.get(key)):  # no is not False, nor 1.10 1.1
+            node.tag = _TAG + "str"
+        elif node.tag == _TAG + "int":
+            node.value = re.sub(r"^([-+]?)0+(?=\d)", r"\1", node.value)  # 010 is not octal
+    if key in PROSE_KEYS and isinstance(node, yaml.ScalarNode) and node.style in (None, "'"):
+        _warn_of_slips(node, key)
+
+
+def _keep_latex(node: yaml.ScalarNode, key: str) -> None:
+    typed = node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer]
+    if commands := [escape[0] for escape in _ESCAPE.finditer(typed) if escape["meant"]]:
+        node.value = yaml.safe_load(
+            _ESCAPE.sub(lambda escape: "\\" + escape[0] if escape["meant"] else escape[0], typed)
+        )
+        logger.warning(
+            "%s: %s is kept as typed, although YAML's double quotes make an escape of %s. "
+            "Use single quotes to say so, or \\x and a hex code for the control character.",
+            _place(node, key),
+            commands[0],
+            commands[0][:2],
+        )
+
+
+def _warn_of_slips(node: yaml.ScalarNode, key: str) -> None:
+    if node.style is None and node.end_mark.buffer.startswith(" ##", node.end_mark.pointer):
+        logger.warning(
+            "%s ends before ##, which starts a comment. To keep it, use quotes.", _place(node, key)
+        )
+    if "\\n" in LATEX_COMMAND.sub("", node.value):
+        logger.warning("%s has a backslash and an n. For a line break, use double quotes.", _place(node, key))
+
+
+def _place(node: yaml.Node, key: str) -> str:
+    return f"{node.start_mark.name}, line {node.start_mark.line + 1}, {key}"
+
+
+def config_yaml(config: Any) -> str:
+    settings = map_texts(escape_all_dollars, asdict(config))
+    return yaml.dump(settings, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        could_be_number = re.fullmatch(r"[-+.\d][-+.\d_:eE]*", text)  # the reader knows more forms, as 1e-6
+        style = '"' if not text.isprintable() or "\\n" in text else "'" if could_be_number else None
+        return self.represent_scalar(_TAG + "str", text, style)
+
+    def write_double_quoted(self, text: str, split: bool = True) -> None:
+        """Control characters go in hex, so that a backspace before "oxed" cannot pass for \\boxed."""
+        self.ESCAPE_REPLACEMENTS = {'"': '"', "\\": "\\"}
+        if not any(LATEX_COMMAND.match(f"\\n{line}") for line in text.split("\n")[1:]):
+            self.ESCAPE_REPLACEMENTS["\n"] = "n"
+        super().write_double_quoted(text, split=False)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

@@ -1,0 +1,45 @@
+"""The keys of a config and their types, which decide how a typed value is read."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import Any, get_type_hints
+
+KeyTypes = Mapping[str, Any]
+FREE_FORM = "data.chat_template_options"
+PROSE_KEYS = ("data.system_prompt", "sampling.stop")
+
+
+def key_types(schema: type, prefix: str = "") -> KeyTypes:
+    types: dict[str, Any] = {}
+    for name, kind in get_type_hints(schema).items():
+        if isinstance(kind, type) and is_dataclass(kind):
+            types |= key_types(kind, f"{prefix}{name}.")
+        else:
+            types[prefix + name] = list[str] if prefix + name == "reward" else kind
+    return types
+
+
+def is_text(kind: Any) -> bool:
+    return kind in (str, str | None)
+
+
+def is_text_list(kind: Any) -> bool:
+    return kind in (list[str], list[str] | None)
+
+
+def flattened(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value under its dotted key."""
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and value and key != FREE_FORM:
+            yield from flattened(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: map_texts(change, inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [map_texts(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
