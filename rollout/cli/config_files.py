@@ -11,7 +11,7 @@ import yaml
 from omegaconf._utils import get_yaml_loader
 
 from rollout.cli.escapes import LATEX_COMMAND, escape_all_dollars
-from rollout.cli.keys import PROSE_KEYS, KeyTypes, flattened, is_text, is_text_list, map_texts
+from rollout.cli.keys import PROSE_KEYS, KeyTypes, flattened, has_keys_under, is_text, is_text_list, map_texts
 from rollout.errors import RolloutError
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,8 @@ def read_config_file(path: Path, types: KeyTypes) -> dict[str, Any]:
     for key, value in pairs:
         if key in settings:
             raise RolloutError(f"The config file {path} sets {key} twice. Keep one.")
-        settings[key] = value
+        if value is not None or not has_keys_under(key, types):  # a section may be all comments
+            settings[key] = value
     return settings
 
 

@@ -1,6 +1,6 @@
 """The keys of a config and their types, which decide how a typed value is read."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any, get_type_hints
 
@@ -25,6 +25,10 @@ def is_text(kind: Any) -> bool:
 
 def is_text_list(kind: Any) -> bool:
     return kind in (list[str], list[str] | None)
+
+
+def has_keys_under(section: str, keys: Iterable[str]) -> bool:
+    return any(key.startswith(f"{section}.") for key in keys)
 
 
 def flattened(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -18,6 +18,7 @@ _LIST_ITEM = re.compile(
     r"""[ \t]*+("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|(?:\\.|\$\{[^${}]*\}|[^,])++)[ \t]*(?:,(?!\Z)|\Z)""",
     re.DOTALL,
 )
+_PADDING = re.compile(r"(?<![\\: \t])[ \t]+$")  # as in Hydra, [Human: ] keeps its space
 _UNCLOSED_QUOTE = re.compile("\"[^\"]+|'[^']+")
 _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\[\\nrt]")
 _UNREADABLE = object()
@@ -100,7 +101,7 @@ def _text_list(key: str, text: str) -> list[str] | str | None:
     inside = text[1:-1].lstrip(" \t") if is_bracketed else text
     items, position = [], 0
     while (found := _LIST_ITEM.match(inside, position)) and not _UNCLOSED_QUOTE.fullmatch(found[1]):
-        items.append(_text(key, re.sub(r"(?<![\\ \t])[ \t]+$", "", found[1])))
+        items.append(_text(key, _PADDING.sub("", found[1])))
         position = found.end()
     if position < len(inside) or not (text.endswith("]") if is_bracketed else len(items) == 1):
         raise RolloutError(

@@ -2,7 +2,7 @@
 
 import difflib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -13,7 +13,7 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from rollout.cli.config_files import read_config_file
 from rollout.cli.escapes import escape_latex_dollars
-from rollout.cli.keys import FREE_FORM, KeyTypes, is_text_list, key_types, map_texts
+from rollout.cli.keys import FREE_FORM, KeyTypes, has_keys_under, is_text_list, key_types, map_texts
 from rollout.cli.overrides import parse_override
 from rollout.errors import RolloutError
 
@@ -55,9 +55,9 @@ def load_config(
 def _layer(settings: Mapping[str, Any], types: KeyTypes) -> DictConfig:
     layer = OmegaConf.create()
     for key, value in settings.items():
-        if value == {} and _has_keys_under(key, types):
+        if value == {} and has_keys_under(key, types):
             continue
-        if key in GROUPS and _has_keys_under(key, settings):  # algorithm: ppo beside algorithm.gamma: 0.9
+        if key in GROUPS and has_keys_under(key, settings):  # algorithm: ppo beside algorithm.gamma: 0.9
             key += ".name"
         if (
             key not in types
@@ -68,10 +68,6 @@ def _layer(settings: Mapping[str, Any], types: KeyTypes) -> DictConfig:
         value = map_texts(escape_latex_dollars, value)
         OmegaConf.update(layer, key, _in_shape(key, value, types.get(key)))
     return layer
-
-
-def _has_keys_under(section: str, keys: Iterable[str]) -> bool:
-    return any(key.startswith(f"{section}.") for key in keys)
 
 
 def _in_shape(key: str, value: Any, kind: Any) -> Any:

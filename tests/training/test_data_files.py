@@ -187,7 +187,7 @@ def test_in_an_unquoted_tsv_a_quote_is_text(tmp_path, pairs):
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-@pytest.mark.parametrize("pair", [('"a" b', "1"), ('"', '""'), ("two\nlines", "a\tb"), ('"a"\tb\nc', "1")])
+@pytest.mark.parametrize("pair", [('"a" b', "1"), ('"', '""'), ("two\nlines", "a\tb"), ('"a"\nb\tc', "1")])
 def test_a_quoted_tsv_reads_back(tmp_path, pair, quoting):
     with (tmp_path / "a.tsv").open("w") as file:
         csv.writer(file, delimiter="\t", quoting=quoting).writerows(
@@ -202,8 +202,16 @@ def test_a_quote_never_swallows_rows_silently(tmp_path, caplog):
         read_text(tmp_path / "a.tsv", text)
     with pytest.raises(RolloutError, match="line 3 has a quote that is not closed"):  # a quoted file, cut off
         read_text(tmp_path / "a.tsv", 'question\tanswer\n"a ""b"""\t1\nq\t"cut')
+    with pytest.raises(RolloutError, match="line 2 has a quote that is not closed"):
+        read_text(tmp_path / "a.tsv", '"question"\t"answer"\n"q"\t"cut')
     assert len(read_text(tmp_path / "a.csv", text.replace("\t", ","))) == 2  # CSV has one standard
     assert "line 3 opens a quote" in caplog.text
+
+
+@pytest.mark.parametrize("cell", ["nan", "#DIV/0!", "#N/A"])
+def test_a_cell_that_may_be_a_gap_is_pointed_out(tmp_path, caplog, cell):
+    assert read_text(tmp_path / "a.csv", f"question,answer\nq,nanny\nq,{cell}\n")[1] == ("q", cell)
+    assert f"line 3 has the cell {cell}" in caplog.text
 
 
 def test_a_tsv_of_one_column_may_have_commas(tmp_path):

@@ -37,6 +37,7 @@ def from_yaml(tmp_path):
         (STOP, r"[\boxed,\text{,\right)]", [r"\boxed", r"\text{", r"\right)"]),
         (STOP, "[1.10,true,[INST]]", ["1.10", "true", "[INST]"]),
         (STOP, "<|im_end|>", ["<|im_end|>"]),
+        (STOP, "[Human: , a ]", ["Human: ", "a"]),
         (STOP, "[ ]", []),
         (PROMPT, r"Put x=1, or (2), in \boxed{}.", r"Put x=1, or (2), in \boxed{}."),
         (PROMPT, r"Be brief.\nUse \neq and \times", "Be brief.\nUse \\neq and \\times"),
@@ -112,7 +113,7 @@ def test_a_doubtful_override_is_refused(override, message):
         ("output_dir", "010", "010"),
         ("seed", "010", 10),
         ("trainer.learning_rate", "1e-6", 1e-6),
-        ("trainer.offload", "no", False),
+        ("trainer.offload", "no\nlora:\n # rank: 8", False),
         (OPTIONS, "{enable_thinking: no, scale: 1e-6}", {"enable_thinking": False, "scale": 1e-6}),
     ],
 )

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 30
 TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
+_NO_VALUE = r"nan|NaN|#N/A|#DIV/0!|#VALUE!|#REF!|#NAME\?|#NUM!"  # what pandas and spreadsheets leave in a gap
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 _LINE = re.compile(r".*\n|.+")
 
 
@@ -27,6 +29,7 @@ class _Table:
     header: list[str]
     delimiter: str
     header_line: int
+    has_quoted_header: bool
 
     def records(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
         """The first line and the cells of each row below the header."""
@@ -63,6 +66,7 @@ def delimited_rows(
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     table = _find_table(path, text, is_prompt_column, usual_delimiter)
     quoted = _has_quoting(table)
+    _warn_of_gaps(table)
     prompt_columns = [index for index, name in enumerate(table.header) if name and is_prompt_column(name)]
     line, total_line, place = 0, None, f"{path}, line "
     for line, cells in table.records(quoted):
@@ -103,7 +107,7 @@ def _find_table(
                 raise RolloutError(
                     f"{path}, line {number} has two columns named {repeated[0]!r}. Rename one."
                 )
-            return _Table(path, text, splits[delimiter], delimiter, number)
+            return _Table(path, text, splits[delimiter], delimiter, number, has_quoted_header='"' in line)
     raise RolloutError(
         f"{path} has no header line with a prompt column. Add one, or name it with data.prompt_key."
     )
@@ -118,7 +122,7 @@ def _names(cells: list[str]) -> list[str]:
 
 def _has_quoting(table: _Table) -> bool:
     """Spreadsheets and pandas quote the cells of a TSV file as in CSV. For other writers a quote is text."""
-    if not (stray_lines := _stray_quote_lines(table)):
+    if table.has_quoted_header or not (stray_lines := _stray_quote_lines(table)):
         return True
     try:
         swallowing = [
@@ -149,16 +153,26 @@ def _stray_quote_lines(table: _Table) -> set[int]:
     try:
         for line, cells in table.records(quoted=False):
             for cell in cells:
-                if not cell.startswith('"'):
-                    continue
-                inside = cell[1:].removesuffix('"')
-                if '""' in inside and '"' not in cell[1:].replace('""', "").removesuffix('"'):
-                    return set()  # only a writer that quotes doubles every quote
-                if '"' in inside or not cell[1:].endswith('"'):
+                if _QUOTED_CELL.fullmatch(cell):
+                    if '"' in cell[1:-1]:  # only a writer that quotes doubles them
+                        return set()
+                elif cell.startswith('"'):
                     lines.add(line)
     except RolloutError:
         return set()
     return lines
+
+
+def _warn_of_gaps(table: _Table) -> None:
+    delimiter = re.escape(table.delimiter)
+    if found := re.search(rf"[{delimiter}\n]({_NO_VALUE})(?![^{delimiter}\n])", table.text):
+        line = table.text.count("\n", 0, found.end()) + 1
+        logger.warning(
+            "%s, line %d has the cell %s, which is read as text. If it stands for a missing answer, mend it.",
+            table.path,
+            line,
+            found[1],
+        )
 
 
 def _last_row_adds_up(table: _Table, quoted: bool) -> bool:

@@ -55,7 +55,8 @@ def _saved_dataset(folder: Path) -> list[Path]:
 
 def _list_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """The data files and those of unknown use, relative to the folder, with part-2 before part-10."""
-    parts, others = [], []
+    parts: list[Path] = []
+    others: list[Path] = []
     for name in sorted(glob.glob("**", root_dir=folder, recursive=True), key=_natural_order):
         path = Path(name)
         is_hidden = any(piece.startswith("_") and "=" not in piece for piece in path.parts)
