@@ -12,6 +12,7 @@ from typing import Any
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 Schemas = Sequence[Mapping[str, Any]]
+MOST_BROKEN_CALLS = 32  # each may cost a pass over the rest of the text
 
 _CALL_KEYS = ("name", "arguments", "parameters", "type", "id", "function")
 _JSON_TYPES: dict[type, set[str]] = {
@@ -61,11 +62,12 @@ def take_calls(text: str, tools: Schemas) -> tuple[str, Calls]:
         return (before if isinstance(bare[0], ToolCall) else text), bare
     pieces: list[str] = []
     calls: Calls = []
-    position = 0
-    while (start := text.find(CALL, position)) >= 0:
+    position = broken = 0
+    while broken < MOST_BROKEN_CALLS and (start := text.find(CALL, position)) >= 0:
         inside, end = _block(text, start + len(CALL))
         calls.append(_read_block(inside.strip(), tools))
         pieces.append(text[position : start if isinstance(calls[-1], ToolCall) else end])
+        broken += isinstance(calls[-1], BrokenCall)
         position = end
     return "".join(pieces) + text[position:], calls
 

@@ -66,7 +66,7 @@ def _boxes(text: str) -> list[str]:
             start, depth = token.end(), 0
         depth += 1 if token["box"] else {"{": 1, "}": -1}.get(token[0], 0)
         if start is not None and depth == 0:
-            boxes.append(text[start : token.start()])
+            boxes.append(text[start : token.start()].replace("\n", " "))
             start = None
     return [box for box in boxes if box.strip()] or _BOX_WITHOUT_BRACES.findall(text)
 

@@ -240,13 +240,13 @@ def test_math_that_never_ends_is_a_failure(scoring_for):
 
 
 def test_the_start_says_how_many_rows_no_reply_could_earn(scoring_for, tmp_path):
-    answers = ["7", "x^2", [], "\\frac{1}{", "7", []]
+    answers = ["7", "x^2", [], "\\frac{1}{", "7", [], "yes " * 99]
     rows = [json.dumps({"question": f"Q{row}", "answer": answer}) for row, answer in enumerate(answers)]
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
     with scoring_for(["math", "exact"], f"data.train={tmp_path}/rows.jsonl") as score:
         for_math, for_exact = score.notes
-    assert re.search(r"math on 3 of 7 rows.*line 3 has the answer '\[\]'.*line 4 .*frac", for_math)
-    assert "exact on 2 of 7 rows" in for_exact
+    assert re.search(r"math on 4 of 8 rows.*line 3 has the answer '\[\]'.*line 4 .*frac", for_math)
+    assert re.search("exact on 3 of 8 rows.*line 7 .*longer than sampling.max_tokens=256", for_exact)
 
 
 @pytest.mark.parametrize(

@@ -65,17 +65,21 @@ def same_text(final: FinalAnswer, answer: str) -> bool:
 
 def _all_or_together(given: Sequence[str], is_right: Callable[[str], bool]) -> bool:
     """Several values must each be the answer, or make it up between them. So a hedge earns nothing."""
-    return bool(given) and (all(map(is_right, given)) or (len(given) > 1 and is_right(", ".join(given))))
+    if not given or not all(given):
+        return False
+    return all(map(is_right, given)) or (len(given) > 1 and is_right(", ".join(given)))
 
 
 def _conclusions(final: FinalAnswer, needs_digit: bool) -> list[str]:
-    """A statement without any formula is kept whole, so that it still counts against the others."""
+    """A statement without any formula gives an empty one, which still counts against the others."""
     found = []
     for statement in map(plain, final.statements):
+        if final.mark != "sign":  # an exclamation, not a factorial
+            statement = re.sub(r"(?<=\d)!\Z", "", statement)
         concluded = conclusions(statement, final.mark != "none", needs_digit)
         if not concluded and final.mark == "phrase":  # as in "Here is the answer: see above"
             concluded = conclusions(plain(final.content), False, needs_digit)
-        found += [formula.text for formula in concluded] or [statement]
+        found += [formula.text for formula in concluded] or [""]
     return list(dict.fromkeys(found))
 
 
@@ -107,8 +111,8 @@ def _same_formula(given: str, expected: str) -> bool:
     if is_rounded and re.search(r"[\\/^]", unrounded) and _same_formula(unrounded, expected):
         return True
     given, expected = given.replace("≈", "="), expected.replace("≈", "=")
-    # In 2m, the letter may be a variable.
-    expected_value = None if re.search(r"\d[mgshlL]", expected) else as_number(expected)
+    # In 2m or 2 AB, the letters may be variables.
+    expected_value = None if re.search(r"\d[mgshlL]|\d [A-Z]{2}", expected) else as_number(expected)
     if expected_value and (given_value := as_number(given.rpartition("=")[2])) and _stated_number(given):
         return given_value.equals(expected_value)
     return are_equivalent(given, expected)

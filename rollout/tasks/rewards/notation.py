@@ -52,6 +52,7 @@ _REWRITES = [
         (r"\\!|\\(?:left|right)(?![a-z])\.?|`", ""),
         (r"(?<![\w)])\*\*|\*\*(?![\w(])", ""),  # bold, not a power
         (r"\\(?:mathbf|boldsymbol|bm|underline)\{([^{}]*+)\}", r"\1"),
+        (r"\\(?:begin|end)\{(?:align|equation|gather)(?:ed|\*)?\}|&(?==)", ""),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\(?:approx|simeq)", "≈"),
         (r"\\mu ?(?=\\text|\\mathrm)", ""),  # a unit's prefix
@@ -62,6 +63,7 @@ _REWRITES = [
         (rf"\\?[{CURRENCIES}]|\\(?:euro|pounds)", ""),
         (r"√\s*+(\d[\d.]*+|\w|\([^()]*+\))", r"\\sqrt{\1}"),
         (r"\b[Nn]egative (?=\d)", "-"),
+        (r"\b([a-z])\.([a-z])\.", r"\\text{\1\2}"),  # i.e. and p.m.
         (r"\bper cent\b", "percent"),
         (r"\\\\\{\}", r"\\\\"),
     ]
@@ -73,6 +75,8 @@ _TOKEN = re.compile(
     rf"|(?P<word>[^\W\d_{_GREEK}]++)(?:['\u2019][a-z]++|(?:/[a-z]++)*+(?:\^\{{?-?\d\}}?)?)"
 )
 _NEXT_IS_WORD = re.compile(r" [a-zA-Z]{2}")
+_NEXT_IS_NUMBER = re.compile(r"\.? \d")
+_REST_OF_COMPOUND = re.compile(r"-[a-z]{5}")  # t-shirts
 _HYPHEN = re.compile(r"(?<=[a-zA-Z])-(?=\w)")
 
 
@@ -125,6 +129,8 @@ def conclusions(text: str, is_stated: bool, needs_digit: bool = False) -> list[F
 
     That is the last one, unless the text `is_stated` as an answer and opens with it: "72 clips in 2 days".
     """
+    if not is_stated:
+        text = re.sub(r"(?m)^ ?- ", "", text)  # a list's bullet is no minus
     groups: list[list[Formula]] = []
     for formula in formulas(text):
         is_ruled_out = formula.before[-1:] == ["not"] or (is_stated and formula.before[-1:] == ["than"])
@@ -171,7 +177,10 @@ def _is_word(token: re.Match[str]) -> bool:
         return word == "sec" and not text[token.end() : token.end() + 2].strip(" .,")
     if len(word) == 1:
         is_contraction = token[0][1:2] in ("'", "\u2019")
-        return is_contraction or (word in "aAI" and bool(_NEXT_IS_WORD.match(text, token.end())))
+        is_article = word in "aAI" and _NEXT_IS_WORD.match(text, token.end())
+        return bool(is_contraction or is_article or _REST_OF_COMPOUND.match(text, token.end()))
+    if _NEXT_IS_NUMBER.match(text, token.end()):  # a product would have its number first
+        return True
     return word.lower() in _SHORT_WORDS or (len(word) > 2 and bool(re.search("[aeiou]|y$", word, re.I)))
 
 

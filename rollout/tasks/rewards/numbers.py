@@ -26,7 +26,10 @@ NUMBER = re.compile(
     rf"(?:\.?[eE](?P<exponent>[-+]?\d{{1,3}})\b| ?(?:\\times|\\cdot|[x*]) ?(?P<power>{_POWER}))?)"
     rf"(?: (?P<scale>(?i:{'|'.join(SCALES)}))\b)?(?P<percent> ?(?:%|percent\b))?"
 )
-_UNIT = re.compile(r"(?: ?°[CF]?|st|nd|rd|th| ?[mgshlL](?:/[sh])?(?:\^\{?[23]\}?)?| (?:[NJWVK]|\\Omega))?")
+_UNIT = re.compile(
+    r"(?: ?°[CF]?|st|nd|rd|th| ?[mgshlL](?:/[sh])?(?:\^\{?[23]\}?)?"
+    r"| (?:[NJWVK]|\\Omega|[a-z]?[A-Z][A-Za-z]{1,3}|[kmM][NJWV]))?"
+)
 _OPERAND_OF = re.compile(r"(?:\^|\\sqrt|sqrt|\\log|\\ln) ?[{(]?\Z")
 _FACTOR_OF = re.compile(r" ?(?:\\(?:pi|sqrt)|\^[{\d]|pi\b)")
 

@@ -19,7 +19,7 @@ from rollout.tasks.rewards.built_in import AGAINST_ANSWER, INSTANT
 from rollout.tasks.rewards.references import Reference
 from rollout.tasks.rewards.scorer import AnswerTrial, Scorer, against_answer
 from rollout.tasks.rewards.signatures import ANSWER_NAMES, GROUP_NAMES, VERL_NAMES, Case, Signature, Verdict
-from rollout.tasks.rewards.trial import unearnable_notes, why_unearnable
+from rollout.tasks.rewards.trial import unearnable_notes, why_too_long, why_unearnable
 from rollout.tasks.task import Task
 from rollout.types import OBSERVED, Episode, Sample
 
@@ -61,6 +61,7 @@ class Scoring:
         self._config = config.scoring
         self._sources = task.rewards
         self._chat = task.chat
+        self._max_tokens = task.max_tokens
         self._pool = pool
         self._signatures = signatures
         self._as_messages = [False] * len(signatures)
@@ -127,7 +128,7 @@ class Scoring:
 
     def _try_answers(self, reward: str, answers: list[Reference]) -> dict[Reference, str | None]:
         if self._pool is None or reward in INSTANT:
-            return {answer: why_unearnable(reward, answer) for answer in answers}
+            return {answer: self._try_here(reward, answer) for answer in answers}
         reasons: dict[Reference, str | None] = {}
         deadline = time.monotonic() + TRIAL_SECONDS
         for first in range(0, len(answers), TRIALS_AT_ONCE):
@@ -141,6 +142,12 @@ class Scoring:
             if time.monotonic() > deadline:
                 break
         return reasons
+
+    def _try_here(self, reward: str, answer: Reference) -> str | None:
+        reason, chat = why_unearnable(reward, answer), self._chat
+        if reason is None and reward == "exact" and chat:
+            return why_too_long(answer, lambda text: len(chat._tokenize(text)), self._max_tokens)
+        return reason
 
     def _submit(self, case: Case) -> Future[Any] | None:
         if self._pool is None or self._sources[case.reward].setting in INSTANT:

@@ -5,6 +5,7 @@ antlr4 that Hydra pins.
 """
 
 import logging
+import math
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -67,7 +68,7 @@ def _leading_zeros(expression: Any) -> int:
     if getattr(expression, "is_number", False) and not getattr(expression, "is_Add", False):
         with suppress(TypeError, ValueError, ArithmeticError, AttributeError):  # such as infinity
             size = abs(expression.evalf())
-            zeros = max(zeros, len(str(int(1 / size))) - 1 if 0 < size < 1 else 0)
+            zeros = max(zeros, int(int(1 / size).bit_length() * math.log10(2)) if 0 < size < 1 else 0)
     return zeros
 
 

@@ -4,7 +4,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from rollout.chat.final_answers import ANSWER, END_ANSWER
+from rollout.chat.final_answers import ANSWER, END_ANSWER, read_final_answer
 from rollout.errors import RolloutError
 from rollout.tasks.data.examples import Example
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, final_answer
@@ -39,6 +39,18 @@ def why_unearnable(reward: str, answer: Reference) -> str | None:
     if reward == "math" and all(map(_must_be_copied, earned)):
         return "it is neither a formula that can be read nor a few words, so only a copy of it would score"
     return None
+
+
+def why_too_long(answer: Reference, count_tokens: Callable[[str], int], max_tokens: int) -> str | None:
+    """For `exact`, under which a reply must spell the answer out."""
+    finals = map(read_final_answer, acceptable_answers(answer))
+    texts = [", ".join(final.statements) if final.mark == "sign" else final.content for final in finals]
+    # A token is at least a byte, which saves counting those of most answers.
+    if any(
+        len(text.encode(errors="replace")) <= max_tokens or count_tokens(text) <= max_tokens for text in texts
+    ):
+        return None
+    return f"it is longer than sampling.max_tokens={max_tokens}"
 
 
 def unearnable_notes(reward: str, examples: Iterable[Example], trial: Trial) -> list[str]:
