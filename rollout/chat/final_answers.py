@@ -25,6 +25,15 @@ _SENTENCE_END = re.compile(r"\.(?:\s|\Z)|\u3002|\n")
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 _STARTS_WORKING = re.compile(r"=|[^\W\d_]{2,}+\W++[^\W\d_]{2,}+\W++[^\W\d_]{2}")
 LONGEST_STATEMENT_IN_PASSING = 200
+_SIGN = re.compile(rf"\\boxed|\\fbox|{ANSWER}|#{{4,}}+")
+_MOVES_ON = re.compile(
+    r"\b(?:wait|actually|oops|sorry|mistake|wrong|correct\w*|final\w*|so|then|thus|hence|therefore|total)\b",
+    re.IGNORECASE,
+)
+_DOUBT = re.compile(
+    r"\b(?:or|either|also|maybe|perhaps|possibly|alternatively|otherwise|might|could)\b", re.IGNORECASE
+)
+LEAD_IN_CHARACTERS = 60  # a box often has a line of its own, after the words that lead to it
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,22 @@ def read_final_answer(reply: str) -> FinalAnswer:
     if stated := _after_phrase(content):
         return FinalAnswer([stated], "phrase", content)
     return FinalAnswer([content] if content else [], "none", content)
+
+
+def readings_of(reply: str) -> list[FinalAnswer]:
+    """Its marked answers together, and the last alone if it corrects them or concludes from them."""
+    final = read_final_answer(reply)
+    if len(final.statements) < 2:
+        return [final]
+    text = final.content
+    signs = [sign.start() for sign in _SIGN.finditer(text)]
+    breaks = [end.end() for end in _SENTENCE_END.finditer(text, 0, signs[-1])]
+    earlier = [start for start in signs if breaks and start < breaks[-1]]
+    if not earlier or not _MOVES_ON.search(text, earlier[-1], signs[-1]):
+        return [final]
+    if _DOUBT.search(text, max(earlier[-1], breaks[-1] - LEAD_IN_CHARACTERS)):
+        return [final]
+    return [final, read_final_answer(text[breaks[-1] :])]
 
 
 def _signed(text: str) -> Iterator[str]:

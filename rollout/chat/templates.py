@@ -29,12 +29,12 @@ _marks_of = lru_cache(maxsize=4)(TurnMarks)  # the server makes a ChatFormat for
 
 class ChatFormat:
     def __init__(self, text: TextCodec, options: Mapping[str, Any] | None = None) -> None:
-        self._text = text
+        self.codec = text
         self._options = dict(options or {})
         self._dropped_by_shape: dict[object, list[int]] = {}
 
     def with_options(self, options: Mapping[str, Any]) -> "ChatFormat":
-        return ChatFormat(self._text, self._options | dict(options))
+        return ChatFormat(self.codec, self._options | dict(options))
 
     def prompt_ids(self, messages: Messages, tools: Schemas = (), begun: bool = False) -> np.ndarray:
         """With `begun`, the last message is the start of the reply, and the model goes on from it."""
@@ -46,25 +46,25 @@ class ChatFormat:
                 "the roles user, assistant and tool."
             )
         if not begun:
-            return self._text.encode(messages, options)
+            return self.codec.encode(messages, options)
         start = messages[-1]["content"]
         if not start.lstrip().startswith(THINK):
-            return self._text.encode(messages, options | _CONTINUE)
+            return self.codec.encode(messages, options | _CONTINUE)
         # Templates take a message's thinking for finished, and would cut it or put an empty one before it.
-        before = self._text.render(messages[:-1], options)
+        before = self.codec.render(messages[:-1], options)
         if THINK in self._sample_prompt.rpartition(_PROBE)[2]:
             before = before.rpartition(THINK)[0]
         return self.rendered_ids(before + start)
 
     def rendered_ids(self, text: str) -> np.ndarray:
         """With a BOS only if the template writes one, and the text has lost it."""
-        bos = self._text.tokenizer.bos_token
+        bos = self.codec.tokenizer.bos_token
         if bos and self._sample_prompt.startswith(bos) and not text.lstrip().startswith(bos):
             text = bos + text
-        return self._text.encode([{"role": "user", "content": text}], _AS_IT_IS)
+        return self.codec.encode([{"role": "user", "content": text}], _AS_IT_IS)
 
     def unchecked_prompt_ids(self, messages: Messages, tools: Schemas) -> np.ndarray:
-        return self._text.encode(*self._for_template(messages, tools))
+        return self.codec.encode(*self._for_template(messages, tools))
 
     def is_rendered(self, text: str) -> bool:
         """Whether it is already a whole prompt in this template. One that only starts like it is refused."""
@@ -102,30 +102,30 @@ class ChatFormat:
         chat: Messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": fence}, *shown]
         if not self._knows_tools:
             chat = as_plain_messages(chat, ())
-        _, *pieces = self._text.render(chat, self._options).split(fence)
+        _, *pieces = self.codec.render(chat, self._options).split(fence)
         if len(pieces) != 1 + sum(message["content"].count(fence) for message in shown):
             raise RolloutError("The model's chat template drops messages, so it cannot run episodes.")
         ids: list[int] = []
         for index, piece in enumerate(pieces):
-            ids += self._marks.as_text(piece) if index % 2 else self._tokenize(piece)
-        return ids[1:] if ids[:1] == [last_token] and last_token in self._text.eos_ids else ids
+            ids += self._marks.as_text(piece) if index % 2 else self.tokenize(piece)
+        return ids[1:] if ids[:1] == [last_token] and last_token in self.codec.eos_ids else ids
 
-    def _tokenize(self, text: str) -> list[int]:
-        return self._text.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def tokenize(self, text: str) -> list[int]:
+        return self.codec.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     @property
     def _marks(self) -> TurnMarks:
-        return _marks_of(self._text.tokenizer)
+        return _marks_of(self.codec.tokenizer)
 
     @cached_property
     def _sample_prompt(self) -> str:
-        return self._text.render([{"role": "user", "content": _PROBE}], self._options)
+        return self.codec.render([{"role": "user", "content": _PROBE}], self._options)
 
     @cached_property
     def _reply_header(self) -> str:
         """What starts a reply, such as "<|im_start|>assistant". Empty unless it has a turn mark."""
         without_header = self._options | {"add_generation_prompt": False}
-        question = self._text.render([{"role": "user", "content": _PROBE}], without_header)
+        question = self.codec.render([{"role": "user", "content": _PROBE}], without_header)
         header = self._sample_prompt.removeprefix(question) or question.rpartition(_PROBE)[2]
         header = header.rpartition(_PROBE)[2].partition(THINK)[0].strip()
         return header if self._marks.pattern.search(header) else ""
@@ -133,7 +133,7 @@ class ChatFormat:
     @cached_property
     def _knows_tools(self) -> bool:
         options = self._options | {"tools": [_PROBE_TOOL]}
-        return _PROBE in self._text.render([{"role": "user", "content": "?"}], options)
+        return _PROBE in self.codec.render([{"role": "user", "content": "?"}], options)
 
     def _for_template(self, messages: Messages, tools: Schemas) -> tuple[Messages, dict[str, Any]]:
         """If the template does not list tools, we do, and earlier calls then take our format too."""
@@ -153,7 +153,7 @@ class ChatFormat:
                 {**message, "content": probes[index]} if index in probes else message
                 for index, message in enumerate(messages)
             ]
-            rendered = self._text.render(probed, self._options)
+            rendered = self.codec.render(probed, self._options)
             shown = set(re.findall(rf"{_PROBE}\d+\.", rendered))
             self._dropped_by_shape[roles] = [index for index, probe in probes.items() if probe not in shown]
         return self._dropped_by_shape[roles]

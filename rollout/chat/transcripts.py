@@ -19,7 +19,7 @@ class Transcriber:
     """Gives back the tags that the engine drops as special tokens, or cuts as stop strings."""
 
     def __init__(self, chat: ChatFormat, stop: Sequence[str]) -> None:
-        self._codec = chat._text
+        self._codec = chat.codec
         self._stop = stop
         self._stops_at_tag = any("</" in text or "[/" in text for text in stop)
         specials = self._codec.vocabulary.specials

@@ -1,5 +1,6 @@
 """Which settings may differ when a run resumes."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,7 @@ FREE = (
 FIXED = ("model.path", "model.load_format", "lora", "trainer.class_path")
 # Samples that were begun under other values of these cannot go on.
 SHAPE_SAMPLES = (DATA, "seed", "prompts_per_step", "sampling", "partial", "episodes.tools", "model.dtype")
+TYPED_TEXT = ("sampling.stop", "data.system_prompt", "data.chat_template_options", "scoring.format_pattern")
 NEW_READING = (
     "This release reads data and settings more fully than the one that stored the run. "
     "See the prompts with `rollout data FILE model.path=MODEL`."
@@ -65,12 +67,22 @@ class Change:
     @property
     def may_be_a_new_reading(self) -> bool:
         """Whether the same files and command can give it, in a release that reads them otherwise."""
-        return self.setting == DATA
+        return self.setting == DATA or (
+            self.setting in TYPED_TEXT and _without_escapes(self.before) == _without_escapes(self.now)
+        )
 
     @property
     def fits_the_checkpoint(self) -> bool:
         adds_or_drops_critic = self.setting == "algorithm.advantage" and "gae" in (self.before, self.now)
         return not (self.is_among(FIXED) or adds_or_drops_critic)
+
+
+def _without_escapes(value: Any) -> str:
+    """The same for a control character, and for the backslash and letter that stand for it."""
+    text = json.dumps(value)
+    for code, letter in {"u0007": "a", "u000b": "v", "u001b": "e"}.items():
+        text = text.replace(code, letter)
+    return text.replace("\\", "").replace('"', "")
 
 
 def changes_between(

@@ -8,7 +8,7 @@ from rollout.cluster.connection import ray_connection
 from rollout.cluster.workers import start_workers
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
-from rollout.controller.run_folder import began_with_plain_rows, first_started, open_run_folder
+from rollout.controller.run_folder import began_with_plain_rows, find_run, first_started, open_run_folder
 from rollout.controller.stopping import StopSignals
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
@@ -63,7 +63,7 @@ def train(config: TrainConfig) -> None:
 
 def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
     """The task, and the config with its open values settled and its paths valid in any process."""
-    output_dir = Path(config.output_dir).expanduser().resolve()
+    output_dir = find_run(config.output_dir)
     if {"runtime_resources", "working_dir_files"} <= set(output_dir.parts):
         raise RolloutError(
             f"output_dir={config.output_dir} is inside Ray's copy of the working directory, which is "

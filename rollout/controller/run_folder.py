@@ -37,6 +37,19 @@ CONFIG_FILE = "run_config.json"
 PLAIN_ROWS = "began_with_plain_rows"
 
 
+def find_run(output_dir: str) -> Path:
+    """An earlier release read a name such as 1e-5 or 2026_01_02 as a number, and so made another folder."""
+    path = Path(output_dir).expanduser().resolve()
+    try:
+        number = int(output_dir) if output_dir.replace("_", "").isdecimal() else float(output_dir)
+    except ValueError:
+        return path
+    if not path.exists() and began_with_plain_rows(earlier := Path(str(number)).resolve()):
+        logger.warning("Using %s, which an earlier release made for output_dir=%s.", earlier, output_dir)
+        return earlier
+    return path
+
+
 def began_with_plain_rows(output_dir: Path) -> bool:
     path = output_dir / CONFIG_FILE
     return path.is_file() and bool(read_json(path).get(PLAIN_ROWS, True))

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def row_reader(data: DataConfig, lenient: bool = False) -> RowReader:
-    return RowReader(data.prompt_key, data.answer_key, data.ignore_columns, data.last_reply, lenient)
+    return RowReader(data.prompt_key, data.answer_key, tuple(data.ignore_columns), data.last_reply, lenient)
 
 
 def read_splits(data: DataConfig, reader: RowReader) -> tuple[list[Example], list[Example]]:
@@ -30,6 +30,8 @@ def read_splits(data: DataConfig, reader: RowReader) -> tuple[list[Example], lis
 def _first_of_each_file(source: str, most: int, reader: RowReader) -> list[Example]:
     files = [list(reader.read_file(path)) for path in find_files(source)]
     total = sum(map(len, files))
+    if not total:
+        raise RolloutError(f"{source} has no rows.")
     if total <= most:
         return list(itertools.chain.from_iterable(files))
     which = f"the first {most}" if len(files) == 1 else f"{most}, drawn evenly from {len(files)} files,"

@@ -124,7 +124,7 @@ def test_a_template_that_prints_the_date_gives_the_same_prompts_on_a_later_day(
     for _ in range(2):
         folder, task = open_folder(settings)
         assert folder.resumed.step == 1
-        assert task.chat._text.decode(task.train[0].prompt_ids).startswith("26 Jul 2024")
+        assert task.chat.codec.decode(task.train[0].prompt_ids).startswith("26 Jul 2024")
 
 
 def test_unfinished_groups_are_dropped_only_where_their_settings_have_changed(job, tmp_path, caplog):

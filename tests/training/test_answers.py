@@ -401,3 +401,26 @@ def test_the_trial_of_a_huge_dataset_is_bounded_and_says_so():
     notes = unearnable_notes("exact", examples, lambda given: {a: why_unearnable("exact", a) for a in given})
     assert f"only {MOST_ANSWERS + 2} of {MOST_ANSWERS + 12} rows" in notes[0]
     assert f"on 3 of {MOST_ANSWERS + 2} rows. row 0 has the answer '[]': it is empty." in notes[1]
+
+
+@pytest.mark.parametrize("reward", [gsm8k, math, exact])
+@pytest.mark.parametrize(
+    ("response", "earns"),
+    [
+        (r"\boxed{3}. Wait, that is wrong. It is \boxed{4}", 1),
+        ("Apples: \\boxed{3}.\n\nSo the total is\n\\[\n\\boxed{4}\n\\]", 1),
+        ("<answer>3</answer>\nSorry, a mistake.\n<answer>4</answer>", 1),
+        ("\\boxed{3}\n\\boxed{4}", 0),
+        (r"It is \boxed{3}. Then again, it could be \boxed{4}.", 0),
+        (r"\boxed{5}. So it is \boxed{3} or \boxed{4}", 0),
+    ],
+)
+def test_only_a_correction_or_a_conclusion_replaces_an_earlier_box(reward, response, earns):
+    assert (reward(response, "4"), reward(response, "3")) == (earns, 0)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("52_8", "52_{9}"), (r"4:30 \text{ p.m.}", r"4:30 \text{ a.m.}")]
+)
+def test_what_math_verify_drops_still_counts(right, wrong):
+    assert (math(rf"\boxed{{{right}}}", right), math(rf"\boxed{{{wrong}}}", right)) == (1, 0)

@@ -288,3 +288,35 @@ def test_a_run_from_when_rows_were_read_more_plainly_resumes_with_a_warning(tiny
     save(rows, plain)
     with pytest.raises(RolloutError, match="prompts or answers differ"):
         RunFolder(*job(tiny, *settings))
+
+
+@pytest.mark.parametrize(
+    ("typed", "key", "once_read_as"),
+    [
+        (r'sampling.stop=["\n\n"]', "stop", [r"\n\n"]),
+        (r"data.system_prompt=Use \boxed and \alpha", "system_prompt", "Use \boxed and \alpha"),
+    ],
+)
+def test_a_run_resumes_where_the_same_command_now_reads_differently(
+    tiny, tmp_path, monkeypatch, caplog, typed, key, once_read_as
+):
+    monkeypatch.chdir(tmp_path)
+    (run := tmp_path / "1e-05").mkdir()
+    with RunFolder(*job(tiny, typed, f"output_dir={run}")).checkpoints.writing(RunState(1, 0, 0, {})):
+        pass
+    stored = json.loads((run / "run_config.json").read_text())
+    del stored["began_with_plain_rows"]
+    stored[typed.partition(".")[0]][key] = once_read_as
+    (run / "run_config.json").write_text(json.dumps(stored))
+    with pytest.raises(RolloutError, match="other settings"):
+        RunFolder(*job(tiny, typed, f"{typed.partition('=')[0]}=other", f"output_dir={run}"))
+    assert RunFolder(*job(tiny, typed, "output_dir=1e-5")).resumed.step == 1
+    assert f"{key} was {once_read_as!r}" in caplog.text
+
+
+def test_an_empty_part_is_no_error_unless_all_are(tmp_path):
+    (tmp_path / "part-0.jsonl").touch()
+    with pytest.raises(RolloutError, match="has no rows"):
+        list(read_examples(str(tmp_path)))
+    save(tmp_path / "part-1.jsonl", [{"prompt": "q"}])
+    assert [example.prompt for example in read_examples(str(tmp_path))] == ["q"]

@@ -131,9 +131,13 @@ def _listed_rows(value: Any) -> list[Any] | None:
         ]
     if isinstance(value, dict) and len(value) == 1:
         [value] = value.values()
-        if isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value):
+        if isinstance(value, list) and any(map(_is_message, value)):
             return None  # one row, of chat messages
     return value if isinstance(value, list) else None
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and ("role" in item or "human" in item or {"from", "value"} <= item.keys())
 
 
 def _is_pandas_table(value: Any) -> bool:

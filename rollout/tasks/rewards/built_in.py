@@ -9,7 +9,7 @@ from decimal import Decimal
 
 from rollout.chat.calls import ToolCall
 from rollout.chat.final_answers import BOX as BOX
-from rollout.chat.final_answers import read_final_answer
+from rollout.chat.final_answers import read_final_answer, readings_of
 from rollout.chat.replies import graded_part
 from rollout.errors import RolloutError
 from rollout.tasks.rewards.comparison import expected_number, final_numbers, same_math, same_number, same_text
@@ -30,19 +30,18 @@ def gsm8k(response: str, answer: Reference) -> float:
             f"The gsm8k reward needs an answer that is a number, or ends in '#### number': {answer!r}. "
             "For other answers, set reward=math or reward=exact."
         )
-    final = read_final_answer(response)
-    return float(any(same_number(final, number) for number in expected))
+    return float(any(same_number(final, number) for final in readings_of(response) for number in expected))
 
 
 def exact(response: str, answer: Reference) -> float:
     """Whether the two final answers are the same text or number, or the two make the same tool calls."""
-    final = read_final_answer(response)
+    finals = readings_of(response)
 
     def is_right(expected: str) -> bool:
         calls = graded_part(expected).calls
         if calls and all(isinstance(call, ToolCall) for call in calls):
             return graded_part(response).calls == calls
-        return same_text(final, expected)
+        return any(same_text(final, expected) for final in finals)
 
     return float(any(map(is_right, acceptable_answers(answer))))
 
@@ -52,8 +51,9 @@ def math(response: str, answer: Reference) -> float:
     acceptable = [text for text in acceptable_answers(answer) if read_final_answer(text).statements]
     if not acceptable:
         raise RolloutError(f"math-verify cannot read the answer {answer!r}.")
-    final = read_final_answer(response)
-    return float(any(same_math(final, expected) for expected in acceptable))
+    return float(
+        any(same_math(final, expected) for final in readings_of(response) for expected in acceptable)
+    )
 
 
 def well_formed(response: str, pattern: str) -> float:

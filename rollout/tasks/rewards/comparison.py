@@ -9,7 +9,8 @@ from rollout.tasks.rewards.numbers import NUMBER, Number, as_number, last_number
 from rollout.tasks.rewards.symbolic import are_equivalent, can_read
 
 _LAST_UNIT = re.compile(r"[\d}] *+([a-zA-Z]++)\.?\Z")
-_COMPARABLE_UNITS = {*UNIT_SYMBOLS - {"lbs", "hr"}, "m", "g", "s", "l", "L"}
+_COMPARABLE_UNITS = {*UNIT_SYMBOLS - {"lbs", "hr"}, "m", "g", "s", "l", "L", "am", "pm", "AM", "PM"}
+_LAST_BASE = re.compile(r"\d_\{?(\d++)\}?\.?\Z")
 
 
 def expected_number(answer: str) -> Number | None:
@@ -130,6 +131,9 @@ def _units_differ(given: str, expected: str) -> bool:
     endings = [
         _LAST_UNIT.search(without_text_commands(plain(text[-200:])).strip()) for text in (given, expected)
     ]
+    bases = [_LAST_BASE.search(plain(text[-200:])) for text in (given, expected)]
+    if len({base[1] for base in bases if base}) > 1:  # math-verify drops the 8 of 52_8
+        return True
     units = [ending[1] for ending in endings if ending and ending[1] in _COMPARABLE_UNITS]
     return len({unit.lower() for unit in units}) > 1
 

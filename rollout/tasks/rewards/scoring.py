@@ -146,7 +146,7 @@ class Scoring:
     def _try_here(self, reward: str, answer: Reference) -> str | None:
         reason, chat = why_unearnable(reward, answer), self._chat
         if reason is None and reward == "exact" and chat:
-            return why_too_long(answer, lambda text: len(chat._tokenize(text)), self._max_tokens)
+            return why_too_long(answer, lambda text: len(chat.tokenize(text)), self._max_tokens)
         return reason
 
     def _submit(self, case: Case) -> Future[Any] | None:
