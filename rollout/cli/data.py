@@ -29,9 +29,10 @@ def show_rows(source: str, config: TrainConfig, with_model: bool) -> None:
 
 
 def _print_rows(source: str, reader: RowReader, describe: Callable[[Example], dict[str, Any]]) -> None:
+    encoder = json.JSONEncoder(default=str)  # it escapes control characters, so a row stays text
     try:
         for example in reader.read(source):
-            print(json.dumps(describe(example), default=str))  # escaped, so it stays text
+            print(encoder.encode(describe(example)))
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has seen enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

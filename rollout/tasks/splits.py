@@ -53,4 +53,4 @@ def _hold_out(examples: list[Example], data: DataConfig) -> tuple[list[Example],
 
 
 def _key(example: Example) -> str:
-    return json.dumps(example.prompt, default=str)
+    return example.prompt if isinstance(example.prompt, str) else json.dumps(example.prompt, default=str)

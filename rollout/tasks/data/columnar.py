@@ -40,7 +40,7 @@ def columnar_rows(path: Path, content: bytes | None, is_parquet: bool) -> Iterat
 
 def _batches(file: pyarrow.NativeFile, is_parquet: bool) -> Iterator[pyarrow.RecordBatch]:
     if is_parquet:
-        return pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS)
+        return pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS, use_threads=False)
     # Arrow's file and stream formats share an extension. pandas writes the first, `datasets` the second.
     is_feather = file.read(len(_FEATHER_MAGIC)) == _FEATHER_MAGIC
     file.seek(0)
