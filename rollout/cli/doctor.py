@@ -14,6 +14,7 @@ from rollout.errors import RolloutError, require_choice, require_number
 from rollout.tracking.terminal import printable
 
 WORKER_KEYS = ("workers", "tensor_parallel", "ray.address", "ray.cpus_per_worker", "sync.transport")
+DEADLINE_S = 600
 DEADLINES = (
     "recovery.start_timeout_s",
     "recovery.engine_timeout_s",
@@ -22,7 +23,7 @@ DEADLINES = (
 )
 
 
-def doctor(device_name: str, overrides: Sequence[str], deadline_s: float) -> None:
+def doctor(device_name: str, overrides: Sequence[str] = (), deadline_s: float = DEADLINE_S) -> None:
     device = choose_device(device_name)
     config = _workers_config(device_name, overrides, deadline_s) if overrides else None
     checks: dict[str, Callable[[], Iterator[Finding]]] = {

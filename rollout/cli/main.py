@@ -13,7 +13,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from rollout.cli.config_files import config_yaml
 from rollout.cli.data import show_rows
-from rollout.cli.doctor import doctor
+from rollout.cli.doctor import DEADLINE_S, doctor
 from rollout.cli.generate import generate
 from rollout.cli.settings import load_config
 from rollout.config import BenchConfig, GenerateConfig, ServeConfig, TrainConfig
@@ -108,7 +108,7 @@ def _doctor(arguments: list[str]) -> None:
     )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument(
-        "--deadline", type=float, default=600, metavar="SECONDS", help="for each wait on the workers"
+        "--deadline", type=float, default=DEADLINE_S, metavar="SECONDS", help="for each wait on the workers"
     )
     parser.add_argument(
         "words", nargs="*", metavar="KEY=VALUE", help="also try real workers: workers=8 tensor_parallel=2"

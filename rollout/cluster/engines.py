@@ -62,7 +62,9 @@ class Generation:
 
 
 class Engines:
-    def __init__(self, config: TrainConfig, placement: Placement, while_waiting: Callable[[], None]) -> None:
+    def __init__(
+        self, config: TrainConfig, placement: Placement, while_waiting: Callable[[], None] = lambda: None
+    ) -> None:
         self._while_waiting = while_waiting
         self.actors = [placement.start_actor(EngineActor, rank) for rank in range(config.workers)]
         size = config.tensor_parallel

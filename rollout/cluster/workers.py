@@ -41,7 +41,9 @@ def start_workers(
 
 
 class Workers:
-    def __init__(self, config: TrainConfig, placement: Placement, check_for_stop: Callable[[], None]) -> None:
+    def __init__(
+        self, config: TrainConfig, placement: Placement, check_for_stop: Callable[[], None] = lambda: None
+    ) -> None:
         self.device = placement.device
         self.engines = Engines(config, placement, check_for_stop)
         self.trainers = Trainers(config, placement)

@@ -65,7 +65,7 @@ def _start(config: TrainConfig, cleanup: ExitStack) -> Workers:
         # Large enough for one step to change every tensor in half precision.
         trainer=replace(config.trainer, learning_rate=1e-2),
     )
-    return Workers(trial, placement, check_for_stop=lambda: None)
+    return Workers(trial, placement)
 
 
 def _write_config(folder: Path, model: dict[str, object]) -> None:

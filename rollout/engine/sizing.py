@@ -54,12 +54,12 @@ def choose_limits(
     weight_bytes: int,
     fp8_weights: bool,
     *,
-    tensor_parallel: int,
     max_model_len: int | None,
     gpu_memory_utilization: float,
     kv_cache_tokens: int | None,
     max_batch_size: int,
     prefill_chunk_tokens: int,
+    tensor_parallel: int = 1,
 ) -> Limits:
     """A function of the settings and the card's size alone: what is free today plays no part."""
     if max_model_len is None:
