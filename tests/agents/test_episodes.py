@@ -106,7 +106,7 @@ def test_turn_two_starts_with_turn_ones_ids_and_reuses_their_kv(scripted, start)
     [episode] = groups.take(1)[0].samples
 
     first, observed, second = [*ids_of(CALL), EOS], ids_of(OBSERVATION), [*ids_of(ANSWER), EOS]
-    assert TWELVE in dialogue.chat._text.tokenizer.encode(CALL)  # which re-tokenising would give
+    assert TWELVE in dialogue.chat.codec.tokenizer.encode(CALL)  # which re-tokenising would give
     assert submitted == [ids_of(PROMPT), ids_of(PROMPT) + first + observed]
     assert episode.token_ids == first + observed + second
     assert episode.weight_versions == [0] * len(first) + [OBSERVED] * len(observed) + [0] * len(second)

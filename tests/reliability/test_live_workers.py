@@ -137,7 +137,7 @@ def test_one_junk_sample_among_many_is_not_trained_on(job):
 def test_scoring_begins_while_other_groups_are_still_being_generated(job, monkeypatch):
     events = []
     monkeypatch.setattr(job.controller, "check_for_stop", lambda: events.append("slice"))
-    monkeypatch.setattr(job.scoring, "begin", lambda _, samples, step: events.append("score") or [])
+    monkeypatch.setattr(job.scoring, "begin", lambda *_: events.append("score") or [])
     params = [job.config.sampling.params(max_tokens=count, ignore_eos=True) for count in (1, 8, 8)]
     for rank in range(job.config.workers):
         job.in_engine(lambda _: setattr(actors, "SLICE_SECONDS", 0), rank=rank)
