@@ -1,7 +1,6 @@
 """The one path from a row to the tokens that the model is given."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from rollout.chat.replies import Schemas
 from rollout.chat.templates import ChatFormat
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
-from rollout.tasks.data.context import NO_CONTEXT
+from rollout.tasks.data.conversations import as_chat
 from rollout.tasks.data.examples import Example
 
 
@@ -29,9 +28,7 @@ class PromptEncoder:
             parts = [system, hermes.offer(tools) if tools else None, example.prompt]
             return self._text.encode("\n\n".join(filter(None, parts)))
 
-        chat, messages = self._chat_for(example), example.messages
-        if system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
+        chat, messages = self._chat_for(example), as_chat(example.prompt, system)
         roles = [message["role"] for message in messages]
         if roles in (["user"], ["system", "user"]) and chat.is_rendered(rendered := messages[-1]["content"]):
             _require_within(
@@ -43,9 +40,7 @@ class PromptEncoder:
 
     def encode_as_given(self, example: Example) -> np.ndarray:
         """Without the row's context, and whatever the template makes of it."""
-        messages = replace(example, context=NO_CONTEXT).messages
-        if self._system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        messages = as_chat(example.prompt, self._system_prompt)
         return self._chat.unchecked_prompt_ids(messages, self._runnable_tools)
 
     def _chat_for(self, example: Example) -> ChatFormat:

@@ -42,6 +42,14 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
+def as_chat(prompt: str | Messages, system: str | None) -> Messages:
+    """A chat's own system message wins."""
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not system or chat[0]["role"] == "system":
+        return chat
+    return [{"role": "system", "content": system}, *chat]
+
+
 def read_messages(stored: list[Any]) -> Messages:
     messages: Messages = []
     for item in stored:
@@ -59,8 +67,7 @@ def read_messages(stored: list[Any]) -> Messages:
 def read_tools(stored: Any) -> list[dict[str, Any]]:
     tools = []
     for tool in _as_list(stored):
-        function = unflattened(tool.get("function", tool)) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        if (function := _named_function(tool)) is None:
             raise RolloutError(f"has a tool that is not a JSON schema with a name: {reprlib.repr(tool)}.")
         if "parameters" in function:
             function = function | {"parameters": unflattened(function["parameters"])}
@@ -121,8 +128,7 @@ def _is_text_part(part: Any) -> bool:
 def _read_calls(stored: Any) -> list[dict[str, Any]]:
     calls = []
     for call in _as_list(stored):
-        function = unflattened(call.get("function", call)) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        if (function := _named_function(call)) is None:
             raise RolloutError(f"has a tool call without a name, or in broken JSON: {reprlib.repr(call)}.")
         # Templates write the arguments as JSON themselves, so text would be encoded twice.
         arguments = unflattened(function.get("arguments") or function.get("parameters") or {})
@@ -136,6 +142,12 @@ def _read_calls(stored: Any) -> list[dict[str, Any]]:
             {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
         )
     return calls
+
+
+def _named_function(item: Any) -> dict[str, Any] | None:
+    """Tools and calls both come bare, or wrapped as in OpenAI's API."""
+    function = unflattened(item.get("function", item)) if isinstance(item, dict) else None
+    return function if isinstance(function, dict) and isinstance(function.get("name"), str) else None
 
 
 def _as_list(stored: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from rollout.tasks.data.columns import find_columns, plain_name, wanted_prompt_k
 from rollout.tasks.data.context import CONTEXT_KEYS, NO_CONTEXT, Context, read_context
 from rollout.tasks.data.context import MEDIA_KEYS as MEDIA_KEYS
 from rollout.tasks.data.conversations import Messages as Messages
-from rollout.tasks.data.conversations import read_messages, without_nulls
+from rollout.tasks.data.conversations import as_chat, read_messages, without_nulls
 from rollout.tasks.data.conversations import unflattened as unflattened
 from rollout.tasks.data.formats import file_format, read_rows
 from rollout.tasks.data.sources import find_files
@@ -45,10 +45,7 @@ class Example:
     @property
     def messages(self) -> Messages:
         """The prompt as a chat, with the row's system text."""
-        chat = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
-        if self.context.system is None or chat[0]["role"] == "system":
-            return chat
-        return [{"role": "system", "content": self.context.system}, *chat]
+        return as_chat(self.prompt, self.context.system)
 
 
 @dataclass(frozen=True)
