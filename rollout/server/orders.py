@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from rollout.chat.options import RENDERING_OPTIONS
 from rollout.chat.templates import ChatFormat
 from rollout.config import ServeConfig
 from rollout.engine.requests import derive_key, require_room
@@ -16,8 +17,7 @@ from rollout.server.limits import AnswerSize
 from rollout.types import SamplingParams
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
-# They steer the rendering itself, and the first would let a client run a template of its own.
-RESERVED_OPTIONS = {"chat_template", "tools", "documents", "continue_final_message"}
+RESERVED_OPTIONS = RENDERING_OPTIONS | {"documents"}
 
 
 @dataclass

@@ -305,3 +305,13 @@ def test_the_command_with_a_key_that_covers_every_route(scripted, monkeypatch):
             assert http.post(path, headers={"Authorization": "Bearer 12"}).status_code == 401
         assert {http.get(path).status_code for path in ("is_sleeping", "v1/models")} == {401}
         assert openai.OpenAI(base_url=f"{url}/v1", api_key="123").models.list().data[0].id == str(scripted)
+
+
+def test_a_client_cannot_turn_the_generation_prompt_off(server):
+    body = {
+        "messages": [{"role": "user", "content": "hi"}],
+        "chat_template_kwargs": {"add_generation_prompt": False},
+    }
+    response = server.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 400
+    assert "may not set add_generation_prompt" in response.text

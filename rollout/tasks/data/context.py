@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollout.chat.options import RENDERING_OPTIONS
 from rollout.errors import RolloutError
 from rollout.tasks.data.conversations import read_tools, unflattened
 
 SYSTEM_KEYS = ("system", "system_prompt")
 MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 CONTEXT_KEYS = frozenset([*SYSTEM_KEYS, *MEDIA_KEYS, "tools", "chat_template_kwargs"])
-# They steer the rendering itself, and the first would let a row run a template of its own.
-RESERVED_OPTIONS = {"chat_template", "tools", "add_generation_prompt", "continue_final_message"}
 _NAMES_MEDIA = re.compile(
     r"^(https?://|data:)|^[A-Za-z0-9+/=]{200,}$"
     r"|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|svg|mp[34]|m4a|mov|avi|mkv|webm|wav|flac|ogg)$",
@@ -79,6 +78,6 @@ def _template_options(columns: Mapping[str, Any]) -> Mapping[str, Any]:
     options = unflattened(columns.get("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise RolloutError(f"has chat_template_kwargs that are not a JSON object: {reprlib.repr(options)}.")
-    if reserved := sorted(RESERVED_OPTIONS & options.keys()):
+    if reserved := sorted(RENDERING_OPTIONS & options.keys()):
         raise RolloutError(f"sets {reserved[0]} in chat_template_kwargs, which a row may not.")
     return options
