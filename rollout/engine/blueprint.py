@@ -48,7 +48,7 @@ class Blueprint:
         self.config = config = read_config(folder)
         self.decoder = build_model(config, ranks, quantization)
         parameters = self.decoder.parameters
-        self.layout = Layout(parameters.cuts, parameters.tied, dtype)
+        self.layout = Layout(parameters.shards, parameters.tied, dtype)
         heads = *heads_of(config, ranks), head_dim_of(config)
         self._shape = AttentionShape(*heads, page_size, dtype, in_fp8=kv_cache_dtype == "fp8")
         self._recurrent = recurrent_shape(config, ranks)
@@ -61,7 +61,7 @@ class Blueprint:
 
     def start_runner(self, memory: DeviceMemory, group_attention: bool) -> tuple[ModelRunner, KernelCheck]:
         config, shape, limits = self.config, self._shape, self.limits
-        rows, length, drawable = limits.max_batch_size, limits.max_model_len, self.text.drawable
+        rows, length, vocab_limit = limits.max_batch_size, limits.max_model_len, self.text.vocab_limit
         frequencies = rotary_frequencies(config.rope_parameters, shape.head_dim)
         needs = ModelNeeds(
             rotated=2 * len(frequencies),
@@ -73,7 +73,7 @@ class Blueprint:
         with _announcing_slow_start(self._backend):
             pages_per_row = -(-length // shape.page_size)
             kernels = create_backend(self._backend, shape, memory, rows, pages_per_row, group_attention)
-            sizes = config.hidden_size, config.vocab_size, drawable, rows, length
+            sizes = config.hidden_size, config.vocab_size, vocab_limit, rows, length
             check = KernelCheck(*kernels, memory.device, shape, needs, *sizes)
             if self._backend != "reference":
                 check.require_passing()
@@ -86,7 +86,7 @@ class Blueprint:
                 layers=layer_types_of(config).count(FULL_ATTENTION),
                 recurrent=self._recurrent,
                 frequencies=frequencies,
-                drawable=drawable,
+                vocab_limit=vocab_limit,
             )
             runner.warm_up()
         return runner, check

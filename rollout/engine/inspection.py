@@ -33,8 +33,8 @@ def description_of(engine: Engine) -> tuple[Any, TextCodec]:
     return engine._config, engine._text
 
 
-def progress(engine: Engine, request_id: int, told: Sequence[int]) -> list[Drawn]:
-    """What each sample of an open request has drawn after its first `told` tokens."""
+def progress(engine: Engine, request_id: int, reported: Sequence[int]) -> list[Drawn]:
+    """What each sample of an open request has drawn after its first `reported` tokens."""
     with engine._lock:
         sequences = engine._requests.open[request_id].sequences
-        return [engine._scheduler.drawn(each, first) for each, first in zip(sequences, told, strict=True)]
+        return [engine._scheduler.drawn(each, first) for each, first in zip(sequences, reported, strict=True)]

@@ -69,13 +69,13 @@ class ModelRunner:
         layers: int,
         recurrent: RecurrentShape | None,
         frequencies: torch.Tensor,
-        drawable: int,
+        vocab_limit: int,
     ) -> None:
         self._model = model
         self._ops, self._attention = backend
         self._memory = memory
         self._page_size = shape.page_size
-        self._drawable = drawable
+        self._vocab_limit = vocab_limit
         self._graphs: DecodeGraphs | None = None
         rows = limits.max_batch_size
         kv_shape = [layers, 2, limits.pages + 1, shape.page_size, shape.kv_heads, shape.head_dim]
@@ -171,7 +171,7 @@ class ModelRunner:
         return dict(zip(rows.tolist(), likeliest, strict=True))
 
     def _likeliest(self, logprobs: torch.Tensor, counts: list[int]) -> list[Alternatives]:
-        values, tokens = logprobs[:, : self._drawable].topk(min(max(counts), self._drawable))
+        values, tokens = logprobs[:, : self._vocab_limit].topk(min(max(counts), self._drawable))
         rows = zip(tokens.tolist(), values.tolist(), counts, strict=True)
         return [dict(zip(ids[:count], each, strict=False)) for ids, each, count in rows]
 
@@ -184,7 +184,7 @@ class ModelRunner:
         hidden = self._model(tokens, self._step(attend, recur, field("positions"), field("write_pages")))
         logits = self._model.logits(hidden, self._ops)
         drawn, logprobs = self._results[0, :rows], self._results[1, :rows].view(torch.float32)
-        self._ops.sample(logits, self._inputs.sampling(rows), self._drawable, (drawn, logprobs))
+        self._ops.sample(logits, self._inputs.sampling(rows), self._vocab_limit, (drawn, logprobs))
         self._last_tokens[slots] = drawn
         self._hidden[:rows] = hidden
 

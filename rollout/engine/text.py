@@ -28,12 +28,12 @@ class TextCodec:
         self._most_tokens = most_tokens
         self.tokenizer = load_tokenizer(folder)
         self.vocab_size: int = config.vocab_size
-        self.drawable = self.vocab_size
+        self.vocab_limit = self.vocab_size
         """Ids from here on only pad the embedding table; they have no text and are never drawn."""
         self._most_characters = config.max_position_embeddings * MOST_CHARACTERS_PER_TOKEN
         self.eos_ids = eos_ids_of(folder, config)
         if self.tokenizer is not None:
-            self.drawable = min(self.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
+            self.vocab_limit = min(self.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
             self.vocabulary = Vocabulary(self.tokenizer)
             self.eos_ids |= {self.tokenizer.eos_token_id} - {None}
 

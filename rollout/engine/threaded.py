@@ -22,7 +22,7 @@ PROGRESS_SECONDS = 0.02
 class _Caller:
     result: Future[Group]
     on_progress: Callable[[list[Drawn]], None] | None
-    told: list[int]
+    reported: list[int]
 
 
 class EngineThread:
@@ -107,9 +107,10 @@ class EngineThread:
     def _report_progress(self) -> None:
         for request, caller in list(self._callers.items()):
             if caller.on_progress:
-                gains = progress(self._engine, request, caller.told)
-                caller.told = [
-                    told + len(each.token_ids) for told, each in zip(caller.told, gains, strict=True)
+                gains = progress(self._engine, request, caller.reported)
+                caller.reported = [
+                    reported + len(each.token_ids)
+                    for reported, each in zip(caller.reported, gains, strict=True)
                 ]
                 try:
                     caller.on_progress(gains)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from rollout.models.layers import Step
 from rollout.models.parameters import Parameters, Weight
-from rollout.models.sharding import Cut
+from rollout.models.sharding import Shard
 from rollout.ops.backend import Ops
 
 Block = Callable[[torch.Tensor, Step], torch.Tensor]
@@ -31,7 +31,7 @@ class Decoder:
         self.ranks = parameters.ranks
         self.norm_settings = config.rms_norm_eps, architecture.norm_offset
         self.vocabulary = self.ranks.share("vocabulary entries", config.vocab_size)
-        table = Cut((config.vocab_size, config.hidden_size), (self.vocabulary,))
+        table = Shard((config.vocab_size, config.hidden_size), (self.vocabulary,))
         self.embedding = parameters.declare({EMBEDDING: table})
         if config.tie_word_embeddings:
             self.head = self.embedding
@@ -45,7 +45,7 @@ class Decoder:
             self.blocks += architecture.build_layer(parameters, config, layer)
             norm_names += [f"layers.{layer}.input_layernorm", f"layers.{layer}.post_attention_layernorm"]
         self.norms: list[Weight] = [
-            parameters.declare({f"model.{name}.weight": Cut((config.hidden_size,))})
+            parameters.declare({f"model.{name}.weight": Shard((config.hidden_size,))})
             for name in (*norm_names, "norm")
         ]
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from rollout.models.layers import LINEAR_ATTENTION, Linear, Step, layer_types_of
 from rollout.models.parameters import Parameters
-from rollout.models.sharding import Cut, TensorRanks
+from rollout.models.sharding import Shard, TensorRanks
 from rollout.ops.backend import DeltaInputs, RecurrentShape
 
 KEY_HEADS = "linear-attention key heads"
@@ -35,19 +35,19 @@ def values_per_key(config: Any) -> int:
     return config.linear_num_value_heads // config.linear_num_key_heads
 
 
-def by_key_head(config: Any, ranks: TensorRanks, size: int, *rest: int) -> Cut:
+def by_key_head(config: Any, ranks: TensorRanks, size: int, *rest: int) -> Shard:
     """Of a tensor that has `size` rows for each key head."""
     return ranks.rows(KEY_HEADS, config.linear_num_key_heads, size, *rest)
 
 
-def by_channel(config: Any, ranks: TensorRanks, *rest: int) -> Cut:
+def by_channel(config: Any, ranks: TensorRanks, *rest: int) -> Shard:
     """Of a tensor whose rows are all the queries, then all the keys, then all the values."""
     key_size, ranges, rows = config.linear_key_head_dim, [], 0
     for size in (key_size, key_size, values_per_key(config) * config.linear_value_head_dim):
         kept = ranks.share(KEY_HEADS, config.linear_num_key_heads, size)
         ranges.append(range(rows + kept.start, rows + kept.stop))
         rows += config.linear_num_key_heads * size
-    return Cut((rows, *rest), tuple(ranges))
+    return Shard((rows, *rest), tuple(ranges))
 
 
 class GatedDeltaNet:
@@ -61,7 +61,7 @@ class GatedDeltaNet:
         heads, value_dim = by_key_head(config, ranks, values_per_key(config)), config.linear_value_head_dim
         self.decay_bias = parameters.declare({f"{name}.dt_bias": heads})
         self.log_decay_scale = parameters.declare({f"{name}.A_log": heads})
-        self.norm = parameters.declare({f"{name}.norm.weight": Cut((value_dim,))})
+        self.norm = parameters.declare({f"{name}.norm.weight": Shard((value_dim,))})
         columns = ranks.columns(
             config.hidden_size, KEY_HEADS, config.linear_num_key_heads, values_per_key(config) * value_dim
         )

@@ -7,7 +7,7 @@ import torch
 from rollout.errors import require_choice, require_integer
 from rollout.models.layers import GatedMlp, Step
 from rollout.models.parameters import Parameters
-from rollout.models.sharding import Cut
+from rollout.models.sharding import Shard
 from rollout.ops.backend import Routing
 
 
@@ -19,9 +19,9 @@ class MixtureOfExperts:
         hidden, inner = config.hidden_size, config.moe_intermediate_size
         own = parameters.ranks.share("experts", count)
         self.routing = Routing(config.num_experts_per_tok, getattr(config, "norm_topk_prob", True), own.start)
-        self.router = parameters.declare({f"{name}.gate.weight": Cut((count, hidden))})
+        self.router = parameters.declare({f"{name}.gate.weight": Shard((count, hidden))})
         self.gate_and_up, self.down = (
-            parameters.declare({f"{name}.experts.{part}": Cut((count, *shape), (own,))}, may_quantise=True)
+            parameters.declare({f"{name}.experts.{part}": Shard((count, *shape), (own,))}, may_quantise=True)
             for part, shape in (("gate_up_proj", (2 * inner, hidden)), ("down_proj", (hidden, inner)))
         )
         self.shared = None
@@ -29,7 +29,7 @@ class MixtureOfExperts:
             self.shared = GatedMlp(
                 parameters, config, layer, bias=False, name="mlp.shared_expert", inner=size
             )
-            self.shared_gate = parameters.declare({f"{name}.shared_expert_gate.weight": Cut((1, hidden))})
+            self.shared_gate = parameters.declare({f"{name}.shared_expert_gate.weight": Shard((1, hidden))})
 
     def __call__(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         scores = step.ops.logits(hidden, self.router.tensor)

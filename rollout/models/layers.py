@@ -8,7 +8,7 @@ import torch
 
 from rollout.errors import require_choice
 from rollout.models.parameters import Parameters
-from rollout.models.sharding import Cut, TensorRanks
+from rollout.models.sharding import Shard, TensorRanks
 from rollout.ops.backend import Attend, HeadNorms, Ops, Placement, Recur
 
 FULL_ATTENTION, LINEAR_ATTENTION = "full_attention", "linear_attention"
@@ -43,13 +43,19 @@ class Linear:
     """Several projections of one input, fused into a single product."""
 
     def __init__(
-        self, parameters: Parameters, parts: Mapping[str, Cut], bias: bool = False, may_quantise: bool = True
+        self,
+        parameters: Parameters,
+        parts: Mapping[str, Shard],
+        bias: bool = False,
+        may_quantise: bool = True,
     ) -> None:
-        self.weight = parameters.declare({f"{name}.weight": cut for name, cut in parts.items()}, may_quantise)
+        self.weight = parameters.declare(
+            {f"{name}.weight": shard for name, shard in parts.items()}, may_quantise
+        )
         is_partial_sum = next(iter(parts.values())).axis == 1
         biases = {
-            f"{name}.bias": Cut(cut.shape[:1], None if is_partial_sum else cut.ranges)
-            for name, cut in parts.items()
+            f"{name}.bias": Shard(shard.shape[:1], None if is_partial_sum else shard.ranges)
+            for name, shard in parts.items()
         }
         self.bias = parameters.declare(biases) if bias else None
         if is_partial_sum and parameters.ranks.rank > 0:
@@ -85,7 +91,9 @@ class SelfAttention:
         self.qkv = Linear(parameters, projections, qkv_bias)
         self.out = Linear(parameters, {f"{name}.o_proj": ranks.columns(hidden, *heads, head_dim)}, out_bias)
         norm_names = ("q_norm", "k_norm") if head_norms else ()
-        self.norms = [parameters.declare({f"{name}.{norm}.weight": Cut((head_dim,))}) for norm in norm_names]
+        self.norms = [
+            parameters.declare({f"{name}.{norm}.weight": Shard((head_dim,))}) for norm in norm_names
+        ]
 
     def __call__(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         kv, qkv, gate = step.kv_cache[self.kv_layer], self.qkv(hidden, step), None

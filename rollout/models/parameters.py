@@ -8,7 +8,7 @@ import torch
 
 from rollout.errors import RolloutError
 from rollout.memory.device_memory import DeviceMemory
-from rollout.models.sharding import Cut, TensorRanks
+from rollout.models.sharding import Shard, TensorRanks
 from rollout.ops import fp8
 from rollout.ops.backend import Matrix
 
@@ -21,12 +21,12 @@ class Weight:
 
     tensor: torch.Tensor
 
-    def __init__(self, parts: Mapping[str, Cut], dtype: torch.dtype | None) -> None:
+    def __init__(self, parts: Mapping[str, Shard], dtype: torch.dtype | None) -> None:
         """Without a `dtype`, it has the engine's."""
         self.parts = parts
         self.dtype = dtype
         self.scales: Weight | None = None
-        shapes = [cut.kept_shape for cut in parts.values()]
+        shapes = [shard.kept_shape for shard in parts.values()]
         self.shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     @property
@@ -47,18 +47,18 @@ class Parameters:
         self.tied: dict[str, str] = {}
         """Optional names, each for the same tensor as another."""
 
-    def declare(self, parts: Mapping[str, Cut], may_quantise: bool = False) -> Weight:
+    def declare(self, parts: Mapping[str, Shard], may_quantise: bool = False) -> Weight:
         is_quantised = may_quantise and self.in_fp8
         self.weights.append(weight := Weight(parts, fp8.FP8 if is_quantised else None))
         if is_quantised:
-            cuts = {name + SCALES: _cut_of_scales(name, cut) for name, cut in parts.items()}
-            weight.scales = Weight(cuts, torch.float32)
+            shards = {name + SCALES: _shard_of_scales(name, shard) for name, shard in parts.items()}
+            weight.scales = Weight(shards, torch.float32)
             self.weights.append(weight.scales)
         return weight
 
     @property
-    def cuts(self) -> dict[str, Cut]:
-        return {name: cut for weight in self.weights for name, cut in weight.parts.items()}
+    def shards(self) -> dict[str, Shard]:
+        return {name: shard for weight in self.weights for name, shard in weight.parts.items()}
 
     def byte_count(self, dtype: torch.dtype) -> int:
         return sum(weight.byte_count(dtype) for weight in self.weights)
@@ -74,16 +74,16 @@ class Parameters:
         """Each checkpoint tensor, as cut from what the layers compute with at this moment."""
         views: dict[str, torch.Tensor] = {}
         for weight in self.weights:
-            sizes = [cut.kept_shape[0] for cut in weight.parts.values()]
+            sizes = [shard.kept_shape[0] for shard in weight.parts.values()]
             views.update(zip(weight.parts, weight.tensor.split(sizes), strict=True))
         return views
 
 
-def _cut_of_scales(name: str, cut: Cut) -> Cut:
-    scales = replace(cut, shape=(*cut.shape[:-1], fp8.block_count(cut.shape[-1])))
-    if cut.axis == 0 or cut.ranges is None:
+def _shard_of_scales(name: str, shard: Shard) -> Shard:
+    scales = replace(shard, shape=(*shard.shape[:-1], fp8.block_count(shard.shape[-1])))
+    if shard.axis == 0 or shard.ranges is None:
         return scales
-    [kept] = cut.ranges
+    [kept] = shard.ranges
     if len(kept) % fp8.BLOCK:
         raise RolloutError(
             f"Each rank would get {len(kept)} inputs of {name}, and FP8 needs a multiple of {fp8.BLOCK}. "

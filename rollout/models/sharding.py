@@ -17,7 +17,7 @@ NCCL_SLEEP_SETTING = {"NCCL_GRAPH_REGISTER": "0"}
 
 
 @dataclass(frozen=True)
-class Cut:
+class Shard:
     """A checkpoint tensor's shape, and the ranges of one axis that this rank keeps. None keeps it whole."""
 
     shape: tuple[int, ...]
@@ -92,11 +92,13 @@ class TensorRanks:
             )
         return range(first * size, (first + count) * size)
 
-    def rows(self, what: str, total: int, size: int, *rest: int, may_repeat: bool = False) -> Cut:
-        return Cut((total * size, *rest), (self.share(what, total, size, may_repeat),))
+    def rows(self, what: str, total: int, size: int, *rest: int, may_repeat: bool = False) -> Shard:
+        return Shard((total * size, *rest), (self.share(what, total, size, may_repeat),))
 
-    def columns(self, rows: int, what: str, total: int, size: int = 1) -> Cut:
-        return Cut((rows, total * size), (self.share(what, total, size),) if self.count > 1 else None, axis=1)
+    def columns(self, rows: int, what: str, total: int, size: int = 1) -> Shard:
+        return Shard(
+            (rows, total * size), (self.share(what, total, size),) if self.count > 1 else None, axis=1
+        )
 
     def exchange(self, value: int, device: torch.device) -> list[int]:
         """Every rank's value."""

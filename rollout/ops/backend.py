@@ -198,9 +198,13 @@ class Ops(Protocol):
         """In fp32."""
 
     def sample(
-        self, logits: torch.Tensor, rows: SamplingRows, drawable: int, out: tuple[torch.Tensor, torch.Tensor]
+        self,
+        logits: torch.Tensor,
+        rows: SamplingRows,
+        vocab_limit: int,
+        out: tuple[torch.Tensor, torch.Tensor],
     ) -> None:
-        """Write each row's token (below `drawable`) and its log-prob, which is NaN for bad logits."""
+        """Write each row's token (below `vocab_limit`) and its log-prob, which is NaN for bad logits."""
 
 
 def stage(array: np.ndarray, device: torch.device) -> torch.Tensor:

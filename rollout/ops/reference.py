@@ -138,16 +138,20 @@ class ReferenceOps:
         return F.linear(hidden, weight).float()
 
     def sample(
-        self, logits: torch.Tensor, rows: SamplingRows, drawable: int, out: tuple[torch.Tensor, torch.Tensor]
+        self,
+        logits: torch.Tensor,
+        rows: SamplingRows,
+        vocab_limit: int,
+        out: tuple[torch.Tensor, torch.Tensor],
     ) -> None:
         tokens, logprobs = out
         settings = zip(*(column.tolist() for column in rows), strict=True)
         for row, (key_low, key_high, temperature, top_k, top_p, min_p, filtered) in enumerate(settings):
             scaled = logits[row] / (temperature or 1.0)
-            kept = scores = scaled[:drawable]
+            kept = scores = scaled[:vocab_limit]
             if temperature > 0:
                 kept = _filter(kept, top_k, top_p, min_p)
-                scores = kept + torch.from_numpy(noise.gumbel(key_low, key_high, drawable)).to(kept.device)
+                scores = kept + torch.from_numpy(noise.gumbel(key_low, key_high, vocab_limit)).to(kept.device)
             token = scores.argmax()
             tokens[row] = token
             logprobs[row] = (kept if filtered else scaled).log_softmax(0)[token]

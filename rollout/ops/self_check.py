@@ -74,7 +74,7 @@ class KernelCheck:
     needs: ModelNeeds
     hidden_size: int
     vocab_size: int
-    drawable: int
+    vocab_limit: int
     max_rows: int
     max_length: int
 
@@ -195,7 +195,7 @@ class KernelCheck:
             (low, high, top_k, filtered), (temperature, top_p, min_p) = integers.to(device), floats.to(device)
             tokens, logprobs = torch.empty_like(low), torch.empty_like(top_p)
             rows = SamplingRows(low, high, temperature, top_k, top_p, min_p, filtered)
-            ops.sample(logits.to(device), rows, self.drawable, (tokens, logprobs))
+            ops.sample(logits.to(device), rows, self.vocab_limit, (tokens, logprobs))
             return torch.stack([tokens.cpu().float(), logprobs.cpu()])
 
         error = (draw(self.ops, self.device) - draw(ReferenceOps(), CPU)).abs().max().item()

@@ -151,7 +151,7 @@ class ChatChoice(Choice):
 
     tools: Schemas
     is_thinking: bool
-    _told: tuple[int, int] = field(default=(0, 0), init=False)
+    _reported: tuple[int, int] = field(default=(0, 0), init=False)
 
     def opening(self) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
@@ -160,10 +160,10 @@ class ChatChoice(Choice):
     def _part(self, drawn: Drawn, text: str, group: Group | None) -> Json:
         reply = split_reply(text, self.tools, self.is_thinking, is_whole=group is not None)
         message: Json = {} if self.streams else {"role": "assistant"}
-        told, self._told = self._told, (len(reply.reasoning), len(reply.content))
-        if reasoning := reply.reasoning[told[0] :]:
+        reported, self._reported = self._reported, (len(reply.reasoning), len(reply.content))
+        if reasoning := reply.reasoning[reported[0] :]:
             message["reasoning_content"] = reasoning
-        message["content"] = reply.content[told[1] :]
+        message["content"] = reply.content[reported[1] :]
         part: Json = {"delta" if self.streams else "message": message}
         if calls := [each for each in reply.calls if isinstance(each, ToolCall)]:
             message |= {

@@ -70,14 +70,14 @@ def random_tensors(layout: Layout, device: torch.device) -> Iterator[tuple[str, 
     generator = torch.Generator(device).manual_seed(0)
     # Random layers pull a sequence's tokens together, until all choose the same few experts. A benchmark
     # would then read a fraction of the weights, so the embedding must outweigh the layers.
-    outweighs = not layout.tied and any(".experts." in name for name in layout.cuts)
-    for name, cut in layout.cuts.items():
+    outweighs = not layout.tied and any(".experts." in name for name in layout.shards)
+    for name, shard in layout.shards.items():
         if not name.endswith(SCALES):
             mean, spread = (
                 float(name.endswith("norm.weight")),
                 32 if outweighs and name == EMBEDDING else 0.02,
             )
-            values = torch.empty(cut.shape, dtype=layout.dtype, device=device)
+            values = torch.empty(shard.shape, dtype=layout.dtype, device=device)
             yield name, values.normal_(mean, spread, generator=generator)
 
 

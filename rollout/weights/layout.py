@@ -10,7 +10,7 @@ import torch
 from rollout.errors import RolloutError
 from rollout.memory.checksums import Checksums
 from rollout.models.parameters import SCALES
-from rollout.models.sharding import Cut
+from rollout.models.sharding import Shard
 from rollout.ops import fp8
 
 SOURCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -48,15 +48,15 @@ class Source:
 class Layout:
     """It holds no tensor, so a sender in another process can have a copy."""
 
-    cuts: dict[str, Cut]
+    shards: dict[str, Shard]
     tied: dict[str, str]
     dtype: torch.dtype
 
     def held_name(self, name: str) -> str:
         return self.tied.get(name, name)
 
-    def cut_of(self, name: str) -> Cut:
-        return self.cuts[self.held_name(name)]
+    def shard_of(self, name: str) -> Shard:
+        return self.shards[self.held_name(name)]
 
     def locate(self, given: str, shape: Sequence[int], dtype: torch.dtype) -> Source | None:
         """None for a tensor that the engine has no use for."""
@@ -65,7 +65,7 @@ class Layout:
         name = checkpoint_name(given)
         is_scales = name.endswith(SCALES)
         found = self._find(name.removesuffix(SCALES))
-        is_quantised = found is not None and found.name + SCALES in self.cuts
+        is_quantised = found is not None and found.name + SCALES in self.shards
         if found is None or (is_scales and not is_quantised):
             remedy = "Merge the adapter first." if "lora_" in name else "Use this model's Hugging Face names."
             raise RolloutError(f"The weights have an unknown tensor, {given}. {remedy}")
@@ -81,7 +81,7 @@ class Layout:
         names = [source.name] * (not source.is_scales)
         names += [source.name + SCALES] * (source.is_scales or self._quantises(source, dtype))
         for name in names:
-            width = self.cut_of(name).shape[-1]
+            width = self.shard_of(name).shape[-1]
             yield name, source.first_row * width, (source.first_row + math.prod(source.shape[:-1])) * width
 
     def pieces(
@@ -112,22 +112,26 @@ class Layout:
 
     def dtype_of(self, name: str) -> torch.dtype:
         return (
-            fp8.FP8 if name + SCALES in self.cuts else torch.float32 if name.endswith(SCALES) else self.dtype
+            fp8.FP8
+            if name + SCALES in self.shards
+            else torch.float32
+            if name.endswith(SCALES)
+            else self.dtype
         )
 
     def _quantises(self, source: Source, dtype: torch.dtype) -> bool:
-        return source.name + SCALES in self.cuts and dtype != fp8.FP8
+        return source.name + SCALES in self.shards and dtype != fp8.FP8
 
     def _find(self, name: str) -> Source | None:
-        if self.held_name(name) in self.cuts:
-            return Source(name, 0, self.cut_of(name).shape)
+        if self.held_name(name) in self.shards:
+            return Source(name, 0, self.shard_of(name).shape)
         if not (match := _ONE_EXPERT.fullmatch(name)):
             return None
         experts, expert, part = match.groups()
         fused = f"{experts}.down_proj" if part == "down" else f"{experts}.gate_up_proj"
-        if fused not in self.cuts or int(expert) >= self.cuts[fused].shape[0]:
+        if fused not in self.shards or int(expert) >= self.shards[fused].shape[0]:
             return None
-        _, rows, width = self.cuts[fused].shape
+        _, rows, width = self.shards[fused].shape
         own = rows if part == "down" else rows // 2
         return Source(fused, int(expert) * rows + own * (part == "up"), (own, width))
 
@@ -144,9 +148,9 @@ class SentChecksums:
         for given, tensor in tensors:
             if source := layout.locate(given, tensor.shape, tensor.dtype):
                 for name, start, values in layout.pieces(source, 0, tensor.detach().reshape(-1)):
-                    cut = layout.cut_of(name)
-                    for (rows, columns), block in cut.blocks(start, values):
-                        kept = block.reshape(-1, cut.kept_shape[-1])
+                    shard = layout.shard_of(name)
+                    for (rows, columns), block in shard.blocks(start, values):
+                        kept = block.reshape(-1, shard.kept_shape[-1])
                         self._checksums.add(name, kept, layout.dtype_of(name), (rows.start, columns.start))
             yield given, tensor
 

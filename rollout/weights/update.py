@@ -40,9 +40,9 @@ class Coverage:
         complete = {
             layout.held_name(name)
             for name, spans in self.spans.items()
-            if sum(stop - first for first, stop in spans) == math.prod(layout.cut_of(name).shape)
+            if sum(stop - first for first, stop in spans) == math.prod(layout.shard_of(name).shape)
         }
-        if missing := sorted(layout.cuts.keys() - complete):
+        if missing := sorted(layout.shards.keys() - complete):
             raise RolloutError(f"The weights lack {list_some(missing)}. Send every parameter, whole.")
 
 
@@ -106,20 +106,20 @@ class WeightUpdate:
         return self._on_commit(self, version)
 
     def _store(self, name: str, start: int, values: torch.Tensor) -> None:
-        end, held_as, cut = start + len(values), self._layout.held_name(name), self._layout.cut_of(name)
+        end, held_as, shard = start + len(values), self._layout.held_name(name), self._layout.shard_of(name)
         self._arrived.add(name, start, end)
         self._before_write(self)
-        grid = cut.as_grid(self._targets[held_as])
+        grid = shard.as_grid(self._targets[held_as])
         twins = {held_as, *(alias for alias, of in self._layout.tied.items() if of == held_as)} - {name}
         for first, stop in (span for twin in twins for span in self._arrived.spans.get(twin, ())):
             low, high = max(first, start), min(stop, end)
-            overlap = cut.blocks(low, values[low - start : high - start]) if low < high else ()
+            overlap = shard.blocks(low, values[low - start : high - start]) if low < high else ()
             if not all(_same_bits(grid[place], block.to(grid)) for place, block in overlap):
                 raise RolloutError(
                     f"{name} differs from {list_some(twins)}, but the model's config ties them. "
                     "Tie them in the trainer, or set tie_word_embeddings to false."
                 )
-        for place, block in cut.blocks(start, values):
+        for place, block in shard.blocks(start, values):
             grid[place].copy_(block)
 
 

@@ -14,7 +14,7 @@ from rollout.engine import sizing
 from rollout.engine.inspection import layout_of
 from rollout.engine.runner import ModelRunner
 from rollout.models.registry import build_model, read_config
-from rollout.models.sharding import Cut, TensorRanks
+from rollout.models.sharding import Shard, TensorRanks
 from rollout.ops.backend import AttentionShape
 from rollout.weights.files import read_tensors, weight_files
 from rollout.weights.layout import SentChecksums
@@ -124,16 +124,16 @@ def test_the_kv_cache_leaves_room_for_nccl_and_the_gathered_logits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "cut", [Cut((6, 4), (range(1, 2), range(4, 6))), Cut((6, 4), (range(1, 3),), axis=1)]
+    "shard", [Shard((6, 4), (range(1, 2), range(4, 6))), Shard((6, 4), (range(1, 3),), axis=1)]
 )
 @pytest.mark.parametrize("size", [1, 3, 4, 9, 24])
-def test_a_shard_is_the_same_however_its_tensor_is_cut_into_pieces(cut, size):
-    whole, kept = torch.arange(24), torch.full(cut.kept_shape, -1)
+def test_a_shard_is_the_same_however_its_tensor_is_cut_into_pieces(shard, size):
+    whole, kept = torch.arange(24), torch.full(shard.kept_shape, -1)
     for start in range(0, 24, size):
-        for place, block in cut.blocks(start, whole[start : start + size]):
-            cut.as_grid(kept)[place] = block
+        for place, block in shard.blocks(start, whole[start : start + size]):
+            shard.as_grid(kept)[place] = block
     assert kept.equal(
-        whole.view(6, 4).index_select(cut.axis, torch.tensor([i for r in cut.ranges for i in r]))
+        whole.view(6, 4).index_select(shard.axis, torch.tensor([i for r in shard.ranges for i in r]))
     )
 
 

@@ -29,7 +29,7 @@ SETTINGS = [
 ]
 
 
-def draw(sample, logits, settings, drawable, filtered):
+def draw(sample, logits, settings, vocab_limit, filtered):
     def column(values, dtype):
         return torch.tensor(values, dtype=dtype, device=DEVICE)
 
@@ -44,7 +44,7 @@ def draw(sample, logits, settings, drawable, filtered):
         column([filtered] * len(logits), torch.int32),
     )
     out = column([-1] * len(logits), torch.int32), column([1.0] * len(logits), torch.float32)
-    sample(logits, rows, drawable, out)
+    sample(logits, rows, vocab_limit, out)
     return out
 
 
@@ -53,14 +53,14 @@ def draw(sample, logits, settings, drawable, filtered):
 def test_sampling_equals_the_reference(kind, filtered):
     settings = SETTINGS * (8 if DEVICE == "cuda" else 1)
     logits = torch.randn(len(settings), VOCAB, generator=torch.Generator().manual_seed(0)).to(DEVICE) * 4
-    drawable = VOCAB - 1300 if kind == "padded" else VOCAB
+    vocab_limit = VOCAB - 1300 if kind == "padded" else VOCAB
     if kind == "tied":
         logits = logits.round() - 30
         logits[:, :1100] = -math.inf
     if kind == "padded":
         logits[:, -1] = 20
-    tokens, logprobs = draw(sampling.sample, logits, settings, drawable, filtered)
-    expected_tokens, expected_logprobs = draw(ReferenceOps().sample, logits, settings, drawable, filtered)
+    tokens, logprobs = draw(sampling.sample, logits, settings, vocab_limit, filtered)
+    expected_tokens, expected_logprobs = draw(ReferenceOps().sample, logits, settings, vocab_limit, filtered)
     assert tokens.tolist() == expected_tokens.tolist()
     torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-3, rtol=1e-5)
 

@@ -22,7 +22,7 @@ class SourceWeights:
 
     def __init__(self, folder: Path, quantization: str | None) -> None:
         parameters = build_model(read_config(folder), quantization=quantization).parameters
-        self._layout = layout = Layout(parameters.cuts, parameters.tied, torch.float32)
+        self._layout = layout = Layout(parameters.shards, parameters.tied, torch.float32)
         self._parts: defaultdict[str, list[tuple[Source, Place]]] = defaultdict(list)
         self._scales: dict[tuple[str, int], Place] = {}
         coverage = Coverage(layout)
@@ -37,7 +37,7 @@ class SourceWeights:
         coverage.require_all()
 
     def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(self._layout.cut_of(name).shape, dtype=dtype)
+        tensor = torch.empty(self._layout.shard_of(name).shape, dtype=dtype)
         rows = tensor.view(-1, tensor.shape[-1])
         with ExitStack() as files:
             # Once for all experts, as a file's header can have thousands of entries.

@@ -12,21 +12,21 @@ from rollout.ops.kernels.tiled import Routes, multiply
 def experts(
     hidden: torch.Tensor, scores: torch.Tensor, routing: Routing, gate_and_up: Matrix, down: Matrix
 ) -> torch.Tensor:
-    count, (tokens, everyones) = len(down.values), scores.shape
+    count, (tokens, all_experts) = len(down.values), scores.shape
     pairs = tokens * routing.chosen
-    outputs = (hidden.new_empty if count == everyones else hidden.new_zeros)(pairs, hidden.shape[1])
+    outputs = (hidden.new_empty if count == all_experts else hidden.new_zeros)(pairs, hidden.shape[1])
     routes = Routes(
         scores.new_empty(count, tokens, dtype=torch.int32), scores.new_zeros(count, dtype=torch.int32)
     )
     shares, inner = scores.new_empty(pairs), hidden.new_empty(pairs, down.values.shape[2])
-    padded = (triton.next_power_of_2(each) for each in (everyones, routing.chosen))
+    padded = (triton.next_power_of_2(each) for each in (all_experts, routing.chosen))
     _route[(tokens,)](
         scores,
         *routes,
         shares,
         *routing,
         count,
-        everyones,
+        all_experts,
         *padded,
         num_warps=1,
         **launch_options(hidden.device),
@@ -71,5 +71,5 @@ def _route(
     pair, is_own = token * CHOSEN + choice, (picked >= 0) & (picked < OWN)
     tl.store(shares + pair, share, mask=choice < CHOSEN)
     # The order in a queue varies from run to run, but no row's product depends on its place.
-    ticket = tl.atomic_add(counts + picked, 1, mask=is_own, sem="relaxed")
-    tl.store(queues + picked * tl.num_programs(0) + ticket, pair, mask=is_own)
+    queue_place = tl.atomic_add(counts + picked, 1, mask=is_own, sem="relaxed")
+    tl.store(queues + picked * tl.num_programs(0) + queue_place, pair, mask=is_own)

@@ -24,14 +24,14 @@ LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
 
 
 def sample(
-    logits: torch.Tensor, rows: SamplingRows, drawable: int, out: tuple[torch.Tensor, torch.Tensor]
+    logits: torch.Tensor, rows: SamplingRows, vocab_limit: int, out: tuple[torch.Tensor, torch.Tensor]
 ) -> None:
     count, vocab = logits.shape
     # Ids that are never drawn get blocks of their own, after the others.
-    blocks = triton.cdiv(drawable, BLOCK) + triton.cdiv(vocab - drawable, BLOCK)
+    blocks = triton.cdiv(vocab_limit, BLOCK) + triton.cdiv(vocab - vocab_limit, BLOCK)
     padded = triton.next_power_of_2(blocks)
     summaries = logits.new_empty(count, SUMMARY_ROWS.value, padded)
-    sizes = {"VOCAB": vocab, "DRAWABLE": drawable, "BLOCK": BLOCK, "PADDED": padded}
+    sizes = {"VOCAB": vocab, "VOCAB_LIMIT": vocab_limit, "BLOCK": BLOCK, "PADDED": padded}
     # Fused into a later subtraction, logit / temperature would be rounded differently at each use.
     options = {**sizes, "enable_fp_fusion": False}
     _scan[blocks, count](
@@ -84,19 +84,19 @@ def _scan(
     key_highs,
     temperatures,
     VOCAB: tl.constexpr,
-    DRAWABLE: tl.constexpr,
+    VOCAB_LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
     PADDED: tl.constexpr,
 ):
     block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    DRAWABLE_BLOCKS: tl.constexpr = (DRAWABLE + BLOCK - 1) // BLOCK
+    VOCAB_LIMIT_BLOCKS: tl.constexpr = (VOCAB_LIMIT + BLOCK - 1) // BLOCK
     temperature = tl.load(temperatures + row)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
-    if block < DRAWABLE_BLOCKS:
-        scaled = _scaled(logits + row * VOCAB, temperature, tokens, DRAWABLE)
+    if block < VOCAB_LIMIT_BLOCKS:
+        scaled = _scaled(logits + row * VOCAB, temperature, tokens, VOCAB_LIMIT)
     else:
         scaled = _scaled(
-            logits + row * VOCAB, temperature, tokens + DRAWABLE - DRAWABLE_BLOCKS * BLOCK, VOCAB
+            logits + row * VOCAB, temperature, tokens + VOCAB_LIMIT - VOCAB_LIMIT_BLOCKS * BLOCK, VOCAB
         )
     peak = tl.maximum(tl.max(scaled), LOWEST)
     gumbel = _gumbel(tl.load(key_lows + row), tl.load(key_highs + row), tokens)
@@ -156,11 +156,11 @@ def _pick(
     out_logprobs,
     ALL_BLOCKS: tl.constexpr,
     VOCAB: tl.constexpr,
-    DRAWABLE: tl.constexpr,
+    VOCAB_LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
     PADDED: tl.constexpr,
 ):
-    BLOCKS: tl.constexpr = (DRAWABLE + BLOCK - 1) // BLOCK
+    BLOCKS: tl.constexpr = (VOCAB_LIMIT + BLOCK - 1) // BLOCK
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCAB
     candidates += row * VOCAB
@@ -180,7 +180,7 @@ def _pick(
 
     temperature = tl.load(temperatures + row)
     top_k, top_p, min_p = tl.load(top_ks + row), tl.load(top_ps + row), tl.load(min_ps + row)
-    has_top_k = (top_k > 0) & (top_k < DRAWABLE)
+    has_top_k = (top_k > 0) & (top_k < VOCAB_LIMIT)
     is_sound = mass > 0  # false for NaN
     if is_sound & (temperature > 0) & (has_top_k | (top_p < 1) | (min_p > 0)):
         block_peaks = summary + PEAK * PADDED
@@ -189,13 +189,13 @@ def _pick(
             threshold = _threshold(block_peaks, BLOCKS, top_k, top, False, PADDED)
         elif top_p < 1:
             # All the tokens below this, together, weigh less than what top_p leaves out.
-            threshold = top + tl.log((1 - top_p) * kept_mass / DRAWABLE)
+            threshold = top + tl.log((1 - top_p) * kept_mass / VOCAB_LIMIT)
 
         if has_top_k | (top_p < 1):
             count = 0
             for block in range(BLOCKS):
                 if tl.load(block_peaks + block) >= threshold:
-                    scaled = _scaled(logits, temperature, block * BLOCK + tl.arange(0, BLOCK), DRAWABLE)
+                    scaled = _scaled(logits, temperature, block * BLOCK + tl.arange(0, BLOCK), VOCAB_LIMIT)
                     above = (scaled >= threshold).to(tl.int32)
                     tl.store(candidates + count + tl.cumsum(above, 0) - 1, scaled, mask=above > 0)
                     count += tl.sum(above)
@@ -216,7 +216,7 @@ def _pick(
         for block in range(BLOCKS):
             if tl.load(block_peaks + block) >= threshold:
                 tokens = block * BLOCK + tl.arange(0, BLOCK)
-                scaled = _scaled(logits, temperature, tokens, DRAWABLE)
+                scaled = _scaled(logits, temperature, tokens, VOCAB_LIMIT)
                 kept = tl.where(scaled >= threshold, scaled, -float("inf"))
                 kept_mass += tl.sum(tl.exp(kept - top))
                 score, offset = _best(kept + _gumbel(key_low, key_high, tokens), BLOCK)
@@ -224,7 +224,7 @@ def _pick(
                 best = tl.maximum(best, score)
 
     # Even from bad logits the token must be valid: the next step embeds it before the host looks.
-    token = tl.where(is_sound, tl.minimum(token, DRAWABLE - 1), 0)
+    token = tl.where(is_sound, tl.minimum(token, VOCAB_LIMIT - 1), 0)
     logit = _scaled(logits, temperature, token, VOCAB)
     is_filtered = tl.load(filtered_logprobs + row) != 0
     logprob = tl.where(is_filtered, logit - top - tl.log(kept_mass), logit - peak - tl.log(mass))
