@@ -9,11 +9,8 @@ from typing import Any
 import torch
 
 from rollout import Engine, RolloutError, Sample, SamplingParams
-from rollout.engine.inspection import layout_of
 from rollout.engine.requests import derive_key
-from rollout.guard import require_same_weights
-from rollout.weights.layout import SentChecksums
-from rollout.weights.update import WeightUpdate
+from rollout.sync import CheckedSync
 
 
 def start_engine(config: Any, generation_config: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Engine:
@@ -54,28 +51,25 @@ class InProcessEngine:
         self.engine = engine
         self._rank = rank
         self._calls = 0
-        self._update: tuple[WeightUpdate, SentChecksums] | None = None
-        self._sent: dict[str, int] = {}
+        self._sync = CheckedSync(engine, rank)
+        self._is_updating = False
 
     def write(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        update, checksums = self._update or (
-            self.engine.begin_update(),
-            SentChecksums(layout_of(self.engine)),
-        )
-        self._update = None  # if this call fails, the next starts afresh
-        update.write_all(checksums.passing(named_tensors))
-        self._update = update, checksums
+        if not self._is_updating:
+            self._sync.begin()
+        self._is_updating = False  # if this call fails, the next starts afresh
+        self._sync.write(named_tensors)
+        self._is_updating = True
 
     def commit(self) -> None:
         """Does nothing if nothing was written."""
-        if self._update is not None:
-            (update, checksums), self._update = self._update, None
-            update.commit()
-            self._sent = checksums.result()
+        if self._is_updating:
+            self._is_updating = False
+            self._sync.commit()
 
     def generate(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[Sample]:
         """One sample for each prompt."""
-        require_same_weights(self._rank, self._sent, self.engine.weight_checksums())
+        self._sync.verify()
         # Trainers seed and checkpoint Python's generator, so runs repeat. The count keeps samples new
         # even if something seeds it again.
         self._calls += 1
