@@ -311,13 +311,33 @@ class GenerationConfig:
         return {"device": self.device, **model, **asdict(self.engine), **changes}
 
 
+def require_whole_replicas(workers: int, tensor_parallel: int) -> None:
+    require_integer("workers", workers, 1)
+    require_integer("tensor_parallel", tensor_parallel, 1)
+    if workers % tensor_parallel:
+        raise RolloutError(
+            f"workers={workers} counts GPUs, and must be a multiple of tensor_parallel={tensor_parallel}."
+        )
+
+
+@dataclass(kw_only=True)
+class StandaloneConfig(GenerationConfig):
+    """What the commands without a trainer have. One worker runs in their own process, and more over Ray."""
+
+    workers: int = 1
+    tensor_parallel: int = 1
+
+    def __post_init__(self) -> None:
+        require_whole_replicas(self.workers, self.tensor_parallel)
+
+
 @dataclass
-class GenerateConfig(GenerationConfig):
+class GenerateConfig(StandaloneConfig):
     seed: int | None
 
 
 @dataclass
-class ServeConfig(GenerationConfig):
+class ServeConfig(StandaloneConfig):
     host: str
     port: int
     api_key: str | None
@@ -328,6 +348,7 @@ class ServeConfig(GenerationConfig):
     client_timeout_seconds: float = 30.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_integer("port", self.port, 0, 65_535)
         require_number("max_body_mib", self.max_body_mib, 0.001, 1024)
         require_integer("max_queued_samples", self.max_queued_samples, 1)
@@ -385,13 +406,7 @@ class TrainConfig(GenerationConfig):
     def __post_init__(self) -> None:
         require_choice("device", self.device, ["auto", "cpu", "cuda"])
         require_integer("steps", self.steps, 1)
-        require_integer("workers", self.workers, 1)
-        require_integer("tensor_parallel", self.tensor_parallel, 1)
-        if self.workers % self.tensor_parallel:
-            raise RolloutError(
-                f"workers={self.workers} counts GPUs, and must be a multiple of "
-                f"tensor_parallel={self.tensor_parallel}."
-            )
+        require_whole_replicas(self.workers, self.tensor_parallel)
         require_integer("seed", self.seed, 0, 2**63 - 1)
         require_choice("sleep_level", self.sleep_level, [1, 2])
         require_integer("validation.every", self.validation.every, 0)
