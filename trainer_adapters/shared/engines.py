@@ -4,6 +4,7 @@ import random
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,16 +14,18 @@ from rollout.engine.requests import derive_key
 from rollout.sync import CheckedSync
 
 
-def start_engine(config: Any, generation_config: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Engine:
-    """For the trainer's own objects, which may differ from its files: added tokens, say, or another EOS.
+def save_description(config: Any, generation_config: Any, tokenizer: Any, folder: Path) -> None:
+    """From the trainer's own objects, which may differ from its files: added tokens, say, or another EOS."""
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if generation_config is not None and generation_config.eos_token_id is not None:
+        type(generation_config)(eos_token_id=generation_config.eos_token_id).save_pretrained(folder)
 
-    It is awake, and refuses to generate until its first update.
-    """
+
+def start_engine(config: Any, generation_config: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Engine:
+    """It is awake, and refuses to generate until its first update."""
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        if generation_config is not None and generation_config.eos_token_id is not None:
-            type(generation_config)(eos_token_id=generation_config.eos_token_id).save_pretrained(folder)
+        save_description(config, generation_config, tokenizer, Path(folder))
         engine = Engine(folder, load_format="dummy", **keywords)
     engine.sleep(2)
     engine.wake_up()
