@@ -1,5 +1,6 @@
 defaults:
   - shared/model_and_engine
+  - shared/rows
   - algorithm: grpo
   - _self_
   - recipe: null
@@ -14,17 +15,9 @@ output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}  # name an earlier run's to resume 
 allow_changes: false  # resume although settings that affect what is learnt differ, and log each change
 
 data:
-  train: arithmetic  # the built-in task, or a file, a glob or hf://datasets/OWNER/NAME/FILES
-  val: null  # likewise; null holds rows out of data.train
-  val_size: 128  # the most rows to validate on
-  prompt_key: null  # the column of the prompts, if it is not one that we look for; a.b is nested
-  answer_key: null
-  ignore_columns: []  # such as [system, tools]: columns that are not for the model; rewards still get them
-  last_reply: auto  # a prompt's last message, if it is the assistant's: reference takes it off, continue goes on from it
-  max_prompt_tokens: null  # null: whatever the context leaves after sampling.max_tokens
-  overlong: error  # or drop: leave longer prompts out, and say how many
-  system_prompt: null  # for rows without one of their own
-  chat_template_options: {}  # for example {enable_thinking: false}
+  train: arithmetic  # the built-in task; a file, a glob or hf://datasets/OWNER/NAME/FILES; a list, or {NAME: PATH}
+  val: null  # likewise; null holds rows out of each set of data.train
+  val_size: 128  # the most rows of each set to validate on; null takes all
 
 reward: gsm8k  # or math, exact, format, environment, FILE.py:FUNCTION, or a list of these
 reward_weights: null  # one for each reward; null gives each 1
@@ -73,6 +66,12 @@ sync:
 
 validation:
   every: 5  # steps; the first and last are always validated, and 0 means only those
+  n: 1  # samples of each prompt; pass@K is reported for the powers of two up to n, and for n
+  temperature: null  # null: greedy for one sample, and sampling.temperature for more
+  top_p: null  # null: sampling.top_p
+  max_tokens: null  # null: sampling.max_tokens
+  pass_rewards: []  # those that decide whether a sample passes; empty: see docs/evaluation.md
+  pass_threshold: 1.0  # what each of them must reach, before its weight
 
 checkpoint:
   every: 50  # steps; the last is always saved, and 0 means only that one

@@ -4,6 +4,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from rollout.dataset_names import named_sets
 from rollout.engine.sizing import KV_DTYPES, choose_dtype
 from rollout.errors import RolloutError, require_choice, require_integer, require_number
 from rollout.models.registry import QUANTIZATIONS
@@ -65,25 +66,46 @@ class SamplingConfig:
 
 
 @dataclass
-class DataConfig:
-    train: str | None
-    val: str | None
-    val_size: int
-    prompt_key: str | None
-    answer_key: str | None
-    max_prompt_tokens: int | None
-    overlong: str
-    system_prompt: str | None
-    chat_template_options: dict[str, Any]
+class RowsConfig:
+    """How a data file's rows become prompts."""
+
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    max_prompt_tokens: int | None = None
+    overlong: str = "error"
+    system_prompt: str | None = None
+    chat_template_options: dict[str, Any] = field(default_factory=dict)
     ignore_columns: list[str] = field(default_factory=list)
     last_reply: str = "auto"
 
     def __post_init__(self) -> None:
         require_choice("data.last_reply", self.last_reply, ["auto", "reference", "continue"])
-        require_integer("data.val_size", self.val_size, 1)
         require_choice("data.overlong", self.overlong, ["error", "drop"])
         if self.max_prompt_tokens is not None:
             require_integer("data.max_prompt_tokens", self.max_prompt_tokens, 1)
+
+
+@dataclass
+class SplitsConfig:
+    train: Any
+    """None, a path, or several; those are {NAME: PATH} once they have been checked."""
+    val: Any
+    val_size: int | None
+
+
+@dataclass
+class DataConfig(RowsConfig, SplitsConfig):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.train = named_sets("data.train", self.train)
+        self.val = named_sets("data.val", self.val)
+        if self.val_size is not None:
+            require_integer("data.val_size", self.val_size, 1)
+
+
+@dataclass
+class PromptFileConfig(RowsConfig):
+    path: str | None = None
 
 
 @dataclass
@@ -230,6 +252,36 @@ class Schedule:
 
 
 @dataclass
+class ValidationConfig(Schedule):
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
+    pass_rewards: list[str] = field(default_factory=list)
+    pass_threshold: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_number("validation.pass_threshold", self.pass_threshold, -1e30, 1e30)
+
+    def params(self, sampling: SamplingConfig) -> SamplingParams:
+        temperature = self.temperature
+        if temperature is None:
+            temperature = 0 if self.n == 1 else sampling.temperature
+        own = {"top_p": self.top_p, "max_tokens": self.max_tokens}
+        given = {key: value for key, value in own.items() if value is not None}
+        try:
+            params = sampling.params(n=self.n, temperature=temperature, **given)
+        except RolloutError as error:
+            raise RolloutError(f"validation: {error}") from None
+        if params.n > 1 and params.temperature == 0:
+            raise RolloutError(
+                f"validation.n={self.n} at temperature 0 would repeat one sample. "
+                "Set validation.temperature above 0, or validation.n=1."
+            )
+        return params
+
+
+@dataclass
 class CheckpointConfig(Schedule):
     keep: int | None
 
@@ -334,6 +386,8 @@ class StandaloneConfig(GenerationConfig):
 @dataclass
 class GenerateConfig(StandaloneConfig):
     seed: int | None
+    data: PromptFileConfig = field(default_factory=PromptFileConfig)
+    output: str | None = None
 
 
 @dataclass
@@ -394,7 +448,7 @@ class TrainConfig(GenerationConfig):
     trainer: TrainerConfig
     lora: LoraConfig
     sync: SyncConfig
-    validation: Schedule
+    validation: ValidationConfig
     checkpoint: CheckpointConfig
     guard: GuardConfig
     recovery: RecoveryConfig
@@ -404,10 +458,17 @@ class TrainConfig(GenerationConfig):
     allow_changes: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.validation, ValidationConfig):  # a program may give a plain Schedule
+            self.validation = ValidationConfig(self.validation.every)
         require_choice("device", self.device, ["auto", "cpu", "cuda"])
-        require_integer("steps", self.steps, 1)
         require_whole_replicas(self.workers, self.tensor_parallel)
         require_integer("seed", self.seed, 0, 2**63 - 1)
+        self.validation.params(self.sampling)
+        self._check_rewards()
+        self._check_training()
+
+    def _check_training(self) -> None:
+        require_integer("steps", self.steps, 1)
         require_choice("sleep_level", self.sleep_level, [1, 2])
         require_integer("validation.every", self.validation.every, 0)
         require_integer("checkpoint.every", self.checkpoint.every, 0)
@@ -423,7 +484,6 @@ class TrainConfig(GenerationConfig):
                 "This algorithm learns from the differences between a prompt's samples. "
                 "Set sampling.n to 2 or more."
             )
-        self._check_rewards()
         self._check_partial_rollouts()
 
     def _check_partial_rollouts(self) -> None:
@@ -454,3 +514,11 @@ class TrainConfig(GenerationConfig):
             )
         for weight in self.reward_weights or ():
             require_number("Each of reward_weights", weight, -1e6, 1e6)
+
+
+@dataclass
+class EvalConfig(TrainConfig):
+    """Training's keys, so that a run's settings can be given as they are."""
+
+    def _check_training(self) -> None:
+        """Nothing is trained."""

@@ -11,7 +11,16 @@ import yaml
 from omegaconf._utils import get_yaml_loader
 
 from rollout.cli.escapes import LATEX_COMMAND, escape_all_dollars
-from rollout.cli.keys import PROSE_KEYS, KeyTypes, flattened, has_keys_under, is_text, is_text_list, map_texts
+from rollout.cli.keys import (
+    PROSE_KEYS,
+    KeyTypes,
+    flattened,
+    has_keys_under,
+    is_text,
+    is_text_list,
+    map_texts,
+    set_key_of,
+)
 from rollout.errors import RolloutError
 
 logger = logging.getLogger(__name__)
@@ -54,6 +63,8 @@ def _read_as_meant(node: yaml.Node, key: str, types: KeyTypes, seen: set[yaml.No
     seen.add(node)
     if isinstance(node, yaml.MappingNode):
         for name, value in node.value:
+            if set_key_of(key, types) and name.tag != _TAG + "merge":
+                name.tag = _TAG + "str"  # a set may be called 2024 or no
             inner_key = key if name.tag == _TAG + "merge" else f"{key}.{name.value}".removeprefix(".")
             _read_as_meant(value, inner_key, types, seen)
     elif isinstance(node, yaml.SequenceNode):
@@ -62,7 +73,8 @@ def _read_as_meant(node: yaml.Node, key: str, types: KeyTypes, seen: set[yaml.No
     elif node.style == '"':
         _keep_latex(node, key)
     elif node.style is None and node.tag != _TAG + "null":
-        if is_text(types.get(key)) or is_text_list(types.get(key)):  # no is not False, nor 1.10 1.1
+        # no is not False, nor 1.10 1.1
+        if is_text(types.get(key)) or is_text_list(types.get(key)) or set_key_of(key, types):
             node.tag = _TAG + "str"
         elif node.tag == _TAG + "int":
             node.value = re.sub(r"^([-+]?)0+(?=\d)", r"\1", node.value)  # 010 is not octal

@@ -6,6 +6,7 @@ from typing import Any, get_type_hints
 
 KeyTypes = Mapping[str, Any]
 FREE_FORM = "data.chat_template_options"
+SET_KEYS = ("data.train", "data.val")
 PROSE_KEYS = ("data.system_prompt", "sampling.stop")
 
 
@@ -27,6 +28,11 @@ def is_text_list(kind: Any) -> bool:
     return kind in (list[str], list[str] | None)
 
 
+def set_key_of(key: str, types: KeyTypes) -> str | None:
+    """data.val, for itself and for data.val.NAME."""
+    return next((name for name in SET_KEYS if name in types and f"{key}.".startswith(f"{name}.")), None)
+
+
 def has_keys_under(section: str, keys: Iterable[str]) -> bool:
     return any(key.startswith(f"{section}.") for key in keys)
 
@@ -35,7 +41,7 @@ def flattened(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[s
     """Each value under its dotted key."""
     for name, value in settings.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and value and key != FREE_FORM:
+        if isinstance(value, Mapping) and value and key not in (FREE_FORM, *SET_KEYS):
             yield from flattened(value, f"{key}.")
         else:
             yield key, value

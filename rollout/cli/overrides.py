@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from typing import Any
 
@@ -9,7 +10,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from rollout.cli.escapes import LATEX_COMMAND
-from rollout.cli.keys import FREE_FORM, PROSE_KEYS, KeyTypes, flattened, is_text, is_text_list, map_texts
+from rollout.cli.keys import (
+    FREE_FORM,
+    PROSE_KEYS,
+    KeyTypes,
+    flattened,
+    is_text,
+    is_text_list,
+    map_texts,
+    set_key_of,
+)
 from rollout.errors import RolloutError
 
 logger = logging.getLogger(__name__)
@@ -18,6 +28,7 @@ _LIST_ITEM = re.compile(
     r"""[ \t]*+("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|(?:\\.|\$\{[^${}]*\}|[^,])++)[ \t]*(?:,(?!\Z)|\Z)""",
     re.DOTALL,
 )
+_SET_NAME = re.compile(r"""\s*(["']?)([^:=,]*?)\1\s*[:=]""")
 _PADDING = re.compile(r"(?<![\\: \t])[ \t]+$")  # as in Hydra, [Human: ] keeps its space
 _UNCLOSED_QUOTE = re.compile("\"[^\"]+|'[^']+")
 _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\[\\nrt]")
@@ -34,12 +45,36 @@ def parse_override(word: str, types: KeyTypes) -> dict[str, Any]:
     key, text = found[1], found[2].lstrip(" \t")
     if is_text_list(types.get(key)):
         return {key: _text_list(key, text)}
-    if is_text(types.get(key)):
+    if set_key_of(key, types) and (sets := _sets(key, text.rstrip())) is not None:
+        return {key: sets}
+    if is_text(types.get(key)) or set_key_of(key, types):
         return {key: None if _hydra_value(text) is None else _text(key, text)}
     settings = dict(flattened({key: _other_value(key, text)}))
     for inner_key in settings.keys() & PROSE_KEYS:  # as in sampling={stop:[...]}
         settings[inner_key] = map_texts(_with_line_breaks, settings[inner_key])
     return settings
+
+
+def _sets(key: str, text: str) -> Any:
+    """None for a single path, which may have brackets, braces and commas of its own."""
+    if text[:1] + text[-1:] not in ("[]", "{}") or os.path.exists(text):
+        return None
+    if text.startswith("["):
+        return _text_list(key, text)
+    inside, position, sets = text[1:-1].strip(), 0, {}
+    while position < len(inside):
+        name = _SET_NAME.match(inside, position)
+        path = _LIST_ITEM.match(inside, name.end()) if name else None
+        if not (name and path) or _UNCLOSED_QUOTE.fullmatch(path[1]):
+            raise RolloutError(
+                f"Cannot read {text!r} as named sets for {key}. Give each a name and one path, with quotes "
+                f"""around a path that has a comma, as in '{key}={{aime: a.jsonl, math: "b,c.csv"}}'."""
+            )
+        if name[2] in sets:
+            raise RolloutError(f"{key} has two sets named {name[2]!r}. Rename one.")
+        sets[name[2]] = None if path[1].strip() == "null" else _text(key, path[1].strip())
+        position = path.end()
+    return sets
 
 
 def _other_value(key: str, text: str) -> Any:

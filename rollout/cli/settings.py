@@ -13,9 +13,18 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from rollout.cli.config_files import read_config_file
 from rollout.cli.escapes import escape_latex_dollars
-from rollout.cli.keys import FREE_FORM, KeyTypes, has_keys_under, is_text_list, key_types, map_texts
+from rollout.cli.keys import (
+    FREE_FORM,
+    KeyTypes,
+    has_keys_under,
+    is_text_list,
+    key_types,
+    map_texts,
+    set_key_of,
+)
 from rollout.cli.overrides import parse_override
 from rollout.errors import RolloutError
+from rollout.tasks import arithmetic
 
 Config = TypeVar("Config")
 _PACKAGE = Path(__file__).parent.parent
@@ -28,15 +37,26 @@ def load_config(
     name: str, schema: type[Config], overrides: Sequence[str], file: Path | Sequence[Path] | None = None
 ) -> Config:
     """Later wins: the defaults, the chosen groups, the user's files, then the other overrides."""
+    return compose_config(name, schema, read_settings(schema, overrides, file))
+
+
+def read_settings(
+    schema: type, overrides: Sequence[str], file: Path | Sequence[Path] | None = None
+) -> list[dict[str, Any]]:
+    """What each file and then each override gives, under dotted keys."""
     types = key_types(schema)
     files = [file] if isinstance(file, Path) else file or []
     given = [read_config_file(path, types) for path in files]
-    given += [parse_override(word, types) for word in overrides]
+    return given + [parse_override(word, types) for word in overrides]
+
+
+def compose_config(name: str, schema: type[Config], given: Sequence[Mapping[str, Any]]) -> Config:
+    types = key_types(schema)
     for key, value in dict(pair for settings in given for pair in settings.items()).items():
         if value == MISSING:  # which a merge would take as "keep the default"
             raise RolloutError(f"{key} is {MISSING}, which stands for a missing value. Give it one.")
     try:
-        layers = [_layer(settings, types) for settings in given]
+        layers = [_layer(settings, types) for settings in _with_sets_joined(given, types)]
         choices = _take_choices(layers)
         with initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
             config = compose(name, _group_overrides(choices))
@@ -50,6 +70,23 @@ def load_config(
         raise RolloutError("A setting contains itself, or is nested too deeply.") from None
     except HydraException as error:
         raise RolloutError(" ".join(str(error).partition("Config search path")[0].split())) from None
+
+
+def _with_sets_joined(given: Sequence[Mapping[str, Any]], types: KeyTypes) -> list[Mapping[str, Any]]:
+    """A value for data.val replaces all its sets, which a merge would keep. data.val.NAME changes one."""
+    sets: dict[str, Any] = {}
+    for settings in given:
+        for key, value in settings.items():
+            set_key = set_key_of(key, types)
+            if key == set_key:
+                sets[key] = value
+            elif set_key:
+                earlier = sets.get(set_key)
+                if not isinstance(earlier, list):
+                    earlier = [] if earlier in (None, arithmetic.NAME) else [earlier]
+                sets[set_key] = [*earlier, {key.removeprefix(f"{set_key}."): value}]
+    others = [{key: settings[key] for key in settings if not set_key_of(key, types)} for settings in given]
+    return [*others, sets]
 
 
 def _layer(settings: Mapping[str, Any], types: KeyTypes) -> DictConfig:

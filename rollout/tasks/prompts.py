@@ -1,16 +1,51 @@
 """The one path from a row to the tokens that the model is given."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from rollout.chat import hermes
 from rollout.chat.replies import Schemas
 from rollout.chat.templates import ChatFormat
+from rollout.config import RowsConfig
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.tasks.data.conversations import as_chat
 from rollout.tasks.data.examples import Example
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PromptLimit:
+    """A prompt is never truncated: it would no longer be the question that its answer belongs to."""
+
+    data: RowsConfig
+    context_length: int
+    max_tokens: int
+    max_tokens_key: str = "sampling.max_tokens"
+
+    @property
+    def tokens(self) -> int:
+        return min(self.context_length - self.max_tokens, self.data.max_prompt_tokens or self.context_length)
+
+    def refuse_or_warn(self, origin: str, length: int, overlong: int, total: int) -> None:
+        """`origin` and `length` are those of the first prompt that is too long."""
+        if self.tokens == self.data.max_prompt_tokens:
+            cause, remedy = f"is past data.max_prompt_tokens={self.tokens}", "Raise that"
+        else:
+            cause = f"and {self.max_tokens} new ones pass the context length of {self.context_length}"
+            remedy = f"Lower {self.max_tokens_key}, raise engine.max_model_len if the model allows"
+        summary = (
+            f"{origin}: a prompt of {length} tokens {cause}. In all, {overlong} of {total} are too long."
+        )
+        if overlong == total:
+            raise RolloutError(f"{summary} {remedy}, or shorten the prompts.")
+        if self.data.overlong == "error":
+            raise RolloutError(f"{summary} {remedy}, or set data.overlong=drop.")
+        logger.warning("%s They are left out.", summary)
 
 
 class PromptEncoder:
@@ -23,11 +58,10 @@ class PromptEncoder:
         self._chat_by_options: dict[str, ChatFormat] = {}
 
     def encode(self, example: Example) -> np.ndarray:
-        system, tools = example.context.system or self._system_prompt, self._offered(example.tools)
         if isinstance(example.prompt, str) and not self._text.tokenizer.chat_template:  # a base model
-            parts = [system, hermes.offer(tools) if tools else None, example.prompt]
-            return self._text.encode("\n\n".join(filter(None, parts)))
+            return self.encode_without_template(example)
 
+        system, tools = example.context.system or self._system_prompt, self._offered(example.tools)
         chat, messages = self._chat_for(example), as_chat(example.prompt, system)
         roles = [message["role"] for message in messages]
         if roles in (["user"], ["system", "user"]) and chat.is_rendered(rendered := messages[-1]["content"]):
@@ -37,6 +71,13 @@ class PromptEncoder:
             _require_within(rendered, _names(tools), "tools")
             return chat.rendered_ids(rendered)
         return chat.prompt_ids(messages, tools, begun=roles[-1] == "assistant")
+
+    def encode_without_template(self, example: Example) -> np.ndarray:
+        if not isinstance(example.prompt, str):
+            raise RolloutError("Its prompt is chat messages, which need the chat template. Leave out --raw.")
+        system, tools = example.context.system or self._system_prompt, self._offered(example.tools)
+        parts = [system, hermes.offer(tools) if tools else None, example.prompt]
+        return self._text.encode("\n\n".join(filter(None, parts)))
 
     def encode_as_given(self, example: Example) -> np.ndarray:
         """Without the row's context, and whatever the template makes of it."""

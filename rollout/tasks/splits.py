@@ -4,52 +4,77 @@ import itertools
 import json
 import logging
 import random
+from collections.abc import Mapping
+from typing import Any
 
-from rollout.config import DataConfig
+from rollout.config import DataConfig, RowsConfig
 from rollout.errors import RolloutError
 from rollout.tasks import arithmetic
 from rollout.tasks.data.examples import Example, RowReader
 from rollout.tasks.data.sources import find_files
 
 logger = logging.getLogger(__name__)
+Sets = dict[str | None, list[Example]]
+"""The rows of each set, by its name. A single path has none."""
 
 
-def row_reader(data: DataConfig, lenient: bool = False) -> RowReader:
+def row_reader(data: RowsConfig, lenient: bool = False) -> RowReader:
     return RowReader(data.prompt_key, data.answer_key, tuple(data.ignore_columns), data.last_reply, lenient)
 
 
+def read_sets(data: DataConfig, reader: RowReader, with_train: bool = True) -> tuple[Sets, Sets]:
+    """Those to train on, and those to validate on."""
+    train: Sets = {}
+    if with_train or data.val is None:
+        if data.train is None:
+            wanted = "data.train: your training file" if with_train else "data.val: the file to evaluate on"
+            raise RolloutError(f"This recipe needs a value for {wanted}.")
+        for name, source in _sources(data.train).items():
+            train[name] = arithmetic.examples() if source == arithmetic.NAME else list(reader.read(source))
+    if data.val is not None:
+        val = {name: _first_rows(source, data, reader) for name, source in _sources(data.val).items()}
+        return train, val
+    val = {name: _held_out(train[name], source, data) for name, source in _sources(data.train).items()}
+    if not with_train:
+        return {}, val
+    # By prompt, so that a row that is repeated, in its own set or another, cannot be on both sides.
+    held_out = {_key(example) for examples in val.values() for example in examples}
+    for name, examples in train.items():
+        train[name] = [example for example in examples if _key(example) not in held_out]
+        if not train[name]:
+            raise RolloutError(f"Every prompt of the set {name} is held out by it or another. Set data.val.")
+    return train, val
+
+
 def read_splits(data: DataConfig, reader: RowReader) -> tuple[list[Example], list[Example]]:
-    if data.train is None:
-        raise RolloutError("This recipe needs a value for data.train: your training file.")
-    examples = arithmetic.examples() if data.train == arithmetic.NAME else list(reader.read(data.train))
-    if data.val is None:
-        return _hold_out(examples, data)
-    return examples, _first_of_each_file(data.val, data.val_size, reader)
+    train, val = read_sets(data, reader)
+    return list(itertools.chain(*train.values())), list(itertools.chain(*val.values()))
 
 
-def _first_of_each_file(source: str, most: int, reader: RowReader) -> list[Example]:
+def _sources(setting: str | dict[str, str]) -> Mapping[Any, str]:
+    return {None: setting} if isinstance(setting, str) else setting
+
+
+def _first_rows(source: str, data: DataConfig, reader: RowReader) -> list[Example]:
     files = [list(reader.read_file(path)) for path in find_files(source)]
-    total = sum(map(len, files))
+    total, most = sum(map(len, files)), data.val_size
     if not total:
         raise RolloutError(f"{source} has no rows.")
-    if total <= most:
+    if most is None or total <= most:
         return list(itertools.chain.from_iterable(files))
     which = f"the first {most}" if len(files) == 1 else f"{most}, drawn evenly from {len(files)} files,"
-    logger.warning("Validating on %s of %d rows; see data.val_size.", which, total)
+    logger.warning("Validating on %s of %d rows of %s; see data.val_size.", which, total, source)
     in_turn = (example for row in itertools.zip_longest(*files) for example in row if example is not None)
     return list(itertools.islice(in_turn, most))
 
 
-def _hold_out(examples: list[Example], data: DataConfig) -> tuple[list[Example], list[Example]]:
-    # By prompt, so that a repeated row cannot be on both sides; and the same for every seed.
+def _held_out(examples: list[Example], source: str, data: DataConfig) -> list[Example]:
+    """The same for every seed."""
     by_prompt = {_key(example): example for example in examples}
     if len(by_prompt) < 2:
-        raise RolloutError(
-            f"{data.train} has one prompt, so none can be held out. Add more, or set data.val."
-        )
-    held_out = random.Random(0).sample(list(by_prompt), min(data.val_size, max(1, len(by_prompt) // 4)))
-    val = [by_prompt.pop(key) for key in held_out]
-    return [example for example in examples if _key(example) in by_prompt], val
+        raise RolloutError(f"{source} has one prompt, so none can be held out. Add more, or set data.val.")
+    count = min(data.val_size or len(by_prompt), max(1, len(by_prompt) // 4))
+    return [by_prompt[key] for key in random.Random(0).sample(list(by_prompt), count)]
 
 
 def _key(example: Example) -> str:

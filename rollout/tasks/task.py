@@ -13,16 +13,16 @@ import numpy as np
 
 from rollout.chat.replies import Schemas
 from rollout.chat.templates import ChatFormat
-from rollout.config import DataConfig, TrainConfig
+from rollout.config import EvalConfig, TrainConfig
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.tasks import arithmetic
 from rollout.tasks.data.examples import Example
 from rollout.tasks.episodes.dialogue import find_episode_code, tool_schemas
-from rollout.tasks.prompts import PromptEncoder
+from rollout.tasks.prompts import PromptEncoder, PromptLimit
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, gsm8k
 from rollout.tasks.rewards.sources import RewardSource, find_rewards
-from rollout.tasks.splits import read_splits, row_reader
+from rollout.tasks.splits import Sets, read_sets, row_reader
 from rollout.tasks.user_code import UserCode
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ FILE_MAX_TOKENS = 256
 class Problem:
     prompt_ids: np.ndarray
     example: Example
+    dataset: str | None = None
+    """The name of its set, if the sets have names."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Task:
     """What the chat template takes the time to be."""
     lenient: bool = False
     """The run began under a release that read less of a row, so no row may keep it from resuming."""
+    val_max_tokens: int | None = None
+    """If it is not `max_tokens`."""
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
     @property
@@ -57,6 +61,12 @@ class Task:
     @cached_property
     def longest(self) -> Problem:
         return max(self.train + self.val, key=lambda problem: len(problem.prompt_ids))
+
+    @cached_property
+    def context_length(self) -> int:
+        """Enough for any prompt and its longest reply."""
+        splits = [(self.train, self.max_tokens), (self.val, self.val_max_tokens or self.max_tokens)]
+        return max(len(problem.prompt_ids) + budget for problems, budget in splits for problem in problems)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -114,28 +124,38 @@ def load_task(
     default_tokens = arithmetic.MAX_TOKENS if data.train == arithmetic.NAME else FILE_MAX_TOKENS
     max_tokens = config.sampling.max_tokens or default_tokens
     limits = replace(data, overlong="drop") if lenient else data
-    train, val = (
-        _without_overlong(_problems(examples, encoder, config, lenient), limits, max_tokens, context_length)
-        for examples in read_splits(data, row_reader(data, lenient))
-    )
-    return Task(train, val, rewards, max_tokens, chat, episode_code, tools, started, lenient)
+    val_max_tokens = config.validation.max_tokens
+
+    def problems_of(sets: Sets, limit: PromptLimit) -> list[Problem]:
+        problems = []
+        for name, examples in sets.items():
+            problems += _without_overlong(_problems(examples, name, encoder, config, lenient), limit)
+        return problems
+
+    train_sets, val_sets = read_sets(data, row_reader(data, lenient), not isinstance(config, EvalConfig))
+    limit = PromptLimit(limits, context_length, max_tokens)
+    train = problems_of(train_sets, limit)
+    if val_max_tokens:
+        limit = PromptLimit(limits, context_length, val_max_tokens, "validation.max_tokens")
+    val = problems_of(val_sets, limit)
+    return Task(train, val, rewards, max_tokens, chat, episode_code, tools, started, lenient, val_max_tokens)
 
 
 def _problems(
-    examples: list[Example], encoder: PromptEncoder, config: TrainConfig, lenient: bool
+    examples: list[Example], dataset: str | None, encoder: PromptEncoder, config: TrainConfig, lenient: bool
 ) -> list[Problem]:
     problems, refusals = [], []
     for example in examples:
         try:
             _require_answer(example, config.reward)
-            problems.append(Problem(encoder.encode(example), example))
+            problems.append(Problem(encoder.encode(example), example, dataset))
         except RolloutError as error:
             if not lenient:
                 raise RolloutError(f"{example.origin}: {error}") from None
             refusals.append(f"{example.origin}: {error}")
             with suppress(RolloutError):
                 _require_answer(example, config.reward)
-                problems.append(Problem(encoder.encode_as_given(example), example))
+                problems.append(Problem(encoder.encode_as_given(example), example, dataset))
     if not problems:
         raise RolloutError(refusals[0])
     if refusals:
@@ -158,27 +178,8 @@ def _require_answer(example: Example, rewards: list[str]) -> None:
         gsm8k("", example.answer or "")
 
 
-def _without_overlong(
-    problems: list[Problem], data: DataConfig, max_tokens: int, context_length: int
-) -> list[Problem]:
-    """A prompt is never truncated: it would no longer be the question that its answer belongs to."""
-    limit = min(context_length - max_tokens, data.max_prompt_tokens or context_length)
-    overlong = [problem for problem in problems if len(problem.prompt_ids) > limit]
-    if not overlong:
-        return problems
-    first = overlong[0]
-    if limit == data.max_prompt_tokens:
-        cause, remedy = f"is past data.max_prompt_tokens={limit}", "Raise that"
-    else:
-        cause = f"and {max_tokens} new ones pass the context length of {context_length}"
-        remedy = "Lower sampling.max_tokens, raise engine.max_model_len if the model allows"
-    summary = (
-        f"{first.example.origin}: a prompt of {len(first.prompt_ids)} tokens {cause}. "
-        f"In all, {len(overlong)} of {len(problems)} are too long."
-    )
-    if len(overlong) == len(problems):
-        raise RolloutError(f"{summary} {remedy}, or shorten the prompts.")
-    if data.overlong == "error":
-        raise RolloutError(f"{summary} {remedy}, or set data.overlong=drop.")
-    logger.warning("%s They are left out.", summary)
-    return [problem for problem in problems if len(problem.prompt_ids) <= limit]
+def _without_overlong(problems: list[Problem], limit: PromptLimit) -> list[Problem]:
+    if overlong := [problem for problem in problems if len(problem.prompt_ids) > limit.tokens]:
+        first = overlong[0]
+        limit.refuse_or_warn(first.example.origin, len(first.prompt_ids), len(overlong), len(problems))
+    return [problem for problem in problems if len(problem.prompt_ids) <= limit.tokens]

@@ -24,10 +24,10 @@ def find_files(source: str) -> list[Path]:
         return [path]
     if files := _matching(str(path), Path()):
         return files
-    raise RolloutError(
-        f"Cannot read the data file {path}: No such file. Check the path. "
-        f"A hub dataset is written as in {HUB_EXAMPLE}."
-    )
+    hint = f"A hub dataset is written as in {HUB_EXAMPLE}."
+    if "," in source or ":" in source:  # a shell turns key={a:x,b:y} into key=a:x key=b:y
+        hint += " Several sets go in quotes, as in 'data.val=[a.jsonl,b.csv]' or 'data.val={aime: a.jsonl}'."
+    raise RolloutError(f"Cannot read the data file {path}: No such file. Check the path. {hint}")
 
 
 def _matching(pattern: str, folder: Path) -> list[Path]:
