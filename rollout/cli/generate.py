@@ -1,26 +1,48 @@
-"""`rollout generate`: samples from a model, without Ray."""
+"""`rollout generate`: samples from a model."""
 
 import json
+import logging
+import os
 from dataclasses import asdict
+from pathlib import Path
 
-from rollout.config import GenerateConfig
+from rollout.cli.generate_file import generate_file
+from rollout.config import GenerateConfig, PromptFileConfig
 from rollout.engine.engine import Engine
 from rollout.engine.requests import require_room
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
+from rollout.tasks.data.formats import file_format
 from rollout.tracking.terminal import printable
 from rollout.weights.files import find_model
 
+logger = logging.getLogger(__name__)
+FILE_EXAMPLE = "rollout generate data.path=prompts.jsonl output=samples.jsonl"
+
 
 def generate(config: GenerateConfig, prompts: list[str], *, raw: bool, as_json: bool) -> None:
+    if config.data.path is not None:
+        if prompts:
+            raise RolloutError(f"Give prompts or data.path, not both. {prompts[0]!r} was read as a prompt.")
+        return generate_file(config, config.data.path, raw=raw, with_ids=as_json)
+    if config.output is not None or config.data != PromptFileConfig():
+        raise RolloutError(f"output and the data keys are for a data file, as in: {FILE_EXAMPLE}")
     if not prompts:
-        raise RolloutError('Give a prompt, as in: rollout generate "What is AI?"')
+        raise RolloutError(f'Give a prompt, as in: rollout generate "What is AI?", or a file: {FILE_EXAMPLE}')
+    for prompt in prompts:
+        if file_format(Path(prompt)) and os.path.isfile(prompt):
+            logger.warning("%s is taken as a prompt. To read its rows, write: %s", prompt, FILE_EXAMPLE)
+    _print_samples(config, prompts, raw, as_json)
+
+
+def _print_samples(config: GenerateConfig, prompts: list[str], raw: bool, as_json: bool) -> None:
     folder = find_model(config.model.path, weights=False)
     model_config = read_config(folder)
     text = TextCodec(folder, model_config)
     as_chat = not raw and text.tokenizer is not None and text.tokenizer.chat_template
-    ids = [text.encode([{"role": "user", "content": each}] if as_chat else each).tolist() for each in prompts]
+    given = [[{"role": "user", "content": prompt}] if as_chat else prompt for prompt in prompts]
+    ids = [text.encode(prompt).tolist() for prompt in given]
     params = config.sampling.params(seed=config.seed)
     longest = max(map(len, ids))
     context = config.engine.max_model_len or min(

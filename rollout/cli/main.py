@@ -67,10 +67,14 @@ def _train(arguments: list[str]) -> None:
 
 
 def _generate(arguments: list[str]) -> None:
-    parser = _config_parser("generate", "Print samples from a model.", "PROMPT|KEY=VALUE")
+    parser = _config_parser(
+        "generate",
+        "Print samples from a model, or write those of data.path=FILE to output=FILE.",
+        "PROMPT|KEY=VALUE",
+    )
     parser.add_argument("--prompt", action="append", default=[], help="a prompt that looks like KEY=VALUE")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    parser.add_argument("--json", action="store_true", help="one object per prompt, with ids and log-probs")
+    parser.add_argument("--json", action="store_true", help="an object per prompt, with ids and log-probs")
     options = parser.parse_intermixed_args(arguments)
     overrides = [word for word in options.words if _OVERRIDE.match(word)]
     config = load_config("generate", GenerateConfig, overrides, options.config)

@@ -1,5 +1,6 @@
 """A line per step, under a live bar when the output is a terminal."""
 
+import time
 from collections.abc import Mapping
 from typing import Self
 
@@ -15,6 +16,7 @@ from rich.progress import (
 
 from rollout.tracking.terminal import printable
 
+SECONDS_BETWEEN_COUNTS = 10  # without a terminal
 SHOWN = {
     "reward/mean": "reward {:.3f}",
     "reward/failures": "{:.0f} not scored",
@@ -39,6 +41,7 @@ class ProgressDisplay:
         )
         self._task = self._bar.add_task("start", total=steps)
         self._steps = steps
+        self._count_due = 0.0
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -52,6 +55,13 @@ class ProgressDisplay:
 
     def show_phase(self, phase: str) -> None:
         self._bar.update(self._task, description=phase)
+
+    def show_count(self, done: int, unit: str) -> None:
+        """For a job whose steps are too many for a line each."""
+        self._bar.update(self._task, description=unit, completed=done)
+        if self._bar.disable and (now := time.monotonic()) >= self._count_due:
+            self._count_due = now + SECONDS_BETWEEN_COUNTS
+            self.say(f"{done}/{self._steps} {unit}")
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
         shown = {key: value for key, value in metrics.items() if value or key != "reward/failures"}

@@ -1,12 +1,14 @@
 """Reads the rows of a data file, by its extension."""
 
+import io
+import itertools
 import json
 import lzma
 import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rollout.errors import RolloutError
 from rollout.tasks.data.cells import AmbiguousNumber, WrittenNumber
@@ -44,6 +46,8 @@ CODECS = {
     ".br": "brotli",
     ".xz": "xz",
 }
+CHUNK_CHARACTERS = 2**20
+_CONTENT = re.compile(r"[^\s\ufeff]")  # joined files have a BOM in the middle
 
 
 def file_format(path: Path) -> str | None:
@@ -71,7 +75,13 @@ def read_rows(path: Path, is_prompt_column: Callable[[str], bool]) -> Rows:
                 path, _decoded(path, _read_bytes(path)), is_prompt_column, usual_delimiter
             )
         else:
-            yield from _json_rows(path, _decoded(path, _read_bytes(path)))
+            with io.BytesIO(_read_bytes(path)) if path.suffix.lower() in CODECS else path.open("rb") as file:
+                encoding = json.detect_encoding(file.read(4))
+                file.seek(0)
+                yield from _json_rows(path, io.TextIOWrapper(file, encoding))
+    except UnicodeDecodeError:
+        _decoded(path, _read_bytes(path))  # which names the line
+        raise
     except OSError as error:
         raise RolloutError(f"Cannot read the data file {path}: {error.strerror or error}.") from error
 
@@ -101,27 +111,42 @@ def _decoded(path: Path, raw: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _json_rows(path: Path, text: str) -> Rows:
+def _json_rows(path: Path, file: TextIO) -> Rows:
     """One object after another, on any number of lines; or a list of them, bare or under a single key."""
+    values = _json_values(path, file)
+    first_two = list(itertools.islice(values, 2))
+    if len(first_two) == 1 and (listed := _listed_rows(first_two[0][1])) is not None:
+        return ((f"{path}, item {number}", row) for number, row in enumerate(listed, start=1))
+    return itertools.chain(first_two, values)
+
+
+def _json_values(path: Path, file: TextIO) -> Rows:
+    """Reads whole lines, a chunk at a time, so that a large file is never all in memory."""
     decoder = json.JSONDecoder(parse_float=_written_number, object_pairs_hook=_without_repeats)
-    content = re.compile(r"[^\s\ufeff]")  # joined files have a BOM in the middle
-    line, start, end, place = 1, 0, 0, f"{path}, line "
-    while found := content.search(text, end):
-        line += text.count("\n", start, found.start())
-        start, is_first = found.start(), end == 0
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            stopped = f"{error.msg} at line {error.lineno}, column {error.colno}"
-            raise RolloutError(
-                f"{path}, line {line} is not valid JSON ({stopped}). Give one JSON object per line."
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise RolloutError(f"{path}, line {line} cannot be read: {error}.") from None
-        if is_first and not content.search(text, end) and (listed := _listed_rows(value)) is not None:
-            yield from ((f"{path}, item {number}", row) for number, row in enumerate(listed, start=1))
-        else:
+    text, first_line, place = "", 1, f"{path}, line "
+    while chunk := file.read(max(CHUNK_CHARACTERS, 3 * len(text))) + file.readline():
+        text += chunk
+        line, start, end = first_line, 0, 0
+        while found := _CONTENT.search(text, end):
+            line += text.count("\n", start, found.start())
+            start = found.start()
+            try:
+                value, end = decoder.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                stopped = f"{error.msg} at line {first_line + error.lineno - 1}, column {error.colno}"
+                unfinished = RolloutError(
+                    f"{path}, line {line} is not valid JSON ({stopped}). Give one JSON object per line."
+                )
+                if error.pos < len(text):  # so more lines would not mend it
+                    raise unfinished from None
+                break
+            except (ValueError, RecursionError) as error:
+                raise RolloutError(f"{path}, line {line} cannot be read: {error}.") from None
             yield f"{place}{line}", value
+        kept_from = start if found else len(text)
+        text, first_line = text[kept_from:], line + text.count("\n", start, kept_from)
+    if text:
+        raise unfinished
 
 
 def _listed_rows(value: Any) -> list[Any] | None:
