@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 from rollout import RolloutError, versions
 from tests.jobs import TIMEOUT_S, run
 from tests.trainers.common import QUESTIONS, environment, messages, model_folder, parameters_of
+from tests.trainers.launches import assert_all_distinct, free_port, read_reports, torchrun
 from tests.trainers.lora_checks import *  # noqa: F403
 from tests.trainers.lora_checks import EXPERTS, with_adapters
 
@@ -20,17 +20,17 @@ GAP = "rollout_correction/log_ppl_abs_diff"
 
 
 @pytest.fixture
-def rlhf(tiny, tmp_path):
+def arguments_for(tiny, tmp_path):
     rows = tmp_path / "rows.jsonl"
     rows.write_text("\n".join(json.dumps({"messages": messages(question)}) for question in QUESTIONS))
     validation = tmp_path / "validation.jsonl"
     validation.write_text("\n".join(rows.read_text().splitlines()[:2]))
     plugins = (
         run([sys.executable, "-m", "trainer_adapters.swift"]).strip(),
-        Path(__file__).with_name("swift_plugin.py"),
+        str(Path(__file__).with_name("swift_plugin.py")),
     )
 
-    def attempt(arguments, device="cpu", architecture="qwen3", **variables):
+    def complete(arguments, device="cpu", architecture="qwen3"):
         hardware = (
             "--use_cpu true --torch_dtype float32 --fp16 false --bf16 false"
             if device == "cpu"
@@ -49,19 +49,27 @@ def rlhf(tiny, tmp_path):
             --dataloader_num_workers 0 --add_version false
             --vllm_engine_kwargs {{"poison_on_wake":true}} --output_dir {tmp_path}/run {hardware}
             {arguments}"""
-        command = [
-            sys.executable,
-            "-m",
-            "swift.cli.main",
-            "rlhf",
-            *settings.split(),
-            "--external_plugins",
-            *plugins,
-        ]
-        with socket.create_server(("127.0.0.1", 0)) as listener:  # so that two runs can go at once
-            variables["MASTER_PORT"] = str(listener.getsockname()[1])
-        variables = environment(HF_HOME=str(tmp_path), MODELSCOPE_CACHE=str(tmp_path), **variables)
-        return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=TIMEOUT_S)
+        return [*settings.split(), "--external_plugins", *plugins]
+
+    return complete
+
+
+def launch(command, folder, **variables):
+    variables = environment(
+        HF_HOME=str(folder),
+        MODELSCOPE_CACHE=str(folder),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=free_port(),  # so that two runs can go at once
+        **variables,
+    )
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=TIMEOUT_S)
+
+
+@pytest.fixture
+def rlhf(arguments_for, tmp_path):
+    def attempt(arguments, device="cpu", architecture="qwen3", **variables):
+        command = [sys.executable, "-m", "swift.cli.main", "rlhf"]
+        return launch([*command, *arguments_for(arguments, device, architecture)], tmp_path, **variables)
 
     return attempt
 
@@ -120,6 +128,75 @@ def test_without_the_sync_it_does_not(rlhf, tmp_path, record_property):
     assert min(gaps[1:]) > 0.05
 
 
+# Each prompt's 8 samples span both processes.
+TWO_PROCESSES = "--per_device_train_batch_size 4 --max_steps 3 --max_completion_length 12 --eval_strategy no"
+TENSOR_PARALLEL = "--vllm_tensor_parallel_size 2"
+REPORTING_ON_CPU = {"PROCESS_REPORTS": "1", "CUDA_VISIBLE_DEVICES": ""}
+VALIDATION = "--eval_strategy steps --eval_steps 3 --per_device_eval_batch_size 4"
+
+
+def assert_trained_on_two_processes(result, folder, tensor_parallel, sharded=False):
+    """Returns the tokens that each process drew in each call."""
+    gaps = logged(result, folder, GAP)
+    assert len(gaps) == 3
+    assert max(gaps + logged(result, folder, f"eval_{GAP}")) < 1e-4
+    assert [norm > 0 for norm in logged(result, folder, "grad_norm")] == [True] * 3
+    reports = read_reports(folder / "run")
+    assert [(report["tensor_parallel"], report["sharded"]) for report in reports] == [
+        (tensor_parallel, sharded)
+    ] * 2
+    assert_all_distinct(reports)
+    return [report["drawn"] for report in reports]
+
+
+def test_nproc_per_node_with_tensor_parallel_and_uneven_turns(rlhf, tmp_path):
+    turns = "--multi_turn_scheduler uneven --max_turns 3"
+    result = rlhf(f"{TWO_PROCESSES} {TENSOR_PARALLEL} {turns}", NPROC_PER_NODE="2", **REPORTING_ON_CPU)
+    first, second = assert_trained_on_two_processes(result, tmp_path, tensor_parallel=2)
+    assert any(samples and not others for others, samples in zip(first, second, strict=True))
+    assert read_reports(tmp_path / "run")[0]["NCCL_GRAPH_REGISTER"] == "0"
+
+
+def test_torchrun_with_ddp_and_fsdp2(arguments_for, tmp_path):
+    one_prompt = tmp_path / "one.jsonl"
+    one_prompt.write_text(json.dumps({"messages": messages(QUESTIONS[0])}))
+    # The weights barely move, so only new seeds can make each step's samples new.
+    same_prompt = f"{TENSOR_PARALLEL} --dataset {one_prompt} --learning_rate 1e-12"
+    runs = {
+        "data_parallel": "",
+        "same_prompt": same_prompt,
+        "same_prompt_again": same_prompt,
+        "fsdp2": f"--fsdp fsdp2 {TENSOR_PARALLEL} {VALIDATION}",
+        "fsdp2_lora": "--fsdp fsdp2 --tuner_type lora --lora_alpha 64 --lora_dropout 0 --sleep_level 1",
+    }
+    arguments = [
+        arguments_for(f"{TWO_PROCESSES} {changes} --output_dir {tmp_path / name}/run")
+        for name, changes in runs.items()
+    ]
+    script = Path(__file__).with_name("swift_job.py")
+    result = launch([*torchrun(), script, json.dumps(arguments)], tmp_path, **REPORTING_ON_CPU)
+    drawn = {
+        name: assert_trained_on_two_processes(
+            result, tmp_path / name, 2 if TENSOR_PARALLEL in changes else 1, sharded="--fsdp" in changes
+        )
+        for name, changes in runs.items()
+    }
+    assert drawn["same_prompt"] == drawn["same_prompt_again"]
+    assert len(logged(result, tmp_path / "fsdp2", f"eval_{GAP}")) == 1
+
+
+def test_a_size_that_does_not_divide_the_processes_is_refused():
+    from trainer_adapters.swift.settings import check  # slow to import
+
+    trainer = SimpleNamespace(
+        args=SimpleNamespace(vllm_tensor_parallel_size=2),
+        accelerator=SimpleNamespace(num_processes=3),
+        _is_fsdp2=False,
+    )
+    with pytest.raises(RolloutError, match=r"vllm_tensor_parallel_size=2 does not divide .* which is 3"):
+        check(trainer)
+
+
 def test_unsupported_settings_are_refused_by_name(rlhf):
     result = rlhf("--repetition_penalty 1.1 --vllm_enforce_eager true --structured_outputs_regex a+")
     assert result.returncode != 0
@@ -131,8 +208,8 @@ def test_adapters_that_fsdp2_would_leave_unmerged_are_refused(tiny):
 
     def trainer(settings):
         return SimpleNamespace(
-            args=SimpleNamespace(vllm_engine_kwargs=None),
-            accelerator=SimpleNamespace(is_main_process=True),
+            args=SimpleNamespace(vllm_engine_kwargs=None, vllm_tensor_parallel_size=1),
+            accelerator=SimpleNamespace(is_main_process=True, num_processes=1),
             model=with_adapters(tiny("qwen3_moe"), settings),
             _is_fsdp2=True,
         )

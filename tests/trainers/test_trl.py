@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +15,11 @@ from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 
-from rollout import RolloutError, versions
+from rollout import RolloutError, SamplingParams, versions
+from tests.jobs import run
 from tests.trainers.common import (
     QUESTIONS,
+    environment,
     frozen_at_first_sync,
     frozen_weights,
     has_nested_adapters,
@@ -25,6 +28,7 @@ from tests.trainers.common import (
     model_folder,
     parameters_of,
 )
+from tests.trainers.launches import assert_all_distinct, free_port, read_reports, torchrun
 from tests.trainers.lora_checks import *  # noqa: F403
 from tests.trainers.template_checks import *  # noqa: F403
 from trainer_adapters.trl import use_rollout_engine
@@ -170,6 +174,74 @@ def test_a_seeded_run_repeats(build):
 def test_an_unsupported_setting_is_refused_by_name(build, changes):
     with pytest.raises(RolloutError, match=next(iter(changes))):
         build(**changes)
+
+
+def launch(launcher, model, folder, runs):
+    """Each run's reports, by process."""
+    variables = environment(CUDA_VISIBLE_DEVICES="")
+    variables.pop("NCCL_GRAPH_REGISTER", None)  # this process has imported the adapter too
+    run([*launcher, Path(__file__).with_name("trl_job.py"), model, folder, *runs], env=variables)
+    reports = read_reports(folder)
+    assert [report["NCCL_GRAPH_REGISTER"] for report in reports] == ["0", "0"]
+    return {name: [report[name] for report in reports] for name in runs}
+
+
+def logged(reports, key):
+    return [row[key] for row in reports[0]["log"] if key in row]
+
+
+def assert_trained(reports, steps, tensor_parallel, sharded=False):
+    assert len(logged(reports, GAP)) == steps
+    assert max(logged(reports, GAP) + logged(reports, f"eval_{GAP}")) < 1e-4
+    assert [norm > 0 for norm in logged(reports, "grad_norm")] == [True] * steps
+    for report in reports:
+        assert (report["tensor_parallel"], report["sharded"]) == (tensor_parallel, sharded)
+    assert_all_distinct(reports)
+
+
+def test_torchrun_with_ddp(tiny, tmp_path):
+    runs = ["refusals", "data_parallel", "tensor_parallel", "tensor_parallel_again", "own_seed", "tools"]
+    results = launch(torchrun(), model_folder(tiny), tmp_path, runs)
+    assert_trained(results["data_parallel"], steps=3, tensor_parallel=1)
+    assert_trained(results["tensor_parallel"], steps=3, tensor_parallel=2)
+    assert_trained(results["own_seed"], steps=1, tensor_parallel=1)
+    assert_trained(results["tools"], steps=2, tensor_parallel=2)
+    assert all(logged(results["tools"], "tools/call_frequency"))
+    for first, again in zip(results["tensor_parallel"], results["tensor_parallel_again"], strict=True):
+        assert first["drawn"][:3] == again["drawn"]
+
+    for refusals in results["refusals"]:
+        assert "without images" in refusals["image"]
+        assert "A prompt of 600 tokens" in refusals["long"]
+        assert "engine 1 does not hold the trainer's weights" in refusals["weights"]
+        assert "vllm_tensor_parallel_size=3 does not divide" in refusals["size"]
+        assert "Put NCCL_GRAPH_REGISTER=0 before the launch command" in refusals["nccl"]
+
+
+def test_accelerate_launch_with_fsdp2(tiny, tmp_path):
+    options = f"""--num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {free_port()}
+        --use_fsdp --fsdp_version 2 --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP"""
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", *options.split()]
+    runs = ["tensor_parallel", "lora", "data_parallel_tools"]
+    results = launch(launcher, model_folder(tiny), tmp_path, runs)
+    assert_trained(results["tensor_parallel"], steps=3, tensor_parallel=2, sharded=True)
+    assert len(logged(results["tensor_parallel"], f"eval_{GAP}")) == 1
+    assert_trained(results["lora"], steps=3, tensor_parallel=2, sharded=True)
+    assert_trained(results["data_parallel_tools"], steps=2, tensor_parallel=1, sharded=True)
+    assert all(logged(results["data_parallel_tools"], "tools/call_frequency"))
+
+
+def test_the_nccl_setting_is_not_made_once_it_could_have_no_effect(monkeypatch):
+    monkeypatch.delenv("NCCL_GRAPH_REGISTER")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    importlib.reload(sys.modules["trainer_adapters.trl"])
+    assert "NCCL_GRAPH_REGISTER" not in os.environ
+
+
+def test_an_engine_without_the_trainers_weights_does_not_generate(build):
+    rollout = build(vllm_enable_sleep_mode=False).vllm_generation.rollout
+    with pytest.raises(RolloutError, match="before the trainer has sent its weights"):
+        rollout.generate([[1]], [SamplingParams()])
 
 
 def test_images_and_unknown_options_are_refused(build):

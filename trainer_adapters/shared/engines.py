@@ -4,6 +4,7 @@ import random
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from rollout import Engine, RolloutError, Sample, SamplingParams
 from rollout.engine.requests import derive_key
 from rollout.sync import CheckedSync
+from trainer_adapters.shared.processes import failing_together, gather
 
 
 def save_description(config: Any, generation_config: Any, tokenizer: Any, folder: Path) -> None:
@@ -23,13 +25,10 @@ def save_description(config: Any, generation_config: Any, tokenizer: Any, folder
 
 
 def start_engine(config: Any, generation_config: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Engine:
-    """It is awake, and refuses to generate until its first update."""
+    """It is awake, and holds random weights as version 0."""
     with tempfile.TemporaryDirectory() as folder:
         save_description(config, generation_config, tokenizer, Path(folder))
-        engine = Engine(folder, load_format="dummy", **keywords)
-    engine.sleep(2)
-    engine.wake_up()
-    return engine
+        return Engine(folder, load_format="dummy", **keywords)
 
 
 def compute_dtype(model: Any, accelerator: Any) -> torch.dtype:
@@ -48,10 +47,16 @@ def require_sound(sample: Sample) -> Sample:
 
 
 class InProcessEngine:
-    """An engine in the trainer's process: updates in several calls, checked before each generation."""
+    """An engine in the trainer's process: updates in several calls, checked before each generation.
 
-    def __init__(self, engine: Engine, rank: int) -> None:
+    `rank` is among all the trainer's processes. `group` is the engine's tensor-parallel group, if it has
+    one, and all its members must generate at the same time.
+    """
+
+    def __init__(self, engine: Engine, rank: int, group: Any = None) -> None:
         self.engine = engine
+        self.group = group
+        self._rank_in_group = 0 if group is None else group.rank()
         self._rank = rank
         self._calls = 0
         self._sync = CheckedSync(engine, rank)
@@ -71,11 +76,43 @@ class InProcessEngine:
             self._sync.commit()
 
     def generate(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[Sample]:
-        """One sample for each prompt."""
-        self._sync.verify()
+        """One sample for each of this process's own prompts, of which there may be none."""
+        return self._generate_for_group(prompts, params)[self._rank_in_group]
+
+    def generate_gathered(
+        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+    ) -> list[Sample]:
+        """For a trainer that has given the whole group's prompts to each member. The first's copy is run."""
+        if self._rank_in_group > 0:
+            prompts, params = [], []
+        return self._generate_for_group(prompts, params)[0]
+
+    def _generate_for_group(
+        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+    ) -> list[list[Sample]]:
+        """The samples of each member. All run all the prompts, with the seeds that their owners chose."""
+        with failing_together(self.group):
+            if self.engine.weight_version == 0:
+                raise RolloutError("The engine cannot generate before the trainer has sent its weights.")
+            self._sync.verify()
+        shares = gather(list(zip(prompts, self._seeded(params), strict=True)), self.group)
+        requests = list(chain.from_iterable(shares))
+        groups = self.engine.generate(
+            [prompt for prompt, _ in requests], [setting for _, setting in requests]
+        )
+        samples = (require_sound(group.samples[0]) for group in groups)
+        return [list(islice(samples, len(share))) for share in shares]
+
+    def _seeded(self, params: Sequence[SamplingParams]) -> list[SamplingParams]:
+        """Seeds differ by process, even the user's own, because a prompt's samples may span processes."""
         # Trainers seed and checkpoint Python's generator, so runs repeat. The count keeps samples new
         # even if something seeds it again.
         self._calls += 1
-        seed = derive_key(random.getrandbits(64), self._rank, self._calls)
-        seeded = [each if each.seed is not None else replace(each, seed=seed) for each in params]
-        return [require_sound(group.samples[0]) for group in self.engine.generate(prompts, seeded)]
+        fresh_seed = derive_key(random.getrandbits(64), self._rank, self._calls)
+
+        def seed_for(given: int | None) -> int:
+            if given is None:
+                return fresh_seed
+            return given if self._rank == 0 else derive_key(given, self._rank)
+
+        return [replace(setting, seed=seed_for(setting.seed)) for setting in params]

@@ -10,8 +10,9 @@ from swift.infer_engine.protocol import ChatCompletionResponse, ChatCompletionRe
 from rollout import RolloutError, Sample, SamplingParams
 from trainer_adapters.shared.engines import InProcessEngine, start_engine
 from trainer_adapters.shared.lora import FrozenBase
+from trainer_adapters.shared.processes import failing_together, require_nccl_can_sleep
 from trainer_adapters.shared.support import refuse_unsupported
-from trainer_adapters.swift.internals import BaseEngine
+from trainer_adapters.swift.internals import BaseEngine, tensor_parallel_group
 from trainer_adapters.swift.settings import engine_keywords
 
 
@@ -53,23 +54,32 @@ class SwiftEngine(BaseEngine):
         template = copy(trainer.template)
         template.padding_free, template.sequence_parallel_size = False, 1
         super().__init__(template)
+        group = tensor_parallel_group(trainer)
+        if trainer.args.sleep_level > 0:
+            require_nccl_can_sleep(group)
         self._base = FrozenBase(model)
         engine = start_engine(model.config, model.generation_config, self.tokenizer, engine_keywords(trainer))
         self.max_model_len = engine.max_model_len
-        self.rollout = InProcessEngine(engine, trainer.accelerator.process_index)
+        self.rollout = InProcessEngine(engine, trainer.accelerator.process_index, group)
         self.engine = self.inner_model = self.inner_model_executor = Lifecycle(self.rollout)
 
     def infer(self, infer_requests: list[Any], request_config: Any, **_: Any) -> list[Any]:
-        has_media = any(each.images or each.audios or each.videos for each in infer_requests)
-        refuse_unsupported(
-            {"prompts without images, audio or video": not has_media, "n=1": request_config.n == 1}
-        )
-        self.template.set_mode("vllm")
-        encoded = [self.template.encode(each, return_template_inputs=True) for each in infer_requests]
-        stops = self._stops([*request_config.stop, *self.template.template_meta.stop_words])
-        params = [self._params(copy(request_config), inputs, stops) for inputs in encoded]
-        samples = self.rollout.generate([inputs["input_ids"] for inputs in encoded], params)
-        return [self._response(*each) for each in zip(infer_requests, encoded, samples, strict=True)]
+        with failing_together(self.rollout.group):
+            has_media = any(request.images or request.audios or request.videos for request in infer_requests)
+            refuse_unsupported(
+                {"prompts without images, audio or video": not has_media, "n=1": request_config.n == 1}
+            )
+            self.template.set_mode("vllm")
+            encoded = [
+                self.template.encode(request, return_template_inputs=True) for request in infer_requests
+            ]
+            stops = self._stops([*request_config.stop, *self.template.template_meta.stop_words])
+            params = [self._params(copy(request_config), inputs, stops) for inputs in encoded]
+        samples = self.rollout.generate_gathered([inputs["input_ids"] for inputs in encoded], params)
+        return [
+            self._response(request, inputs, sample)
+            for request, inputs, sample in zip(infer_requests, encoded, samples, strict=True)
+        ]
 
     async def infer_async(self, *_: Any, **__: Any) -> Any:
         raise RolloutError(
@@ -84,6 +94,8 @@ class SwiftEngine(BaseEngine):
 
     def _params(self, config: Any, inputs: dict[str, Any], stops: dict[str, Any]) -> SamplingParams:
         self.set_default_max_tokens(config, inputs)
+        if self.rollout.group is not None:
+            config.seed = None  # ms-swift's is the same at every step, so a prompt's samples would be too
         given = {
             name: getattr(config, name)
             for name in ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
@@ -98,7 +110,7 @@ class SwiftEngine(BaseEngine):
             index=0,
             message=ChatMessage("assistant", text, tool_calls=self.tool_calls(text, context)),
             finish_reason=sample.finish_reason,
-            logprobs={"content": [{"logprob": each} for each in sample.logprobs]},
+            logprobs={"content": [{"logprob": logprob} for logprob in sample.logprobs]},
             token_ids=sample.token_ids,
         )
         return ChatCompletionResponse(

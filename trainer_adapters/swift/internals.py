@@ -43,6 +43,11 @@ def uses_fsdp2(trainer: Any) -> bool:
     return bool(trainer._is_fsdp2)
 
 
+def tensor_parallel_group(trainer: Any) -> Any:
+    """ms-swift gathers requests over it before each call, and takes each process's share of the results."""
+    return trainer.tp_group if trainer.args.vllm_tensor_parallel_size > 1 else None
+
+
 def replace_vllm(check: Callable[[Any], None], build_engine: Callable[[Any], BaseEngine]) -> None:
     """ms-swift has no registry of engines. Both functions take its trainer."""
     mixin = rollout_mixin.RolloutTrainerMixin

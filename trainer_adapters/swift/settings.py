@@ -4,14 +4,14 @@ from typing import Any
 
 from trainer_adapters.shared import peft_internals
 from trainer_adapters.shared.engines import compute_dtype
+from trainer_adapters.shared.processes import require_whole_groups
 from trainer_adapters.shared.support import check_options, refuse_unsupported, warn_ignored
-from trainer_adapters.swift.internals import uses_fsdp2
+from trainer_adapters.swift.internals import tensor_parallel_group, uses_fsdp2
 
 # Each maps to the value that describes what the engine does. None also means unset.
 FIXED = {
     "use_vllm": True,
     "vllm_mode": "colocate",
-    "vllm_tensor_parallel_size": 1,
     "vllm_pipeline_parallel_size": 1,
     "vllm_data_parallel_size": 1,
     "async_generate": False,
@@ -46,6 +46,7 @@ def check(trainer: Any) -> None:
             map(peft_internals.is_plain_linear_lora, layers)
         )
     refuse_unsupported(needs)
+    require_whole_groups(args.vllm_tensor_parallel_size, trainer.accelerator.num_processes)
     check_options(_options(args))
     if trainer.accelerator.is_main_process:
         ignored = [f"--{name}" for name, value in HARMLESS.items() if not _is_unset_or(args, name, value)]
@@ -62,6 +63,7 @@ def engine_keywords(trainer: Any) -> dict[str, Any]:
         "max_model_len": args.vllm_max_model_len,
         "max_batch_size": args.vllm_max_num_seqs or 512,
         "group_attention": not args.vllm_disable_cascade_attn,
+        "tensor_parallel_group": tensor_parallel_group(trainer),
         **_options(args),
     }
 
