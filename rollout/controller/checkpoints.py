@@ -14,7 +14,7 @@ from typing import Any
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "run_state.json"
 UNFINISHED = ".unfinished-"
 
@@ -36,9 +36,9 @@ class RunState:
 
 def require_known_format(content: Mapping[str, Any], path: Path) -> None:
     version = content.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise RolloutError(
-            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
+            f"{path} has format version {version!r}, and this release reads 1 to {FORMAT_VERSION}. "
             "Upgrade rollout, or choose another output_dir."
         )
 

@@ -114,6 +114,7 @@ class RunFolder:
         if self.checkpoints.steps() or any(lines):  # step 0 alone is no progress
             stored = read_json(config_file)
             require_known_format(stored, config_file)
+            del stored["format_version"]  # not a setting: a run goes on in the present format
         self.resumed: RunState | None = self.checkpoints.latest()
         step = self.resumed.step if self.resumed else -1
         changes = list(changes_between(stored, json.loads(json.dumps(settings)), after_step=max(step, 0)))

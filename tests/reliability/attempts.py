@@ -16,6 +16,16 @@ from tests.jobs import ROLLOUT, TIMEOUT_S, read_metrics
 UNLUCKY = "trainer.class_path=tests.reliability.mishaps.UnluckyTrainer"
 
 
+class MakesAFolder:
+    """When it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
 def attempt(folder, overrides, mishap=""):
     """The exit status and the output, once every process that the job started has gone."""
     environment = os.environ | {"MISHAP": mishap, "PYTHONPATH": str(Path(__file__).parents[2])}
@@ -61,7 +71,7 @@ def checkpoints(folder):
 
 def assert_same_files(checkpoint, expected_checkpoint):
     names = [path.relative_to(expected_checkpoint) for path in expected_checkpoint.rglob("*.safetensors")]
-    assert len(names) >= 4
+    assert {name.parts[0] for name in names} >= {"model.safetensors", "optimizer"}
     for name in names:
         ours, expected = (load_file(each / name) for each in (checkpoint, expected_checkpoint))
         torch.testing.assert_close(ours, expected, atol=0, rtol=0)

@@ -50,7 +50,7 @@ class UnluckyTrainer(NativeTrainer):
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         super().save(folder)
         if self.meets("SIGKILL in a save"):
-            os.truncate(folder / "optimizer/exp_avg_sq.safetensors", 1000)
+            os.truncate(next(folder.glob("optimizer/*.safetensors")), 1000)
             driver().kill()
 
     def meets(self, *mishaps):

@@ -11,8 +11,9 @@ import pytest
 
 from rollout.cli.main import main
 from rollout.controller import launch
+from rollout.controller.checkpoints import FORMAT_VERSION
 from tests.jobs import ROLLOUT, tiny_job
-from tests.reliability.attempts import UNLUCKY, assert_same_files, attempt, checkpoints, results
+from tests.reliability.attempts import UNLUCKY, MakesAFolder, assert_same_files, attempt, checkpoints, results
 
 
 @pytest.fixture(scope="module")
@@ -80,13 +81,13 @@ def test_a_run_goes_on_with_more_workers_and_keeps_the_newest(job, whole_run, st
 
 
 def test_a_flipped_bit_in_a_checkpoint_is_refused(job, stored):
-    path = stored / "checkpoints/step-6/optimizer/exp_avg.safetensors"
+    [path] = (stored / "checkpoints/step-6/optimizer").glob("*.safetensors")
     content = bytearray(path.read_bytes())
     content[-5000] ^= 1
     path.write_bytes(content)
     status, output = attempt(stored, [*job, "steps=7"])
     assert status == 2
-    assert "exp_avg.safetensors is damaged: the checksum of" in output
+    assert f"{path.name} is damaged: the checksum of" in output
 
 
 def contents(folder):
@@ -148,8 +149,9 @@ def test_a_truncated_checkpoint_is_refused(refusal, stored, name):
 
 @pytest.mark.parametrize("name", ["run_config.json", "checkpoints/step-6/run_state.json"])
 def test_a_later_format_is_refused(refusal, stored, name):
-    (stored / name).write_text(json.dumps(json.loads((stored / name).read_text()) | {"format_version": 2}))
-    assert "format version 2" in refusal()
+    later = {"format_version": FORMAT_VERSION + 1}
+    (stored / name).write_text(json.dumps(json.loads((stored / name).read_text()) | later))
+    assert f"format version {FORMAT_VERSION + 1}" in refusal()
 
 
 def test_two_jobs_cannot_share_a_folder(refusal, stored):
@@ -160,14 +162,6 @@ def test_two_jobs_cannot_share_a_folder(refusal, stored):
         holder.stdout.readline()
         assert "Another job is running" in refusal()
         holder.communicate(b"\n")
-
-
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
 
 
 def test_a_model_folder_cannot_run_code(job, tiny, tmp_path):

@@ -1,6 +1,7 @@
 """Run folders of each released format still resume. Never write the files under stored/ again.
 
 Each run saved step 2 and logged up to step 4, so what must follow the checkpoint is on record.
+All use the model and rows of format-1. Two workers saved those of format-2, and one resumes them here.
 """
 
 import json
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rollout.controller.checkpoints import FORMAT_VERSION
+from rollout.controller.checkpoints import FORMAT_VERSION, Checkpoints
 from tests.jobs import assert_close_metrics, read_metrics, train
 
 STORED = Path(__file__).parent / "stored"
@@ -21,6 +22,7 @@ RUNS = {
     "ppo": ["algorithm=ppo", "lora.rank=2", *PARTIAL],
     "split": ["algorithm=ppo", "sampling.max_tokens=24"],  # saved in small files, as a large model is
 }
+STORED_RUNS = [(1, "grpo"), (1, "ppo"), (1, "split"), (2, "grpo"), (2, "ppo")]
 
 
 def responses(run):
@@ -28,11 +30,16 @@ def responses(run):
     return [json.loads(line)["response"] for file in files for line in file.open()]
 
 
-@pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_format_has_stored_runs():
+    assert {version for version, _ in STORED_RUNS} == set(range(1, FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize(("version", "name"), STORED_RUNS)
 def test_a_stored_run_goes_on_as_it_did(tmp_path, version, name):
-    stored = STORED / f"format-{version}"
-    folder = shutil.copytree(stored, tmp_path.resolve() / "stored")
+    stored, folder = STORED / f"format-{version}", tmp_path.resolve()
+    shutil.copytree(stored / name, folder / name)
+    shutil.copytree(STORED / "format-1/model", folder / "model")
+    shutil.copy(STORED / "format-1/rows.jsonl", folder)
     config = folder / name / "run_config.json"
     config.write_text(config.read_text().replace('"/stored/', f'"{folder}/'))  # where it was made
 
@@ -41,3 +48,8 @@ def test_a_stored_run_goes_on_as_it_did(tmp_path, version, name):
     assert_close_metrics(rows[3:], recorded[3:])
     assert responses(folder / name) == responses(stored / name)
     assert (folder / name / "report.html").exists()
+
+    checkpoints = Checkpoints(folder / name / "checkpoints", keep=None)
+    states = [json.loads((checkpoints.path(step) / "run_state.json").read_text()) for step in (2, 4)]
+    assert [state["format_version"] for state in states] == [version, FORMAT_VERSION]
+    assert checkpoints.latest().step == 4

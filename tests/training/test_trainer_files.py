@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from rollout import Engine, RolloutError
 from rollout.weights.files import read_tensors, weight_files
 from tests.models import ARCHITECTURES, byte_tokenizer, load_reference, save_fp8_checkpoint, save_with_vision
 from tests.training.conftest import groups_from
-from trainer_adapters.native import checkpoint, networks, tensor_files
+from trainer_adapters.native import checkpoint, networks, sharded_state, tensor_files
 
 FILE_BYTES = 200_000
 SPECULATION = ("mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")
@@ -30,6 +31,7 @@ def assert_holds(trainer, model):
 @pytest.fixture
 def saved_in_parts(build, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(tensor_files, "FILE_BYTES", FILE_BYTES)
+    monkeypatch.setattr(sharded_state, "SHARD_FILE_BYTES", FILE_BYTES)
     trainer = build("algorithm=ppo")
     trainer.train(groups_from(load_reference(tiny())))
     trainer.save(tmp_path)
@@ -76,11 +78,32 @@ def test_a_missing_expert_is_named(build, tiny, tmp_path):
         build(f"model.path={folder}")
 
 
+def bytes_in(path):
+    return sum(tensor.nbytes for tensor in load_file(path).values())
+
+
+def test_the_writer_holds_no_earlier_tensor_and_keeps_every_dtype_aligned(build, tmp_path):
+    dtypes = [torch.bool, torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int64, torch.float16]
+    tensors = {str(dtype): torch.rand(3, 5).mul(9).to(dtype) for dtype in dtypes} | {"scalar": torch.rand(())}
+    storages = []
+
+    def copies():
+        for name, tensor in tensors.items():
+            assert all(storage() is None for storage in storages[:-1])
+            copy = tensor.clone()
+            storages.append(weakref.ref(copy.untyped_storage()))
+            yield name, copy
+
+    tensor_files.write_tensors(tmp_path / "mixed.safetensors", copies(), outline=tensors)
+    torch.testing.assert_close(load_file(tmp_path / "mixed.safetensors"), tensors, atol=0, rtol=0)
+
+
 def test_a_checkpoint_in_parts_loads_everywhere_and_resumes(saved_in_parts, build, tmp_path):
-    for stem in ("model", "optimizer/exp_avg", "critic/weights", "critic/optimizer/exp_avg_sq"):
-        index = json.loads((tmp_path / f"{stem}.safetensors.index.json").read_text())
-        sizes = [sum(each.nbytes for each in load_file(part).values()) for part in tmp_path.glob(f"{stem}-*")]
-        assert max(sizes) <= FILE_BYTES < sum(sizes) == index["metadata"]["total_size"]
+    for stem in ("model", "optimizer/shard", "critic/shard", "critic/optimizer/shard"):
+        sizes = [bytes_in(part) for part in tmp_path.glob(f"{stem}-*")]
+        assert max(sizes) <= FILE_BYTES < sum(sizes)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert sum(map(bytes_in, tmp_path.glob("model-*"))) == index["metadata"]["total_size"]
     model, engine = load_reference(tmp_path), Engine(tmp_path, device="cpu")
     assert_holds(saved_in_parts, model)
     from_files = engine.weight_checksums()
@@ -216,7 +239,7 @@ def test_a_checkpoint_of_the_text_model_alone_still_resumes(build, with_vision, 
     """Earlier releases saved every tensor under the trainer's own name."""
     trainer, saved = trained(build, with_vision, f"lora.rank={rank}"), tmp_path / "saved"
     trainer.save(saved)
-    tensor_files.write_tensors(saved / "model.safetensors", trainer.named_weights())
+    tensor_files.write_one_file(saved / "model.safetensors", trainer.named_weights())
     if rank:
         path = saved / checkpoint.ADAPTER_FILE
         adapter = [

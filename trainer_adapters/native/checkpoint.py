@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,38 +13,46 @@ from rollout.config import TrainConfig
 from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import Checksums, differing
 from rollout.weights.files import INDEX_FILE, SINGLE_FILE, find_model
+from trainer_adapters.native.failures import READ_ADVICE, failing_together
 from trainer_adapters.native.lora import ADAPTER, base_weights, merged_weights, stored_name
 from trainer_adapters.native.saved_names import SavedNames
 from trainer_adapters.native.source_model import SourceModel
 from trainer_adapters.native.source_weights import SourceWeights
 from trainer_adapters.native.tensor_files import (
+    NamedTensors,
     read_into,
     read_tensors,
     shard_like,
     write_one_file,
     write_tensors,
 )
+from trainer_adapters.shared import peft_internals
 
 ADAPTER_FILE = "adapter/adapter_model.safetensors"
 
 
 def save_policy(folder: Path, model: Any, source: Path, model_name: str) -> None:
-    original = SourceModel(source, model)
-    write_tensors(folder / SINGLE_FILE, _whole_model(model, original))
+    """A run resumes from these same files: they hold the fp32 weights exactly, so there is no second copy."""
+    with failing_together():
+        original = SourceModel(source, model)
+        outline = {name: tensor.to("meta") for name, tensor in _saved_tensors(_shapes(model), original)}
+    write_tensors(folder / SINGLE_FILE, _saved_tensors(merged_weights(model), original), outline)
     if adapter := _adapter(model, original.names):
         write_one_file(folder / ADAPTER_FILE, adapter.items(), base=json.dumps(_base_checksums(model)))
-    if dist.get_rank() > 0:
-        return
-    if adapter:
-        model.peft_config[ADAPTER].base_model_name_or_path = model_name
-        model.peft_config[ADAPTER].save_pretrained((folder / ADAPTER_FILE).parent)
-    original.copy_description(folder)
+    with failing_together():
+        if dist.get_rank() > 0:
+            return
+        if adapter:
+            model.peft_config[ADAPTER].base_model_name_or_path = model_name
+            model.peft_config[ADAPTER].save_pretrained((folder / ADAPTER_FILE).parent)
+        original.copy_description(folder)
 
 
 def restore_policy(folder: Path, model: Any, config: TrainConfig | None = None) -> None:
     """The checkpoint's own names count, as earlier releases saved the trainer's and not the source's."""
     if not any(".lora_" in name for name, _ in model.named_parameters()):
-        return _read_weights(folder, model)
+        with failing_together(READ_ADVICE):
+            return _read_weights(folder, model)
     names = SavedNames.among(_tensor_names(folder / ADAPTER_FILE))
     read_into(folder / ADAPTER_FILE, _adapter(model, names))
     with safe_open(folder / ADAPTER_FILE, "pt") as file:
@@ -62,8 +69,14 @@ def restore_policy(folder: Path, model: Any, config: TrainConfig | None = None) 
         )
 
 
-def _whole_model(model: Any, original: SourceModel) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, tensor in merged_weights(model):
+def _shapes(model: Any) -> NamedTensors:
+    for name, parameter in model.named_parameters():
+        if base_name := peft_internals.base_name(name):
+            yield base_name, torch.empty(parameter.shape, device="meta")
+
+
+def _saved_tensors(weights: NamedTensors, original: SourceModel) -> NamedTensors:
+    for name, tensor in weights:
         yield from original.names.split(name, tensor.float())
     if dist.get_rank() == 0:
         yield from original.untrained_tensors()

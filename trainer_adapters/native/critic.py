@@ -11,9 +11,10 @@ from trainer_adapters.native.advantages import STD_EPSILON, generalised_advantag
 from trainer_adapters.native.losses import Diagnostics, value_losses
 from trainer_adapters.native.micro_batches import MicroBatch
 from trainer_adapters.native.networks import load_critic
-from trainer_adapters.native.optimizer import Optimizer
+from trainer_adapters.native.optimizer import Optimizer, is_format_1
 from trainer_adapters.native.ranks import Ranks
-from trainer_adapters.native.tensor_files import read_into, write_tensors
+from trainer_adapters.native.sharded_state import load_shards, save_shards
+from trainer_adapters.native.tensor_files import read_into
 from trainer_adapters.native.updates import Update, run_updates
 
 DEFAULT_LEARNING_RATE_FACTOR = 5
@@ -59,11 +60,14 @@ class CriticTrainer:
         return run_updates("critic", updates, self._losses, self.optimizer, self._ranks)
 
     def save(self, folder: Path) -> None:
-        write_tensors(folder / "weights.safetensors", self.optimizer.parameters.items())
+        save_shards(folder, self.optimizer.parameters)
         self.optimizer.save(folder / "optimizer")
 
     def load(self, folder: Path) -> None:
-        read_into(folder / "weights.safetensors", self.optimizer.parameters)
+        if is_format_1(folder / "optimizer"):
+            read_into(folder / "weights.safetensors", self.optimizer.parameters)
+        else:
+            load_shards(folder, self.optimizer.parameters)
         self.optimizer.load(folder / "optimizer")
 
     def _losses(self, batch: MicroBatch) -> tuple[torch.Tensor, Diagnostics]:

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from rollout.config import TrainerConfig
-from rollout.errors import RolloutError
-from trainer_adapters.native.tensor_files import REMEDY, read_tensors, shard_like, whole, write_tensors
+from trainer_adapters.native.failures import damaged, failing_together
+from trainer_adapters.native.sharded_state import load_shards, save_shards
+from trainer_adapters.native.tensor_files import read_into, whole
 
 FIELDS = ("step", "exp_avg", "exp_avg_sq")
 LOSS_SCALE_FILE = "loss_scale.json"
@@ -89,20 +90,35 @@ class Optimizer:
         return [*self.parameters.values(), *moments]
 
     def save(self, folder: Path) -> None:
-        for field in FIELDS:
-            values = ((name, self._adam.state[each][field]) for name, each in self.parameters.items())
-            write_tensors(folder / f"{field}.safetensors", values)
-        if self.loss_scale and dist.get_rank() == 0:
-            (folder / LOSS_SCALE_FILE).write_text(json.dumps(asdict(self.loss_scale)) + "\n")
+        save_shards(folder, self._named_state())
+        with failing_together():
+            if self.loss_scale and dist.get_rank() == 0:
+                (folder / LOSS_SCALE_FILE).write_text(json.dumps(asdict(self.loss_scale)) + "\n")
 
-    @torch.no_grad()
     def load(self, folder: Path) -> None:
-        for field in FIELDS:
-            for name, tensor in read_tensors(folder / f"{field}.safetensors", self.parameters):
-                owner = self.parameters[name]
-                self._adam.state[owner][field].copy_(tensor if field == "step" else shard_like(owner, tensor))
+        if is_format_1(folder):
+            for field in FIELDS:
+                read_into(folder / f"{field}.safetensors", self._field(field))
+        else:
+            load_shards(folder, self._named_state())
         if self.loss_scale:
             self.loss_scale = _read_loss_scale(folder / LOSS_SCALE_FILE)
+
+    def _field(self, field: str) -> dict[str, torch.Tensor]:
+        return {name: self._adam.state[parameter][field] for name, parameter in self.parameters.items()}
+
+    def _named_state(self) -> dict[str, torch.Tensor]:
+        """The reader slices what it reads, so a step count is given as a view with one dimension."""
+        return {
+            f"{name}.{field}": tensor.view(1) if field == "step" else tensor
+            for field in FIELDS
+            for name, tensor in self._field(field).items()
+        }
+
+
+def is_format_1(optimizer_folder: Path) -> bool:
+    """It has whole tensors, in files named for their field."""
+    return (optimizer_folder / "step.safetensors").exists()
 
 
 def _read_loss_scale(path: Path) -> LossScale:
@@ -110,4 +126,4 @@ def _read_loss_scale(path: Path) -> LossScale:
     try:
         return LossScale(**json.loads(path.read_bytes())) if path.exists() else LossScale()
     except (OSError, TypeError, ValueError) as error:
-        raise RolloutError(f"{path} is damaged ({error}). {REMEDY}") from error
+        raise damaged(path, error) from error

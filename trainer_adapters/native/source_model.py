@@ -64,7 +64,6 @@ class SourceModel:
     def untrained_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Those for images and speculation, as they are. FP8 is dequantised, as the rest of the model is."""
         if self.names.has_vision and not self._file_of:
-            logger.warning("%s has no weights, so the checkpoint's vision model is random.", self._folder)
             yield from self._random_vision_tensors()
         for name in self._file_of:
             if is_unused(name) and not name.endswith(SCALES):
@@ -76,6 +75,8 @@ class SourceModel:
 
     def copy_description(self, destination: Path) -> None:
         """The config as the source spells it, which older readers understand, and the files around it."""
+        if self.names.has_vision and not self._file_of:
+            logger.warning("%s has no weights, so the checkpoint's vision model is random.", self._folder)
         config = _in_float32(self._config) | {"dtype": "float32"}
         (destination / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         for pattern in COPIED_FILES:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from torch.distributed.device_mesh import init_device_mesh
 
 from rollout.config import TrainConfig
@@ -105,13 +104,10 @@ class NativeTrainer:
         self._frozen.reload()
 
     def save(self, folder: Path) -> None:
-        try:
-            save_policy(folder, self._policy.model, self._source, self._config.model.path)
-            self._optimizer.save(folder / "optimizer")
-            if self._critic:
-                self._critic.save(folder / "critic")
-        except (OSError, SafetensorError) as error:
-            raise RolloutError(f"{error}. Check the free space.") from error
+        save_policy(folder, self._policy.model, self._source, self._config.model.path)
+        self._optimizer.save(folder / "optimizer")
+        if self._critic:
+            self._critic.save(folder / "critic")
 
     def load(self, folder: Path) -> None:
         restore_policy(folder, self._policy.model, self._config)

@@ -1,0 +1,40 @@
+"""How the trainer's ranks report a checkpoint that cannot be written or read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch.distributed as dist
+from safetensors import SafetensorError
+from torch.distributed.checkpoint import CheckpointException
+
+from rollout.errors import RolloutError
+
+REMEDY = "Restore it, or move its checkpoint away to resume from the one before."
+WRITE_ADVICE = "Check the free space."
+READ_ADVICE = "Check that every worker can read the checkpoint."
+
+
+def damaged(path: Path, reason: object) -> RolloutError:
+    return RolloutError(f"{path} is damaged: {reason}. {REMEDY}")
+
+
+@contextmanager
+def failing_together(advice: str = WRITE_ADVICE) -> Iterator[None]:
+    """If files fail one rank, all raise its error, and none is left waiting in the next collective."""
+    message = None
+    try:
+        yield
+    except RolloutError as error:
+        message = str(error)
+    except (OSError, SafetensorError) as error:
+        message = f"{error}. {advice}"
+    except CheckpointException as error:  # a BaseException, which every rank gets
+        cause, _ = error.failures[min(error.failures)]
+        if not isinstance(cause, OSError | SafetensorError):
+            raise RuntimeError(str(error)) from None
+        message = f"{cause}. {advice}"
+    messages: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(messages, message)
+    if first := next(filter(None, messages), None):
+        raise RolloutError(first)
