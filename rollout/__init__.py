@@ -1,23 +1,24 @@
 """A generation engine for RL rollouts. Only the names exported here are public."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rollout.errors import RolloutError
 from rollout.types import Group, Sample, SamplingParams
 
 if TYPE_CHECKING:
+    from rollout.cluster.rollout_workers import RolloutWorkers
     from rollout.engine.engine import Engine
 
-__all__ = ["Engine", "Group", "RolloutError", "Sample", "SamplingParams"]
+__all__ = ["Engine", "Group", "RolloutError", "RolloutWorkers", "Sample", "SamplingParams"]
+# These import torch and Ray, which a process that only scores samples does without.
+_LAZY = {"Engine": "rollout.engine.engine", "RolloutWorkers": "rollout.cluster.rollout_workers"}
 
 
 def __getattr__(name: str) -> Any:
-    """The engine imports torch, which a process that only scores samples does without."""
-    if name != "Engine":
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from rollout.engine.engine import Engine
-
-    return Engine
+    return getattr(import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:

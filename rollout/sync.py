@@ -8,7 +8,7 @@ from rollout.engine.engine import Engine
 from rollout.engine.inspection import layout_of
 from rollout.guard import require_same_weights
 from rollout.weights.layout import SentChecksums
-from rollout.weights.transport import Piece, WeightReceiver
+from rollout.weights.transport import Piece, drain
 
 
 class CheckedSync:
@@ -27,13 +27,16 @@ class CheckedSync:
         """For a sender in this process."""
         self._update.write_all(self._written.passing(named_tensors))
 
-    def drain(self, receiver: WeightReceiver, pieces: list[Piece]) -> None:
+    def written(self) -> dict[str, int]:
+        return self._written.result()
+
+    def drain(self, buckets: torch.Tensor, pieces: list[Piece]) -> None:
         """For a sender in another process, which gives its checksums to `commit`."""
-        receiver.drain(pieces, self._update)
+        drain(buckets, pieces, self._update)
 
     def commit(self, version: int | None = None, sent: dict[str, int] | None = None) -> None:
         self._update.commit(version)
-        self._expected = self._written.result() if sent is None else sent
+        self._expected = self.written() if sent is None else sent
 
     def verify(self) -> None:
         """Call it once the engine is awake, so that a fault in the wake shows too."""

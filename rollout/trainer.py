@@ -4,12 +4,14 @@ import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
-from rollout.config import TrainConfig
+from rollout.algorithm import with_advantages
+from rollout.config import AlgorithmConfig, TrainConfig
 from rollout.errors import RolloutError
+from rollout.trajectory import Score, Share, Trajectory
 from rollout.types import Sample
 
 
@@ -64,6 +66,42 @@ class Trainer(Protocol):
 
     def load(self, folder: Path) -> None:
         """Return to exactly the state that `save` wrote."""
+
+
+def train_share(trainer: Any, share: Share) -> dict[str, float]:
+    """The built-in trainer takes the share as it is, unless a subclass has put its own `train` in the way."""
+    for scope in (trainer, *type(trainer).__mro__):
+        names = getattr(scope, "__dict__", {})
+        if "train_share" in names:
+            return trainer.train_share(share)
+        if "train" in names:
+            break
+    return trainer.train(groups_of(share))
+
+
+def groups_of(share: Share) -> list[ScoredGroup]:
+    groups: dict[int, ScoredGroup] = {}
+    for number, minibatch in enumerate(share.minibatches):
+        for trajectory in minibatch:
+            if trajectory.group not in groups:
+                prompt_ids, version = trajectory.prompt_ids.tolist(), share.weight_version
+                groups[trajectory.group] = ScoredGroup(prompt_ids, [], [], version, number, trajectory.origin)
+            groups[trajectory.group].samples.append(trajectory.as_sample())
+            groups[trajectory.group].rewards.append(trajectory.reward)
+    return [groups[place] for place in sorted(groups)]
+
+
+def share_of(groups: list[ScoredGroup], config: AlgorithmConfig) -> Share:
+    """Groups that have not been assigned to an update are dealt out in turn."""
+    minibatches: list[list[Trajectory]] = [[] for _ in range(config.updates_per_step)]
+    for place, group in enumerate(groups):
+        trajectories = [
+            Trajectory.of_sample(group.prompt_ids, sample, origin=group.origin, score=Score(reward, {}))
+            for sample, reward in zip(group.samples, group.rewards, strict=True)
+        ]
+        number = place % len(minibatches) if group.minibatch is None else group.minibatch
+        minibatches[number] += with_advantages(trajectories, place, config)
+    return Share(minibatches, max((group.weight_version for group in groups), default=0))
 
 
 def load_trainer_class(class_path: str) -> type[Trainer]:

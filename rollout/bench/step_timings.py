@@ -5,44 +5,47 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
+import numpy as np
+
 from rollout.bench.engine_timings import SLEEP_CYCLES, timed
 from rollout.bench.workloads import Workload
+from rollout.cluster.colocation import Colocation, colocate
 from rollout.cluster.connection import ray_connection
-from rollout.cluster.workers import Workers, start_workers
 from rollout.config import TrainConfig
+from rollout.controller.collector import Collector
 from rollout.controller.controller import Controller
-from rollout.controller.outcomes import Outcome
+from rollout.controller.open_groups import TrajectoryGroup
 from rollout.controller.run_folder import RunFolder
 from rollout.tasks.data.examples import Example
 from rollout.tasks.rewards.scoring import start_scoring
 from rollout.tasks.rewards.sources import find_rewards
-from rollout.tasks.task import Task
+from rollout.tasks.task import Problem, Task
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
-from rollout.trainer import ScoredGroup
-from rollout.types import Group
 
 STEPS = 2  # the first warms up the trainer; the last is reported
 
 
-class WorkloadController(Controller):
+class WorkloadCollector(Collector):
     workload: Workload
 
-    def roll_out(self, step: int) -> list[ScoredGroup]:
-        with self.tracker.phase("generate"):
-            drawn = iter(self.generate(*self.workload.requests(self.config.sampling.params(seed=step))))
-        examples, groups = [], []
-        for prompt, lengths in zip(self.workload.prompts, self.workload.lengths, strict=True):
-            samples = [next(drawn).samples[0] for _ in lengths]
-            # A shape has no tokenizer, so the ids stand in for text, and each first sample is the right one.
-            groups.append(Group(prompt, [replace(each, text=str(each.token_ids)) for each in samples]))
-            examples.append(Example("", str(samples[0].token_ids[-1]), self.workload.name))
-        with self.tracker.phase("score"):
-            samples_of = (group.samples for group in groups)
-            pending = [self.scoring.begin(*each, step) for each in zip(examples, samples_of, strict=True)]
-            outcomes = list(map(Outcome, examples, groups, self.scoring.finish(pending, self.check_for_stop)))
-        self.record(outcomes, "train", step)
-        return [outcome.for_training(self.step) for outcome in outcomes]
+    def _draw(self, step: int) -> list[TrajectoryGroup]:
+        workload, groups = self.workload, self._open
+        params = self._config.sampling.params(seed=step, ignore_eos=True)
+        with self._tracker.phase("generate"):
+            for number, (prompt, lengths) in enumerate(zip(workload.prompts, workload.lengths, strict=True)):
+                problem = Problem(np.array(prompt, np.int32), Example("", None, workload.name))
+                groups.add(number, problem, params, step - 1, lengths)
+            groups.run(self._sampler.workers, len(workload.prompts))
+        # A shape has no tokenizer, so the ids stand in for text, and each first sample is the right one.
+        for group in groups.groups.values():
+            answer = str(group.trajectories[0].tokens["token_ids"][-1])
+            group.problem = replace(group.problem, example=Example("", answer, workload.name))
+            group.trajectories = [
+                replace(trajectory, text=str(trajectory.tokens["token_ids"].tolist()))
+                for trajectory in group.trajectories
+            ]
+        return self._sampler.complete(groups, len(workload.prompts), "generate")
 
 
 def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, dict[str, float]]]:
@@ -53,13 +56,14 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
         with (
             ray_connection(config.ray.address, config.workers),
             start_scoring(config, task) as scoring,
-            start_workers(config) as workers,
+            colocate(config) as colocation,
         ):
             tracker = Tracker(folder.logs, ProgressDisplay(STEPS, quiet=True))
-            controller = WorkloadController(config, task, workers, scoring, folder, tracker)
-            controller.workload = workload
-            yield "sleep 2 and update", _time_update_cycle(workers)
-            controller.hand_over_to_engines()
+            controller = Controller(config, task, colocation, scoring, folder, tracker)
+            controller.collector = collector = WorkloadCollector(config, task, controller.sampler, tracker)
+            collector.workload = workload
+            yield "sleep 2 and update", _time_update_cycle(colocation)
+            colocation.hand_over_to_engines(version=0)
             for _ in range(STEPS):
                 controller.take_step()
         metrics = folder.logs.metrics.rows()[STEPS]
@@ -71,17 +75,17 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
     )
 
 
-def _time_update_cycle(workers: Workers) -> dict[str, float]:
+def _time_update_cycle(colocation: Colocation) -> dict[str, float]:
     """The trainer's own moves are left out, as they are in the step's figure."""
-    cycles = []
+    workers, cycles = colocation.workers, []
     for _ in range(SLEEP_CYCLES):
-        wake = timed(lambda: workers.wake_up("weights"))
-        update = timed(lambda: workers.sync_weights(version=0))
-        workers.offload_trainers()
-        wake += timed(lambda: workers.wake_up("kv_cache"))
+        wake = timed(lambda: workers.wake_up(["weights"]))
+        update = timed(lambda: colocation.sync_weights(version=0))
+        colocation.move_trainers(onto_device=False)
+        wake += timed(lambda: workers.wake_up(["kv_cache"]))
         update += timed(workers.verify_weights)
-        sleep = timed(workers.sleep)
-        workers.reload_trainers()
+        sleep = timed(lambda: workers.sleep(2))
+        colocation.move_trainers(onto_device=True)
         cycles.append((sleep + wake + update, sleep, wake, update))
     names = "seconds", "sleep_s", "wake_s", "update_s"
     return dict(zip(names, map(median, zip(*cycles, strict=True)), strict=True))

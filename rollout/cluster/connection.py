@@ -17,7 +17,7 @@ import ray
 from rollout.cluster.ray_internals import loopback_only, own_sessions, usable_cpus
 from rollout.errors import RolloutError
 
-OBJECT_STORE_BYTES = 2**29  # only token ids pass through it
+OBJECT_STORE_BYTES = 2**29  # for token ids, and weights a few small buckets at a time
 
 
 def loopback_environment(home: Path) -> dict[str, str]:
@@ -64,6 +64,26 @@ def ray_connection(address: str | None, workers: int) -> Iterator[None]:
         if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own, which exits at once
         yield
+
+
+class _SharedRay:
+    """The Ray that was started for want of a caller's, and how many use it."""
+
+    connection = ExitStack()
+    users = 0
+
+
+@contextmanager
+def callers_or_private_ray(workers: int) -> Iterator[None]:
+    if not ray.is_initialized():
+        _SharedRay.connection.enter_context(ray_connection(None, workers))
+    _SharedRay.users += 1
+    try:
+        yield
+    finally:
+        _SharedRay.users -= 1
+        if _SharedRay.users == 0:
+            _SharedRay.connection.close()
 
 
 def _start_private_ray(workers: int, cleanup: ExitStack) -> None:

@@ -1,10 +1,10 @@
-"""Reserves one bundle per worker. Its engine and trainer each take half, and so share its GPU."""
+"""Where actors go: one bundle of a placement group for each rank, shared by its engine and its trainer."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import ray
 from ray.util.placement_group import (
@@ -15,85 +15,150 @@ from ray.util.placement_group import (
 )
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rollout.cluster.calls import Failure, answers
-from rollout.config import TrainConfig
+from rollout.cluster.calls import Call, Deadline, Failure, answers, silent_ranks
+from rollout.config import RayConfig
 from rollout.errors import RolloutError
 
 logger = logging.getLogger(__name__)
 MOST_DEFAULT_CPUS = 8
+# What an engine asks for beside actors that are not ours: enough for Ray to give it the bundle's GPU.
+SLIVER = 0.01
+PLACEMENT_TIMEOUT_S = 120.0
+
+
+@runtime_checkable
+class Placement(Protocol):
+    @property
+    def device(self) -> str:
+        """cpu or cuda."""
+
+    def start_actor(self, actor_class: type, rank: int) -> Any: ...
 
 
 @dataclass(frozen=True)
-class Placement:
+class Bundles:
     group: PlacementGroup
     device: str
-    cpus_per_worker: int
-    bundles: list[int]
-    """By rank."""
+    threads: int
+    by_rank: Sequence[int]
+    actor_cpus: float
+    actor_gpus: float
 
     def start_actor(self, actor_class: type, rank: int) -> Any:
-        return (
-            ray.remote(actor_class)
-            .options(
-                num_cpus=self.cpus_per_worker / 2,
-                num_gpus=0.5 if self.device == "cuda" else 0,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self.group, self.bundles[rank]),
-            )
-            .remote(self.device, self.cpus_per_worker)
-        )
+        return ray.remote(actor_class).options(**self.options(rank)).remote(self.device, self.threads)
 
-    def run_on_each_node(self, function: Callable[[], object], timeout_s: float) -> None:
+    def options(self, rank: int) -> dict[str, Any]:
+        return {
+            "num_cpus": self.actor_cpus,
+            "num_gpus": self.actor_gpus if self.device == "cuda" else 0,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.by_rank[rank]),
+        }
+
+    def run_on_each_node(self, function: Callable[[], object], deadline: Deadline) -> None:
         node_of = placement_group_table(self.group)["bundles_to_node_id"]
         task = ray.remote(lambda: function())
-        calls = {
-            bundle: task.options(
-                num_cpus=0, scheduling_strategy=PlacementGroupSchedulingStrategy(self.group, bundle)
-            ).remote()
-            for bundle in {node: bundle for bundle, node in node_of.items()}.values()
-        }
-        for bundle, result in answers(calls, timeout_s, "recovery.start_timeout_s"):
+        calls: dict[int, Call[object]] = {}
+        for bundle in {node: bundle for bundle, node in node_of.items()}.values():
+            strategy = PlacementGroupSchedulingStrategy(self.group, bundle)
+            calls[bundle] = Call(task.options(num_cpus=0, scheduling_strategy=strategy).remote(), "a task")
+        for bundle, result in answers(calls, deadline):
             if isinstance(result, Failure):
                 raise RolloutError(f"A task on node {node_of[bundle]} {result.reason}.")
 
-    def release(self) -> None:
+    def close(self) -> None:
         """Also ends the actors in it."""
-        remove_placement_group(self.group)
+        if ray.is_initialized():  # or the call would start another Ray
+            remove_placement_group(self.group)
 
 
-def reserve(config: TrainConfig) -> Placement:
+def reserve(workers: int, tensor_parallel: int, device: object, config: RayConfig | None = None) -> Bundles:
+    """Without a run's `config`, the CPUs are left to the caller's own tasks and actors."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    device = config.device
-    if device == "auto":
-        device = "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
+    device = _device_type(device, has_gpus=any(node.get("GPU") for node in nodes))
     nodes = [node for node in nodes if device == "cpu" or node.get("GPU")]
-    share = int(min((node["CPU"] for node in nodes), default=1)) // config.workers
-    cpus = config.ray.cpus_per_worker or max(1, min(MOST_DEFAULT_CPUS, share))
+    share = int(min((node["CPU"] for node in nodes), default=1)) // workers
+    threads = (config and config.cpus_per_worker) or max(1, min(MOST_DEFAULT_CPUS, share))
+    cpus = threads if config else SLIVER
     bundle: dict[str, float] = {"CPU": cpus, "GPU": 1} if device == "cuda" else {"CPU": cpus}
 
+    lower = "Lower workers or ray.cpus_per_worker" if config else "Lower workers"
     room = int(sum(min(node[name] // amount for name, amount in bundle.items()) for node in nodes))
-    if room < config.workers:
+    if room < workers:
         raise RolloutError(
-            f"workers={config.workers} each need {bundle}, but Ray's nodes have room for {room}. "
-            "Lower workers or ray.cpus_per_worker, add nodes, or change device."
+            f"workers={workers} each need {bundle}, but Ray's nodes have room for {room}. "
+            f"{lower}, add nodes, or change device."
         )
-    group = placement_group([bundle] * config.workers, strategy="PACK")
-    if not group.wait(config.ray.placement_timeout_s):
+    group = placement_group([bundle] * workers, strategy="PACK")
+    timeout_s = config.placement_timeout_s if config else PLACEMENT_TIMEOUT_S
+    if not group.wait(timeout_s):
         remove_placement_group(group)
+        remedy = "raise ray.placement_timeout_s" if config else "give placement_group= to share your own"
         raise RolloutError(
-            f"{config.workers} x {bundle} did not come free in {config.ray.placement_timeout_s:g} s, as "
-            "other jobs hold the cluster. Lower workers or ray.cpus_per_worker, or raise "
-            "ray.placement_timeout_s."
+            f"{workers} x {bundle} did not come free in {timeout_s:g} s, as other jobs hold the cluster. "
+            f"{lower}, or {remedy}."
         )
+    by_rank = order_by_node(_nodes_of(group, range(workers)), tensor_parallel)
+    _warn_if_split(_nodes_of(group, by_rank), tensor_parallel)
+    return Bundles(group, device, threads, by_rank, actor_cpus=cpus / 2, actor_gpus=0.5)
+
+
+def borrow(group: PlacementGroup, workers: int, tensor_parallel: int, device: object) -> Bundles:
+    """The caller's group. Each rank takes the bundle of its own number, as the caller's trainers do."""
+    if not isinstance(group, PlacementGroup):
+        raise RolloutError(f"placement_group must be one of Ray's, not a {type(group).__name__}.")
+    specs = group.bundle_specs[:workers]
+    device = _device_type(device, has_gpus=any(spec.get("GPU") for spec in specs))
+    if len(specs) < workers or (device == "cuda" and not all(0 < spec.get("GPU", 0) <= 1 for spec in specs)):
+        need = "a bundle with one GPU" if device == "cuda" else "a bundle"
+        raise RolloutError(f"workers={workers} each need {need}, but the placement group has {specs}.")
+    if not group.wait(PLACEMENT_TIMEOUT_S):
+        raise RolloutError(f"Ray has not placed the placement group in {PLACEMENT_TIMEOUT_S:g} s.")
+    _warn_if_split(_nodes_of(group, range(workers)), tensor_parallel)
+    threads = max(1, int(min(spec.get("CPU", 0) for spec in specs)))
+    bundles = Bundles(group, device, threads, range(workers), actor_cpus=0, actor_gpus=SLIVER)
+    if device == "cuda":
+        _require_room(bundles)
+    return bundles
+
+
+def _require_room(bundles: Bundles) -> None:
+    """Ray would keep an actor that does not fit waiting for ever."""
+    probe = ray.remote(lambda: None)
+    calls: dict[int, Call[None]] = {
+        rank: Call(probe.options(**bundles.options(rank)).remote(), "a task") for rank in bundles.by_rank
+    }
+    if full := silent_ranks(calls, PLACEMENT_TIMEOUT_S):
+        for rank in full:
+            ray.cancel(calls[rank].reference)
+        raise RolloutError(
+            f"Bundle {full[0]} of the placement group has no {SLIVER} of its GPU free for an engine. "
+            "Start your own actors with less than all of it, such as num_gpus=0.5."
+        )
+
+
+def _device_type(device: object, has_gpus: bool) -> str:
+    if str(device) not in ("auto", "cpu", "cuda"):
+        raise RolloutError(
+            f"device must be auto, cpu or cuda, not {device!r}: Ray gives each worker its GPU. "
+            "To choose among them, set CUDA_VISIBLE_DEVICES before Ray starts."
+        )
+    if device == "auto":
+        return "cuda" if has_gpus else "cpu"
+    return str(device)
+
+
+def _nodes_of(group: PlacementGroup, bundles: Sequence[int]) -> list[str]:
     node_of = placement_group_table(group)["bundles_to_node_id"]
-    bundle_nodes = [node_of[bundle] for bundle in range(config.workers)]
-    bundles = order_by_node(bundle_nodes, config.tensor_parallel)
-    if split := split_replicas([bundle_nodes[bundle] for bundle in bundles], config.tensor_parallel):
+    return [node_of[bundle] for bundle in bundles]
+
+
+def _warn_if_split(rank_nodes: Sequence[str], replica_size: int) -> None:
+    if split := split_replicas(rank_nodes, replica_size):
         logger.warning(
             "%d of the tensor-parallel replicas span nodes, which is slow. "
             "Choose a tensor_parallel that divides each node's free GPUs.",
             len(split),
         )
-    return Placement(group, device, cpus, bundles)
 
 
 def order_by_node(bundle_nodes: Sequence[str], replica_size: int) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollout.cluster.calls import Failure, answers
+from rollout.cluster.calls import Call, Deadline, Failure, answers
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError
 
@@ -39,7 +39,7 @@ class ScorerPool:
         size = config.scoring.workers or min(MOST_DEFAULT_ACTORS, cpus)
         self._actors: list[Any] = [None] * size
         self._threads = [
-            threading.Thread(target=self._serve, args=[each], daemon=True) for each in range(size)
+            threading.Thread(target=self._serve, args=[place], daemon=True) for place in range(size)
         ]
 
     def start(self) -> Any:
@@ -77,8 +77,11 @@ class ScorerPool:
                 # turn, since Ray's own spreading can put every actor on one.
                 node = NodeAffinitySchedulingStrategy(nodes[place % len(nodes)]["NodeID"], soft=False)
                 self._actors[place] = self._class.options(num_cpus=0, scheduling_strategy=node).remote()
-        calls = {place: self._actors[place].start.remote(*self._settings) for place in places}
-        for _, result in answers(calls, self._config.recovery.start_timeout_s, "recovery.start_timeout_s"):
+        calls: dict[int, Call[Any]] = {
+            place: Call(self._actors[place].start.remote(*self._settings), "start") for place in places
+        }
+        deadline = Deadline(self._config.recovery.start_timeout_s, "recovery.start_timeout_s")
+        for _, result in answers(calls, deadline):
             if isinstance(result, Failure):
                 raise RolloutError(f"A scorer {result.reason}, while it loaded the rewards.")
         return result
@@ -94,8 +97,9 @@ class ScorerPool:
                 self._end(problem, *jobs)
 
     def _run(self, place: int, jobs: list[_Job]) -> None:
-        call = self._actors[place].run.remote([job.content for job in jobs])
-        [(_, results)] = answers({place: call}, self._config.scoring.timeout_s, "scoring.timeout_s", GRACE_S)
+        call: Call[list[Any]] = Call(self._actors[place].run.remote([job.content for job in jobs]), "run")
+        deadline = Deadline(self._config.scoring.timeout_s, "scoring.timeout_s")
+        [(_, results)] = answers({place: call}, deadline, grace_s=GRACE_S)
         if not isinstance(results, Failure):
             for job, result in zip(jobs, results, strict=True):
                 job.result.set_result(result)

@@ -1,6 +1,6 @@
 """Every private name of Ray that we rely on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,6 +14,11 @@ NAMESPACE = "rollout"
 def usable_cpus() -> int:
     """Within a container's limit."""
     return int(utils.get_num_cpus())
+
+
+def call_in_actor(handle: Any, function: Callable[..., object], *arguments: Any, **keywords: Any) -> Any:
+    """Runs `function(actor, ...)` in any actor, in order with its other calls. Returns a reference."""
+    return handle.__ray_call__.remote(function, *arguments, **keywords)
 
 
 @contextmanager

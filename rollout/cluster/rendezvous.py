@@ -9,6 +9,7 @@ import ray
 import torch
 import torch.distributed as dist
 
+from rollout.cluster.calls import Actors, Deadline
 from rollout.models.sharding import NCCL_SLEEP_SETTING
 
 Rendezvous = str | tuple[str, int]  # a file, or a host and port
@@ -57,3 +58,11 @@ class GroupMember:
             backend, store=self._store, rank=rank, world_size=size, timeout=timeout, **options
         )
         return dist.group.WORLD
+
+
+def meeting_point(actors: Actors[Any], ranks: range, deadline: Deadline) -> Rendezvous:
+    """Where these members of `actors` can form a group, hosted by the first."""
+    nodes = actors.wait({rank: actors.begin(rank, GroupMember.node) for rank in ranks}, deadline)
+    on_one_node = len(set(nodes.values())) == 1
+    hosting = actors.begin(ranks[0], GroupMember.host_rendezvous, len(ranks), on_one_node)
+    return actors.wait({ranks[0]: hosting}, deadline)[ranks[0]]

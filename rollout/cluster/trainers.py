@@ -1,37 +1,101 @@
 """The trainer actors of a run. They hold its only copy of the state, so losing one ends the job."""
 
+import os
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from rollout.cluster.actors import TrainerActor
-from rollout.cluster.calls import Failure, answers, successes
-from rollout.cluster.placement import Placement
+import torch
+
+from rollout.cluster.actors import COLLECTIVE_MARGIN_S, Actor
+from rollout.cluster.calls import Actors, Deadline, silent_ranks
+from rollout.cluster.placement import Bundles
 from rollout.cluster.ray_internals import ClusterFlag
+from rollout.cluster.rendezvous import Rendezvous, meeting_point
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError, Stopped, list_some
-from rollout.trainer import ScoredGroup, StepAbandoned
+from rollout.trainer import StepAbandoned, load_trainer_class, train_share
+from rollout.trajectory import Share
 
 IDLE_TIMEOUT_S = 30.0
+ROOM_TIMEOUT_S = 30.0
 
 
-class Trainers:
-    def __init__(self, config: TrainConfig, placement: Placement) -> None:
-        self.actors = [placement.start_actor(TrainerActor, rank) for rank in range(config.workers)]
+class TrainerActor(Actor):
+    def import_trainer(self, class_path: str) -> None:
+        self._trainer_class = load_trainer_class(class_path)
+
+    def start(self, config: TrainConfig, rank: int, rendezvous: Rendezvous, stop: ClusterFlag) -> None:
+        timeout_s = config.recovery.trainer_timeout_s + COLLECTIVE_MARGIN_S
+        self.join_group(rendezvous, rank, config.workers, self.device, timeout_s)
+        self.trainer = self._trainer_class(config, self.device)
+        if hasattr(self.trainer, "watch_for_stop"):
+            self.trainer.watch_for_stop(stop.is_set)
+
+    def can_access(self, folder: Path, mode: int) -> bool:
+        return os.access(folder, mode)
+
+    def train(self, share: Share) -> dict[str, float]:
+        return train_share(self.trainer, share)
+
+    def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.trainer.named_weights()
+
+    def offload(self) -> None:
+        self.trainer.offload()
+
+    def reload(self) -> None:
+        """An engine that was killed takes a moment to give its memory back."""
+        deadline = time.monotonic() + ROOM_TIMEOUT_S
+        while True:
+            try:
+                return self.trainer.reload()
+            except torch.OutOfMemoryError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.5)
+
+    def save(self, folder: Path) -> None:
+        self.trainer.save(folder)
+
+    def load(self, folder: Path) -> None:
+        self.trainer.load(folder)
+
+
+class Trainers(Actors[TrainerActor]):
+    def __init__(self, config: TrainConfig, bundles: Bundles) -> None:
+        """They import their class meanwhile, and take no memory of the device until `start`."""
+        handles = [bundles.start_actor(TrainerActor, rank) for rank in range(config.workers)]
+        deadline = Deadline(config.recovery.trainer_timeout_s, "recovery.trainer_timeout_s")
+        super().__init__(handles, deadline, "Trainer")
         self._config = config
-        self._stop = ClusterFlag(f"stop {placement.group.id.hex()}")
+        self._stop = ClusterFlag(f"stop {bundles.group.id.hex()}")
+        self._importing = {
+            rank: self.begin(rank, TrainerActor.import_trainer, config.trainer.class_path)
+            for rank in self.ranks
+        }
 
     def start(self) -> None:
-        config = self._config
-        on_one_node = len(set(self.call("node"))) == 1
-        [rendezvous] = self.call_each("host_rendezvous", [(config.workers, on_one_node)])
-        self.call_each("start", [(config, rank, rendezvous, self._stop) for rank in range(config.workers)])
+        self.wait(self._importing)
+        self.require_access(Path(self._config.output_dir), os.W_OK)
+        rendezvous = meeting_point(self, self.ranks, self.deadline)
+        self.wait(
+            {
+                rank: self.begin(rank, TrainerActor.start, self._config, rank, rendezvous, self._stop)
+                for rank in self.ranks
+            }
+        )
 
-    def train(self, shares: list[list[ScoredGroup]], check_for_stop: Callable[[], None]) -> dict[str, float]:
+    def require_access(self, folder: Path, mode: int) -> None:
+        if not all(self.call(TrainerActor.can_access, folder, mode).values()):
+            verb = "write to" if mode == os.W_OK else "read"
+            raise RolloutError(f"Not every trainer can {verb} {folder}. Put output_dir on shared storage.")
+
+    def train(self, shares: list[Share], check_for_stop: Callable[[], None]) -> dict[str, float]:
         """A step that ends within its grace after a stop is returned like any other."""
-        wait = self.begin("train", [(share,) for share in shares])
+        calls = {rank: self.begin(rank, TrainerActor.train, share) for rank, share in enumerate(shares)}
         try:
-            return wait(check_for_stop)[0]
+            return self.wait(calls, while_waiting=check_for_stop)[0]
         except Stopped as stop:
             grace_ends = time.monotonic() + self._config.recovery.stop_grace_s
 
@@ -40,7 +104,7 @@ class Trainers:
                     self._stop.set()
 
             try:
-                return wait(stop_after_grace)[0]
+                return self.wait(calls, while_waiting=stop_after_grace)[0]
             except StepAbandoned:
                 raise stop from None
             finally:
@@ -48,31 +112,8 @@ class Trainers:
 
     def require_idle(self) -> None:
         """A rank whose peer failed alone is left waiting for it in a collective."""
-        calls = {rank: actor.node.remote() for rank, actor in enumerate(self.actors)}
-        if silent := sorted(calls.keys() - successes(calls, IDLE_TIMEOUT_S)):
+        calls = {rank: self.begin(rank, TrainerActor.node) for rank in self.ranks}
+        if silent := silent_ranks(calls, IDLE_TIMEOUT_S):
             raise RolloutError(
                 f"Part of the weights is with trainer {list_some(map(str, silent))}, out of reach."
             )
-
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        return self.begin(method, [arguments] * len(self.actors))()
-
-    def call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return self.begin(method, arguments)()
-
-    def begin(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Callable[..., list[Any]]:
-        """Call the first `len(arguments)` ranks, and return a function that waits for their results."""
-        calls = {
-            rank: getattr(self.actors[rank], method).remote(*each) for rank, each in enumerate(arguments)
-        }
-        timeout_s, setting = self._config.recovery.trainer_timeout_s, "recovery.trainer_timeout_s"
-
-        def wait(while_waiting: Callable[[], None] = lambda: None) -> list[Any]:
-            results = {}
-            for rank, result in answers(calls, timeout_s, setting, while_waiting=while_waiting):
-                if isinstance(result, Failure):  # at once: the other ranks may be waiting for this one
-                    raise RolloutError(f"Trainer {rank} {result.reason}, in {method}.")
-                results[rank] = result
-            return [results[rank] for rank in calls]
-
-        return wait

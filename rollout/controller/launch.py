@@ -4,8 +4,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from rollout.cluster.colocation import colocate
 from rollout.cluster.connection import ray_connection
-from rollout.cluster.workers import start_workers
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.run_folder import began_with_plain_rows, find_run, first_started, open_run_folder
@@ -48,14 +48,14 @@ def train(config: TrainConfig) -> None:
                 display.say(note)
             with (
                 start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
-                start_workers(config, signals.check) as workers,
+                colocate(config, signals.check) as colocation,
                 open_wandb(config, folder.run_id) as wandb,
             ):
-                display.say(f"Workers: {config.workers}, on {workers.device}")
+                display.say(f"Workers: {config.workers}, on {colocation.workers.device}")
                 signals.defer()
                 tracker = Tracker(folder.logs, display, wandb)
                 try:
-                    Controller(config, task, workers, scoring, folder, tracker, dialogue, signals.check).run()
+                    Controller(config, task, colocation, scoring, folder, tracker, dialogue).run()
                 finally:
                     tracker.write_report()
         display.say(f"Saved the model to {model_folder}")

@@ -1,141 +1,157 @@
-"""Groups whose samples each go at their own pace: through an episode's turns, or on into a later step."""
+"""The rollout pipeline. Each sample goes at its own pace: through its turns, or on into a later step."""
 
-import json
 import queue
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Protocol, cast
+from typing import Protocol
 
-from rollout.cluster.routing import balance
-from rollout.controller.attempts import Attempt
-from rollout.engine.turns import Ended, Turn
-from rollout.errors import RolloutError
+from rollout.chat.transcripts import Transcriber
 from rollout.tasks.episodes.dialogue import Dialogue, Response
 from rollout.tasks.task import Problem
-from rollout.types import Group, SamplingParams
+from rollout.trajectory import Trajectory
+from rollout.types import Group, Sample, SamplingParams
 
 Key = tuple[int, int]
 """A group's number, and a sample's within it."""
 IDLE_SECONDS = 0.2
-FILE_NAME = "open_groups.json"
 
 
-class TurnStreams(Protocol):
-    count: int
+class TurnEngine(Protocol):
+    """The part of `RolloutWorkers` that draws turns."""
 
-    def exchange(self, turns: Mapping[int, list[Turn]]) -> Ended: ...
+    def submit(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        *,
+        first_sample: int,
+        begun: list[Sample] | None,
+        affinity: Hashable,
+    ) -> int: ...
 
-    def pause(self) -> Ended: ...
+    def step(self) -> dict[int, Group]: ...
+
+    def abort(self, request_id: int) -> None: ...
 
 
 @dataclass
-class OpenGroup:
+class TrajectoryGroup:
     problem: Problem
     params: SamplingParams
     first_version: int
-    attempts: list[Attempt]
+    trajectories: list[Trajectory]
 
     @property
     def is_complete(self) -> bool:
-        return all(each.ending for each in self.attempts)
+        return all(trajectory.ending for trajectory in self.trajectories)
 
-    def seen_by(self, index: int) -> list[int]:
-        """All that comes before a sample's current turn."""
-        attempt = self.attempts[index]
-        return self.problem.prompt_ids.tolist() + attempt.token_ids[: attempt.turn_start]
+    @property
+    def trainable(self) -> list[Trajectory]:
+        return [trajectory for trajectory in self.trajectories if trajectory.is_trainable]
 
 
 class OpenGroups:
-    def __init__(self, dialogue: Dialogue | None) -> None:
-        self.groups: dict[int, OpenGroup] = {}
+    def __init__(self, dialogue: Dialogue | None = None, transcriber: Transcriber | None = None) -> None:
+        self.groups: dict[int, TrajectoryGroup] = {}
         self._dialogue = dialogue
+        self._transcriber = transcriber
         self._responses: queue.SimpleQueue[tuple[Key, Future[Response]]] = queue.SimpleQueue()
         self._asked: set[Key] = set()
+        self._drawing: dict[int, Key] = {}
+        """By request id."""
 
     def add(
         self, number: int, problem: Problem, params: SamplingParams, version: int, budgets: Sequence[int] = ()
     ) -> None:
-        attempts = [Attempt(budget) for budget in budgets or [params.max_tokens] * params.n]
-        self.groups[number] = OpenGroup(problem, params, version, attempts)
+        """`budgets` gives each sample a `max_tokens` of its own."""
+        example, is_episode = problem.example, self._dialogue is not None
+        trajectories = [
+            Trajectory(
+                problem.prompt_ids, budget, row=example.row, origin=example.origin, is_episode=is_episode
+            )
+            for budget in budgets or [params.max_tokens] * params.n
+        ]
+        self.groups[number] = TrajectoryGroup(problem, params, version, trajectories)
 
     def run(
         self,
-        streams: TurnStreams,
+        engine: TurnEngine,
         wanted: int,
-        due_version: int,
-        on_group: Callable[[int, Group], None] = lambda number, group: None,
-        between_slices: Callable[[], None] = lambda: None,
+        due_version: int = -1,
+        on_complete: Callable[[int], None] = lambda number: None,
+        check_for_stop: Callable[[], None] = lambda: None,
     ) -> None:
         """Until `wanted` groups are complete, among them all that began at `due_version` or before."""
         waiting = [number for number, group in self.groups.items() if not group.is_complete]
         due = {number for number in waiting if self.groups[number].first_version <= due_version}
         missing = wanted - (len(self.groups) - len(waiting))
-        # A group stays with one replica, which has the KV of its earlier turns.
-        shares = balance([1] * len(waiting), streams.count)
-        replica_of = {waiting[index]: replica for replica, share in enumerate(shares) for index in share}
         changed = [
-            (number, index) for number in waiting for index in range(len(self.groups[number].attempts))
+            (number, index) for number in waiting for index in range(len(self.groups[number].trajectories))
         ]
-        drawing = 0
-        while True:
-            turns: defaultdict[int, list[Turn]] = defaultdict(list)
-            for key in changed:
-                if turn := self._move_on(key):
-                    turns[replica_of[key[0]]].append(turn)
-            for number in dict.fromkeys(number for number, _ in changed):
-                if self.groups[number].is_complete:
-                    on_group(number, self._as_group(number))
-                    due.discard(number)
-                    missing -= 1
-            if missing <= 0 and not due:
-                break
-            between_slices()
-            drawing += sum(map(len, turns.values()))
-            changed = self._record(streams.exchange(turns)) if drawing else []
-            drawing -= len(changed)
-            changed += self._take_responses(wait=not (drawing or changed))
-        self._record(streams.pause())
+        try:
+            while True:
+                for key in changed:
+                    self._move_on(key, engine)
+                for number in dict.fromkeys(number for number, _ in changed):
+                    if self.groups[number].is_complete:
+                        on_complete(number)
+                        due.discard(number)
+                        missing -= 1
+                if missing <= 0 and not due:
+                    break
+                check_for_stop()
+                changed = self._take_turns(engine)
+                changed += self._take_responses(wait=not (self._drawing or changed))
+        finally:
+            for request_id in self._drawing:
+                engine.abort(request_id)
+        while self._drawing:  # each keeps what it has drawn, and goes on in a later run
+            self._take_turns(engine)
 
-    def take(self, count: int) -> dict[int, Group]:
+    def take(self, count: int) -> dict[int, TrajectoryGroup]:
         """The oldest complete groups."""
         numbers = sorted(number for number, group in self.groups.items() if group.is_complete)[:count]
-        taken = {number: self._as_group(number) for number in numbers}
-        self.groups = {number: group for number, group in self.groups.items() if number not in taken}
-        return taken
+        return {number: self.groups.pop(number) for number in numbers}
 
-    def copy_of_groups(self) -> dict[int, OpenGroup]:
-        return {number: replace(group, attempts=[*group.attempts]) for number, group in self.groups.items()}
+    def copy_of_groups(self) -> dict[int, TrajectoryGroup]:
+        return {
+            number: replace(group, trajectories=[*group.trajectories])
+            for number, group in self.groups.items()
+        }
 
-    def _move_on(self, key: Key) -> Turn | None:
-        group = self.groups[key[0]]
-        attempt = group.attempts[key[1]]
-        if attempt.ending:
+    def _move_on(self, key: Key, engine: TurnEngine) -> None:
+        number, index = key
+        group = self.groups[number]
+        trajectory = group.trajectories[index]
+        if trajectory.ending:
             if self._dialogue:
                 self._dialogue.end((self, key))
-            return None
-        seen = group.seen_by(key[1])
-        if not attempt.awaits_response:
-            params = replace(group.params, n=1, max_tokens=attempt.max_tokens - attempt.turn_start)
-            return Turn(key, seen, params, key[1], attempt.begun_turn())
-        if self._dialogue and key not in self._asked:
+        elif not trajectory.awaits_response:
+            params = replace(group.params, n=1, max_tokens=trajectory.max_tokens - trajectory.turn_start)
+            begun = [turn] if (turn := trajectory.begun_turn()) else None
+            # A group stays with one replica, which has the KV of its prompt and earlier turns.
+            request_id = engine.submit(
+                trajectory.context(), params, first_sample=index, begun=begun, affinity=number
+            )
+            self._drawing[request_id] = key
+        elif self._dialogue and key not in self._asked:
             self._asked.add(key)
             response = self._dialogue.respond(
-                (self, key), group.problem.example, seen, attempt.turns, attempt.text
+                (self, key), group.problem.example, trajectory.context(), trajectory.turns, trajectory.text
             )
             response.add_done_callback(lambda done: self._responses.put((key, done)))
-        return None
 
-    def _record(self, ended: Ended) -> list[Key]:
-        keys = [cast(Key, key) for key, _ in ended]
-        for (number, index), (_, turn) in zip(keys, ended, strict=True):
-            group = self.groups[number]
-            if self._dialogue:
-                turn = self._dialogue.transcriber.with_tags(turn, group.seen_by(index))
-            group.attempts[index] = group.attempts[index].after_drawing(turn, self._dialogue is not None)
+    def _take_turns(self, engine: TurnEngine) -> list[Key]:
+        keys = []
+        for request_id, drawn in engine.step().items() if self._drawing else ():
+            if key := self._drawing.pop(request_id, None):
+                trajectories, [turn] = self.groups[key[0]].trajectories, drawn.samples
+                if self._transcriber:
+                    turn = self._transcriber.with_tags(turn, drawn.prompt_ids)
+                trajectories[key[1]] = trajectories[key[1]].after_drawing(turn)
+                keys.append(key)
         return keys
 
     def _take_responses(self, wait: bool) -> list[Key]:
@@ -143,52 +159,24 @@ class OpenGroups:
         with suppress(queue.Empty):
             while self._dialogue:
                 key, done = self._responses.get(wait and not keys, IDLE_SECONDS)
-                attempts, response = self.groups[key[0]].attempts, done.result()
-                last_token = attempts[key[1]].token_ids[-1]
-                ids = (
-                    []
-                    if response.ending
-                    else self._dialogue.chat.observation_ids(response.observations, last_token)
-                )
-                attempts[key[1]] = attempts[key[1]].after_response(response, ids)
+                trajectories = self.groups[key[0]].trajectories
+                trajectories[key[1]] = _after_response(trajectories[key[1]], done.result(), self._dialogue)
                 self._asked.remove(key)
                 keys.append(key)
         return keys
 
-    def _as_group(self, number: int) -> Group:
-        group = self.groups[number]
-        samples = [each.as_sample(self._dialogue is not None) for each in group.attempts]
-        return Group(group.problem.prompt_ids.tolist(), samples)
 
-
-def write_groups(checkpoint: Path, groups: Mapping[int, OpenGroup]) -> None:
-    """The prompts are left out, since a group's number gives its prompt."""
-    rows = [
-        {
-            "number": number,
-            "seed": group.params.seed,
-            "first_version": group.first_version,
-            "attempts": [vars(each) for each in group.attempts],
-        }
-        for number, group in groups.items()
-    ]
-    (checkpoint / FILE_NAME).write_text(json.dumps(rows))
-
-
-def read_groups(
-    checkpoint: Path, problem_of: Callable[[int], Problem], params: SamplingParams
-) -> dict[int, OpenGroup]:
-    try:
-        return {
-            row["number"]: OpenGroup(
-                problem_of(row["number"]),
-                replace(params, seed=row["seed"]),
-                row["first_version"],
-                [Attempt(**each) for each in row["attempts"]],
-            )
-            for row in json.loads((checkpoint / FILE_NAME).read_bytes())
-        }
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise RolloutError(
-            f"{checkpoint / FILE_NAME} is damaged ({error!r}). Restore it, or move its checkpoint away."
-        ) from error
+def _after_response(trajectory: Trajectory, response: Response, dialogue: Dialogue) -> Trajectory:
+    answered = replace(
+        trajectory,
+        awaits_response=False,
+        environment_reward=trajectory.environment_reward + response.reward,
+        tool_errors=trajectory.tool_errors + response.tool_errors,
+        ending=response.ending,
+        failure=response.failure,
+    )
+    if answered.ending:
+        return answered
+    last_token = int(trajectory.tokens["token_ids"][-1])
+    token_ids = dialogue.chat.observation_ids(response.observations, last_token)
+    return answered.after_observing(response.observations, token_ids)

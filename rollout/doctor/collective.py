@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from rollout.cluster.actors import EngineActor
+from rollout.cluster.worker import Worker
 from rollout.engine.graphs import DecodeGraphs
 from rollout.memory.device_memory import TAGS, DeviceMemory
 from rollout.ops.backend import DecodeShape
@@ -15,7 +15,7 @@ VALUES = 2**20  # enough for NCCL to take the path that it takes for logits
 SHAPE = DecodeShape(1)
 
 
-def wrong_stages(actor: EngineActor) -> tuple[str, list[str]]:
+def wrong_stages(actor: Worker) -> tuple[str, list[str]]:
     """What was run, and when it gave wrong values. Every rank of a replica must call it."""
     device = actor.device
     if not dist.is_initialized():  # an engine with no peers has no group

@@ -4,21 +4,27 @@ import json
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from rollout.algorithm import plan_step
+from rollout.cluster.actors import location
+from rollout.cluster.calls import Deadline
+from rollout.cluster.colocation import Colocation, reserve_for
 from rollout.cluster.connection import ray_connection
-from rollout.cluster.engines import EnginesLost, Generation
-from rollout.cluster.placement import reserve, split_replicas
-from rollout.cluster.workers import Workers
+from rollout.cluster.placement import split_replicas
+from rollout.cluster.replicas import WorkersLost
+from rollout.cluster.rollout_workers import replicas_of
+from rollout.cluster.trainers import TrainerActor
+from rollout.cluster.worker import Worker
 from rollout.config import TrainConfig
 from rollout.doctor.collective import wrong_stages
 from rollout.doctor.findings import Finding, judged
 from rollout.doctor.trial import MODEL
 from rollout.errors import RolloutError, list_some
-from rollout.trainer import ScoredGroup
+from rollout.trajectory import Score, Trajectory
 from rollout.types import Group, SamplingParams
 
 PARAMS = SamplingParams(n=4, max_tokens=12, seed=0)
@@ -33,19 +39,18 @@ def check_workers(config: TrainConfig) -> Iterator[Finding]:
     name = "workers start"
     try:
         with ExitStack() as cleanup:
-            workers = _start(config, cleanup)
-            yield Finding(name, "ok", f"{config.workers} on {workers.device}")
+            colocation = _start(config, cleanup)
+            yield Finding(name, "ok", f"{config.workers} on {colocation.workers.device}")
             for name, check in CHECKS.items():
-                passed, detail, remedy = check(workers, config)
+                passed, detail, remedy = check(colocation, config)
                 yield judged(name, passed, detail, remedy)
-    except (RolloutError, EnginesLost) as error:
+    except (RolloutError, WorkersLost) as error:
         yield Finding(name, "FAILED", str(error), REMEDY)
 
 
-def _start(config: TrainConfig, cleanup: ExitStack) -> Workers:
+def _start(config: TrainConfig, cleanup: ExitStack) -> Colocation:
     cleanup.enter_context(ray_connection(config.ray.address, config.workers))
-    placement = reserve(config)
-    cleanup.callback(placement.release)
+    bundles = cleanup.enter_context(closing(reserve_for(config)))
     # The nodes need share no storage, so each gets the model's config under the same path.
     folder, size = Path("/tmp", f"rollout-doctor-{secrets.token_hex(8)}"), config.tensor_parallel
     model = MODEL | {
@@ -54,7 +59,10 @@ def _start(config: TrainConfig, cleanup: ExitStack) -> Workers:
         "num_attention_heads": 2 * size,
         "num_key_value_heads": size,
     }
-    on_each_node = partial(placement.run_on_each_node, timeout_s=config.recovery.start_timeout_s)
+    deadline = Deadline(config.recovery.start_timeout_s, "--deadline")
+    on_each_node = partial(bundles.run_on_each_node, deadline=deadline)
+    _write_config(folder, model)
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     on_each_node(partial(_write_config, folder, model))
     cleanup.callback(on_each_node, partial(shutil.rmtree, folder, ignore_errors=True))
     trial = replace(
@@ -64,8 +72,11 @@ def _start(config: TrainConfig, cleanup: ExitStack) -> Workers:
         engine=replace(config.engine, max_batch_size=32, poison_on_wake=True),
         # Large enough for one step to change every tensor in half precision.
         trainer=replace(config.trainer, learning_rate=1e-2),
+        recovery=replace(config.recovery, restarts_per_step=0),
     )
-    return Workers(trial, placement)
+    colocation = Colocation(trial, bundles)
+    cleanup.enter_context(colocation.workers)
+    return colocation
 
 
 def _write_config(folder: Path, model: dict[str, object]) -> None:
@@ -73,10 +84,12 @@ def _write_config(folder: Path, model: dict[str, object]) -> None:
     (folder / "config.json").write_text(json.dumps(model))
 
 
-def _placement(workers: Workers, config: TrainConfig) -> tuple[bool, str, str]:
-    """That each engine shares its trainer's GPU was checked at the start."""
-    nodes, devices = workers.trainers.call("node"), workers.trainers.call("identity")
-    if workers.device == "cuda" and len(set(devices)) < len(devices):
+def _placement(colocation: Colocation, config: TrainConfig) -> tuple[bool, str, str]:
+    """That each engine shares its trainer's GPU is checked at every sync."""
+    device_type = colocation.workers.device.type
+    nodes = list(colocation.trainers.call(TrainerActor.node).values())
+    devices = list(colocation.trainers.call(location, device_type).values())
+    if device_type == "cuda" and len(set(devices)) < len(devices):
         return False, "two workers have the same GPU", "Let Ray set CUDA_VISIBLE_DEVICES for its actors."
     if split := split_replicas(nodes, config.tensor_parallel):
         remedy = "It works, slowly. Choose a tensor_parallel that divides each node's free GPUs."
@@ -85,58 +98,52 @@ def _placement(workers: Workers, config: TrainConfig) -> tuple[bool, str, str]:
     return True, f"ranks by node: {' + '.join(counts)}; no replica spans nodes", ""
 
 
-def _collectives(workers: Workers, _config: TrainConfig) -> tuple[bool, str, str]:
-    results = workers.engines.call("apply", wrong_stages)
-    wrong = [f"rank {rank} {stage}" for rank, (_, stages) in sorted(results.items()) for stage in stages]
+def _collectives(colocation: Colocation, _config: TrainConfig) -> tuple[bool, str, str]:
+    results = replicas_of(colocation.workers).call(wrong_stages)
+    wrong = [f"rank {rank} {stage}" for rank, (_, stages) in results.items() for stage in stages]
     if wrong:
         return False, f"wrong values on {list_some(wrong)}", REMEDY
     return True, f"{results[0][0]}: exact before and after both sleep levels", ""
 
 
-def _sharded_update(workers: Workers, _config: TrainConfig) -> tuple[bool, str, str]:
+def _sharded_update(colocation: Colocation, config: TrainConfig) -> tuple[bool, str, str]:
     """The trainer also holds the engines' log-probs against its own, before it takes its step."""
-    _sync(workers, version=0)
-    before, groups = workers.engines.call("weight_checksums"), _generate(workers)
-    workers.sleep()
-    workers.reload_trainers()
-    rewards = [float(number) for number in range(PARAMS.n)]
-    metrics = workers.train([ScoredGroup(group.prompt_ids, group.samples, rewards) for group in groups])
-    _sync(workers, version=1)
-    after = workers.engines.call("weight_checksums")
+    replicas = replicas_of(colocation.workers)
+    colocation.hand_over_to_engines(version=0)
+    before = replicas.call(Worker.weight_checksums)
+    groups = [
+        [
+            Trajectory.of_sample(group.prompt_ids, sample, score=Score(float(number), {}))
+            for number, sample in enumerate(group.samples)
+        ]
+        for group in _generate(colocation, config)
+    ]
+    colocation.hand_over_to_trainers()
+    metrics = colocation.train(plan_step(groups, config.algorithm, config.workers, weight_version=0))
+    colocation.hand_over_to_engines(version=1)
+    after = replicas.call(Worker.weight_checksums)
     if any(after[rank] == before[rank] for rank in after):
         return False, "a training step did not change an engine's weights", REMEDY
     count, gap = sum(map(len, after.values())), metrics["mismatch/logprob_abs_mean"]
     return True, f"{count} checksums agree after a training step; log-prob gap {gap:.1e}", ""
 
 
-def _generation_across_sleep(workers: Workers, _config: TrainConfig) -> tuple[bool, str, str]:
-    before = _generate(workers)
-    workers.engines.call("sleep", 1)
-    workers.wake_up("weights")
-    workers.wake_up("kv_cache")
-    if _generate(workers) != before:
+def _generation_across_sleep(colocation: Colocation, config: TrainConfig) -> tuple[bool, str, str]:
+    before = _generate(colocation, config)
+    colocation.workers.sleep(1)
+    colocation.workers.wake_up()
+    if _generate(colocation, config) != before:
         return False, "other output after a level 1 sleep", REMEDY
-    workers.engines.call("sleep", 2)
-    workers.reload_trainers()
-    _sync(workers, version=1)
-    if _generate(workers) != before:
+    colocation.hand_over_to_trainers()
+    colocation.hand_over_to_engines(version=1)
+    if _generate(colocation, config) != before:
         return False, "other output after a level 2 sleep", REMEDY
     return True, "the same output after both sleep levels", ""
 
 
-def _sync(workers: Workers, version: int) -> None:
-    workers.wake_up("weights")
-    workers.sync_weights(version)
-    workers.offload_trainers()
-    workers.wake_up("kv_cache")
-    workers.verify_weights()
-
-
-def _generate(workers: Workers) -> list[Group]:
-    prompts = [list(range(first, first + 40)) for first in range(len(workers.engines.actors))]
-    generation = Generation(prompts, [PARAMS] * len(prompts), workers.engines.replicas, lambda *_: None)
-    workers.engines.generate(generation, between_slices=lambda: None)
-    return generation.groups()
+def _generate(colocation: Colocation, config: TrainConfig) -> list[Group]:
+    prompts = [list(range(first, first + 40)) for first in range(config.workers)]
+    return colocation.workers.generate(prompts, PARAMS)
 
 
 CHECKS = {

@@ -3,7 +3,6 @@
 import os
 import secrets
 import threading
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, Self
@@ -13,17 +12,26 @@ import torch
 from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.engine.blueprint import Blueprint
 from rollout.engine.interrupts import HeldInterrupts
-from rollout.engine.requests import Request, Requests, list_prompts
+from rollout.engine.requests import Request, Requests
 from rollout.engine.runner import PendingTokens
 from rollout.engine.sizing import choose_device, choose_dtype
+from rollout.engine.states import (
+    DISCARDED,
+    INCOMPLETE,
+    require_ready,
+    require_sleep_level,
+    require_weights_awake,
+    wake_tags,
+)
 from rollout.errors import RolloutError, require_choice
 from rollout.memory.checksums import checksums_of
-from rollout.memory.device_memory import TAGS, DeviceMemory, Tag
+from rollout.memory.device_memory import DeviceMemory, Tag
 from rollout.models.sharding import TensorRanks
 from rollout.ops.selection import DEFAULT_PAGE_SIZE
 from rollout.scheduler.scheduler import Counters, Scheduler
+from rollout.scheduler.sequence import Drawn
 from rollout.types import Group, Prompt, Sample, SamplingParams
-from rollout.weights.files import LOAD_FORMATS, find_model, random_tensors, read_tensors, weight_files
+from rollout.weights.files import LOAD_FORMATS, initial_tensors
 from rollout.weights.update import NamedTensors, WeightUpdate
 
 LOCK_POLL_SECONDS = 0.1  # how long Ctrl-C may wait while another thread has the engine
@@ -77,7 +85,7 @@ class Engine:
         )
         self._parameters, self._layout, self._text = plan.decoder.parameters, plan.layout, plan.text
         self._config = plan.config
-        files = None if load_format == "dummy" else weight_files(find_model(model, weights=True))
+        tensors = initial_tensors(model, load_format, self._layout, self.device)
         entropy = ranks.exchange(secrets.randbits(63), self.device)[0]
         if len(set(ranks.exchange(hash(plan.limits), self.device))) > 1:
             raise RolloutError("The tensor-parallel ranks differ in their settings or their GPUs' sizes.")
@@ -94,7 +102,7 @@ class Engine:
             self._memory = memory = DeviceMemory(self.device, poison_on_wake)
             undo.callback(memory.close)
             self._parameters.allocate(memory, self.dtype)
-            self.update_weights(read_tensors(files) if files else random_tensors(self._layout, self.device))
+            self.update_weights(tensors)
             # Or cuBLAS would cut its lasting workspace from a block left by loading, and pin all of it.
             memory.release_cached_blocks()
             self._runner, self._kernel_check = plan.start_runner(memory, group_attention)
@@ -140,7 +148,7 @@ class Engine:
         """One group for each prompt, in order. If any prompt is refused, none is run."""
         with self._working() as interrupts:
             self._require_ready()
-            requests = interrupts.allow_during(self._create_requests, prompts, params)
+            requests = interrupts.allow_during(self._requests.create_all, prompts, params)
             try:
                 for request in requests:
                     interrupts.deliver()
@@ -170,9 +178,7 @@ class Engine:
         try:
             with self._working():
                 self._require_ready()
-                request = self._requests.create(
-                    self._text.encode(prompt), _or_default(params), first_sample, begun
-                )
+                request = self._requests.create(self._text.encode(prompt), params, first_sample, begun)
                 self._open(request)
             return request.id
         except BaseException:
@@ -214,7 +220,7 @@ class Engine:
 
         Unfinished requests keep their tokens and go on after the wake.
         """
-        require_choice("The sleep level", level, (1, 2))
+        require_sleep_level(level)
         if not self._can_sleep:
             raise RolloutError(
                 "NCCL would hang after the wake, as it has registered the memory of this engine's graphs. "
@@ -224,19 +230,14 @@ class Engine:
             self._drop_kv()
             self._update = None
             if level == 2:
-                self._invalidate_weights("a level 2 sleep discarded them")
+                self._invalidate_weights(DISCARDED)
             elif self._weights_fault is None:
                 self._memory.back_up()
             self._memory.sleep()
 
     def wake_up(self, tags: Iterable[Tag] | None = None) -> None:
         """Take back the memory of "weights", "kv_cache" or, by default, both."""
-        if tags is None:
-            tags = TAGS
-        is_list = isinstance(tags, Iterable) and not isinstance(tags, str)
-        chosen: list[Any] = list(tags) if is_list else [tags]
-        for tag in chosen:
-            require_choice("Each wake tag", tag, TAGS)
+        chosen = wake_tags(tags)
         with self._working():
             if "kv_cache" in self._memory.asleep:
                 self._require_no_kv("a sleep")
@@ -255,8 +256,7 @@ class Engine:
     def begin_update(self) -> WeightUpdate:
         """Start an update that can be fed piece by piece. It cancels any that is unfinished."""
         with self._working():
-            if "weights" in self._memory.asleep:
-                raise RolloutError("The weights are asleep. Call wake_up(tags=['weights']) before updating.")
+            require_weights_awake(self._memory.asleep)
             self._update = WeightUpdate(
                 self._layout, self._parameters.targets, self._before_write, self._commit
             )
@@ -265,8 +265,7 @@ class Engine:
     def weight_checksums(self) -> dict[str, int]:
         """Of the weights in use, by Hugging Face name. Engines with equal weights and dtype agree."""
         with self._working():
-            if "weights" in self._memory.asleep:
-                raise RolloutError("The weights are asleep. Call wake_up(tags=['weights']) first.")
+            require_weights_awake(self._memory.asleep)
             checksums = checksums_of(self._parameters.in_use())
             return checksums | {alias: checksums[name] for alias, name in self._parameters.tied.items()}
 
@@ -318,35 +317,15 @@ class Engine:
             yield
 
     def _require_ready(self) -> None:
-        missing = []
-        if self._memory.asleep:
-            missing.append(f"it is asleep, so call wake_up(tags={sorted(self._memory.asleep)})")
-        if self._weights_fault:
-            missing.append(f"it has no valid weights, as {self._weights_fault}, so call update_weights()")
-        if missing:
-            raise RolloutError(f"The engine cannot generate: {'; and '.join(missing)}.")
+        require_ready(self._memory.asleep, self._weights_fault)
 
-    def _create_requests(
-        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None
-    ) -> list[Request]:
-        prompts = list_prompts(prompts)
-        settings = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(settings) != len(prompts):
-            raise RolloutError(
-                f"Got {len(settings)} params for {len(prompts)} prompts. Give one, or one each."
-            )
-        requests = []
-        numbered: Counter[bytes] = Counter()
-        for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
-            try:
-                if index == 0 or prompt is not prompts[index - 1]:  # trainers repeat a prompt for each sample
-                    ids = self._text.encode(prompt)
-                key = ids.tobytes()
-                requests.append(self._requests.create(ids, _or_default(setting), numbered[key]))
-            except RolloutError as error:
-                raise RolloutError(f"prompts[{index}]: {error}") from None
-            numbered[key] += len(requests[-1].sequences)
-        return requests
+    def _progress(self, request_id: int, reported: Sequence[int]) -> list[Drawn]:
+        with self._lock:
+            sequences = self._requests.open[request_id].sequences
+            return [
+                self._scheduler.drawn(sequence, first)
+                for sequence, first in zip(sequences, reported, strict=True)
+            ]
 
     def _open(self, request: Request) -> None:
         self._requests.open[request.id] = request
@@ -414,7 +393,7 @@ class Engine:
                 # From here to the commit nothing can generate, so no KV of the old weights survives.
                 self._drop_kv()
                 self._memory.synchronize()  # writes go on the caller's stream
-            self._invalidate_weights("an update was left incomplete")
+            self._invalidate_weights(INCOMPLETE)
 
     def _commit(self, update: WeightUpdate, version: int | None) -> int:
         with self._working():
@@ -424,9 +403,3 @@ class Engine:
             self._update = self._weights_fault = None
             self._scheduler.weight_version = self.weight_version + 1 if version is None else version
             return self.weight_version
-
-
-def _or_default(params: SamplingParams | None) -> SamplingParams:
-    if params is not None and not isinstance(params, SamplingParams):
-        raise RolloutError(f"params must be a SamplingParams, not a {type(params).__name__}.")
-    return params or SamplingParams()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollout.engine.engine import Engine
+from rollout.engine.interface import AnyEngine
 from rollout.engine.text import TextCodec
 from rollout.memory.audit import unowned_tensors
 from rollout.ops.self_check import KernelResult
@@ -24,17 +25,15 @@ def kernel_results(engine: Engine) -> list[KernelResult]:
         return list(engine._kernel_check.results())
 
 
-def layout_of(engine: Engine) -> Layout:
+def layout_of(engine: AnyEngine) -> Layout:
     return engine._layout
 
 
-def description_of(engine: Engine) -> tuple[Any, TextCodec]:
+def description_of(engine: AnyEngine) -> tuple[Any, TextCodec]:
     """The config and the tokenizer that it started with."""
     return engine._config, engine._text
 
 
-def progress(engine: Engine, request_id: int, reported: Sequence[int]) -> list[Drawn]:
+def progress(engine: AnyEngine, request_id: int, reported: Sequence[int]) -> list[Drawn]:
     """What each sample of an open request has drawn after its first `reported` tokens."""
-    with engine._lock:
-        sequences = engine._requests.open[request_id].sequences
-        return [engine._scheduler.drawn(each, first) for each, first in zip(sequences, reported, strict=True)]
+    return engine._progress(request_id, reported)

@@ -3,8 +3,9 @@
 import hashlib
 import itertools
 import operator
+from collections import Counter, abc
 from collections.abc import Iterable, KeysView, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from rollout.engine.continuation import StopWatcher
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_integer
 from rollout.scheduler.sequence import Sequence
-from rollout.types import Group, Sample, SamplingParams
+from rollout.types import Group, Prompt, Sample, SamplingParams
 
 
 @dataclass
@@ -22,6 +23,13 @@ class Request:
     id: int
     sequences: list[Sequence]
     unfinished: int
+    first_sample: int
+    seed: int
+
+    @property
+    def seeded(self) -> SamplingParams:
+        params = self.sequences[0].params
+        return replace(params, seed=self.seed) if params.seed is None else params
 
 
 class Requests:
@@ -35,10 +43,40 @@ class Requests:
         self._ids = itertools.count()
         self._last_listed: tuple[np.ndarray, list[int]] = np.empty(0), []
 
+    def create_all(
+        self, prompts: Iterable[Prompt], params: SamplingParams | abc.Sequence[SamplingParams] | None
+    ) -> list[Request]:
+        """A prompt that comes again goes on with the numbering of its samples."""
+        prompts = list_prompts(prompts)
+        settings = params if isinstance(params, abc.Sequence) else [params] * len(prompts)
+        if len(settings) != len(prompts):
+            raise RolloutError(
+                f"Got {len(settings)} params for {len(prompts)} prompts. Give one, or one each."
+            )
+        requests = []
+        numbered: Counter[bytes] = Counter()
+        for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
+            try:
+                if index == 0 or prompt is not prompts[index - 1]:  # trainers repeat a prompt for each sample
+                    ids = self._text.encode(prompt)
+                key = ids.tobytes()
+                requests.append(self.create(ids, setting, numbered[key]))
+            except RolloutError as error:
+                raise RolloutError(f"prompts[{index}]: {error}") from None
+            numbered[key] += len(requests[-1].sequences)
+        return requests
+
     def create(
-        self, prompt: np.ndarray, params: SamplingParams, first_sample: int, begun: list[Sample] | None = None
+        self,
+        prompt: np.ndarray,
+        params: SamplingParams | None,
+        first_sample: int,
+        begun: list[Sample] | None = None,
     ) -> Request:
         """Check and build a request. It has no effect until it is put in `open`."""
+        if params is not None and not isinstance(params, SamplingParams):
+            raise RolloutError(f"params must be a SamplingParams, not a {type(params).__name__}.")
+        params = params or SamplingParams()
         require_integer("first_sample", first_sample, 0)
         first_sample = int(first_sample)  # a numpy integer would wrap around
         require_room(len(prompt), self._max_model_len)
@@ -68,7 +106,7 @@ class Requests:
                 raise RolloutError(f"begun must be a list of n={params.n} samples.")
             for sequence, sample in zip(sequences, begun, strict=True):
                 self._go_on_from(sequence, sample)
-        return Request(request_id, sequences, len(sequences))
+        return Request(request_id, sequences, len(sequences), first_sample, seed)
 
     def _go_on_from(self, sequence: Sequence, sample: Sample) -> None:
         if not isinstance(sample, Sample) or sample.finish_reason != "abort":

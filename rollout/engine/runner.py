@@ -171,7 +171,7 @@ class ModelRunner:
         return dict(zip(rows.tolist(), likeliest, strict=True))
 
     def _likeliest(self, logprobs: torch.Tensor, counts: list[int]) -> list[Alternatives]:
-        values, tokens = logprobs[:, : self._vocab_limit].topk(min(max(counts), self._drawable))
+        values, tokens = logprobs[:, : self._vocab_limit].topk(min(max(counts), self._vocab_limit))
         rows = zip(tokens.tolist(), values.tolist(), counts, strict=True)
         return [dict(zip(ids[:count], each, strict=False)) for ids, each, count in rows]
 

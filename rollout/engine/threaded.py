@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from rollout.engine.engine import Engine
 from rollout.engine.inspection import progress
+from rollout.engine.interface import AnyEngine
 from rollout.scheduler.sequence import Drawn
 from rollout.types import Group, SamplingParams
 
@@ -28,7 +28,7 @@ class _Caller:
 class EngineThread:
     """Calls run in order, between steps. Requests wait while the engine is asleep or being updated."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: AnyEngine) -> None:
         self._engine = engine
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._callers: dict[int, _Caller] = {}

@@ -18,6 +18,19 @@ class Drawn:
     top_logprobs: list[Alternatives]
     finish_reason: FinishReason | None
 
+    def after(self, count: int) -> "Drawn":
+        return Drawn(
+            self.token_ids[count:], self.logprobs[count:], self.top_logprobs[count:], self.finish_reason
+        )
+
+    def then(self, later: "Drawn") -> "Drawn":
+        return Drawn(
+            self.token_ids + later.token_ids,
+            self.logprobs + later.logprobs,
+            self.top_logprobs + later.top_logprobs,
+            later.finish_reason,
+        )
+
 
 @dataclass(eq=False)
 class Sequence:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from rollout.engine.engine import Engine
 from rollout.engine.inspection import description_of, layout_of
+from rollout.engine.interface import AnyEngine
 from rollout.engine.text import TextCodec, eos_ids_of
 from rollout.errors import RolloutError, list_some
 from rollout.models.layers import head_dim_of
@@ -23,7 +23,7 @@ SHOWN_BY_TENSORS = {"head_dim", "quantization_config"}
 REMEDY = "An update brings only weights, so start a new server for this model."
 
 
-def read_checkpoint(path: Path, engine: Engine) -> list[tuple[str, torch.Tensor]]:
+def read_checkpoint(path: Path, engine: AnyEngine) -> list[tuple[str, torch.Tensor]]:
     served_config, codec = description_of(engine)
     try:
         folder = find_model(path, weights=True)

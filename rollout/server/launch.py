@@ -5,8 +5,8 @@ from contextlib import closing
 
 import uvicorn
 
+from rollout.cluster.standalone import open_engine
 from rollout.config import ServeConfig
-from rollout.engine.engine import Engine
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
@@ -22,7 +22,7 @@ SHUTDOWN_SECONDS = 5
 def serve(config: ServeConfig) -> None:
     with (
         listen(config) as listener,
-        Engine(config.model.path, **config.engine_keywords()) as engine,
+        open_engine(config) as engine,
         closing(Service(engine, config.max_queued_samples)) as service,
     ):
         server = create_server(config, service)

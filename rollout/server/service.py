@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollout.engine.engine import Engine
+from rollout.engine.interface import AnyEngine
 from rollout.engine.threaded import EngineThread
 from rollout.errors import require_choice
 from rollout.scheduler.sequence import Drawn
@@ -65,7 +65,7 @@ class Job:
 
 
 class Service:
-    def __init__(self, engine: Engine, max_queued_samples: int) -> None:
+    def __init__(self, engine: AnyEngine, max_queued_samples: int) -> None:
         self.engine = engine
         self.queued_samples = 0
         self._most_samples = max_queued_samples
@@ -158,7 +158,11 @@ def _require_whole(group: Group) -> Group:
     """A cut or damaged sample must not pass for an answer."""
     reasons = {sample.finish_reason for sample in group.samples}
     if "abort" in reasons:
-        raise ApiError(503, "The engine went to sleep before this request had ended.", "engine_unavailable")
+        raise ApiError(
+            503,
+            "The engine went to sleep or lost a worker before this request had ended.",
+            "engine_unavailable",
+        )
     if "error" in reasons or any(map(math.isnan, group.prompt_logprobs)):
         raise ApiError(500, "The model's logits are not finite: its weights have diverged or overflowed.")
     return group

@@ -36,6 +36,17 @@ def find_model(model: str | os.PathLike[str], *, weights: bool) -> Path:
     return folder
 
 
+def name_for_any_process(model: str | os.PathLike[str]) -> str:
+    """A hub name as it is, and a folder by its absolute path."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else str(model)
+
+
+def read_description(folder: Path) -> dict[str, bytes]:
+    """All of a model but its weights, by file name."""
+    return {path.name: path.read_bytes() for pattern in DESCRIPTION_FILES for path in folder.glob(pattern)}
+
+
 def weight_files(folder: Path) -> list[Path]:
     """Every shard, each known to open."""
     if (folder / SINGLE_FILE).is_file():
@@ -63,6 +74,15 @@ def read_tensors(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
         with safe_open(path, "pt") as shard:
             for name in shard.keys():  # noqa: SIM118 (not a dict)
                 yield name, shard.get_tensor(name)
+
+
+def initial_tensors(
+    model: str | os.PathLike[str], load_format: str, layout: Layout, device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Missing or damaged files are refused at the call, before the first tensor is asked for."""
+    if load_format == "dummy":
+        return random_tensors(layout, device)
+    return read_tensors(weight_files(find_model(model, weights=True)))
 
 
 def random_tensors(layout: Layout, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:

@@ -144,15 +144,18 @@ class SentChecksums:
         self._checksums = Checksums()
 
     def passing(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in tensors:
+            self.add(name, tensor)
+            yield name, tensor
+
+    def add(self, given: str, tensor: torch.Tensor) -> None:
         layout = self._layout
-        for given, tensor in tensors:
-            if source := layout.locate(given, tensor.shape, tensor.dtype):
-                for name, start, values in layout.pieces(source, 0, tensor.detach().reshape(-1)):
-                    shard = layout.shard_of(name)
-                    for (rows, columns), block in shard.blocks(start, values):
-                        kept = block.reshape(-1, shard.kept_shape[-1])
-                        self._checksums.add(name, kept, layout.dtype_of(name), (rows.start, columns.start))
-            yield given, tensor
+        if source := layout.locate(given, tensor.shape, tensor.dtype):
+            for name, start, values in layout.pieces(source, 0, tensor.detach().reshape(-1)):
+                shard = layout.shard_of(name)
+                for (rows, columns), block in shard.blocks(start, values):
+                    kept = block.reshape(-1, shard.kept_shape[-1])
+                    self._checksums.add(name, kept, layout.dtype_of(name), (rows.start, columns.start))
 
     def result(self) -> dict[str, int]:
         return self._checksums.result()

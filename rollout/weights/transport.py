@@ -9,11 +9,13 @@ import itertools
 import mmap
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from rollout.memory.cuda import allocate_shared, open_shared
+from rollout.models.parameters import SCALES
+from rollout.ops.fp8 import FP8
 from rollout.weights.update import WeightUpdate
 
 ALIGNMENT = 16
@@ -62,12 +64,15 @@ class WeightSender:
         extents = itertools.cycle([(0, self._bucket_bytes), (self._bucket_bytes, 2 * self._bucket_bytes)])
         used, end = next(extents)
         for name, tensor in tensors:
-            values, start = tensor.detach().reshape(-1), 0
-            row = tensor.shape[-1] if tensor.dim() else 1
-            unit = row if row * dtype.itemsize <= self._bucket_bytes else 1  # FP8 quantises whole rows
+            values, start, sent_as = tensor.detach().reshape(-1), 0, dtype_in_transit(name, tensor, dtype)
+            # FP8 quantises whole rows, and takes a tensor's own scales all at once.
+            row = tensor.shape[-1] if tensor.dim() and not name.endswith(SCALES) else len(values)
+            unit = row if row * sent_as.itemsize <= self._bucket_bytes else 1
             while start < len(values):
-                count = min(len(values) - start, (end - used) // dtype.itemsize // unit * unit)
-                piece = Piece(name, tuple(tensor.shape), dtype, start, used, used + count * dtype.itemsize)
+                count = min(len(values) - start, (end - used) // sent_as.itemsize // unit * unit)
+                piece = Piece(
+                    name, tuple(tensor.shape), sent_as, start, used, used + count * sent_as.itemsize
+                )
                 piece.within(self._buckets).copy_(values[start : start + count])
                 if count:
                     pieces.append(piece)
@@ -81,15 +86,30 @@ class WeightSender:
             _finish_copies(self._buckets)
             yield pieces
 
+    def bucket_of(self, pieces: list[Piece]) -> tuple[torch.Tensor, list[Piece]]:
+        """The bytes that `pieces` fill, and their places in those, for a receiver that maps no bucket."""
+        offset = pieces[0].first
+        moved = [replace(piece, first=piece.first - offset, last=piece.last - offset) for piece in pieces]
+        return self._buckets[offset : pieces[-1].last], moved
+
 
 class WeightReceiver:
     def __init__(self, handle: BucketHandle, device: torch.device) -> None:
-        self._buckets = open_buckets(handle, device)
+        self.buckets = open_buckets(handle, device)
 
     def drain(self, pieces: list[Piece], update: WeightUpdate) -> None:
-        for piece in pieces:
-            update.write_piece(piece.name, piece.shape, piece.start, piece.within(self._buckets))
-        _finish_copies(self._buckets)
+        drain(self.buckets, pieces, update)
+
+
+def dtype_in_transit(name: str, tensor: torch.Tensor, engine_dtype: torch.dtype) -> torch.dtype:
+    """Weights that are already quantised, and their scales, travel as they are."""
+    return tensor.dtype if tensor.dtype == FP8 or name.endswith(SCALES) else engine_dtype
+
+
+def drain(buckets: torch.Tensor, pieces: list[Piece], update: WeightUpdate) -> None:
+    for piece in pieces:
+        update.write_piece(piece.name, piece.shape, piece.start, piece.within(buckets))
+    _finish_copies(buckets)
 
 
 def open_buckets(handle: BucketHandle, device: torch.device) -> torch.Tensor:

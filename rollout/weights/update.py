@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -64,16 +64,14 @@ class WeightUpdate:
         self._failure: str | None = None
 
     def write_all(self, named_tensors: NamedTensors) -> None:
-        if not isinstance(named_tensors, Iterable):
-            raise RolloutError("Weights must be (name, tensor) pairs, such as model.named_parameters().")
-        pairs = list(named_tensors.items()) if isinstance(named_tensors, Mapping) else named_tensors
-        if isinstance(pairs, Sequence):
+        pairs = named_pairs(named_tensors)
+        if isinstance(named_tensors, Sequence | Mapping):
             # Not a stream, so it can be judged before the current weights are touched.
             coverage = Coverage(self._layout)
-            for name, tensor in map(_as_pair, pairs):
+            for name, tensor in named_pairs(named_tensors):
                 coverage.add_whole(name, tensor)
             coverage.require_all()
-        for name, tensor in map(_as_pair, pairs):
+        for name, tensor in pairs:
             self.write(name, tensor)
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
@@ -121,6 +119,12 @@ class WeightUpdate:
                 )
         for place, block in shard.blocks(start, values):
             grid[place].copy_(block)
+
+
+def named_pairs(named_tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
+    if not isinstance(named_tensors, Iterable):
+        raise RolloutError("Weights must be (name, tensor) pairs, such as model.named_parameters().")
+    return map(_as_pair, named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
 
 
 def _as_pair(item: Any) -> tuple[str, torch.Tensor]:

@@ -1,7 +1,10 @@
 """A tiny model that has learned a few replies by heart, so that real sampling follows a script."""
 
+import itertools
+
 import torch
 
+from rollout import Group
 from tests.models import TOKENIZER_SIZE, byte_tokenizer, load_reference, save_tiny_model
 
 TEMPLATE = (
@@ -44,3 +47,22 @@ def save_scripted_model(folder):
             break
     model.save_pretrained(folder)
     return folder
+
+
+class Reciting:
+    """In place of engines: `reply(group, sample)` gives each turn at once."""
+
+    def __init__(self, reply):
+        self.reply, self.ended, self.ids = reply, {}, itertools.count()
+
+    def submit(self, prompt, params, *, first_sample, begun, affinity):
+        self.ended[request_id := next(self.ids)] = Group(prompt, [self.reply(affinity, first_sample)])
+        return request_id
+
+    def step(self):
+        ended, self.ended = self.ended, {}
+        return ended
+
+
+def samples_of(group):
+    return [trajectory.as_sample() for trajectory in group.trajectories]

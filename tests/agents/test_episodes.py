@@ -9,14 +9,14 @@ import psutil
 import pytest
 
 from rollout import Engine, RolloutError, Sample
-from rollout.bench.partial_timings import LocalStreams
+from rollout.bench.partial_timings import LocalWorker
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
 from rollout.tasks.episodes.dialogue import start_dialogue
 from rollout.types import OBSERVED
-from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, ids_of
+from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, Reciting, ids_of, samples_of
 from tests.models import EOS, load_reference, reference_logprobs
 from tests.programs import assert_ends, lingering
 from tests.reliability.live import live_job, strike
@@ -102,8 +102,8 @@ def test_turn_two_starts_with_turn_ones_ids_and_reuses_their_kv(scripted, start)
         submitted.append(prompt) or submit(prompt, *rest, **options)
     )
     groups.add(0, problem, config.sampling.params(n=1, top_k=1), version=0)
-    groups.run(LocalStreams(engine), 1, -1)
-    [episode] = groups.take(1)[0].samples
+    groups.run(LocalWorker(engine), 1, -1)
+    [episode] = samples_of(groups.take(1)[0])
 
     first, observed, second = [*ids_of(CALL), EOS], ids_of(OBSERVATION), [*ids_of(ANSWER), EOS]
     assert TWELVE in dialogue.chat.codec.tokenizer.encode(CALL)  # which re-tokenising would give
@@ -196,22 +196,6 @@ def test_each_call_draws_its_own_random_numbers(start, tmp_path):
     assert [one == other for one, other in zip(first, second, strict=True)] == [False] * 3
 
 
-class Reciting:
-    """In place of engines: each sample says its line, and then "done"."""
-
-    count = 1
-
-    def __init__(self, lines):
-        self.lines = lines
-
-    def exchange(self, turns):
-        texts = [(turn.key, self.lines.pop(turn.key, "done")) for turn in turns.get(0, [])]
-        return [(key, Sample([5, EOS], [-1.0] * 2, [0] * 2, text, "stop")) for key, text in texts]
-
-    def pause(self):
-        return []
-
-
 def test_a_slow_tool_stalls_nobody_and_an_observation_counts_against_the_budget(start, tmp_path):
     config, problem, dialogue = start("episodes.tools=[{}/code.py:act]", "sampling.max_tokens=60")
     groups, gate, order = OpenGroups(dialogue), tmp_path / "gate", []
@@ -220,13 +204,16 @@ def test_a_slow_tool_stalls_nobody_and_an_observation_counts_against_the_budget(
     lines = {(number, 0): call(how=str(gate)) for number in range(20)}
     lines |= {(20, 0): call(how="a"), (21, 0): call(how="long")}
 
-    def on_group(number, _):
+    def on_complete(number):
         order.append(number)
         if len(order) == 2:  # the slow tools can end only after the other episodes have
             gate.touch()
 
-    groups.run(Reciting(lines), 22, -1, on_group)
-    *others, overlong = (group.samples[0] for group in groups.take(22).values())
+    def reply(*key):
+        return Sample([5, EOS], [-1.0] * 2, [0] * 2, lines.pop(key, "done"), "stop")
+
+    groups.run(Reciting(reply), 22, -1, on_complete)
+    *others, overlong = (samples_of(group)[0] for group in groups.take(22).values())
     assert sorted(order[:2]) == [20, 21]
     assert {(each.ending, each.tool_errors, len(each.messages)) for each in others} == {("finished", 0, 3)}
     assert (overlong.ending, overlong.finish_reason, overlong.token_ids) == ("length", "length", [5, EOS])

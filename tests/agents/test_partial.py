@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.bench.partial_timings import LocalStreams
+from rollout.bench.partial_timings import LocalWorker
 from rollout.controller.open_groups import OpenGroups
+from rollout.tasks.data.examples import Example
 from rollout.tasks.task import Problem
 from tests.jobs import tiny_job, train
 from tests.models import leaked_pages, load_reference, random_prompts, reference_logprobs, run_to_end
@@ -52,24 +53,24 @@ def test_an_aborted_sample_goes_on_as_if_it_had_not_stopped(tiny, architecture):
 
 def test_each_token_keeps_its_version_and_log_prob_and_staleness_is_bounded(tiny):
     models = [load_reference(tiny(seed=seed)) for seed in range(3)]
-    engine, groups, taken = Engine(tiny(), device="cpu"), OpenGroups(None), []
+    engine, groups, taken = Engine(tiny(), device="cpu"), OpenGroups(), []
     for version, model in enumerate(models):
         if version:
             engine.sleep(2)
             engine.wake_up()
             engine.update_weights(model.named_parameters())
         for number in [0, 1] if version == 0 else [version + 1]:
-            problem = Problem(np.array(random_prompts([9], number)[0]), None)
+            problem = Problem(np.array(random_prompts([9], number)[0]), Example("", None, "row"))
             params = SamplingParams(ignore_eos=True, seed=number)
             groups.add(number, problem, params, version, budgets=[3, 100] if number == 0 else [3, 5])
-        groups.run(LocalStreams(engine), 1, due_version=version - 2)
+        groups.run(LocalWorker(engine), 1, due_version=version - 2)
         taken.append(groups.take(1))
         assert leaked_pages(engine) == 0
     assert [[*each] for each in taken] == [[1], [2], [0]]
-    group = taken[2][0]
-    long = group.samples[1]
+    trajectory = taken[2][0].trajectories[1]
+    long = trajectory.as_sample()
     assert (len(long.token_ids), set(long.weight_versions)) == (100, {0, 1, 2})
-    exact = [reference_logprobs(model, group.prompt_ids, long.token_ids) for model in models]
+    exact = [reference_logprobs(model, trajectory.prompt_ids.tolist(), long.token_ids) for model in models]
     expected = [exact[version][place].item() for place, version in enumerate(long.weight_versions)]
     assert long.logprobs == pytest.approx(expected, abs=1e-4)
 

@@ -15,7 +15,7 @@ from rollout.engine.text import TextCodec
 from rollout.models.registry import read_config
 from rollout.tasks.episodes.dialogue import start_dialogue
 from rollout.tasks.rewards.scoring import start_scoring
-from tests.agents.scripted import TEMPLATE
+from tests.agents.scripted import TEMPLATE, Reciting, samples_of
 from tests.models import byte_tokenizer, save_tiny_model
 from tests.reliability.live import live_job
 
@@ -95,30 +95,15 @@ def test_what_the_prompt_began_is_graded_with_the_reply(model, codec, tmp_path, 
         assert rewards_of(scoring, task.train[0], samples) == rewards
 
 
-class Turns:
-    """In place of engines: each sample says its lines in turn."""
-
-    count = 1
-
-    def __init__(self, codec, *scripts):
-        self.scripts = [[drawn(codec, line) for line in script] for script in scripts]
-
-    def exchange(self, turns):
-        return [(turn.key, self.scripts[turn.key[1]].pop(0)) for turn in turns.get(0, [])]
-
-    def pause(self):
-        return []
-
-
 def test_every_turn_of_an_episode_begins_in_the_thinking(model, codec, tmp_path):
     config, task = task_of(model, tmp_path, "sum", "episodes.tools=[calculator]")
     call = '<tool_call>{"name": "calculator", "arguments": {"expression": "12*3"}}</tool_call></s>'
-    turns = Turns(codec, [f"a</think>{call}", "b</think>36</s>"], [f"a</think>{call}", "36</s>"], [call])
+    scripts = [f"a</think>{call}", "b</think>36</s>"], [f"a</think>{call}", "36</s>"], [call]
     with start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue:
-        groups = OpenGroups(dialogue)
+        groups = OpenGroups(dialogue, Transcriber(task.chat, []))
         groups.add(0, task.train[0], config.sampling.params(n=3), version=0)
-        groups.run(turns, 1, -1)
-    episodes = groups.take(1)[0].samples
+        groups.run(Reciting(lambda _, sample: drawn(codec, scripts[sample].pop(0))), 1)
+    episodes = samples_of(groups.take(1)[0])
     assert [len(episode.messages) for episode in episodes] == [3, 3, 1]
     with start_scoring(config, task) as scoring:
         assert rewards_of(scoring, task.train[0], episodes) == [1, 0, 0]

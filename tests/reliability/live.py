@@ -1,17 +1,20 @@
 """Real Ray actors under a controller in this process, so that a test can reach into them."""
 
+import math
 import os
 import signal
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
 
+import pytest
 import ray
 from ray import cloudpickle
 
 from rollout.cli.settings import load_config
+from rollout.cluster.colocation import colocate
 from rollout.cluster.connection import ray_connection
-from rollout.cluster.workers import start_workers
+from rollout.cluster.rollout_workers import replicas_of
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.launch import prepare
@@ -25,17 +28,19 @@ from rollout.tracking.tracker import Tracker
 class LiveJob:
     """Starting actors is slow, so tests share them, and each goes back to the same checkpoint."""
 
-    def __init__(self, config, task, workers, scoring, dialogue):
-        self.dialogue = dialogue
-        self.config, self.task, self.workers, self.scoring = config, task, workers, scoring
+    def __init__(self, config, task, colocation, scoring, dialogue):
+        self.config, self.task, self.scoring, self.dialogue = config, task, scoring, dialogue
+        self.colocation, self.workers, self.trainers = colocation, colocation.workers, colocation.trainers
+        self.replicas = replicas_of(self.workers)
         self.controller = self._controller()
         self.controller.begin()
         self.controller.take_step()
 
     def rewind(self):
-        if self.workers.engines.lost:
-            self.workers.replace_lost_engines()
-        self.controller.hand_over_to_trainers()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self.colocation, "most_restarts", math.inf)
+            self.colocation.hand_over_to_trainers()
+        self.colocation.end_step()
         self.controller = self._controller()
         self.controller.begin()
 
@@ -46,10 +51,10 @@ class LiveJob:
         return {key: value for key, value in row.items() if not key.startswith("time/")}
 
     def in_engine(self, function, *arguments, rank=-1):
-        return ray.get(self.workers.engines.actors[rank].__ray_call__.remote(function, *arguments))
+        return ray.get(self.replicas.handles[rank].__ray_call__.remote(function, *arguments))
 
     def in_trainer(self, function, *arguments, rank=-1):
-        return ray.get(self.workers.trainers.actors[rank].__ray_call__.remote(function, *arguments))
+        return ray.get(self.trainers.handles[rank].__ray_call__.remote(function, *arguments))
 
     def _controller(self):
         # Only step 1 is saved: it is the last of the stored run, and the controller's never comes.
@@ -58,7 +63,7 @@ class LiveJob:
         return Controller(
             config,
             self.task,
-            self.workers,
+            self.colocation,
             self.scoring,
             folder,
             Tracker(folder.logs, ProgressDisplay(1, quiet=True)),
@@ -80,9 +85,9 @@ def live_job(output_dir, overrides):
         ray_connection(None, config.workers),
         start_scoring(config, task) as scoring,
         start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
-        start_workers(config) as workers,
+        colocate(config) as colocation,
     ):
-        yield LiveJob(config, task, workers, scoring, dialogue)
+        yield LiveJob(config, task, colocation, scoring, dialogue)
 
 
 def send_by_value(module_name):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from rollout.controller.controller import Controller
+from rollout.controller.sampler import Sampler
 from trainer_adapters.native.trainer import NativeTrainer
 
 MISHAP, _, AT_STEP = os.environ.get("MISHAP", "").partition("@")
@@ -65,17 +65,16 @@ def send_named_signal(pid):
         os.killpg(os.getpgid(pid), number)
 
 
-def generate_with_a_signal(controller, prompts, params, on_group, generate=Controller.generate):
-    def on_first_group(index, group):
-        if index == 0 and str(controller.step + 1) == AT_STEP and len(group.samples) > 1:
-            send_named_signal(os.getpid())
-        on_group(index, group)
-
-    return generate(controller, prompts, params, on_first_group)
+def score_with_a_signal(sampler, group, begin_scoring=Sampler._begin_scoring):
+    """At the first group that ends."""
+    if str(group.first_version + 1) == AT_STEP and len(group.trajectories) > 1:
+        Sampler._begin_scoring = begin_scoring
+        send_named_signal(os.getpid())
+    return begin_scoring(sampler, group)
 
 
 if MISHAP.endswith("in generation"):  # the driver imports this module too
-    Controller.generate = generate_with_a_signal
+    Sampler._begin_scoring = score_with_a_signal
 
 
 def driver():

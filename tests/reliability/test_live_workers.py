@@ -10,8 +10,10 @@ import psutil
 import pytest
 import torch
 
-from rollout import RolloutError
-from rollout.cluster import actors
+from rollout import RolloutError, Sample
+from rollout.algorithm import plan_step
+from rollout.cluster import worker
+from rollout.engine import slices
 from rollout.errors import Stopped
 from rollout.memory.checksums import checksums_of
 from rollout.memory.cuda import CudaDriverError
@@ -49,7 +51,7 @@ def job(shared_job):
 def assert_undisturbed(job):
     expected = job.undisturbed
     # A GPU's backward pass sums in no fixed order.
-    assert job.step() == (expected if job.workers.device == "cpu" else pytest.approx(expected, rel=1e-3))
+    assert job.step() == (expected if job.workers.device.type == "cpu" else pytest.approx(expected, rel=1e-3))
 
 
 def trainer_checksums(actor):
@@ -126,48 +128,46 @@ def test_junk_that_no_checksum_sees_is_not_trained_on(job, plant):
 
 
 def test_one_junk_sample_among_many_is_not_trained_on(job):
-    groups = job.controller.roll_out(2) * 8
-    junk = replace(groups[0].samples[0], token_ids=[1] * 4, logprobs=[-0.01] * 4, weight_versions=[1] * 4)
-    groups[0] = replace(groups[0], samples=[junk, *groups[0].samples[1:]])
-    job.controller.hand_over_to_trainers()
+    groups = job.controller.collector.next_batch(2) * 8
+    junk = groups[0][0].after_drawing(Sample([1] * 4, [-0.01] * 4, [1] * 4, "", "stop"))
+    groups[0] = [junk, *groups[0][1:]]
+    job.colocation.hand_over_to_trainers()
     with pytest.raises(RolloutError, match="Only a few samples are off"):
-        job.workers.train(groups)
+        job.colocation.train(plan_step(groups, job.config.algorithm, job.config.workers, 1))
 
 
 def test_scoring_begins_while_other_groups_are_still_being_generated(job, monkeypatch):
-    events = []
-    monkeypatch.setattr(job.controller, "check_for_stop", lambda: events.append("slice"))
-    monkeypatch.setattr(job.scoring, "begin", lambda *_: events.append("score") or [])
+    events, begin = [], job.scoring.begin
+    monkeypatch.setattr(job.controller.sampler, "check_for_stop", lambda: events.append("slice"))
+    monkeypatch.setattr(job.scoring, "begin", lambda *arguments: events.append("score") or begin(*arguments))
     params = [job.config.sampling.params(max_tokens=count, ignore_eos=True) for count in (1, 8, 8)]
     for rank in range(job.config.workers):
-        job.in_engine(lambda _: setattr(actors, "SLICE_SECONDS", 0), rank=rank)
-    job.controller.attempt(job.task.train[:3], params, "generate")
+        job.in_engine(lambda _: setattr(slices, "SLICE_STEPS", 1), rank=rank)
+    job.controller.sampler.sample(job.task.train[:3], params, "generate")
     for rank in range(job.config.workers):
-        job.in_engine(lambda _: setattr(actors, "SLICE_SECONDS", 1), rank=rank)
+        job.in_engine(lambda _, steps: setattr(slices, "SLICE_STEPS", steps), slices.SLICE_STEPS, rank=rank)
     assert events.count("score") == 3
     assert "slice" in events[events.index("score") :]
 
 
-def test_denied_ipc_falls_back_with_a_warning(job, caplog):
+def test_denied_ipc_falls_back_with_a_warning(job, caplog, monkeypatch):
     def deny_once(actor):
         def denied(*_):
-            actors.WeightReceiver = real
+            worker.WeightReceiver = real
             raise CudaDriverError("The CUDA driver reported CUDA_ERROR_NOT_PERMITTED.")
 
-        real, actors.WeightReceiver = actors.WeightReceiver, denied
+        real, worker.WeightReceiver, actor._buckets = worker.WeightReceiver, denied, None
 
+    monkeypatch.setattr(job.workers._links, "_bucket_device", job.workers.device.type)  # put back afterwards
     job.in_engine(deny_once)
-    job.workers.share_buckets()
-    assert "NOT_PERMITTED. Weights go through shared memory" in caplog.text
     assert_undisturbed(job)
-    job.workers.share_buckets()
+    assert "NOT_PERMITTED. Weights go through shared memory" in caplog.text
 
 
-def test_a_pair_on_different_devices_is_refused(job):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job.workers.trainers, "call", lambda _: ["another GPU"] * 2)
-        with pytest.raises(RolloutError, match="its trainer on another GPU"):
-            job.workers.require_colocation([0])
+def test_a_pair_on_different_devices_is_refused(job, monkeypatch):
+    monkeypatch.setitem(job.replicas.facts, 0, replace(job.replicas.facts[0], location="another GPU"))
+    with pytest.raises(RolloutError, match="engine 0 on another GPU and its trainer on"):
+        job.colocation.sync_weights(version=1)
 
 
 def usage(actor):
@@ -187,16 +187,16 @@ def usage(actor):
 
 @pytest.mark.parametrize("expandable", [False, True])
 def test_memory_and_open_files_are_flat_over_100_cycles(job, expandable, record_property):
-    if job.workers.device == "cuda":
+    if job.workers.device.type == "cuda":
         for place in (job.in_engine, job.in_trainer):
             place(lambda _: torch.cuda.memory._set_allocator_settings(f"expandable_segments:{expandable}"))
     elif expandable:
         pytest.skip("an option of the CUDA allocator")
     readings = []
     for cycle in range(1, 101):
-        job.controller.hand_over_to_trainers()
-        job.controller.hand_over_to_engines()
-        job.controller.roll_out(cycle)
+        job.colocation.hand_over_to_trainers()
+        job.colocation.hand_over_to_engines(job.controller.step)
+        job.controller.collector.next_batch(cycle)
         if cycle in (3, 100):
             readings.append([job.in_engine(usage), job.in_trainer(usage)])
     for third, last in zip(*readings, strict=True):
@@ -213,11 +213,11 @@ def test_a_killed_engine_leaves_no_trace_in_the_metrics(job, method, after_calls
     job.in_engine(strike, method, signal.SIGKILL, after_calls)
     assert_undisturbed(job)
     assert caplog.text.count("Restarting, as engine") == 1
-    assert {*job.controller.roll_out(3)[-1].samples[0].weight_versions} == {2}
+    assert {*job.controller.collector.next_batch(3)[-1][0].tokens["weight_versions"]} == {2}
 
 
 def test_a_stalled_engine_is_replaced(job, monkeypatch, caplog):
-    monkeypatch.setattr(job.config.recovery, "engine_timeout_s", 8)
+    monkeypatch.setattr(job.replicas, "deadline", replace(job.replicas.deadline, seconds=8))
     stalled = psutil.Process(job.in_engine(lambda _: os.getpid()))
     job.in_engine(strike, "step", signal.SIGSTOP, 4)
     assert_undisturbed(job)
@@ -234,14 +234,14 @@ def weights_and_moments(actor):
 @pytest.fixture
 def assert_saved_and_resumes(job, monkeypatch):
     """After a failure, with the fault mended."""
-    train, finished_states = job.workers.train, []
+    train, finished_states = job.colocation.train, []
 
     def train_and_record(groups):
         metrics = train(groups)
-        finished_states.append(job.workers.trainers.call("apply", weights_and_moments))
+        finished_states.append(job.trainers.call(weights_and_moments))
         return metrics
 
-    monkeypatch.setattr(job.workers, "train", train_and_record)
+    monkeypatch.setattr(job.colocation, "train", train_and_record)
     monkeypatch.setattr(job.controller, "begin", lambda: None)  # it has begun
 
     def check(error):
@@ -249,12 +249,12 @@ def assert_saved_and_resumes(job, monkeypatch):
         assert f"Step 2 is saved in {job.folder.checkpoints.path(2)}. To resume" in error.__notes__[-1]
         job.rewind()
         assert job.controller.step == 2
-        job.controller.hand_over_to_trainers()
-        assert [job.workers.trainers.call("apply", weights_and_moments)] == finished_states
-        job.controller.hand_over_to_engines()
+        job.colocation.hand_over_to_trainers()
+        assert [job.trainers.call(weights_and_moments)] == finished_states
+        job.colocation.hand_over_to_engines(job.controller.step)
         third = job.step()
         assert third["train/grad_norm"] > 0
-        if job.workers.device == "cpu":  # on a GPU, no two runs of step 2 give the same bits
+        if job.workers.device.type == "cpu":  # on a GPU, no two runs of step 2 give the same bits
             assert third == job.undisturbed_third
 
     yield check
@@ -274,7 +274,7 @@ def test_a_failed_checksum_or_wake_loses_no_step(job, plant, fault, message, ass
 
 def test_used_up_restarts_lose_no_step(job, monkeypatch, assert_saved_and_resumes):
     job.step()
-    monkeypatch.setattr(job.config.recovery, "restarts_per_step", 0)
+    monkeypatch.setattr(job.colocation, "most_restarts", 0)
     job.in_engine(strike, "step", signal.SIGKILL, 2)
     with pytest.raises(RolloutError, match="Giving up after 0 restarts") as failure:
         job.controller.run()
@@ -301,7 +301,7 @@ def test_every_rank_gives_up_a_long_step_together(job, monkeypatch, assert_saved
     job.in_trainer(wait_for_the_stop)
     with monkeypatch.context() as patch:
         patch.setattr(job.config.recovery, "stop_grace_s", 0)
-        patch.setattr(job.workers, "_check_for_stop", stop)
+        patch.setattr(job.trainers, "train", lambda shares, _, train=job.trainers.train: train(shares, stop))
         with pytest.raises(Stopped) as stopped:
             job.controller.run()
     job.in_trainer(lambda actor: setattr(actor.trainer, "_row_tokens", actor.row_tokens))
@@ -336,10 +336,8 @@ def test_collectives_follow_the_config_and_register_no_graph_buffers(job):
 
 
 def test_restarts_are_bounded(job, monkeypatch):
-    replace_lost = job.workers.replace_lost_engines
-    monkeypatch.setattr(
-        job.workers, "replace_lost_engines", lambda: (replace_lost(), job.in_engine(strike, "step"))
-    )
+    replace_lost = job.replicas.replace_lost
+    monkeypatch.setattr(job.replicas, "replace_lost", lambda: (replace_lost(), job.in_engine(strike, "step")))
     job.in_engine(strike, "step")
     with pytest.raises(RolloutError, match=r"Giving up after 2 restarts.*died.*to resume"):
         job.step()

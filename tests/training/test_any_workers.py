@@ -1,25 +1,22 @@
 """What is learnt does not depend on the number of workers, nor on where Ray puts them."""
 
-from functools import partial
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from rollout import Sample
+from rollout.algorithm import plan_step
 from rollout.cli.settings import load_config
 from rollout.cluster.placement import order_by_node, split_replicas
-from rollout.cluster.routing import training_shares
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
-from rollout.trainer import ScoredGroup
+from rollout.trajectory import Score, Trajectory
 from tests.jobs import assert_close_metrics, read_metrics, tiny_job
 from tests.reliability.live import live_job, send_by_value
-from trainer_adapters.native.updates import minibatches
 
 send_by_value(__name__)
 ALGORITHMS = ("dapo", "gspo", "ppo")
@@ -30,13 +27,17 @@ RATE = 1e-4
 @pytest.mark.parametrize(("count", "updates"), [(24, 2), (8, 2), (9, 4), (3, 4)])
 def test_the_same_groups_make_the_same_minibatches(workers, count, updates):
     sample = Sample([1], [0.0], [0], "", "stop")
-    groups = [ScoredGroup([index] * (1 + index * 7 % 11), [sample], [0.0]) for index in range(count)]
-    shares = training_shares(groups, updates, workers)
-    for number, parts in enumerate(zip(*(minibatches(share, updates) for share in shares), strict=True)):
-        assert sorted(group.prompt_ids[0] for part in parts for group in part) == [
+    groups = [
+        [Trajectory.of_sample([index] * (1 + index * 7 % 11), sample, score=Score(0.0, {}))]
+        for index in range(count)
+    ]
+    algorithm = load_config("train", TrainConfig, [f"algorithm.updates_per_step={updates}"]).algorithm
+    shares = plan_step(groups, algorithm, workers, weight_version=0)
+    for number, parts in enumerate(zip(*(share.minibatches for share in shares), strict=True)):
+        assert sorted(trajectory.prompt_ids[0] for part in parts for trajectory in part) == [
             *range(number, count, updates)
         ]
-    assert sum(map(bool, shares)) == min(workers, count)
+    assert sum(bool(share.trajectories) for share in shares) == min(workers, count)
 
 
 @pytest.mark.parametrize(
@@ -66,13 +67,12 @@ def two_steps_of_each_algorithm(settings, workers, folder):
         for name in ALGORITHMS:
             overrides = [*settings, f"workers={workers}", f"algorithm={name}", f"output_dir={folder / name}"]
             config, task = prepare(load_config("train", TrainConfig, [*overrides, "steps=2"]))
-            job.controller.hand_over_to_trainers()
-            job.workers.trainers.call("apply", partial(build_trainer, config=config))
-            job.workers._config = config
+            job.colocation.hand_over_to_trainers()
+            job.trainers.call(build_trainer, config)
             (folder / name).mkdir()
             run = RunFolder(config, task)
             tracker = Tracker(run.logs, ProgressDisplay(2, quiet=True))
-            Controller(config, task, job.workers, job.scoring, run, tracker).run()
+            Controller(config, task, job.colocation, job.scoring, run, tracker).run()
             weights = load_file(folder / name / "checkpoints/step-2/model.safetensors")
             results[name] = read_metrics(folder / name), weights
     return results

@@ -6,14 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rollout.algorithm import group_advantages
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
-from rollout.trainer import ScoredGroup
+from rollout.trajectory import Score, Trajectory
 from rollout.types import OBSERVED, Sample
 from trainer_adapters.native import logprobs
-from trainer_adapters.native.advantages import generalised_advantages, group_advantages
+from trainer_adapters.native.advantages import generalised_advantages
 from trainer_adapters.native.losses import policy_losses, token_weights, value_losses
-from trainer_adapters.native.micro_batches import collate, pack, trajectories_of
+from trainer_adapters.native.micro_batches import collate, input_length, pack
 
 
 def algorithm(name, **changes):
@@ -145,24 +146,24 @@ def test_sliced_logprobs_and_their_gradients_equal_autograd(monkeypatch):
 
 def trajectory(prompt_ids, token_ids, versions=None):
     sample = Sample(token_ids, [0.0] * len(token_ids), versions or [0] * len(token_ids), "", "stop")
-    return trajectories_of([ScoredGroup(prompt_ids, [sample], [0.0])], standardise=True)[0]
+    return Trajectory.of_sample(prompt_ids, sample, score=Score(0.0, {}))
 
 
 def test_observations_are_inputs_and_never_targets():
-    batch = collate([trajectory([1, 2], [3, 4, 5, 6], [0, OBSERVED, OBSERVED, 0])], "cpu")
+    batch = collate([trajectory([1, 2], [3, 4, 5, 6], [0, OBSERVED, OBSERVED, 0])], 0, "cpu")
     assert batch.input_ids.tolist() == [1, 2, 3, 4, 5]
     assert (batch.input_ids[batch.predicting].tolist(), batch.targets.tolist()) == ([2, 5], [3, 6])
 
 
 def test_micro_batches_keep_to_the_budget():
     trajectories = [trajectory([1], [2] * length) for length in (3, 50, 10, 9, 5, 8)]
-    lengths = [[each.input_length for each in batch] for batch in pack(trajectories, 24)]
+    lengths = [[input_length(each) for each in batch] for batch in pack(trajectories, 24)]
     assert lengths == [[3], [50], [10, 9, 5], [8]]
 
 
 def test_a_micro_batch_has_no_padding_and_each_prompt_once():
     samples = [([1, 2], [3, 4]), ([1, 2], [7, 8, 9]), ([5], [6])]
-    batch = collate([trajectory(*each) for each in samples], "cpu")
+    batch = collate([trajectory(*each) for each in samples], 0, "cpu")
     assert batch.input_ids.tolist() == [1, 2, 3, 7, 8, 5]
     assert batch.positions.tolist() == [0, 1, 2, 2, 3, 0]
     assert batch.input_ids[batch.predicting].tolist() == [2, 3, 2, 7, 8, 5]

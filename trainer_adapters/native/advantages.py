@@ -1,15 +1,4 @@
-"""How much better than expected a sample, or a token, turned out."""
-
-from statistics import fmean, stdev
-
-STD_EPSILON = 1e-6
-
-
-def group_advantages(rewards: list[float], standardise: bool) -> list[float]:
-    if min(rewards) == max(rewards):
-        return [0.0] * len(rewards)
-    mean, scale = fmean(rewards), stdev(rewards) + STD_EPSILON if standardise else 1
-    return [(reward - mean) / scale for reward in rewards]
+"""How much better than the critic expected each token turned out."""
 
 
 def generalised_advantages(values: list[float], reward: float, gamma: float, decay: float) -> list[float]:

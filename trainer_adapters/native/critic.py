@@ -5,9 +5,10 @@ from pathlib import Path
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from rollout.algorithm import STD_EPSILON
 from rollout.config import TrainConfig
 from rollout.engine.sizing import choose_dtype
-from trainer_adapters.native.advantages import STD_EPSILON, generalised_advantages
+from trainer_adapters.native.advantages import generalised_advantages
 from trainer_adapters.native.losses import Diagnostics, value_losses
 from trainer_adapters.native.micro_batches import MicroBatch
 from trainer_adapters.native.networks import load_critic

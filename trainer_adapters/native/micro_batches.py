@@ -2,30 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from rollout.trainer import ScoredGroup
-from rollout.types import OBSERVED, Sample
-from trainer_adapters.native.advantages import group_advantages
+from rollout.trajectory import TOKEN, Score, Trajectory
 from trainer_adapters.native.attention import Packing
 
 PROBE_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Trajectory:
-    prompt_ids: list[int]
-    token_ids: list[int]
-    logprobs: list[float]
-    reward: float
-    advantage: float
-    ages: dict[int, int]
-    """For the place of each token that the model drew, how many updates ago that was."""
-
-    @property
-    def input_length(self) -> int:
-        """The last token is only ever a target."""
-        return len(self.prompt_ids) + len(self.token_ids) - 1
 
 
 @dataclass
@@ -42,6 +25,7 @@ class MicroBatch:
     rollout_logprobs: torch.Tensor
     advantages: torch.Tensor
     ages: torch.Tensor
+    """How many updates ago it was drawn."""
     old_logprobs: torch.Tensor | None = None
     reference_logprobs: torch.Tensor | None = None
     old_values: torch.Tensor | None = None
@@ -51,30 +35,19 @@ class MicroBatch:
         return list(values.cpu().split(self.sample_lengths)) if self.sample_lengths else []
 
 
-def trajectories_of(groups: list[ScoredGroup], standardise: bool) -> list[Trajectory]:
-    return [
-        Trajectory(
-            group.prompt_ids, sample.token_ids, sample.logprobs, reward, advantage, _ages(sample, group)
-        )
-        for group in groups
-        for sample, reward, advantage in zip(
-            group.samples, group.rewards, group_advantages(group.rewards, standardise), strict=True
-        )
-    ]
-
-
-def short_probe(groups: list[ScoredGroup], device: torch.device) -> MicroBatch:
+def short_probe(trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
     """The start of one prompt and a token after it: enough to see that a network still works."""
-    trajectories = [
-        Trajectory(group.prompt_ids[:PROBE_TOKENS], group.prompt_ids[:1], [0.0], 0.0, 0.0, {0: 0})
-        for group in groups[:1]
-    ]
-    return collate(trajectories, device)
+    probes = []
+    for trajectory in trajectories[:1]:
+        token = np.zeros(1, TOKEN)
+        token["token_ids"], token["loss_mask"] = trajectory.prompt_ids[0], True
+        probes.append(Trajectory(trajectory.prompt_ids[:PROBE_TOKENS], 1, token, score=Score(0.0, {})))
+    return collate(probes, 0, device)
 
 
-def _ages(sample: Sample, group: ScoredGroup) -> dict[int, int]:
-    versions = zip(range(len(sample.token_ids)), sample.weight_versions, strict=True)
-    return {place: group.weight_version - version for place, version in versions if version != OBSERVED}
+def input_length(trajectory: Trajectory) -> int:
+    """The last token is only ever a target."""
+    return len(trajectory.prompt_ids) + len(trajectory.tokens) - 1
 
 
 def pack(trajectories: list[Trajectory], token_budget: int) -> list[list[Trajectory]]:
@@ -82,50 +55,52 @@ def pack(trajectories: list[Trajectory], token_budget: int) -> list[list[Traject
     packs: list[list[Trajectory]] = []
     room = 0
     for trajectory in trajectories:
-        if trajectory.input_length > room:
+        if input_length(trajectory) > room:
             packs.append([])
             room = token_budget
         packs[-1].append(trajectory)
-        room -= trajectory.input_length
+        room -= input_length(trajectory)
     return packs
 
 
-def collate(trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
+def collate(trajectories: list[Trajectory], weight_version: int, device: torch.device) -> MicroBatch:
     """With no trajectories: a batch with no targets, for a rank that must keep step with the others."""
     input_ids: list[int] = [] if trajectories else [0]
     positions = list(input_ids)
     runs = [] if trajectories else [(range(0), range(1))]
     predicting: list[int] = []
-    prompt, prompt_places = None, range(0)
-    for each in trajectories:
+    prompt, prompt_places = np.empty(0, np.int32), range(0)
+    for trajectory in trajectories:
         first = len(input_ids)
-        if each.prompt_ids != prompt:
-            prompt = each.prompt_ids
-            prompt_places = range(len(input_ids), len(input_ids) + len(prompt))
-            input_ids += prompt
+        if not np.array_equal(trajectory.prompt_ids, prompt):
+            prompt = trajectory.prompt_ids
+            prompt_places = range(first, first + len(prompt))
+            input_ids += prompt.tolist()
             positions += range(len(prompt))
-        own_places = range(len(input_ids), len(input_ids) + len(each.token_ids) - 1)
-        input_ids += each.token_ids[:-1]
-        positions += range(len(prompt_places), each.input_length)
+        own_start = len(input_ids)
+        input_ids += trajectory.tokens["token_ids"][:-1].tolist()
+        positions += range(len(prompt), input_length(trajectory))
         if run := range(first, len(input_ids)):
             runs.append((prompt_places if first > prompt_places.start else range(0), run))
-        predicting += [own_places[place - 1] if place else prompt_places[-1] for place in each.ages]
+        previous_places = np.array([prompt_places[-1], *range(own_start, len(input_ids))])
+        predicting += previous_places[trajectory.tokens["loss_mask"]].tolist()
 
-    def integers(values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.long, device=device)
+    drawn = [trajectory.tokens[trajectory.tokens["loss_mask"]] for trajectory in trajectories]
+    lengths, targets = [len(tokens) for tokens in drawn], np.concatenate([np.empty(0, TOKEN), *drawn])
+    advantages = np.repeat([trajectory.advantage for trajectory in trajectories], lengths)
 
-    def floats(values: list[float]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=device)
+    def tensor(values: list[int] | np.ndarray, dtype: torch.dtype = torch.long) -> torch.Tensor:
+        return torch.from_numpy(np.array(values)).to(device, dtype)
 
     return MicroBatch(
-        input_ids=integers(input_ids),
-        positions=integers(positions),
+        input_ids=tensor(input_ids),
+        positions=tensor(positions),
         packing=Packing(runs, device),
-        sample_lengths=[len(each.ages) for each in trajectories],
-        rewards=[each.reward for each in trajectories],
-        predicting=integers(predicting),
-        targets=integers([each.token_ids[place] for each in trajectories for place in each.ages]),
-        rollout_logprobs=floats([each.logprobs[place] for each in trajectories for place in each.ages]),
-        advantages=floats([each.advantage for each in trajectories for _ in each.ages]),
-        ages=integers([age for each in trajectories for age in each.ages.values()]),
+        sample_lengths=lengths,
+        rewards=[trajectory.reward for trajectory in trajectories],
+        predicting=tensor(predicting),
+        targets=tensor(targets["token_ids"]),
+        rollout_logprobs=tensor(targets["logprobs"], torch.float32),
+        advantages=tensor(advantages, torch.float32),
+        ages=tensor(weight_version - targets["weight_versions"]),
     )

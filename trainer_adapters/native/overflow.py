@@ -4,7 +4,7 @@ import torch
 
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError
-from rollout.trainer import ScoredGroup
+from rollout.trajectory import Share
 from trainer_adapters.native.ranks import Ranks
 
 LARGEST_USABLE_REWARD = 1e9
@@ -23,14 +23,14 @@ def diverged(config: TrainConfig, dtype: torch.dtype, network: str = "policy") -
 def explain_gradient(
     config: TrainConfig,
     dtype: torch.dtype,
-    groups: list[ScoredGroup],
+    share: Share,
     ranks: Ranks,
     *,
     network: str,
     is_first_update: bool,
 ) -> RolloutError:
     """Every rank must call it."""
-    rewards = [(reward, group.origin) for group in groups for reward in group.rewards]
+    rewards = [(trajectory.reward, trajectory.origin) for trajectory in share.trajectories]
     own_largest = max(rewards, key=lambda pair: abs(pair[0]), default=(0.0, ""))
     reward, origin = max(ranks.gather(own_largest), key=lambda pair: abs(pair[0]))
     summary = f"The {network}'s gradient is not finite, so the step was not applied."

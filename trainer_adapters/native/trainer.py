@@ -13,7 +13,8 @@ from rollout.errors import RolloutError
 from rollout.guard import DEFAULT_GAP_LIMITS, FEWEST_SAMPLE_TOKENS, FP8_GAP_LIMIT, LogprobGap
 from rollout.models.layers import LINEAR_ATTENTION, layer_types_of
 from rollout.models.registry import is_quantised, read_config
-from rollout.trainer import ScoredGroup
+from rollout.trainer import ScoredGroup, share_of
+from rollout.trajectory import Share
 from rollout.weights.files import find_model
 from trainer_adapters.native.checkpoint import restore_policy, save_policy
 from trainer_adapters.native.critic import CriticTrainer
@@ -25,7 +26,7 @@ from trainer_adapters.native.offload import HostCopy
 from trainer_adapters.native.optimizer import Optimizer
 from trainer_adapters.native.overflow import diverged, explain_gradient
 from trainer_adapters.native.ranks import Ranks
-from trainer_adapters.native.updates import Update, UpdateOverflowed, minibatches, run_updates
+from trainer_adapters.native.updates import Update, UpdateOverflowed, run_updates
 
 
 class NativeTrainer:
@@ -67,15 +68,18 @@ class NativeTrainer:
         self._ranks.should_stop = should_stop
 
     def train(self, groups: list[ScoredGroup]) -> dict[str, float]:
+        return self.train_share(share_of(groups, self._config.algorithm))
+
+    def train_share(self, share: Share) -> dict[str, float]:
         """If it raises, the weights and the optimizer are as they were before the call."""
         with self._all_or_nothing():
             try:
-                metrics = self._take_step(groups)
+                metrics = self._take_step(share)
             except UpdateOverflowed as error:
                 raise explain_gradient(
                     self._config,
                     self._dtype,
-                    groups,
+                    share,
                     self._ranks,
                     network=error.network,
                     is_first_update=error.is_first,
@@ -85,7 +89,7 @@ class NativeTrainer:
                     f"The trainer ran out of GPU memory ({str(error).partition(' GPU ')[0].rstrip('.')}). "
                     "Lower trainer.micro_batch_tokens, or set trainer.gradient_checkpointing=true."
                 ) from None
-            self._require_sound_weights(groups)
+            self._require_sound_weights(share)
         self._release_cached_memory()
         return metrics
 
@@ -131,10 +135,12 @@ class NativeTrainer:
             raise
         self._trained.mark_stale()
 
-    def _take_step(self, groups: list[ScoredGroup]) -> dict[str, float]:
+    def _take_step(self, share: Share) -> dict[str, float]:
         algorithm, ranks = self._config.algorithm, self._ranks
-        parts = minibatches(groups, algorithm.updates_per_step)
-        updates = [Update(part, self._config, self._row_tokens, ranks, self._device) for part in parts]
+        updates = [
+            Update(minibatch, share.weight_version, self._config, self._row_tokens, ranks, self._device)
+            for minibatch in share.minibatches
+        ]
         updates = [update for update in updates if update.batches]
         batches = [batch for update in updates for batch in update.batches]
         with torch.no_grad():
@@ -160,9 +166,9 @@ class NativeTrainer:
         return metrics
 
     @torch.no_grad()
-    def _require_sound_weights(self, groups: list[ScoredGroup]) -> None:
+    def _require_sound_weights(self, share: Share) -> None:
         """Now, while the step can still be undone. At the next generation it would be too late."""
-        probe = short_probe(groups, self._device)
+        probe = short_probe(share.trajectories, self._device)
         outputs = {"policy": self._policy(probe)[0]}
         if self._critic:
             outputs["critic"] = self._critic.network(probe)

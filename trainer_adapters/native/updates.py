@@ -6,38 +6,30 @@ from collections.abc import Callable
 import torch
 
 from rollout.config import TrainConfig
-from rollout.trainer import ScoredGroup
+from rollout.trajectory import Trajectory
 from trainer_adapters.native.losses import Diagnostics, token_weights
-from trainer_adapters.native.micro_batches import MicroBatch, collate, pack, trajectories_of
+from trainer_adapters.native.micro_batches import MicroBatch, collate, pack
 from trainer_adapters.native.optimizer import GradientNotFinite, Optimizer
 from trainer_adapters.native.ranks import Ranks
 
 LossFunction = Callable[[MicroBatch], tuple[torch.Tensor, Diagnostics]]
 
 
-def minibatches(groups: list[ScoredGroup], count: int) -> list[list[ScoredGroup]]:
-    """The groups of each update. Those that have not been assigned to one are dealt out in turn."""
-    parts: list[list[ScoredGroup]] = [[] for _ in range(count)]
-    for index, group in enumerate(groups):
-        parts[index % count if group.minibatch is None else group.minibatch].append(group)
-    return parts
-
-
 class Update:
     def __init__(
         self,
-        groups: list[ScoredGroup],
+        trajectories: list[Trajectory],
+        weight_version: int,
         config: TrainConfig,
         row_tokens: int,
         ranks: Ranks,
         device: torch.device,
     ) -> None:
-        trajectories = trajectories_of(groups, standardise=config.algorithm.advantage == "standardised")
         packs = pack(trajectories, row_tokens)
         # FSDP communicates in every pass, so all ranks must make the same number.
         packs += [[]] * (int(ranks.max(len(packs))) - len(packs))
-        self.batches = [collate(each, device) for each in packs]
-        tokens = ranks.sum(sum(len(each.ages) for each in trajectories))
+        self.batches = [collate(members, weight_version, device) for members in packs]
+        tokens = ranks.sum(sum(len(batch.targets) for batch in self.batches))
         samples = ranks.sum(len(trajectories))
         self.weights = [
             token_weights(

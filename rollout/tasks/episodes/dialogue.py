@@ -9,7 +9,7 @@ from typing import Any
 
 from rollout.chat.replies import BrokenCall, Schemas, ToolCall, split_reply
 from rollout.chat.templates import ChatFormat
-from rollout.chat.transcripts import Transcriber, reply_opening
+from rollout.chat.transcripts import reply_opening
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError
 from rollout.tasks.data.examples import Example
@@ -71,7 +71,6 @@ def start_dialogue(
 class Dialogue:
     def __init__(self, config: TrainConfig, host: Host, tools: Schemas, chat: ChatFormat) -> None:
         self.chat = chat
-        self.transcriber = Transcriber(chat, config.sampling.stop)
         self._config = config.episodes
         self._host = host
         self._tools = tools

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -18,9 +18,10 @@ from rollout.tasks.data.examples import Example
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, INSTANT
 from rollout.tasks.rewards.references import Reference
 from rollout.tasks.rewards.scorer import AnswerTrial, Scorer, against_answer
-from rollout.tasks.rewards.signatures import ANSWER_NAMES, GROUP_NAMES, VERL_NAMES, Case, Signature, Verdict
+from rollout.tasks.rewards.signatures import ANSWER_NAMES, GROUP_NAMES, VERL_NAMES, Case, Signature
 from rollout.tasks.rewards.trial import unearnable_notes, why_too_long, why_unearnable
 from rollout.tasks.task import Task
+from rollout.trajectory import SAMPLE_COLUMNS, Score, Verdict
 from rollout.types import OBSERVED, Episode, Sample
 
 logger = logging.getLogger(__name__)
@@ -32,14 +33,6 @@ Pending = list[tuple[Case, Future[Any] | None]]
 
 class RewardsFailed(RolloutError):
     """Too many samples could not be scored."""
-
-
-@dataclass(frozen=True)
-class Score:
-    reward: float | None
-    """None leaves the sample out."""
-    verdicts: dict[str, Verdict]
-    failure: str | None = None
 
 
 @contextmanager
@@ -86,7 +79,8 @@ class Scoring:
     ) -> Pending:
         """Returns at once. `prompt_ids` tell whether the chat template opened the thinking."""
         openings = [self._opening(example, prompt_ids, sample) for sample in samples]
-        slim = [replace(sample, logprobs=[], weight_versions=[]) for sample in samples]
+        unread: dict[str, Any] = {name: [] for name in SAMPLE_COLUMNS if name != "token_ids"}
+        slim = [replace(sample, **unread) for sample in samples]
         singly = [slice(place, place + 1) for place in range(len(samples))]
         cases = [
             Case(index, example, slim[part], step, self._as_messages[index], openings[part])

@@ -5,13 +5,14 @@ import inspect
 import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from rollout.errors import RolloutError
 from rollout.tasks.data.examples import Example, unflattened
+from rollout.trajectory import Verdict
 from rollout.types import Episode, Sample
 
 ANSWER_NAMES = ("answer", "solution", "ground_truth")
@@ -40,14 +41,6 @@ class Case:
         """As the built-in rewards read them. A user's gets only what the model wrote, as from any trainer."""
         openings = self.openings or [""] * len(self.samples)
         return [opening + sample.text for opening, sample in zip(openings, self.samples, strict=True)]
-
-
-@dataclass(frozen=True)
-class Verdict:
-    value: float | None = None
-    """None without a failure: this reward does not apply to the sample."""
-    failure: str | None = None
-    details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,134 @@
+"""A run's workers and trainers, which take turns on the same devices."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from pathlib import Path
+
+from rollout.cluster.lifecycle import Supervisor
+from rollout.cluster.placement import Bundles, reserve
+from rollout.cluster.rollout_workers import RolloutWorkers, replicas_of, were_last_sent
+from rollout.cluster.trainers import TrainerActor, Trainers
+from rollout.config import TrainConfig
+from rollout.errors import RolloutError
+from rollout.trajectory import Share
+
+
+def reserve_for(config: TrainConfig) -> Bundles:
+    return reserve(config.workers, config.tensor_parallel, config.device, config.ray)
+
+
+def start_workers(config: TrainConfig, bundles: Bundles, supervisor: Supervisor) -> RolloutWorkers:
+    return RolloutWorkers(
+        config.model.path,
+        workers=config.workers,
+        tensor_parallel=config.tensor_parallel,
+        placement_group=bundles,
+        restarts=supervisor,
+        engine_timeout_s=config.recovery.engine_timeout_s,
+        start_timeout_s=config.recovery.start_timeout_s,
+        bucket_mib=config.sync.bucket_mib,
+        transport=config.sync.transport,
+        **config.engine_keywords(),
+    )
+
+
+@contextmanager
+def colocate(
+    config: TrainConfig, check_for_stop: Callable[[], None] = lambda: None
+) -> Iterator["Colocation"]:
+    """Needs a Ray connection. `check_for_stop` is called during long waits, and may raise `Stopped`."""
+    with closing(reserve_for(config)) as bundles:
+        colocation = Colocation(config, bundles, check_for_stop)
+        with colocation.workers:
+            yield colocation
+
+
+class Colocation(Supervisor):
+    """It starts with the engines asleep and the trainers on the device."""
+
+    def __init__(
+        self, config: TrainConfig, bundles: Bundles, check_for_stop: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(config.recovery.restarts_per_step, check_for_stop)
+        self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
+        """Times a phase of the step."""
+        self._sleep_level = config.sleep_level
+        self._trainers_have_device = self._is_mid_step = False
+        # Each needs most of the device to start, so they take turns from the first.
+        self.trainers = Trainers(config, bundles)
+        self.workers = start_workers(config, bundles, self)
+        self.workers.sleep(2)
+        self.trainers.start()
+        self._trainers_have_device = True
+
+    def hand_over_to_engines(self, version: int) -> None:
+        with self.phase("switch"):
+            self.workers.wake_up(["weights"])
+        with self.phase("sync"):
+            self.sync_weights(version)
+        with self.phase("switch"):
+            self.move_trainers(onto_device=False)
+            self.workers.wake_up(["kv_cache"])
+        with self.phase("guard"):
+            self.workers.verify_weights()
+
+    def hand_over_to_trainers(self) -> None:
+        with self.phase("switch"):
+            self.workers.sleep(1 if self._sleep_level == 1 else 2)
+            self.move_trainers(onto_device=True)
+
+    def sync_weights(self, version: int) -> None:
+        self.workers.update_weights_from(self.trainers.handles, TrainerActor.named_weights, version=version)
+
+    def move_trainers(self, onto_device: bool) -> None:
+        if onto_device != self._trainers_have_device:
+            self.trainers.call(TrainerActor.reload if onto_device else TrainerActor.offload)
+            self._trainers_have_device = onto_device
+
+    def train(self, shares: list[Share]) -> dict[str, float]:
+        self._is_mid_step = True
+        metrics = self.trainers.train(shares, self.check_for_stop)
+        self._is_mid_step = False
+        return metrics
+
+    def save(self, folder: Path) -> None:
+        self.trainers.call(TrainerActor.save, folder)
+
+    def load(self, folder: Path) -> None:
+        self.trainers.require_access(folder, os.R_OK)
+        self.trainers.call(TrainerActor.load, folder)
+
+    def ready_to_save_after_failure(self) -> None:
+        """Ends with the trainers on the device, holding the last finished step. Else it says why not."""
+        self.trainers.require_idle()
+        replicas_of(self.workers).leave_device()
+        self.move_trainers(onto_device=True)
+        handles = self.trainers.handles
+        if self._is_mid_step and not were_last_sent(self.workers, handles, TrainerActor.named_weights):
+            raise RolloutError("The trainer had begun to update its weights, and did not undo that.")
+
+    def recovered(self) -> None:
+        """Restarts are counted by the step."""
+
+    def end_step(self) -> None:
+        self.restarts = 0
+
+    @contextmanager
+    def restarting(self, cause: str) -> Iterator[None]:
+        with super().restarting(cause), self.phase("recover"), self._trainers_moved(onto_device=False):
+            yield
+
+    @contextmanager
+    def resending(self) -> Iterator[None]:
+        with self.phase("recover"), self._trainers_moved(onto_device=True):
+            yield
+
+    @contextmanager
+    def _trainers_moved(self, onto_device: bool) -> Iterator[None]:
+        had_device = self._trainers_have_device
+        self.move_trainers(onto_device)
+        try:
+            yield
+        finally:
+            self.move_trainers(had_device)

@@ -1,0 +1,87 @@
+"""Gives the controller its next scored batch. It keeps the place in the data, and the unfinished groups."""
+
+import logging
+from pathlib import Path
+
+from rollout.algorithm import has_signal
+from rollout.config import TrainConfig
+from rollout.controller.metrics import record
+from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.sampler import Sampler
+from rollout.controller.stored_groups import read_groups, write_groups
+from rollout.engine.requests import derive_key
+from rollout.tasks.task import Problem, Task
+from rollout.tracking.tracker import Tracker
+from rollout.trajectory import Trajectory
+
+logger = logging.getLogger(__name__)
+
+
+class Collector:
+    def __init__(self, config: TrainConfig, task: Task, sampler: Sampler, tracker: Tracker) -> None:
+        self.prompts_used = 0
+        self._config = config
+        self._task = task
+        self._sampler = sampler
+        self._tracker = tracker
+        self._prompts_drawn = 0
+        """By the step under way. They count as used only once it has been trained on."""
+        self._open = sampler.no_groups()
+        self._carried: dict[int, TrajectoryGroup] = {}
+        """The open groups as the last step left them."""
+
+    def next_batch(self, step: int) -> list[list[Trajectory]]:
+        config, count = self._config, self._config.prompts_per_step
+        is_dynamic = config.algorithm.dynamic_sampling
+        drawn: list[TrajectoryGroup] = []
+        self._prompts_drawn = 0
+        for _ in range(config.algorithm.max_sampling_rounds if is_dynamic else 1):
+            drawn += self._draw(step)
+            groups = [group.trainable for group in drawn if group.trainable]
+            varied = [group for group in groups if has_signal(group)]
+            if len(varied) >= count:
+                break
+        record(self._tracker, drawn, "train", step, config.samples.prompts)
+        self._tracker.add({"sampling/prompts": len(drawn), "sampling/prompts_with_signal": len(varied)})
+        if is_dynamic and len(varied) < count:
+            logger.warning(
+                "Only %d of %d prompts got rewards that differ, short of prompts_per_step=%d. "
+                "See algorithm.max_sampling_rounds.",
+                len(varied),
+                len(drawn),
+                count,
+            )
+        elif not varied and not config.algorithm.has_critic:
+            logger.warning("No prompt's rewards differ in step %d, so it has nothing to learn from.", step)
+        return (varied or groups)[:count] if is_dynamic else groups
+
+    def mark_trained(self) -> None:
+        self.prompts_used += self._prompts_drawn
+        self._carried = self._open.copy_of_groups()
+
+    def save(self, checkpoint: Path) -> None:
+        if self._config.partial.extra_prompts:
+            write_groups(checkpoint, self._carried)
+
+    def load(self, checkpoint: Path, prompts_used: int, with_open_groups: bool) -> None:
+        self.prompts_used = prompts_used
+        if self._config.partial.extra_prompts and with_open_groups:
+            read_groups(checkpoint, self._open, self._problem, self._config.sampling.params())
+
+    def _draw(self, step: int) -> list[TrajectoryGroup]:
+        """`prompts_per_step` scored groups."""
+        config, version, first = self._config, step - 1, self._prompts_drawn
+        # No later step would train on the last one's extra prompts.
+        extra = config.partial.extra_prompts if step < config.steps else 0
+        self._prompts_drawn += config.prompts_per_step + extra - len(self._open.groups)
+        for place in range(first, self._prompts_drawn):
+            # A seed per group: its samples are new at each step, and the same on any worker.
+            params = config.sampling.params(seed=derive_key(config.seed, step, place))
+            self._open.add(
+                self.prompts_used + place, self._problem(self.prompts_used + place), params, version
+            )
+        due_version = version - config.partial.max_staleness
+        return self._sampler.complete(self._open, config.prompts_per_step, "generate", due_version)
+
+    def _problem(self, number: int) -> Problem:
+        return self._task.problems_after(number, 1, self._config.seed)[0]

@@ -1,0 +1,90 @@
+"""Draws groups on the workers, and scores each as soon as it has ended."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rollout.chat.transcripts import Transcriber
+from rollout.cluster.rollout_workers import RolloutWorkers
+from rollout.config import TrainConfig
+from rollout.controller.open_groups import OpenGroups, TrajectoryGroup
+from rollout.errors import RolloutError
+from rollout.tasks.episodes.dialogue import Dialogue
+from rollout.tasks.rewards.scoring import Pending, Scoring
+from rollout.tasks.task import Problem, Task
+from rollout.tracking.tracker import Tracker
+from rollout.trajectory import Score
+from rollout.types import SamplingParams
+
+
+class Sampler:
+    def __init__(
+        self,
+        config: TrainConfig,
+        task: Task,
+        workers: RolloutWorkers,
+        scoring: Scoring,
+        dialogue: Dialogue | None,
+        tracker: Tracker,
+        check_for_stop: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.workers = workers
+        self.check_for_stop = check_for_stop
+        self._scoring = scoring
+        self._dialogue = dialogue
+        self._tracker = tracker
+        self._transcriber = Transcriber(task.chat, config.sampling.stop) if task.chat else None
+
+    def no_groups(self) -> OpenGroups:
+        return OpenGroups(self._dialogue, self._transcriber)
+
+    def sample(
+        self, problems: Sequence[Problem], params: Sequence[SamplingParams], phase: str
+    ) -> list[TrajectoryGroup]:
+        """A scored group for each problem, in order."""
+        groups = self.no_groups()
+        for number, (problem, setting) in enumerate(zip(problems, params, strict=True)):
+            groups.add(number, problem, setting, self.workers.weight_version)
+        return self.complete(groups, len(problems), phase)
+
+    def complete(
+        self, groups: OpenGroups, count: int, phase: str, due_version: int = -1
+    ) -> list[TrajectoryGroup]:
+        """Takes `count` of the groups out, scored. The others stay open."""
+        pending: dict[int, Pending] = {}
+
+        def on_complete(number: int) -> None:
+            pending[number] = self._begin_scoring(groups.groups[number])
+
+        with self._tracker.phase(phase):
+            # Cached and recomputed KV differ in rounding, and a resumed step must not.
+            self.workers.reset_prefix_cache()
+            groups.run(self.workers, count, due_version, on_complete, self.check_for_stop)
+        taken = groups.take(count)
+        if all(trajectory.ending == "error" for group in taken.values() for trajectory in group.trajectories):
+            raise RolloutError(
+                "Every sample met logits that are not finite in the engine. If model.dtype is float16, "
+                "set it to bfloat16. If not, the weights have diverged: move the newest checkpoint away "
+                "to resume from the one before, and lower trainer.learning_rate."
+            )
+        with self._tracker.phase("score"):
+            for number in sorted(taken.keys() - pending.keys()):  # complete since an earlier step
+                pending[number] = self._begin_scoring(taken[number])
+            scores = self._scoring.finish([pending[number] for number in taken], self.check_for_stop)
+        return [_scored(*pair) for pair in zip(taken.values(), scores, strict=True)]
+
+    def _begin_scoring(self, group: TrajectoryGroup) -> Pending:
+        sound = [trajectory.as_sample() for trajectory in group.trajectories if trajectory.ending != "error"]
+        problem = group.problem
+        return self._scoring.begin(
+            problem.example, sound, self.workers.weight_version, problem.prompt_ids.tolist()
+        )
+
+
+def _scored(group: TrajectoryGroup, scores: list[Score]) -> TrajectoryGroup:
+    """`scores` has one for each trajectory that did not end in an error."""
+    remaining = iter(scores)
+    trajectories = [
+        trajectory if trajectory.ending == "error" else replace(trajectory, score=next(remaining))
+        for trajectory in group.trajectories
+    ]
+    return replace(group, trajectories=trajectories)

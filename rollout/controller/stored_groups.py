@@ -1,0 +1,49 @@
+"""The unfinished groups of partial rollouts, in a checkpoint."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from rollout.controller.open_groups import OpenGroups, TrajectoryGroup
+from rollout.errors import RolloutError
+from rollout.tasks.task import Problem
+from rollout.trajectory import PROGRESS, lists_of, tokens_of
+from rollout.types import SamplingParams
+
+FILE_NAME = "open_groups.json"
+
+
+def write_groups(checkpoint: Path, groups: Mapping[int, TrajectoryGroup]) -> None:
+    """The prompts are left out, since a group's number gives its prompt."""
+    rows = [
+        {
+            "number": number,
+            "seed": group.params.seed,
+            "first_version": group.first_version,
+            "attempts": [
+                lists_of(trajectory.tokens) | {name: getattr(trajectory, name) for name in PROGRESS}
+                for trajectory in group.trajectories
+            ],
+        }
+        for number, group in groups.items()
+    ]
+    (checkpoint / FILE_NAME).write_text(json.dumps(rows))
+
+
+def read_groups(
+    checkpoint: Path, groups: OpenGroups, problem_of: Callable[[int], Problem], params: SamplingParams
+) -> None:
+    try:
+        for row in json.loads((checkpoint / FILE_NAME).read_bytes()):
+            number = row["number"]
+            groups.add(number, problem_of(number), replace(params, seed=row["seed"]), row["first_version"])
+            group = groups.groups[number]
+            group.trajectories = [
+                replace(fresh, tokens=tokens_of(stored), **{name: stored[name] for name in PROGRESS})
+                for fresh, stored in zip(group.trajectories, row["attempts"], strict=True)
+            ]
+    except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
+        raise RolloutError(
+            f"{checkpoint / FILE_NAME} is damaged ({error!r}). Restore it, or move its checkpoint away."
+        ) from error

@@ -1,0 +1,47 @@
+"""What `Engine` and `RolloutWorkers` have in common, for code that runs on either."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Protocol
+
+from rollout.engine.text import TextCodec
+from rollout.memory.device_memory import Tag
+from rollout.scheduler.sequence import Drawn
+from rollout.types import Group, Prompt, SamplingParams
+from rollout.weights.layout import Layout
+from rollout.weights.update import NamedTensors
+
+
+class AnyEngine(Protocol):
+    _config: Any
+    _layout: Layout
+    _text: TextCodec
+
+    @property
+    def is_ready(self) -> bool: ...
+
+    @property
+    def is_sleeping(self) -> bool: ...
+
+    @property
+    def max_model_len(self) -> int: ...
+
+    @property
+    def weight_version(self) -> int: ...
+
+    def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, first_sample: int = 0
+    ) -> int: ...
+
+    def step(self) -> dict[int, Group]: ...
+
+    def abort(self, request_id: int) -> None: ...
+
+    def reset_prefix_cache(self) -> None: ...
+
+    def sleep(self, level: Literal[1, 2] = 1) -> None: ...
+
+    def wake_up(self, tags: Iterable[Tag] | None = None) -> None: ...
+
+    def update_weights(self, named_tensors: NamedTensors) -> int: ...
+
+    def _progress(self, request_id: int, reported: Sequence[int]) -> list[Drawn]: ...
