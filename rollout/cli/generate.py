@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rollout.cli.generate_file import generate_file
+from rollout.cluster.standalone import open_engine
 from rollout.config import GenerateConfig, PromptFileConfig
-from rollout.engine.engine import Engine
 from rollout.engine.requests import require_room
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
@@ -50,7 +50,7 @@ def _print_samples(config: GenerateConfig, prompts: list[str], raw: bool, as_jso
     )
     require_room(longest, context)
 
-    with Engine(config.model.path, **config.engine_keywords(max_model_len=context)) as engine:
+    with open_engine(config, max_model_len=context) as engine:
         groups = engine.generate(ids, params)
     for prompt, group in zip(prompts, groups, strict=True):
         if as_json:

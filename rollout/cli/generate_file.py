@@ -12,10 +12,11 @@ from typing import Any
 
 from rollout.chat.templates import ChatFormat
 from rollout.chat.transcripts import Transcriber
+from rollout.cluster.standalone import open_engine
 from rollout.config import GenerateConfig
 from rollout.controller.changes import DATA, changes_between
 from rollout.controller.stopping import StopSignals
-from rollout.engine.engine import Engine
+from rollout.engine.interface import AnyEngine
 from rollout.engine.requests import derive_key
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, Stopped, list_some
@@ -86,9 +87,7 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
         try:
             with StopSignals(), ProgressDisplay(survey.rows) as display:
                 display.say(f"Generating {survey.rows - output.rows} of {survey.rows} rows into {path}")
-                with Engine(
-                    config.model.path, **config.engine_keywords(max_model_len=max_model_len)
-                ) as engine:
+                with open_engine(config, max_model_len=max_model_len) as engine:
                     job.run(engine, prompts.problems(output.rows), max(2, in_flight // params.n), display)
                 if output.rows != survey.rows:
                     raise RolloutError(f"{source} changed while it was read. Delete {path}, and start again.")
@@ -107,7 +106,7 @@ class _Job:
     with_ids: bool
 
     def run(
-        self, engine: Engine, problems: Iterator[Problem], max_requests: int, display: ProgressDisplay
+        self, engine: AnyEngine, problems: Iterator[Problem], max_requests: int, display: ProgressDisplay
     ) -> None:
         """Rows end in any order, and are written in the input's."""
         rows = enumerate(problems, start=self.output.rows)

@@ -14,6 +14,7 @@ from huggingface_hub.utils import disable_progress_bars
 from rollout.cli.config_files import config_yaml
 from rollout.cli.data import show_rows
 from rollout.cli.doctor import DEADLINE_S, doctor
+from rollout.cli.evaluate import load_eval_config
 from rollout.cli.generate import generate
 from rollout.cli.settings import load_config
 from rollout.config import BenchConfig, GenerateConfig, ServeConfig, TrainConfig
@@ -64,6 +65,17 @@ def _train(arguments: list[str]) -> None:
     from rollout.controller.launch import train  # imports Ray, which the other commands do without
 
     train(config)
+
+
+def _eval(arguments: list[str]) -> None:
+    parser = _config_parser("eval", "Measure a model's reward and pass@K on data.val.", "KEY=VALUE")
+    options = parser.parse_intermixed_args(arguments)
+    config = load_eval_config(options.words, options.config)
+    if options.show_config:
+        return _show(config)
+    from rollout.controller.evaluation import evaluate  # imports Ray
+
+    evaluate(config)
 
 
 def _generate(arguments: list[str]) -> None:
@@ -164,6 +176,7 @@ def _show(config: object) -> None:
 
 COMMANDS = {
     "train": _train,
+    "eval": _eval,
     "generate": _generate,
     "serve": _serve,
     "bench": _bench,

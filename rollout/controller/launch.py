@@ -3,13 +3,15 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from rollout.cluster.colocation import colocate
 from rollout.cluster.connection import ray_connection
-from rollout.config import TrainConfig
+from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.run_folder import began_with_plain_rows, find_run, first_started, open_run_folder
 from rollout.controller.stopping import StopSignals
+from rollout.controller.validation import describe_validation
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
@@ -23,6 +25,8 @@ from rollout.tracking.tracker import Tracker
 from rollout.tracking.wandb_run import open_wandb
 from rollout.trainer import load_trainer_class
 from rollout.weights.files import find_model, weight_files
+
+Config = TypeVar("Config", bound=TrainConfig)
 
 
 def train(config: TrainConfig) -> None:
@@ -41,6 +45,7 @@ def train(config: TrainConfig) -> None:
             f"Training {config.model.path} on {len(task.train)} prompts, with {len(task.val)} held out. "
             f"Watch it in {folder.path / 'report.html'}"
         )
+        display.say(describe_validation(config, task))
         if folder.resumed:
             display.say(f"Resuming after step {folder.resumed.step}")
         with ray_connection(config.ray.address, config.workers), start_scoring(config, task) as scoring:
@@ -61,7 +66,7 @@ def train(config: TrainConfig) -> None:
         display.say(f"Saved the model to {model_folder}")
 
 
-def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
+def prepare(config: Config) -> tuple[Config, Task]:
     """The task, and the config with its open values settled and its paths valid in any process."""
     output_dir = find_run(config.output_dir)
     if {"runtime_resources", "working_dir_files"} <= set(output_dir.parts):
@@ -75,9 +80,10 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Task]:
     context = min(config.engine.max_model_len or sys.maxsize, model_config.max_position_embeddings)
     text = TextCodec(model_folder, model_config)
     task = load_task(config, text, context, first_started(output_dir), began_with_plain_rows(output_dir))
-    max_model_len = config.engine.max_model_len or len(task.longest.prompt_ids) + task.max_tokens
+    max_model_len = config.engine.max_model_len or task.context_length
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
-    load_trainer_class(config.trainer.class_path)
+    if not isinstance(config, EvalConfig):
+        load_trainer_class(config.trainer.class_path)
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
 

@@ -6,17 +6,41 @@ from statistics import fmean
 from typing import get_args
 
 from rollout.controller.open_groups import TrajectoryGroup
+from rollout.tasks.rewards.passes import PassRule, pass_at_k, reported_ks
 from rollout.tracking.logs import Row
 from rollout.tracking.tracker import Tracker
+from rollout.trajectory import Score
 from rollout.types import Ending
 
 
 def record(
-    tracker: Tracker, groups: Sequence[TrajectoryGroup], split: str, step: int, saved_prompts: int | None
+    tracker: Tracker,
+    groups: Sequence[TrajectoryGroup],
+    split: str,
+    step: int,
+    saved_prompts: int | None,
+    pass_rule: PassRule | None = None,
 ) -> None:
-    prefix = "val/" if split == "val" else ""
-    tracker.add({prefix + name: value for name, value in summarise(groups).items()})
-    tracker.add_samples(split, step, sample_rows(groups[:saved_prompts], split, step))
+    sets: defaultdict[str, list[TrajectoryGroup]] = defaultdict(list)
+    for group in groups:
+        if group.problem.dataset is not None:
+            sets[group.problem.dataset].append(group)
+    parts = {"val/" if split == "val" else "": groups}
+    parts |= {f"{split}/{name}/": members for name, members in sets.items()}
+    for prefix, members in parts.items():
+        metrics = summarise(members) | (pass_rates(members, pass_rule) if pass_rule else {})
+        tracker.add({prefix + name: value for name, value in metrics.items()})
+    saved = groups[:saved_prompts]
+    if split == "val" and sets:  # they come one after another, so the first would take every place
+        saved = [group for members in sets.values() for group in members[:saved_prompts]]
+    tracker.add_samples(split, step, sample_rows(saved, split, step, pass_rule))
+
+
+def pass_rates(groups: Sequence[TrajectoryGroup], rule: PassRule) -> dict[str, float]:
+    """A sample that could not be judged counts as drawn, and as not passed."""
+    n = len(groups[0].trajectories)
+    passed = [sum(rule.passes(trajectory.score) for trajectory in group.trajectories) for group in groups]
+    return {f"pass@{k}": fmean(pass_at_k(n, count, k) for count in passed) for k in reported_ks(n)}
 
 
 def summarise(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
@@ -44,14 +68,17 @@ def summarise(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
     return means | {"reward/failures": failures, "response/errors": errors}
 
 
-def sample_rows(groups: Sequence[TrajectoryGroup], split: str, step: int) -> list[Row]:
+def sample_rows(
+    groups: Sequence[TrajectoryGroup], split: str, step: int, pass_rule: PassRule | None = None
+) -> list[Row]:
     rows = []
     for group in groups:
         example = group.problem.example
         for trajectory in group.trajectories:
-            if (score := trajectory.score) is None:
+            if trajectory.score is None and split == "train":
                 continue
-            row = {
+            score = trajectory.score or Score(None, {}, "its logits were not finite")
+            row: Row = {
                 "step": step,
                 "split": split,
                 "origin": example.origin,
@@ -67,6 +94,10 @@ def sample_rows(groups: Sequence[TrajectoryGroup], split: str, step: int) -> lis
                 },
                 "failure": score.failure,
             }
+            if group.problem.dataset is not None:
+                row["dataset"] = group.problem.dataset
+            if pass_rule:
+                row["passed"] = pass_rule.passes(trajectory.score)
             if trajectory.is_episode:
                 row |= {"messages": trajectory.messages, "ending": trajectory.ending}
             rows.append(row)

@@ -70,7 +70,12 @@ def first_started(output_dir: Path) -> datetime:
 
 @contextmanager
 def open_run_folder(config: TrainConfig, task: Task) -> Iterator["RunFolder"]:
-    path = Path(config.output_dir)
+    with locked_folder(Path(config.output_dir)):
+        yield RunFolder(config, task)
+
+
+@contextmanager
+def locked_folder(path: Path) -> Iterator[None]:
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / ".lock").open("a")
@@ -87,7 +92,7 @@ def open_run_folder(config: TrainConfig, task: Task) -> Iterator["RunFolder"]:
             raise RolloutError(
                 f"Cannot lock {path}: {error.strerror}. Put output_dir on storage with file locks."
             ) from error
-        yield RunFolder(config, task)
+        yield
 
 
 class RunFolder:

@@ -38,22 +38,32 @@ class Sampler:
         return OpenGroups(self._dialogue, self._transcriber)
 
     def sample(
-        self, problems: Sequence[Problem], params: Sequence[SamplingParams], phase: str
+        self,
+        problems: Sequence[Problem],
+        params: Sequence[SamplingParams],
+        phase: str,
+        on_progress: Callable[[int], None] = lambda groups: None,
     ) -> list[TrajectoryGroup]:
-        """A scored group for each problem, in order."""
+        """A scored group for each problem, in order. `on_progress` is told how many have ended."""
         groups = self.no_groups()
         for number, (problem, setting) in enumerate(zip(problems, params, strict=True)):
             groups.add(number, problem, setting, self.workers.weight_version)
-        return self.complete(groups, len(problems), phase)
+        return self.complete(groups, len(problems), phase, on_progress=on_progress)
 
     def complete(
-        self, groups: OpenGroups, count: int, phase: str, due_version: int = -1
+        self,
+        groups: OpenGroups,
+        count: int,
+        phase: str,
+        due_version: int = -1,
+        on_progress: Callable[[int], None] = lambda groups: None,
     ) -> list[TrajectoryGroup]:
         """Takes `count` of the groups out, scored. The others stay open."""
         pending: dict[int, Pending] = {}
 
         def on_complete(number: int) -> None:
             pending[number] = self._begin_scoring(groups.groups[number])
+            on_progress(len(pending))
 
         with self._tracker.phase(phase):
             # Cached and recomputed KV differ in rounding, and a resumed step must not.

@@ -1,13 +1,75 @@
 """Measures the present weights on the held-out prompts."""
 
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
 from rollout.config import TrainConfig
 from rollout.controller.metrics import record
+from rollout.controller.open_groups import TrajectoryGroup
 from rollout.controller.sampler import Sampler
+from rollout.engine.requests import derive_key
+from rollout.tasks.rewards.passes import PassRule
 from rollout.tasks.task import Task
 from rollout.tracking.tracker import Tracker
+from rollout.types import SamplingParams
+
+logger = logging.getLogger(__name__)
+MAX_ENVIRONMENTS = 512  # at once; each is a process, and a whole set could need many thousands
 
 
-def validate(config: TrainConfig, task: Task, sampler: Sampler, tracker: Tracker, step: int) -> None:
-    greedy = config.sampling.params(n=1, temperature=0)
-    groups = sampler.sample(task.val, [greedy] * len(task.val), "validate")
-    record(tracker, groups, "val", step, config.samples.prompts)
+def validate(
+    config: TrainConfig,
+    task: Task,
+    sampler: Sampler,
+    tracker: Tracker,
+    step: int,
+    on_progress: Callable[[int], None] = lambda groups: None,
+) -> None:
+    params = _seeded_params(config, task)
+    size = max(1, MAX_ENVIRONMENTS // config.validation.n) if config.episodes.environment else len(params)
+    groups: list[TrajectoryGroup] = []
+    for first in range(0, len(params), size):
+        part = slice(first, first + size)
+        groups.extend(
+            sampler.sample(
+                task.val[part], params[part], "validate", lambda ended: on_progress(len(groups) + ended)
+            )
+        )
+    if task.pass_rule and task.pass_rule.threshold == 1 and config.validation.n > 1:
+        _warn_of_larger_rewards(groups, task.pass_rule)
+    record(tracker, groups, "val", step, config.samples.prompts, task.pass_rule)
+
+
+def describe_validation(config: TrainConfig, task: Task) -> str:
+    params = config.validation.params(config.sampling)
+    samples = "one sample" if params.n == 1 else f"{params.n} samples"
+    manner = f"at temperature {params.temperature:g} and top_p {params.top_p:g}"
+    rule = task.pass_rule or "For pass@1, name the reward for a right answer in validation.pass_rewards"
+    return (
+        f"Validation draws {samples} of up to {params.max_tokens} tokens for each prompt, "
+        f"{manner if params.temperature else 'greedily'}. {rule}."
+    )
+
+
+def _seeded_params(config: TrainConfig, task: Task) -> list[SamplingParams]:
+    """By the row's place in its set alone, so that `rollout eval` on a checkpoint draws as its step did."""
+    params, seeded = config.validation.params(config.sampling), []
+    places: Counter[str] = Counter()
+    for problem in task.val:
+        name = problem.dataset or ""
+        seeded.append(replace(params, seed=derive_key(config.seed, "val", name, places[name])))
+        places[name] += 1
+    return seeded
+
+
+def _warn_of_larger_rewards(groups: Sequence[TrajectoryGroup], rule: PassRule) -> None:
+    scores = (trajectory.score for group in groups for trajectory in group.trajectories)
+    largest = max((value for score in scores for value in rule.values(score)), default=0)
+    if largest > 1:
+        logger.warning(
+            "%s, and one got %g. If a right answer earns more than 1, set validation.pass_threshold.",
+            rule,
+            largest,
+        )

@@ -21,6 +21,7 @@ from rollout.tasks.data.examples import Example
 from rollout.tasks.episodes.dialogue import find_episode_code, tool_schemas
 from rollout.tasks.prompts import PromptEncoder, PromptLimit
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, gsm8k
+from rollout.tasks.rewards.passes import PassRule, find_pass_rule
 from rollout.tasks.rewards.sources import RewardSource, find_rewards
 from rollout.tasks.splits import Sets, read_sets, row_reader
 from rollout.tasks.user_code import UserCode
@@ -52,6 +53,7 @@ class Task:
     """The run began under a release that read less of a row, so no row may keep it from resuming."""
     val_max_tokens: int | None = None
     """If it is not `max_tokens`."""
+    pass_rule: PassRule | None = None
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
     @property
@@ -113,6 +115,7 @@ def load_task(
     lenient: bool = False,
 ) -> Task:
     rewards = find_rewards(config.reward, config.reward_weights)
+    pass_rule = find_pass_rule(config.validation, rewards)
     data, episode_code, started = config.data, find_episode_code(config), started or datetime.now()
     chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, episode_code)
     encoder = prompt_encoder(config, text, chat, tools)
@@ -138,7 +141,19 @@ def load_task(
     if val_max_tokens:
         limit = PromptLimit(limits, context_length, val_max_tokens, "validation.max_tokens")
     val = problems_of(val_sets, limit)
-    return Task(train, val, rewards, max_tokens, chat, episode_code, tools, started, lenient, val_max_tokens)
+    return Task(
+        train,
+        val,
+        rewards,
+        max_tokens,
+        chat,
+        episode_code,
+        tools,
+        started,
+        lenient,
+        val_max_tokens,
+        pass_rule,
+    )
 
 
 def _problems(

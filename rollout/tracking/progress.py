@@ -1,7 +1,8 @@
 """A line per step, under a live bar when the output is a terminal."""
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 from rich.console import Console
@@ -25,6 +26,17 @@ SHOWN = {
     "time/step": "{:.1f} s",
     "val/reward/mean": "held-out reward {:.3f}",
 }
+
+
+def pass_names(keys: Iterable[str]) -> list[str]:
+    """Such as pass@1 and pass@2, by K."""
+    ks = {int(found[1]) for key in keys if (found := re.fullmatch(r"val/pass@(\d+)", key))}
+    return [f"pass@{k}" for k in sorted(ks)]
+
+
+def set_names(keys: Iterable[str], split: str) -> list[str]:
+    found = (re.fullmatch(rf"{split}/([^/]+)/response/errors", key) for key in keys)
+    return list(dict.fromkeys(match[1] for match in found if match))
 
 
 class ProgressDisplay:
@@ -65,6 +77,8 @@ class ProgressDisplay:
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
         shown = {key: value for key, value in metrics.items() if value or key != "reward/failures"}
-        parts = [form.format(shown[key]) for key, form in SHOWN.items() if key in shown]
+        forms = SHOWN | {f"val/{name}": f"{name} {{:.3f}}" for name in pass_names(metrics)[1:][-1:]}
+        forms |= {f"val/{name}/reward/mean": f"{name} {{:.3f}}" for name in set_names(metrics, "val")}
+        parts = [form.format(shown[key]) for key, form in forms.items() if key in shown]
         self.say("  ".join([f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts]))
         self._bar.update(self._task, completed=step)

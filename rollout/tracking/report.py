@@ -10,6 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from rollout.errors import RolloutError
 from rollout.tracking.charts import line_chart
 from rollout.tracking.logs import SPLITS, Row, RunLogs, replace_file
+from rollout.tracking.progress import pass_names, set_names
 from rollout.tracking.terminal import as_text, printable
 
 CHARTS = {
@@ -36,7 +37,7 @@ def write_report(logs: RunLogs) -> Path:
     rows = list(logs.metrics.rows().values())
     if not rows:
         raise RolloutError(f"{logs.metrics.path} has no steps. Name a run's output_dir.")
-    charts = [line_chart(title, keys, rows) for title, keys in CHARTS.items()]
+    charts = [line_chart(title, keys, rows) for title, keys in (CHARTS | _charts_of_sets(rows)).items()]
     if any(row.get(key) for row in rows for key in FAILURES.values()):
         charts.append(line_chart("Samples that could not be scored", FAILURES, rows))
     try:
@@ -54,6 +55,20 @@ def write_report(logs: RunLogs) -> Path:
     path = logs.folder / "report.html"
     replace_file(path, page)
     return path
+
+
+def _charts_of_sets(rows: list[Row]) -> dict[str, dict[str, str]]:
+    keys = dict.fromkeys(key for row in rows for key in row)
+    passes = pass_names(keys)
+    shown_passes = [passes[0], passes[-1]] if len(passes) > 1 else []
+    charts = {"Held-out pass@K": {name: f"val/{name}" for name in shown_passes}}
+    for dataset in set_names(keys, "train") + set_names(keys, "val"):
+        charts[f"Reward on {dataset}"] = {
+            "training": f"train/{dataset}/reward/mean",
+            "held out": f"val/{dataset}/reward/mean",
+        }
+        charts[f"pass@K on {dataset}"] = {name: f"val/{dataset}/{name}" for name in shown_passes}
+    return charts
 
 
 @cache
@@ -93,7 +108,11 @@ def _batch(logs: RunLogs, split: str, step: int) -> dict[str, Any]:
     worst = _of_different_prompts(ranked[(len(ranked) + 1) // 2 :][::-1])
     failed = _of_different_prompts([row for row in rows if row["failure"]])
     columns = {"Best": best, "Worst": worst, "Not scored": failed}
-    return {"split": split, "step": step, "columns": {title: each for title, each in columns.items() if each}}
+    return {
+        "split": split,
+        "step": step,
+        "columns": {title: shown for title, shown in columns.items() if shown},
+    }
 
 
 def _of_different_prompts(rows: list[Row]) -> list[Row]:

@@ -14,7 +14,7 @@ from rollout.tracking.logs import Row
 from rollout.tracking.terminal import as_text, printable
 
 logger = logging.getLogger(__name__)
-TABLE_COLUMNS = ["split", "origin", "prompt", "answer", "response", "reward", "failure"]
+TABLE_COLUMNS = ["split", "origin", "prompt", "answer", "response", "reward", "failure", "dataset"]
 TABLE_ROWS = 16  # of each split at each step
 MOST_WAITING_STEPS = 10_000
 FINISH_TIMEOUT_S = 60

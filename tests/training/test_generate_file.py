@@ -14,7 +14,7 @@ from rollout.cli import generate_file
 from rollout.cli.main import main
 from rollout.tasks.data import formats
 from rollout.tracking.generations import open_generations
-from tests.jobs import ROLLOUT, TIMEOUT_S
+from tests.jobs import ROLLOUT, TIMEOUT_S, run
 from tests.training.test_named_sets import write_rows
 from tests.training.test_tasks import task_of
 
@@ -90,7 +90,7 @@ def test_signals_lose_no_line(command, tmp_path):
             message = job.communicate(timeout=TIMEOUT_S)[1]
         assert job.returncode == status, message
         assert number == signal.SIGKILL or "The same command continues it" in message
-    assert main([*command, "engine.max_batch_size=64"]) == 0
+    run([*ROLLOUT, *command, "engine.max_batch_size=16", "workers=2"])
     assert main([*command, "engine.max_batch_size=64", "output=whole.jsonl"]) == 0
     assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
 

@@ -65,7 +65,7 @@ class Scoring:
                 continue
             _require_arguments(source.setting, signature, task)
             if not signature.per_sample:
-                self._as_messages[index] = self._wants_messages(index, task.train[0].example)
+                self._as_messages[index] = self._wants_messages(index, (task.train or task.val)[0].example)
             form = "chat messages" if self._as_messages[index] else "text"
             unit = "each sample" if signature.per_sample else "each prompt's samples"
             self.notes.append(f"The reward {source.setting} gets {unit} as {form}")
@@ -201,7 +201,7 @@ class Scoring:
 
 def _require_arguments(setting: str, signature: Signature, task: Task) -> None:
     offered = {*task.columns, *(VERL_NAMES if signature.per_sample else GROUP_NAMES)}
-    if not signature.per_sample and any(problem.example.answer for problem in task.train):
+    if not signature.per_sample and any(problem.example.answer for problem in task.train or task.val):
         offered.update(ANSWER_NAMES)
     if missing := [name for name in signature.required if name not in offered]:
         raise RolloutError(

@@ -1,0 +1,77 @@
+"""`rollout eval`: one validation, with no trainer."""
+
+import json
+import logging
+import secrets
+from collections import Counter
+from contextlib import closing
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+
+from rollout.cluster.colocation import reserve_for, start_workers
+from rollout.cluster.connection import ray_connection
+from rollout.cluster.lifecycle import Supervisor
+from rollout.config import EvalConfig, SamplesConfig
+from rollout.controller.changes import DATA
+from rollout.controller.launch import prepare
+from rollout.controller.run_folder import CONFIG_FILE, locked_folder
+from rollout.controller.sampler import Sampler
+from rollout.controller.stopping import StopSignals
+from rollout.controller.validation import describe_validation, validate
+from rollout.errors import RolloutError
+from rollout.tasks.episodes.dialogue import start_dialogue
+from rollout.tasks.rewards.scoring import start_scoring
+from rollout.tracking.eval_display import EvalDisplay
+from rollout.tracking.logs import RunLogs, replace_file
+from rollout.tracking.tracker import Tracker
+from rollout.tracking.wandb_run import open_wandb
+
+logger = logging.getLogger(__name__)
+EVAL_CONFIG_FILE = "eval_config.json"
+
+
+def evaluate(config: EvalConfig) -> None:
+    config, task = prepare(replace(config, output_dir=_own_folder(config), samples=SamplesConfig(None)))
+    logs = RunLogs(Path(config.output_dir))
+    with (
+        StopSignals(),
+        locked_folder(logs.folder),
+        EvalDisplay(Counter(problem.dataset for problem in task.val)) as display,
+    ):
+        if logs.metrics.path.exists():
+            raise RolloutError(f"{logs.folder} already holds results. Choose another output_dir.")
+        held_out = " that training holds out of data.train" if config.data.val is None else ""
+        display.say(f"Evaluating {config.model.path} on {len(task.val)} prompts{held_out}")
+        display.say(describe_validation(config, task))
+        settings = asdict(config) | {DATA: task.fingerprint(), "started": task.started.isoformat()}
+        replace_file(logs.folder / EVAL_CONFIG_FILE, json.dumps(settings, indent=2) + "\n")
+        with ray_connection(config.ray.address, config.workers), start_scoring(config, task) as scoring:
+            for note in scoring.notes:
+                display.say(note)
+            with (
+                start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
+                closing(reserve_for(config)) as bundles,
+                start_workers(config, bundles, Supervisor(config.recovery.restarts_per_step)) as workers,
+                open_wandb(config, secrets.token_hex(6)) as wandb,
+            ):
+                tracker = Tracker(logs, display, wandb)
+                sampler = Sampler(config, task, workers, scoring, dialogue, tracker)
+                validate(config, task, sampler, tracker, 0, lambda done: display.show_count(done, "prompts"))
+                tracker.end_step(0)
+        display.say(f"The metrics and every sample are in {logs.folder}")
+
+
+def _own_folder(config: EvalConfig) -> str:
+    """A training run's config file names that run's folder."""
+    run = Path(config.output_dir).expanduser()
+    if not (run / CONFIG_FILE).exists():
+        return config.output_dir
+    folder = run / "eval" / f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    logger.warning(
+        "%s holds a training run, so the results go in %s. The model is model.path=%s.",
+        run,
+        folder,
+        config.model.path,
+    )
+    return str(folder)
