@@ -1,5 +1,6 @@
 """Every private name of Ray that we rely on."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +20,11 @@ def usable_cpus() -> int:
 def call_in_actor(handle: Any, function: Callable[..., object], *arguments: Any, **keywords: Any) -> Any:
     """Runs `function(actor, ...)` in any actor, in order with its other calls. Returns a reference."""
     return handle.__ray_call__.remote(function, *arguments, **keywords)
+
+
+def expect_blocking_calls() -> None:
+    """In an async actor, Ray warns of them even when they are made off the event loop, or on purpose."""
+    os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from types import SimpleNamespace
 
 import httpx
@@ -20,11 +20,16 @@ from tests.jobs import ROLLOUT
 
 
 @contextmanager
-def serving(model, *overrides):
+def serving(model, *overrides, engine=None):
+    """An `engine` that is given stays open."""
     settings = [f"model.path={model}", "device=cpu", "port=0", "model_name=m", "engine.poison_on_wake=true"]
     config = load_config("serve", ServeConfig, [*settings, *overrides])
-    engine = Engine(model, **config.engine_keywords())
-    with listen(config) as listener, engine, closing(Service(engine, config.max_queued_samples)) as service:
+    opened = nullcontext(engine) if engine else Engine(model, **config.engine_keywords())
+    with (
+        listen(config) as listener,
+        opened as engine,
+        closing(Service(engine, config.max_queued_samples)) as service,
+    ):
         server, url = create_server(config, service), f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

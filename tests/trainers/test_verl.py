@@ -19,12 +19,13 @@ from verl.workers.rollout.replica import get_rollout_replica_class
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
 from rollout import RolloutError, versions
-from rollout.cluster.connection import loopback_environment
+from rollout.cluster.connection import loopback_environment, ray_connection
 from tests.jobs import TIMEOUT_S
 from tests.models import load_reference
 from tests.trainers import common
 from trainer_adapters.verl import settings
 from trainer_adapters.verl.internals import set_server
+from trainer_adapters.verl.placement import locate
 from trainer_adapters.verl.replica import Replica
 from trainer_adapters.verl.router import GroupRouter
 from trainer_adapters.verl.server import Server
@@ -173,7 +174,7 @@ def test_abort_returns_what_was_drawn_and_holds_new_requests_until_resume(tiny):
 
     async def scenario():
         server = Server()
-        await server.start(config, HFModelConfig(path=str(folder)), 0)
+        await server.start(config, HFModelConfig(path=str(folder)), 0, [locate(None)])
         server.engine.update_weights(weights)
 
         def request(**params):
@@ -203,7 +204,8 @@ def test_abort_returns_what_was_drawn_and_holds_new_requests_until_resume(tiny):
         with pytest.raises(RolloutError, match="without image_data"):
             await server.generate("id", [1], {}, image_data=["an image"])
 
-    asyncio.run(scenario())
+    with ray_connection(None, workers=1):
+        asyncio.run(scenario())
 
 
 def test_a_group_stays_on_one_replica_and_groups_spread_out():

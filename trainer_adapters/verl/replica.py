@@ -1,17 +1,17 @@
-"""Starts one server beside each of veRL's trainer workers, on its GPU. A replica's first one leads."""
+"""Starts the server of one of veRL's replicas."""
 
 import asyncio
 from pathlib import Path
 from typing import Any
 
 import ray
-import torch.distributed as dist
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
+from rollout.cluster.ray_internals import call_in_actor
 from trainer_adapters.shared.support import refuse_unsupported, warn_ignored
 from trainer_adapters.verl import settings
 from trainer_adapters.verl.internals import set_server
+from trainer_adapters.verl.placement import locate
 from trainer_adapters.verl.server import Server
 
 ROUTER_CONFIG = Path(__file__).with_name("router.yaml")
@@ -36,36 +36,10 @@ class Replica(RolloutReplica):
         refuse_unsupported(
             {"to share the trainer's GPUs (the hybrid engine)": self.rollout_mode == RolloutMode.HYBRID}
         )
-
-        servers = await asyncio.gather(*(self._place_server(place) for place in range(len(self.workers))))
-        leader, rendezvous = servers[0], None
-        if len(servers) > 1:
-            nodes = await asyncio.gather(*(each.node.remote() for each in servers))
-            rendezvous = await leader.host_rendezvous.remote(len(servers), len(set(nodes)) == 1)
-        arguments = self.config, self.model_config, self.replica_rank
-        await asyncio.gather(
-            *(each.start.remote(*arguments, place, servers, rendezvous) for place, each in enumerate(servers))
-        )
-        set_server(self, leader, settings.server_name(self.replica_rank * len(servers)))
-
-    async def _place_server(self, place: int) -> Any:
-        def locate(_worker: object) -> tuple[str, list[str], int]:
-            context = ray.get_runtime_context()
-            return context.get_node_id(), context.get_accelerator_ids().get("GPU", []), dist.get_rank()
-
-        node, gpus, rank = await self.workers[place].__ray_call__.remote(locate)
-        # The worker has reserved the GPU, so the server asks Ray for none and is told which it is.
-        variables = {
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-        }
-        return (
-            ray.remote(Server)
-            .options(
-                name=settings.server_name(rank),
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-                runtime_env={"env_vars": variables},
-                max_concurrency=2**16,  # a call to sleep or abort must never queue behind requests
-            )
-            .remote()
-        )
+        calls = [call_in_actor(worker, locate) for worker in self.workers]
+        places, name = await asyncio.gather(*calls), settings.server_name(self.replica_rank)
+        # A call to sleep or abort must never queue behind requests.
+        options = {"name": name, "scheduling_strategy": places[0].affinity, "max_concurrency": 2**16}
+        server: Any = ray.remote(Server).options(**options).remote()
+        await server.start.remote(self.config, self.model_config, self.replica_rank, places)
+        set_server(self, server, name)

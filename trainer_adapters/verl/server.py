@@ -1,59 +1,60 @@
-"""The actor that holds an engine for veRL. Its method names are the ones that veRL calls."""
+"""The actor that veRL calls for one replica. It holds that replica's `RolloutWorkers`."""
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import TokenOutput
 
-from rollout import Engine
-from rollout.cluster.rendezvous import GroupMember, Rendezvous
-from rollout.engine.inspection import layout_of
+from rollout.cluster.ray_internals import expect_blocking_calls
+from rollout.cluster.rollout_workers import RolloutWorkers, commit_links, open_links
+from rollout.cluster.weight_links import Receipt, WeightLink
 from rollout.engine.requests import derive_key
-from rollout.engine.sizing import choose_device
 from rollout.engine.threaded import EngineThread
-from rollout.guard import require_same_weights
-from rollout.weights.layout import Layout
-from rollout.weights.transport import BucketHandle, Piece, WeightReceiver
-from trainer_adapters.shared.engines import require_sound, start_engine
+from trainer_adapters.shared.engines import require_sound, save_description
 from trainer_adapters.shared.support import refuse_unsupported
 from trainer_adapters.verl import settings
-from trainer_adapters.verl.mirror import MirroredEngine
+from trainer_adapters.verl.placement import BesideTrainers, TrainerPlace
 
 
-class Server(GroupMember):
-    async def start(
-        self,
-        config: Any,
-        model_config: Any,
-        rank: int,
-        place: int = 0,
-        servers: Sequence[Any] = (),
-        rendezvous: Rendezvous | None = None,
-    ) -> None:
-        """Apart from the constructor, so that a refusal reaches the user whole.
-
-        `rank` is the replica's, and `place` is this server's among the replica's `servers`.
-        """
+class Server:
+    async def start(self, config: Any, model_config: Any, rank: int, places: list[TrainerPlace]) -> None:
+        """Apart from the constructor, so that a refusal reaches the user whole."""
         model = omega_conf_to_dataclass(model_config)
         settings.check(config, model)
+        expect_blocking_calls()
         keywords = settings.engine_keywords(config, model.hf_config.get_text_config().max_position_embeddings)
-        if rendezvous:
-            device = choose_device(keywords.get("device", "auto"))
-            keywords["tensor_parallel_group"] = self.join_group(rendezvous, place, len(servers), device)
-        self._own = start_engine(model.hf_config, model.generation_config, model.tokenizer, keywords)
-        is_leader = rendezvous and place == 0
-        self.engine = cast(Engine, MirroredEngine(self._own, list(servers[1:]))) if is_leader else self._own
+        device = keywords.get("device", "auto").partition(":")[0]
+        with tempfile.TemporaryDirectory() as folder:
+            save_description(model.hf_config, model.generation_config, model.tokenizer, Path(folder))
+            self.engine = await asyncio.to_thread(
+                RolloutWorkers,
+                folder,
+                workers=len(places),
+                tensor_parallel=len(places),
+                placement_group=BesideTrainers(places, places[0].device if device == "auto" else device),
+                restarts=0,  # veRL sends weights only when it chooses
+                bucket_mib=settings.own_option(config, "bucket_mib"),
+                engine_timeout_s=settings.own_option(config, "engine_timeout_s"),
+                load_format="dummy",
+                **keywords,
+            )
         self._thread = EngineThread(self.engine)
         self._config = config
         self._rank = rank
         self._request_numbers = itertools.count()
-        self._sent_checksums: dict[str, int] = {}
+        self._trainers = len(places)
+        self._arrived: dict[int, Any] = {}
+        self._meeting: asyncio.Future[Any] = asyncio.Future()
         self._accepting = asyncio.Event()
         self._accepting.set()
         self._rejecting = False
+        await self._call(lambda: self.engine.sleep(2))  # so that nothing is drawn with the dummy weights
+        await self.wake_up()
 
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **extras: Any
@@ -87,19 +88,12 @@ class Server(GroupMember):
         if self._config.free_cache_engine:
             await self._call(lambda: self.engine.sleep(settings.own_option(self._config, "sleep_level")))
 
-    async def follow(self, name: str, arguments: tuple[Any, ...]) -> None:
-        await self._call(lambda: getattr(self._own, name)(*arguments))
-        if name == "wake_up":
-            await self._call(self._verify_weights)
+    async def wake_up(self, tags: Any = None) -> None:
+        await self._call(lambda: self.engine.wake_up(tags))
 
-    async def wake_up(self, tags: Any = None, alone: bool = False) -> None:
-        """A trainer wakes its own server `alone`, since only it knows when its GPU has room."""
-
-        def wake() -> None:
-            (self._own if alone else self.engine).wake_up(tags)
-            self._verify_weights()
-
-        await self._call(wake)
+    async def wake_up_together(self, place: int, tags: Any) -> None:
+        """Only each trainer knows when its GPU has room."""
+        await self._together(place, None, lambda _: self.engine.wake_up(tags))
 
     async def clear_kv_cache(self) -> None:
         await self._call(self.engine.reset_prefix_cache)
@@ -117,29 +111,20 @@ class Server(GroupMember):
     async def stop_profile(self) -> None:
         """None can have been started."""
 
-    async def describe(self) -> tuple[Layout, str]:
-        return layout_of(self._own), self.engine.device.type
+    async def begin_update(self, place: int) -> WeightLink:
+        return (await self._together(place, None, lambda _: open_links(self.engine)))[place]
 
-    async def open_buckets(self, handle: BucketHandle) -> None:
-        self._receiver = await self._call(lambda: WeightReceiver(handle, self.engine.device))
+    async def commit_update(self, place: int, receipt: Receipt, version: int | None) -> None:
+        await self._together(place, receipt, lambda receipts: commit_links(self.engine, receipts, version))
 
-    async def begin_update(self) -> None:
-        self._update = await self._call(self.engine.begin_update)
-
-    async def drain_bucket(self, pieces: list[Piece]) -> None:
-        await self._call(lambda: self._receiver.drain(pieces, self._update))
-
-    async def commit_update(self, version: int | None, sent_checksums: dict[str, int]) -> None:
-        def commit() -> None:
-            self._update.commit(version)
-            self._sent_checksums = sent_checksums
-            self._verify_weights()
-
-        await self._call(commit)
-
-    def _verify_weights(self) -> None:
-        if self.engine.is_ready:
-            require_same_weights(self._rank, self._sent_checksums, self.engine.weight_checksums())
+    async def _together(self, place: int, value: Any, action: Callable[[dict[int, Any]], Any]) -> Any:
+        """Once every trainer of the replica has called, `action` runs once, on what they brought."""
+        arrived, meeting = self._arrived, self._meeting
+        arrived[place] = value
+        if len(arrived) == self._trainers:
+            self._arrived, self._meeting = {}, asyncio.Future()
+            meeting.set_result(asyncio.ensure_future(self._call(lambda: action(arrived))))
+        return await (await meeting)
 
     async def _call(self, action: Callable[[], Any]) -> Any:
         return await asyncio.wrap_future(self._thread.call(action))

@@ -10,7 +10,7 @@ from rollout.models.registry import QUANTIZATIONS
 from trainer_adapters.shared.support import check_options, refuse_unsupported
 from trainer_adapters.verl.plugin import NAME
 
-OWN_OPTIONS = {"sleep_level": 2, "bucket_mib": 256}
+OWN_OPTIONS = {"sleep_level": 2, "bucket_mib": 256, "engine_timeout_s": 300}
 # The only value of each that we can honour.
 FIXED = {
     "data_parallel_size": 1,
@@ -96,8 +96,8 @@ def request_params(config: Any, request: Mapping[str, Any], prompt_length: int, 
     return SamplingParams(**defaults | given)
 
 
-def server_name(rank: int) -> str:
-    return f"rollout_engine_{rank}"
+def server_name(replica: int) -> str:
+    return f"rollout_engine_{replica}"
 
 
 def _options(config: Any) -> dict[str, Any]:
