@@ -17,13 +17,16 @@ from trainer_adapters.native.failures import READ_ADVICE, damaged, failing_toget
 from trainer_adapters.native.tensor_files import fill_files
 
 CHECKSUMS_FILE = "checksums.json"
-SHARD_FILE_BYTES = 2**28  # the writer builds each file in host memory
+# The writer builds each file in host memory, so files are small, unless that would make very many.
+SHARD_FILE_BYTES = 2**26
+FILES_PER_RANK = 32
 
 
 def save_shards(folder: Path, state: Mapping[str, torch.Tensor]) -> None:
     """A tensor that is not a DTensor must be the same on every rank."""
     ranks = dist.get_world_size()
-    files = fill_files(state, SHARD_FILE_BYTES * ranks)
+    total_bytes = sum(tensor.nbytes for tensor in state.values())
+    files = fill_files(state, max(SHARD_FILE_BYTES * ranks, total_bytes // FILES_PER_RANK))
     file_numbers = {name: number for number, names in enumerate(files, start=1) for name in names}
     writer = dcp.HuggingFaceStorageWriter(str(folder), file_numbers, save_distributed=True)
     writer.per_thread_copy_ahead = 0  # copying ahead pins host memory, and starts CUDA even in a CPU job
