@@ -1,12 +1,13 @@
 """Starts the engine and serves it."""
 
 import socket
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import uvicorn
 
 from rollout.cluster.standalone import open_engine
 from rollout.config import ServeConfig
+from rollout.controller.stopping import StopSignals
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
@@ -21,6 +22,7 @@ SHUTDOWN_SECONDS = 5
 
 def serve(config: ServeConfig) -> None:
     with (
+        StopSignals() if config.workers > 1 else nullcontext(),  # so that Ray's processes are ended first
         listen(config) as listener,
         open_engine(config) as engine,
         closing(Service(engine, config.max_queued_samples)) as service,

@@ -43,14 +43,14 @@ def serving(model, *overrides, engine=None):
 
 
 @contextmanager
-def command(*overrides):
+def command(*overrides, status=-signal.SIGTERM):
     arguments = [*ROLLOUT, "serve", "device=cpu", "port=0", *overrides]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
         finally:
             process.terminate()
-    assert process.returncode == -signal.SIGTERM
+    assert process.returncode == status
 
 
 def wait_until(condition):

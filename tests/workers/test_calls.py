@@ -124,6 +124,7 @@ def test_requests_go_on_after_an_abort_and_across_a_sleep(workers, engine):
 def test_a_stream_that_is_left_or_interrupted_leaves_nothing_behind(workers, engine, monkeypatch):
     for _ in workers.stream(["a", "b", "c"], [replace(LONG, max_tokens=1), LONG, LONG]):
         break
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell has it ignored
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(workers._supervisor, "check_for_stop", lambda: os.kill(os.getpid(), signal.SIGINT))
         workers.generate(["d", "e"], LONG)
@@ -204,7 +205,7 @@ def test_bad_settings_are_refused_before_an_actor_starts(workers, folder):
     group = placement_group([{"CPU": 0.01}])
     cases = {
         "multiple of tensor_parallel=2": {"workers": 3, "tensor_parallel": 2},
-        "tensor_parallel=3|3 ranks": {"workers": 3, "tensor_parallel": 3},
+        "over 3 tensor-parallel ranks": {"workers": 3, "tensor_parallel": 3},
         "Ray gives each worker its GPU": {"device": "cuda:1"},
         "form their own groups": {"tensor_parallel_group": None},
         "restarts must be": {"restarts": -1},

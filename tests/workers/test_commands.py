@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -32,7 +33,8 @@ def test_the_example_raises_reward_beside_fsdp_trainers(tiny, tmp_path, device):
 def test_serve_on_tensor_parallel_workers(tiny):
     folder = tiny(tokenizer=True)
     [group] = Engine(folder, device="cpu").generate(["a"], SamplingParams(temperature=0, max_tokens=20))
-    with command(f"model.path={folder}", "model_name=m", "workers=2", "tensor_parallel=2") as url:
+    settings = [f"model.path={folder}", "model_name=m", "workers=2", "tensor_parallel=2"]
+    with command(*settings, status=128 + signal.SIGTERM) as url:
         body = {"model": "m", "prompt": "a", "temperature": 0, "max_tokens": 20}
         answer = httpx.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False).json()
     assert answer["choices"][0]["text"] == group.samples[0].text
