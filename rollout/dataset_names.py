@@ -69,5 +69,7 @@ def _names_of(paths: list[str]) -> list[str]:
 
 def _parts(path: str) -> list[str]:
     pieces = _GLOB_RANGE.sub("", _EXTENSIONS.sub("", path)).split("/")
+    if path.startswith("hf://datasets/") and len(pieces) > 4:
+        pieces.append(pieces.pop(4))  # the dataset's name says more than those of its files
     words = (re.sub(r"[^\w-]+", "_", piece).strip("_-") for piece in pieces)
     return [word for word in words if word] or ["set"]

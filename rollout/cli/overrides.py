@@ -29,6 +29,7 @@ _LIST_ITEM = re.compile(
     re.DOTALL,
 )
 _SET_NAME = re.compile(r"""\s*(["']?)([^:=,]*?)\1\s*[:=]""")
+_STARTS_WITH_GLOB = re.compile(r"""\[[^][,"']+\].""")  # as [ab]*.[cC][sS][vV] does
 _PADDING = re.compile(r"(?<![\\: \t])[ \t]+$")  # as in Hydra, [Human: ] keeps its space
 _UNCLOSED_QUOTE = re.compile("\"[^\"]+|'[^']+")
 _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\[\\nrt]")
@@ -57,7 +58,7 @@ def parse_override(word: str, types: KeyTypes) -> dict[str, Any]:
 
 def _sets(key: str, text: str) -> Any:
     """None for a single path, which may have brackets, braces and commas of its own."""
-    if text[:1] + text[-1:] not in ("[]", "{}") or os.path.exists(text):
+    if text[:1] + text[-1:] not in ("[]", "{}") or _STARTS_WITH_GLOB.match(text) or os.path.exists(text):
         return None
     if text.startswith("["):
         return _text_list(key, text)

@@ -154,5 +154,5 @@ def _group_overrides(choices: Mapping[str, Any]) -> list[str]:
 def _unknown(key: str, known: list[str]) -> RolloutError:
     inside = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")]
     close = inside or difflib.get_close_matches(key, [*known, *GROUPS], n=1)
-    hint = f"Did you mean {' or '.join(close)}?" if close else "--show-config lists the keys."
+    hint = f"Did you mean {'? Or '.join(close)}?" if close else "--show-config lists the keys."
     return RolloutError(f"Unknown config key {key!r}. {hint}")

@@ -4,16 +4,21 @@ import itertools
 import json
 from statistics import fmean
 
+import numpy as np
 import pytest
 
-from rollout import RolloutError
+from rollout import RolloutError, SamplingParams
 from rollout.cli.config_files import config_yaml
 from rollout.cli.evaluate import load_eval_config
 from rollout.cli.main import main
 from rollout.controller import validation
 from rollout.controller.launch import prepare
-from rollout.tasks.rewards.passes import pass_at_k, reported_ks
-from rollout.trajectory import Score, Verdict
+from rollout.controller.metrics import pass_rates, sample_rows
+from rollout.controller.open_groups import TrajectoryGroup
+from rollout.tasks.data.examples import Example
+from rollout.tasks.rewards.passes import PassRule, pass_at_k, reported_ks
+from rollout.tasks.task import Problem
+from rollout.trajectory import Score, Trajectory, Verdict
 from tests.agents.test_episodes import settings as episode_settings
 from tests.jobs import ROLLOUT, read_metrics, run, train, write_sevens
 from tests.training.test_named_sets import write_rows
@@ -176,3 +181,13 @@ def test_an_eval_of_episodes_on_tensor_parallel_workers(tiny, tmp_path, monkeypa
     assert metrics["val/episode/turns_mean"] == pytest.approx(4 / 3)
     assert metrics["val/reward/failures"] == 2
     assert metrics["val/pass@1"] == metrics["val/pass@2"] == pytest.approx(2 / 3)
+
+
+def test_a_sample_that_ended_in_an_error_is_saved_and_does_not_pass():
+    problem = Problem(np.array([1]), Example("q", "7", "line 1"))
+    right = Trajectory(problem.prompt_ids, 4, ending="finished", score=Score(1.0, {"gsm8k": Verdict(1.0)}))
+    broken = Trajectory(problem.prompt_ids, 4, ending="error")
+    groups, rule = [TrajectoryGroup(problem, SamplingParams(n=2), 0, [right, broken])], PassRule(["gsm8k"], 1)
+    assert pass_rates(groups, rule) == {"pass@1": 0.5, "pass@2": 1}
+    rows = sample_rows(groups, "val", 0, rule)
+    assert [(row["passed"], row["finish_reason"]) for row in rows] == [(True, "stop"), (False, "error")]

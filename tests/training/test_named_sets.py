@@ -38,6 +38,8 @@ def write_rows(path, rows):
         (["data.val.aime=a.jsonl", "data.val=null"], None),
         (["data.val=part-[0-3].jsonl"], "part-[0-3].jsonl"),
         (["data.val=[old] sums.csv"], "[old] sums.csv"),
+        (["data.val=[ab]*.[cC][sS][vV]"], "[ab]*.[cC][sS][vV]"),
+        (["data.val=[hf://datasets/o/gsm8k/main/test-*]"], {"gsm8k": "hf://datasets/o/gsm8k/main/test-*"}),
         (["data.val={a,b}.csv"], "{a,b}.csv"),
         (["data.val=[old] sums [2]"], "[old] sums [2]"),
     ],
