@@ -2,6 +2,8 @@ defaults:
   - shared/model_and_engine
   - _self_
 
+workers: 1  # more than one run over Ray
+tensor_parallel: 1  # how many workers share one copy of the model
 host: 127.0.0.1  # any address that is not loopback needs api_key
 port: 8000  # 0 takes a free one
 api_key: ${oc.env:ROLLOUT_API_KEY,null}

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 
+from rollout.cluster.inspection import replicas_of, were_last_sent
 from rollout.cluster.lifecycle import Supervisor
 from rollout.cluster.placement import Bundles, reserve
-from rollout.cluster.rollout_workers import RolloutWorkers, replicas_of, were_last_sent
+from rollout.cluster.rollout_workers import RolloutWorkers
 from rollout.cluster.trainers import TrainerActor, Trainers
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError
@@ -37,16 +38,18 @@ def start_workers(config: TrainConfig, bundles: Bundles, supervisor: Supervisor)
 def colocate(
     config: TrainConfig, check_for_stop: Callable[[], None] = lambda: None
 ) -> Iterator["Colocation"]:
-    """Needs a Ray connection. `check_for_stop` is called during long waits, and may raise `Stopped`."""
+    """Needs a Ray connection. Yields with the engines asleep and the trainers on the device.
+
+    `check_for_stop` is called during long waits, and may raise `Stopped`.
+    """
     with closing(reserve_for(config)) as bundles:
         colocation = Colocation(config, bundles, check_for_stop)
         with colocation.workers:
+            colocation.start_trainers()
             yield colocation
 
 
 class Colocation(Supervisor):
-    """It starts with the engines asleep and the trainers on the device."""
-
     def __init__(
         self, config: TrainConfig, bundles: Bundles, check_for_stop: Callable[[], None] = lambda: None
     ) -> None:
@@ -55,9 +58,11 @@ class Colocation(Supervisor):
         """Times a phase of the step."""
         self._sleep_level = config.sleep_level
         self._trainers_have_device = self._is_mid_step = False
-        # Each needs most of the device to start, so they take turns from the first.
         self.trainers = Trainers(config, bundles)
         self.workers = start_workers(config, bundles, self)
+
+    def start_trainers(self) -> None:
+        """Engine and trainer each need most of the device to start, so they take turns from the first."""
         self.workers.sleep(2)
         self.trainers.start()
         self._trainers_have_device = True

@@ -55,6 +55,7 @@ class Dispatcher:
         self._lanes = [_Lane() for _ in replicas.members]
         self._retired: list[Counters] = []
         self._aborted: set[int] = set()
+        self._has_unrouted = False
 
     @property
     def counters(self) -> Counters:
@@ -63,6 +64,7 @@ class Dispatcher:
 
     def add(self, submission: Submission, affinity: Hashable | None = None) -> None:
         self.open[submission.request_id] = OpenRequest(submission, affinity)
+        self._has_unrouted = True
 
     def abort(self, request_id: int) -> None:
         if request_id in self.open:
@@ -158,8 +160,9 @@ class Dispatcher:
 
     def _route(self) -> None:
         """Equal prompts go to one replica, which prefills them once, and so do those of one affinity."""
-        if all(request.replica is not None for request in self.open.values()):
+        if not self._has_unrouted:
             return
+        self._has_unrouted = False
         homes, loads = dict(self.homes), [0] * len(self._lanes)
         new: defaultdict[Hashable, list[OpenRequest]] = defaultdict(list)
         for request in self.open.values():

@@ -7,9 +7,10 @@ import ray
 
 from rollout.cluster.actors import COLLECTIVE_MARGIN_S
 from rollout.cluster.calls import Actors, Deadline, silent_ranks
+from rollout.cluster.engine_spec import EngineSpec
 from rollout.cluster.placement import Placement
 from rollout.cluster.rendezvous import meeting_point
-from rollout.cluster.worker import EngineSpec, Worker, WorkerFacts
+from rollout.cluster.worker import Worker, WorkerFacts
 
 LEAVE_TIMEOUT_S = 5.0
 

@@ -1,10 +1,9 @@
 """`RolloutWorkers`: an `Engine`'s calls, on data- and tensor-parallel engines over Ray."""
 
-import inspect
 import os
 import secrets
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Literal, Self, TypeVar
 
@@ -15,33 +14,22 @@ from ray.util.placement_group import PlacementGroup
 from rollout.cluster.calls import Deadline
 from rollout.cluster.connection import callers_or_private_ray
 from rollout.cluster.dispatcher import Dispatcher
+from rollout.cluster.engine_spec import read_model
 from rollout.cluster.lifecycle import Lifecycle, Supervisor
 from rollout.cluster.placement import Placement, borrow, reserve
 from rollout.cluster.replicas import Replicas, WorkersLost
-from rollout.cluster.weight_links import Receipt, WeightLink
 from rollout.cluster.weight_sources import HostWeights, InitialWeights, Links, TrainerWeights, WeightSource
-from rollout.cluster.worker import EngineSpec, Worker
+from rollout.cluster.worker import Worker
 from rollout.config import SyncConfig, require_whole_replicas
-from rollout.engine.engine import Engine
 from rollout.engine.interrupts import HeldInterrupts
 from rollout.engine.requests import Request, Requests, derive_key
 from rollout.engine.slices import Submission
 from rollout.engine.states import require_ready, require_sleep_level, require_weights_awake, wake_tags
-from rollout.engine.text import TextCodec
-from rollout.errors import RolloutError, require_choice, require_integer, require_number
+from rollout.errors import RolloutError, require_integer, require_number
 from rollout.memory.device_memory import Tag
-from rollout.models.registry import build_model, read_config
-from rollout.models.sharding import TensorRanks
 from rollout.scheduler.scheduler import Counters
 from rollout.scheduler.sequence import Drawn
 from rollout.types import Group, Prompt, Sample, SamplingParams
-from rollout.weights.files import (
-    LOAD_FORMATS,
-    find_model,
-    name_for_any_process,
-    read_description,
-    weight_files,
-)
 from rollout.weights.update import NamedTensors
 
 Result = TypeVar("Result")
@@ -75,7 +63,7 @@ class RolloutWorkers:
             require_integer("restarts", restarts, 0)
             restarts = Supervisor(restarts)
         self._supervisor = restarts
-        spec = self._read_model(model, tensor_parallel, engine_keywords)
+        spec, self._config, self._text = read_model(model, tensor_parallel, engine_keywords)
         self._lock = threading.RLock()
         self._closed = False
         self._streamed: set[int] = set()
@@ -161,7 +149,7 @@ class RolloutWorkers:
         with self._working():
             self._require_ready()
             request = self._requests.create(self._text.encode(prompt), params, first_sample, begun)
-            hash(affinity)
+            hash(affinity)  # refused now, or it would break a step for every request
             self._dispatcher.add(_as_submission(request, begun), affinity)
             return request.id
 
@@ -258,23 +246,6 @@ class RolloutWorkers:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read_model(
-        self, model: str | os.PathLike[str], tensor_parallel: int, keywords: dict[str, Any]
-    ) -> EngineSpec:
-        """Refuses what can be refused before Ray starts."""
-        inspect.signature(Engine).bind(model, **keywords)
-        if "tensor_parallel_group" in keywords:
-            raise RolloutError("The workers form their own groups. Give tensor_parallel=N instead.")
-        folder = find_model(model, weights=False)
-        spec = EngineSpec(name_for_any_process(model), keywords, read_description(folder))
-        require_choice("load_format", spec.load_format, LOAD_FORMATS)
-        self._config = read_config(folder)
-        build_model(self._config, TensorRanks(tensor_parallel), keywords.get("quantization"))
-        self._text = TextCodec(folder, self._config)
-        if spec.load_format != "dummy":
-            weight_files(find_model(model, weights=True))
-        return spec
-
     def _stream(self, submissions: list[Submission]) -> Iterator[tuple[int, Group]]:
         index_of = {submission.request_id: index for index, submission in enumerate(submissions)}
         dispatcher, waiting = self._dispatcher, set(index_of)
@@ -350,31 +321,6 @@ class RolloutWorkers:
 
     def _require_ready(self) -> None:
         require_ready(self._lifecycle.asleep, self._lifecycle.weights_fault)
-
-
-def open_links(workers: RolloutWorkers) -> list[WeightLink]:
-    """For trainers that send when they choose. Each uses the link of its rank; `commit_links` follows."""
-    workers._dropping_kv(workers._lifecycle.begin_update)
-    return [workers._links.to(rank) for rank in workers._replicas.ranks]
-
-
-def commit_links(workers: RolloutWorkers, receipts: Mapping[int, Receipt], version: int | None) -> int:
-    """Such weights cannot be sent again, so the workers must have been made with `restarts=0`."""
-    return workers._dropping_kv(
-        lambda: workers._lifecycle.commit_update(workers._links.checksums_in(receipts), version, None)
-    )
-
-
-def replicas_of(workers: RolloutWorkers) -> Replicas:
-    return workers._replicas
-
-
-def were_last_sent(
-    workers: RolloutWorkers, trainers: Sequence[Any], named_weights: Callable[[Any], NamedTensors]
-) -> bool:
-    """Whether the trainers' weights are still those of the last update."""
-    source = TrainerWeights(trainers, named_weights, workers._links)
-    return source.present_checksums(workers._replicas) == workers._lifecycle.sent
 
 
 def _as_submission(request: Request, begun: list[Sample] | None = None) -> Submission:

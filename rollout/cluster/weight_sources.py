@@ -10,9 +10,10 @@ import torch
 
 from rollout.cluster.actors import location
 from rollout.cluster.calls import Actors, Call
+from rollout.cluster.engine_spec import EngineSpec
 from rollout.cluster.replicas import Replicas
 from rollout.cluster.weight_links import Receipt, WeightLink
-from rollout.cluster.worker import EngineSpec, Worker
+from rollout.cluster.worker import Worker
 from rollout.errors import RolloutError
 from rollout.weights.layout import SentChecksums
 from rollout.weights.transport import WeightSender, dtype_in_transit

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rollout.cluster.actors import Actor, location
+from rollout.cluster.engine_spec import EngineSpec
 from rollout.cluster.rendezvous import Rendezvous
 from rollout.engine.engine import Engine
 from rollout.engine.inspection import layout_of
@@ -18,18 +19,6 @@ from rollout.sync import CheckedSync
 from rollout.weights.files import initial_tensors
 from rollout.weights.layout import Layout
 from rollout.weights.transport import BucketHandle, Piece, WeightReceiver
-
-
-@dataclass(frozen=True)
-class EngineSpec:
-    model: str
-    keywords: dict[str, Any]
-    description: dict[str, bytes]
-    """The config and tokenizer files, from which an engine with dummy weights starts on any node."""
-
-    @property
-    def load_format(self) -> str:
-        return self.keywords.get("load_format", "safetensors")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
 from rollout.cluster.colocation import colocate
@@ -24,7 +23,7 @@ from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 from rollout.tracking.wandb_run import open_wandb
 from rollout.trainer import load_trainer_class
-from rollout.weights.files import find_model, weight_files
+from rollout.weights.files import find_model, name_for_any_process, weight_files
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -87,10 +86,9 @@ def prepare(config: Config) -> tuple[Config, Task]:
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
 
-    is_local = Path(config.model.path).expanduser().is_dir()
     return replace(
         config,
-        model=replace(config.model, path=str(model_folder.resolve())) if is_local else config.model,
+        model=replace(config.model, path=name_for_any_process(config.model.path)),
         engine=replace(config.engine, max_model_len=max_model_len),
         sampling=replace(config.sampling, max_tokens=task.max_tokens),
         output_dir=str(output_dir),

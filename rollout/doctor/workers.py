@@ -14,9 +14,9 @@ from rollout.cluster.actors import location
 from rollout.cluster.calls import Deadline
 from rollout.cluster.colocation import Colocation, reserve_for
 from rollout.cluster.connection import ray_connection
+from rollout.cluster.inspection import replicas_of
 from rollout.cluster.placement import split_replicas
 from rollout.cluster.replicas import WorkersLost
-from rollout.cluster.rollout_workers import replicas_of
 from rollout.cluster.trainers import TrainerActor
 from rollout.cluster.worker import Worker
 from rollout.config import TrainConfig
@@ -76,6 +76,7 @@ def _start(config: TrainConfig, cleanup: ExitStack) -> Colocation:
     )
     colocation = Colocation(trial, bundles)
     cleanup.enter_context(colocation.workers)
+    colocation.start_trainers()
     return colocation
 
 

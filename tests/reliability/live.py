@@ -14,7 +14,7 @@ from ray import cloudpickle
 from rollout.cli.settings import load_config
 from rollout.cluster.colocation import colocate
 from rollout.cluster.connection import ray_connection
-from rollout.cluster.rollout_workers import replicas_of
+from rollout.cluster.inspection import replicas_of
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.launch import prepare

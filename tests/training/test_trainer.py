@@ -10,12 +10,15 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from rollout import Engine, RolloutError
+from rollout.algorithm import plan_step
+from rollout.trainer import share_of, train_share
 from tests.models import (
     ARCHITECTURES,
     load_reference,
     save_fp8_checkpoint,
 )
 from tests.training.conftest import RATE, groups_from
+from trainer_adapters.native.trainer import NativeTrainer
 
 
 def model_of(trainer, folder):
@@ -190,3 +193,28 @@ def test_lora_refuses_unknown_targets_and_a_changed_base(build, tiny, tmp_path):
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * 2}, other / "model.safetensors")
     with pytest.raises(RolloutError, match=r"other base weights.*model.norm.weight"):
         build("lora.rank=4", f"model.path={other}").load(tmp_path)
+
+
+def test_a_users_trainer_gets_scored_groups_and_a_subclass_may_change_their_rewards(build, tiny):
+    groups = groups_from(load_reference(tiny()))
+    config = build("algorithm.updates_per_step=2")._config
+    [share] = plan_step(
+        [share_of([group], config.algorithm).trajectories for group in groups], config.algorithm, 1, 0
+    )
+
+    class Plain:
+        def train(self, groups):
+            return groups
+
+    given = train_share(Plain(), share)
+    assert given == [replace(group, minibatch=place % 2) for place, group in enumerate(groups)]
+
+    class Indifferent(NativeTrainer):
+        def train(self, groups):
+            return super().train([replace(group, rewards=[0.0] * len(group.rewards)) for group in groups])
+
+    built_in = build("algorithm.updates_per_step=2")
+    assert train_share(Indifferent(config, built_in._device), share)["train/grad_norm"] == 0
+    direct = train_share(built_in, share)
+    assert direct["train/grad_norm"] > 0
+    assert direct == pytest.approx(build("algorithm.updates_per_step=2").train(given), rel=1e-3, abs=1e-5)

@@ -10,8 +10,9 @@ from typing import Any
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import TokenOutput
 
+from rollout import RolloutWorkers
+from rollout.cluster.inspection import commit_links, open_links
 from rollout.cluster.ray_internals import expect_blocking_calls
-from rollout.cluster.rollout_workers import RolloutWorkers, commit_links, open_links
 from rollout.cluster.weight_links import Receipt, WeightLink
 from rollout.engine.requests import derive_key
 from rollout.engine.threaded import EngineThread

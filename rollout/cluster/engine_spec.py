@@ -1,0 +1,42 @@
+"""What each worker's engine is started from."""
+
+import inspect
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from rollout.engine.engine import Engine
+from rollout.engine.text import TextCodec
+from rollout.errors import RolloutError, require_choice
+from rollout.models.registry import build_model, read_config
+from rollout.models.sharding import TensorRanks
+from rollout.weights import files
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: str
+    keywords: dict[str, Any]
+    description: dict[str, bytes]
+    """The config and tokenizer files, from which an engine with dummy weights starts on any node."""
+
+    @property
+    def load_format(self) -> str:
+        return self.keywords.get("load_format", "safetensors")
+
+
+def read_model(
+    model: str | os.PathLike[str], tensor_parallel: int, keywords: dict[str, Any]
+) -> tuple[EngineSpec, Any, TextCodec]:
+    """With the model's config and tokenizer. It refuses what can be refused before Ray starts."""
+    inspect.signature(Engine).bind(model, **keywords)
+    if "tensor_parallel_group" in keywords:
+        raise RolloutError("The workers form their own groups. Give tensor_parallel=N instead.")
+    folder = files.find_model(model, weights=False)
+    spec = EngineSpec(files.name_for_any_process(model), keywords, files.read_description(folder))
+    require_choice("load_format", spec.load_format, files.LOAD_FORMATS)
+    config = read_config(folder)
+    build_model(config, TensorRanks(tensor_parallel), keywords.get("quantization"))
+    if spec.load_format != "dummy":
+        files.weight_files(files.find_model(model, weights=True))
+    return spec, config, TextCodec(folder, config)
