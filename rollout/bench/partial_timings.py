@@ -43,7 +43,7 @@ class LocalWorker:
     def abort(self, request_id: int) -> None:
         self._aborted.add(request_id)
 
-    def step(self) -> dict[int, Group]:
+    def step(self, *, run_ahead: bool) -> dict[int, Group]:
         queued, aborted, self._queued, self._aborted = self._queued, self._aborted, [], set()
         self._slices.submit(queued)
         ended = (self._slices.abort(aborted) if aborted else self._slices.run({})).ended

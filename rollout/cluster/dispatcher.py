@@ -1,7 +1,7 @@
 """Deals requests out to replicas, and keeps each working a slice at a time without waiting for another."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -41,7 +41,8 @@ class _Lane:
 
     queued: dict[int, Submission] = field(default_factory=dict)
     running: dict[int, OpenRequest] = field(default_factory=dict)
-    calls: dict[int, Call[SliceResult]] = field(default_factory=dict)
+    slices: deque[dict[int, Call[SliceResult]]] = field(default_factory=deque)
+    """Under way, oldest first, each with its calls by rank."""
     counters: Counters = field(default_factory=Counters)
 
 
@@ -91,17 +92,24 @@ class Dispatcher:
         for replica, lane in enumerate(self._lanes):
             if (aborted := self._aborted & lane.running.keys()) and not self._replicas.is_lost(replica):
                 with suppress(WorkersLost):
-                    self._collect(replica)
                     ranks = self._replicas.members[replica]
-                    lane.calls = {rank: self._replicas.begin(rank, Worker.abort, aborted) for rank in ranks}
-                    self._collect(replica)
+                    lane.slices.append(
+                        {rank: self._replicas.begin(rank, Worker.abort, aborted) for rank in ranks}
+                    )
+                    while lane.slices:
+                        self._collect(replica)
         for request_id in sorted(self._aborted):  # no live worker has these
             self._end_undrawn(request_id)
 
-    def advance(self) -> None:
+    def advance(self, run_ahead: bool) -> None:
         """Until a slice ends. After a loss, the other replicas first finish what they have begun."""
-        self.launch()
-        busy = {replica: lane.calls.values() for replica, lane in enumerate(self._lanes) if lane.calls}
+        self._route()
+        for replica, lane in enumerate(self._lanes):
+            # A slice reports new tokens from where the last one left off, so it cannot be sent before that.
+            depth = 2 if run_ahead and not any(request.drawn for request in lane.running.values()) else 1
+            for _ in range(depth - len(lane.slices)):
+                self._launch(replica)
+        busy = {replica: lane.slices[0].values() for replica, lane in enumerate(self._lanes) if lane.slices}
         if not busy:
             return self._replicas.require_none_lost()
         references = [call.reference for calls in busy.values() for call in calls]
@@ -119,28 +127,6 @@ class Dispatcher:
         for replica in due:
             with suppress(WorkersLost):
                 self._collect(replica)
-
-    def launch(self) -> None:
-        """Gives a slice to each replica that has work and none under way."""
-        self._route()
-        for replica, lane in enumerate(self._lanes):
-            batch = {} if self._replicas.lost else lane.queued
-            if lane.calls or self._replicas.is_lost(replica) or not (batch or lane.running):
-                continue
-            if batch:
-                lane.queued = {}
-            for request_id in batch.keys() & self.open.keys():
-                lane.running[request_id] = self.open[request_id]
-                lane.running[request_id].batch = batch
-            watched = {
-                request_id: [len(drawn.token_ids) for drawn in request.drawn]
-                for request_id, request in lane.running.items()
-                if request.drawn
-            }
-            lane.calls = {
-                rank: self._replicas.begin(rank, Worker.run_slice, list(batch.values()), watched)
-                for rank in self._replicas.members[replica]
-            }
 
     def requeue_lost(self) -> None:
         for replica, lane in enumerate(self._lanes):
@@ -185,18 +171,39 @@ class Dispatcher:
             if request.affinity is not None:
                 self.homes[request.affinity] = replica
 
+    def _launch(self, replica: int) -> None:
+        lane = self._lanes[replica]
+        batch = {} if self._replicas.lost else lane.queued
+        if self._replicas.is_lost(replica) or not (batch or lane.running):
+            return
+        if batch:
+            lane.queued = {}
+        for request_id in batch.keys() & self.open.keys():
+            lane.running[request_id] = self.open[request_id]
+            lane.running[request_id].batch = batch
+        watched = {
+            request_id: [len(drawn.token_ids) for drawn in request.drawn]
+            for request_id, request in lane.running.items()
+            if request.drawn
+        }
+        submissions, ranks = list(batch.values()), self._replicas.members[replica]
+        lane.slices.append(
+            {rank: self._replicas.begin(rank, Worker.run_slice, submissions, watched) for rank in ranks}
+        )
+
     def _collect(self, replica: int) -> None:
         lane, leader = self._lanes[replica], self._replicas.members[replica][0]
-        if not lane.calls:
-            return
         try:
-            result = self._replicas.wait(lane.calls)[leader]
+            result = self._replicas.wait(lane.slices[0])[leader]
         except (WorkersLost, RolloutError) as error:
-            lane.calls = {}
+            lane.slices.clear()
             if isinstance(error, RolloutError):  # what the slice had ended is gone with it
                 self._replicas.failed(leader, f"refused a slice: {error}")
             raise
-        lane.calls, lane.counters = {}, result.counters
+        lane.slices.popleft()
+        lane.counters = result.counters
+        for calls in lane.slices:  # their deadlines run from now
+            calls |= {rank: replace(call, started=time.monotonic()) for rank, call in calls.items()}
         for request_id, group in result.ended.items():
             if request_id in lane.running:
                 request = self._close(request_id)

@@ -60,10 +60,6 @@ class Lifecycle:
         self._is_verified = True
         self._must_wake = self._must_resend = False
 
-    @property
-    def is_sound(self) -> bool:
-        return self._is_verified and not self._must_resend
-
     def sleep(self, level: Literal[1, 2]) -> None:
         self._replicas.require_none_lost()
         self.asleep, self._must_wake = set(TAGS), False
@@ -98,7 +94,7 @@ class Lifecycle:
 
     def require_sound_weights(self) -> None:
         """Before they are used: every worker has them, and its checksums are the sender's."""
-        if not (self.is_sound or self.weights_fault):
+        if self.weights_fault is None and (self._must_resend or not self._is_verified):
             self._replicas.require_none_lost()
             if self._must_resend:
                 self._resend()

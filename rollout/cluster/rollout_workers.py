@@ -153,13 +153,16 @@ class RolloutWorkers:
             self._dispatcher.add(_as_submission(request, begun), affinity)
             return request.id
 
-    def step(self) -> dict[int, Group]:
-        """Wait for a replica to run a few batches, and return the requests that have ended, by id."""
+    def step(self, *, run_ahead: bool = False) -> dict[int, Group]:
+        """Wait for a replica to run a few batches, and return the requests that have ended, by id.
+
+        With `run_ahead` the workers go on meanwhile, so a new request or an abort takes effect a slice later.
+        """
         with self._working() as interrupts:
             ended = self._dispatcher.ended
             self._dispatcher.finish_aborts()
             if self._streamed.issuperset(ended):
-                self._surviving(self._advance)
+                self._advance(run_ahead)
             interrupts.deliver()
             return {request_id: ended.pop(request_id) for request_id in sorted(ended.keys() - self._streamed)}
 
@@ -257,9 +260,7 @@ class RolloutWorkers:
             while waiting:
                 with self._working():
                     while not (ended := sorted(waiting.intersection(dispatcher.ended))):
-                        self._surviving(self._advance)
-                    if self.is_ready and self._lifecycle.is_sound:
-                        dispatcher.launch()  # the workers go on while the caller has these
+                        self._advance(run_ahead=True)
                 for request_id in ended:
                     waiting.remove(request_id)
                     yield index_of[request_id], dispatcher.ended.pop(request_id)
@@ -273,10 +274,13 @@ class RolloutWorkers:
         with self._lock:
             return self._dispatcher.progress(request_id, reported)
 
-    def _advance(self) -> None:
-        self._require_ready()
-        self._lifecycle.require_sound_weights()
-        self._dispatcher.advance()
+    def _advance(self, run_ahead: bool) -> None:
+        def advance() -> None:
+            self._require_ready()
+            self._lifecycle.require_sound_weights()
+            self._dispatcher.advance(run_ahead)
+
+        self._surviving(advance)
 
     def _update(self, source: WeightSource, version: int | None) -> int:
         if version is not None:

@@ -31,7 +31,7 @@ class TurnEngine(Protocol):
         affinity: Hashable,
     ) -> int: ...
 
-    def step(self) -> dict[int, Group]: ...
+    def step(self, *, run_ahead: bool) -> dict[int, Group]: ...
 
     def abort(self, request_id: int) -> None: ...
 
@@ -90,6 +90,8 @@ class OpenGroups:
         changed = [
             (number, index) for number in waiting for index in range(len(self.groups[number].trajectories))
         ]
+        # A later turn must join soon, and a pause must fall on the same step in every run.
+        run_ahead = self._dialogue is None and wanted >= len(self.groups)
         try:
             while True:
                 for key in changed:
@@ -102,13 +104,13 @@ class OpenGroups:
                 if missing <= 0 and not due:
                     break
                 check_for_stop()
-                changed = self._take_turns(engine)
+                changed = self._take_turns(engine, run_ahead)
                 changed += self._take_responses(wait=not (self._drawing or changed))
         finally:
             for request_id in self._drawing:
                 engine.abort(request_id)
         while self._drawing:  # each keeps what it has drawn, and goes on in a later run
-            self._take_turns(engine)
+            self._take_turns(engine, run_ahead=False)
 
     def take(self, count: int) -> dict[int, TrajectoryGroup]:
         """The oldest complete groups."""
@@ -143,9 +145,9 @@ class OpenGroups:
             )
             response.add_done_callback(lambda done: self._responses.put((key, done)))
 
-    def _take_turns(self, engine: TurnEngine) -> list[Key]:
+    def _take_turns(self, engine: TurnEngine, run_ahead: bool) -> list[Key]:
         keys = []
-        for request_id, drawn in engine.step().items() if self._drawing else ():
+        for request_id, drawn in engine.step(run_ahead=run_ahead).items() if self._drawing else ():
             if key := self._drawing.pop(request_id, None):
                 trajectories, [turn] = self.groups[key[0]].trajectories, drawn.samples
                 if self._transcriber:

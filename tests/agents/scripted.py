@@ -59,7 +59,7 @@ class Reciting:
         self.ended[request_id := next(self.ids)] = Group(prompt, [self.reply(affinity, first_sample)])
         return request_id
 
-    def step(self):
+    def step(self, *, run_ahead):
         ended, self.ended = self.ended, {}
         return ended
 

@@ -198,9 +198,8 @@ def test_lora_refuses_unknown_targets_and_a_changed_base(build, tiny, tmp_path):
 def test_a_users_trainer_gets_scored_groups_and_a_subclass_may_change_their_rewards(build, tiny):
     groups = groups_from(load_reference(tiny()))
     config = build("algorithm.updates_per_step=2")._config
-    [share] = plan_step(
-        [share_of([group], config.algorithm).trajectories for group in groups], config.algorithm, 1, 0
-    )
+    trajectories = [share_of([group], config.algorithm).trajectories for group in groups]
+    [share] = plan_step(trajectories, config.algorithm, workers=1, weight_version=0)
 
     class Plain:
         def train(self, groups):
