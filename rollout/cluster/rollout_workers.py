@@ -67,6 +67,7 @@ class RolloutWorkers:
         self._lock = threading.RLock()
         self._closed = False
         self._streamed: set[int] = set()
+        self._located_trainers: Sequence[Any] | None = None
         with ExitStack() as cleanup:
             cleanup.enter_context(callers_or_private_ray(workers))
             device = engine_keywords.get("device", "auto")
@@ -212,7 +213,9 @@ class RolloutWorkers:
         """
         source = TrainerWeights(list(trainers), named_weights, self._links)
         with self._working():
-            source.require_beside(self._replicas)
+            if source.handles != self._located_trainers:  # an actor stays where Ray put it
+                source.require_beside(self._replicas)
+                self._located_trainers = source.handles
         return self._update(source, version)
 
     def verify_weights(self) -> None:
