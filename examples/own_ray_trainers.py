@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 
 from rollout import Group, RolloutWorkers, SamplingParams
@@ -27,14 +27,17 @@ def reward(text: str) -> float:
 
 @ray.remote
 class Trainer:
-    def __init__(self, options: argparse.Namespace, rank: int, meeting_file: str) -> None:
+    def __init__(self, options: argparse.Namespace, rank: int, meeting_file: str, dtype: torch.dtype) -> None:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         backend = "nccl" if self.device == "cuda" else "gloo"
         dist.init_process_group(backend, f"file://{meeting_file}", rank=rank, world_size=options.workers)
+        torch.get_device_module(self.device).set_device(0)  # Ray shows each actor only its own GPU
         mesh = init_device_mesh(self.device, (options.workers,))
         self.model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        # Compute in the engine's dtype. In fp32, updates that it rounds away would make this another policy.
+        precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
         for module in (*self.model.model.layers, self.model):
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, mp_policy=precision)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=options.learning_rate)
 
     def train(self, groups: list[Group]) -> float:
@@ -45,7 +48,7 @@ class Trainer:
             for sample, advantage in zip(group.samples, rewards - rewards.mean(), strict=True):
                 ids = torch.tensor(group.prompt_ids + sample.token_ids, device=self.device)
                 start = len(group.prompt_ids)
-                logits = self.model(ids[None, :-1]).logits[0, start - 1 :]
+                logits = self.model(ids[None, :-1]).logits[0, start - 1 :].float()
                 logprobs = logits.log_softmax(-1).gather(1, ids[start:, None])[:, 0]
                 (-advantage.item() * logprobs.mean()).backward()
                 gap = max(gap, (logprobs.detach().cpu() - torch.tensor(sample.logprobs)).abs().mean().item())
@@ -82,7 +85,7 @@ with (
     trainers = [
         Trainer.options(
             num_cpus=1, num_gpus=gpus / 2, scheduling_strategy=PlacementGroupSchedulingStrategy(bundles, rank)
-        ).remote(options, rank, f"{folder}/meeting")
+        ).remote(options, rank, f"{folder}/meeting", workers.dtype)
         for rank in range(options.workers)
     ]
     for step in range(options.steps):

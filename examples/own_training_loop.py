@@ -31,7 +31,9 @@ for step in range(5):
     for sample, advantage in zip(group.samples, rewards - rewards.mean(), strict=True):
         ids = torch.tensor(group.prompt_ids + sample.token_ids, device=engine.device)
         start = len(group.prompt_ids)
-        logits = model(ids[None, :-1]).logits[0, start - 1 :]
+        # Rounded as the engine's are. In fp32, small updates would make this another policy.
+        weights = {key: weight.to(engine.dtype) for key, weight in model.named_parameters()}
+        logits = torch.func.functional_call(model, weights, ids[None, :-1]).logits[0, start - 1 :].float()
         logprobs = logits.log_softmax(-1).gather(1, ids[start:, None])[:, 0]
         (-advantage * logprobs.mean()).backward()
         gap = max(gap, (logprobs.detach().cpu() - torch.tensor(sample.logprobs)).abs().mean().item())

@@ -97,7 +97,7 @@ def contents(folder):
 @pytest.fixture
 def refusal(job, stored, monkeypatch, capsys):
     """The message of a start that must neither start workers nor change a file."""
-    monkeypatch.setattr(launch, "start_workers", lambda *_: pytest.fail("the workers were started"))
+    monkeypatch.setattr(launch, "colocate", lambda *_: pytest.fail("the workers were started"))
 
     def refuse(*overrides):
         before = contents(stored)
@@ -127,7 +127,7 @@ def test_a_change_that_the_checkpoint_cannot_take_is_refused_even_if_allowed(ref
 
 
 def test_a_finished_run_is_left_alone(job, stored, monkeypatch, capsys):
-    monkeypatch.setattr(launch, "start_workers", lambda *_: pytest.fail("the workers were started"))
+    monkeypatch.setattr(launch, "colocate", lambda *_: pytest.fail("the workers were started"))
     before = contents(stored)
     with (stored / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "rew')
