@@ -117,6 +117,7 @@ def test_turn_two_starts_with_turn_ones_ids_and_reuses_their_kv(scripted, start)
         assert ours == (0 if version == OBSERVED else pytest.approx(theirs, abs=1e-4))
 
 
+@pytest.mark.thorough
 def test_the_trainer_agrees_on_every_drawn_token_and_a_lost_engine_changes_nothing(scripted, tmp_path):
     overrides = ["episodes.tools=[calculator]", "sampling.top_k=1", "sampling.n=2", "prompts_per_step=2"]
     with live_job(tmp_path, [*settings(scripted, tmp_path, ("sum", "36")), *overrides]) as job:
@@ -159,6 +160,7 @@ def test_whatever_goes_wrong_with_a_tool_becomes_an_observation(start):
     ("how", "observation"),
     [("a", "1.0"), ("spin", "no answer in 1 s"), ("nap", "no answer in 1 s"), ("crash", "ended its process")],
 )
+@pytest.mark.thorough
 def test_the_programs_that_a_tool_started_end_with_its_call(start, tmp_path, how, observation):
     _, problem, dialogue = start("episodes.tools=[{}/code.py:act]", "episodes.timeout_s=1")
     response = dialogue.respond(
@@ -253,6 +255,7 @@ def test_the_manuals_environment_runs(scripted, tmp_path, answer):
     assert [(response.reward, response.ending) for response in responses] == [(0, None), (1, "finished")]
 
 
+@pytest.mark.thorough
 def test_training_in_an_environment_on_tensor_parallel_engines_of_which_one_dies(tiny, tmp_path):
     job = settings(tiny(tokenizer=True), tmp_path, ("a", "2"), ("b", "3"), ("c", "9"), ("broken", "99"))
     job += [f"episodes.environment={tmp_path}/code.py:Counting", "reward=environment", "episodes.max_turns=3"]

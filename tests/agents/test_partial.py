@@ -75,6 +75,7 @@ def test_each_token_keeps_its_version_and_log_prob_and_staleness_is_bounded(tiny
     assert long.logprobs == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_open_groups_survive_a_checkpoint(tiny, tmp_path):
     job = [*tiny_job(tiny, tmp_path / "rows.jsonl"), "device=cpu", "steps=5", "checkpoint.every=2"]
     job += ["prompts_per_step=3", "partial.extra_prompts=3", "partial.max_staleness=2", "sampling.n=2"]

@@ -230,6 +230,7 @@ def test_level_2_and_an_update_from_a_folder(server, scripted, tiny, tmp_path):
     assert (text(), server.client.models.list().data[0].weight_version) == (expected, 3)
 
 
+@pytest.mark.thorough
 def test_256_clients_with_a_sleep_in_the_middle(server):
     prompts = random_prompts([20] * 256)
     options = {"max_tokens": 48, "temperature": 0, "ignore_eos": True}

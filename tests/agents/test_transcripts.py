@@ -109,6 +109,7 @@ def test_every_turn_of_an_episode_begins_in_the_thinking(model, codec, tmp_path)
         assert rewards_of(scoring, task.train[0], episodes) == [1, 0, 0]
 
 
+@pytest.mark.thorough
 def test_a_users_reward_sees_the_closing_tag_that_stopped_the_real_engine(scripted, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def closed(solution_str, **_):\n    return solution_str == '<think>é?</think>'"

@@ -48,6 +48,7 @@ def test_the_floor_reads_only_the_experts_that_are_chosen():
     assert floor.seconds(one_token) / 2 + embedding == pytest.approx(3.35e9, rel=0.01)  # the A3B of its name
 
 
+@pytest.mark.thorough
 def test_every_measure_runs_and_is_written(tiny, tmp_path, capsys):
     model = tiny(max_position_embeddings=2048, num_hidden_layers=1, head_dim=16)
     assert (

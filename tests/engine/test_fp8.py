@@ -93,6 +93,7 @@ def test_scales_survive_both_sleep_levels(tiny, device, architecture):
         assert all(each.passed for each in kernel_results(engine))
 
 
+@pytest.mark.thorough
 def test_a_training_step_with_fp8_rollouts_from_a_bf16_trainer(tiny, device, tmp_path):
     job = [*tiny_job(tiny, tmp_path / "rows.jsonl"), f"model.path={tiny('qwen3_moe', tokenizer=True)}"]
     job += [

@@ -48,6 +48,7 @@ def test_sampled_logprobs_match_cold_and_cached(tiny, architecture, page_size):
     assert engine.counters.cached_tokens > 0
 
 
+@pytest.mark.thorough
 def test_smollm2_matches_transformers(smollm2):
     reference = load_reference(smollm2)
     engine = Engine(smollm2, device="cpu", max_model_len=256)

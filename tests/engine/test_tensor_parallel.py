@@ -21,6 +21,8 @@ from rollout.weights.layout import SentChecksums
 from tests.jobs import assert_close_metrics, tiny_job, train
 from tests.models import assert_as_accurate_as_transformers, drawn, random_prompts
 
+pytestmark = pytest.mark.thorough
+
 PROMPTS = random_prompts([1, 17, 50])
 PARAMS = SamplingParams(n=3, max_tokens=5, ignore_eos=True, seed=0)
 

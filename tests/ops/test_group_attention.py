@@ -73,6 +73,7 @@ def test_the_shared_part_and_the_merge(heads, kv_heads, head_dim, page_size, sha
 
 @pytest.mark.parametrize("multiprocessors", [1, 132])  # no row is cut, and the long ones are
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "page_size"), [(9, 3, 64, 16), (4, 2, 128, 32)])
+@pytest.mark.thorough
 def test_an_fp8_cache_with_and_without_groups(
     heads, kv_heads, head_dim, page_size, multiprocessors, monkeypatch
 ):

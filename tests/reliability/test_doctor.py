@@ -7,6 +7,8 @@ import torch.distributed as dist
 from rollout import Engine, versions
 from rollout.cli.main import main
 from rollout.cli.settings import load_config
+from rollout.cluster.calls import Deadline
+from rollout.cluster.inspection import replicas_of
 from rollout.config import TrainConfig
 from rollout.doctor import installation, sharing, workers
 from rollout.memory.device_memory import DeviceMemory
@@ -46,6 +48,7 @@ def test_missing_compilers_are_named(monkeypatch, tmp_path):
     assert all("Install" in each.remedy for each in findings)
 
 
+@pytest.mark.thorough
 def test_real_workers_pass(device, capsys):
     size = 2 if device == "cpu" else 1
     status = main(["doctor", "--device", device, f"workers={size}", f"tensor_parallel={size}"])
@@ -57,6 +60,7 @@ def test_real_workers_pass(device, capsys):
     assert passed["collectives"].startswith(expected)
 
 
+@pytest.mark.thorough
 def test_wrong_sums_and_a_hung_rank_are_reported_by_the_deadline(monkeypatch):
     def lose_the_backup(actor):
         DeviceMemory.back_up = lambda self: None
@@ -66,9 +70,10 @@ def test_wrong_sums_and_a_hung_rank_are_reported_by_the_deadline(monkeypatch):
             actor.engine.begin_update = lambda: time.sleep(3600)
 
     def plant(fault):
-        def check(started, config):
-            started.engines.call("apply", fault)
-            config.recovery.engine_timeout_s = 3 if fault is hang else 600
+        def check(colocation, config):
+            replicas = replicas_of(colocation.workers)
+            replicas.call(fault)
+            replicas.deadline = Deadline(3 if fault is hang else 600, "--deadline")
             return True, "", ""
 
         return check

@@ -19,6 +19,8 @@ from rollout.controller.run_folder import RunFolder
 from tests.jobs import read_metrics, tiny_job
 from tests.reliability.attempts import UNLUCKY, assert_same_files, attempt, checkpoints, results
 
+pytestmark = pytest.mark.thorough
+
 REWARD = """
 def reward(completions, trainer_state, **_):
     rewards = [float("7" in completion) for completion in completions]

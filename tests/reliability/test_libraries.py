@@ -93,6 +93,7 @@ def test_torch_declares_the_custom_allocator():
     assert [argument.arg for argument in allocator.args.args] == ["alloc_fn", "free_fn"]
 
 
+@pytest.mark.thorough
 def test_a_private_ray_is_on_loopback_and_outside_our_process_group():
     earlier = set(psutil.Process().children())
     with ray_connection(None, workers=1):

@@ -21,6 +21,8 @@ from tests.jobs import tiny_job
 from tests.reliability.live import live_job, send_by_value, strike
 from trainer_adapters.native.tensor_files import whole
 
+pytestmark = pytest.mark.thorough
+
 send_by_value(__name__)
 NORM = "model.norm.weight"
 

@@ -15,6 +15,8 @@ from rollout.controller.checkpoints import FORMAT_VERSION
 from tests.jobs import ROLLOUT, tiny_job
 from tests.reliability.attempts import UNLUCKY, MakesAFolder, assert_same_files, attempt, checkpoints, results
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def job(tiny, tmp_path_factory):

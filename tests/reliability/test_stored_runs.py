@@ -13,6 +13,8 @@ import pytest
 from rollout.controller.checkpoints import FORMAT_VERSION, Checkpoints
 from tests.jobs import assert_close_metrics, read_metrics, train
 
+pytestmark = pytest.mark.thorough
+
 STORED = Path(__file__).parent / "stored"
 COMMON = ["model.path=model", "data.train=rows.jsonl", "device=cpu", "steps=4", "samples.prompts=1"]
 COMMON += ["prompts_per_step=3", "sampling.n=8", "trainer.learning_rate=1e-2"]

@@ -18,6 +18,8 @@ from rollout.trajectory import Score, Trajectory
 from tests.jobs import assert_close_metrics, read_metrics, tiny_job
 from tests.reliability.live import live_job, send_by_value
 
+pytestmark = pytest.mark.thorough
+
 send_by_value(__name__)
 ALGORITHMS = ("dapo", "gspo", "ppo")
 RATE = 1e-4

@@ -111,6 +111,7 @@ def test_an_eval_takes_whole_sets_and_none_of_trainings_limits(tiny, tmp_path, c
         task_of(tiny, f"data.train={rows}", "validation.max_tokens=510")
 
 
+@pytest.mark.thorough
 def test_an_eval_repeats_a_runs_validation_on_other_workers(tiny, tmp_path, capsys):
     (tmp_path / "r.py").write_text(REWARDS)
     write_sevens(tmp_path / "sevens.jsonl", rows=6)
@@ -165,6 +166,7 @@ def test_an_eval_repeats_a_runs_validation_on_other_workers(tiny, tmp_path, caps
     assert read_metrics(folder) == [metrics]
 
 
+@pytest.mark.thorough
 def test_an_eval_of_episodes_on_tensor_parallel_workers(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(validation, "MAX_ENVIRONMENTS", 4)
     job = episode_settings(tiny(tokenizer=True), tmp_path, ("a", "2"), ("b", "1"), ("broken", "99"))

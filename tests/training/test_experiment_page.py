@@ -14,6 +14,8 @@ from transformers import AutoTokenizer
 from tests.jobs import read_metrics, run
 from tests.models import load_reference
 
+pytestmark = pytest.mark.thorough
+
 PAGE = Path(__file__).parents[2] / "docs/experiment.md"
 
 

@@ -77,6 +77,7 @@ def test_a_file_that_is_cut_anywhere_is_continued_to_the_same_end(command, tmp_p
     assert "already has all 12 rows" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_signals_lose_no_line(command, tmp_path):
     write_rows(tmp_path / "in.jsonl", [{"question": f"Q{row}?"} for row in range(100)])
     command, output = [*command, "seed=1"], tmp_path / "out.jsonl"

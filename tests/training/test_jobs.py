@@ -20,6 +20,8 @@ from rollout.cluster.connection import loopback_environment
 from tests.jobs import ROLLOUT, assert_close_metrics, read_metrics, run, tiny_job, train
 from tests.models import load_reference, logprob_errors
 
+pytestmark = pytest.mark.thorough
+
 ROOT = Path(__file__).parents[2]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 SHORT = [

@@ -155,6 +155,7 @@ def scoring_for(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("shape", ROWS)
+@pytest.mark.thorough
 def test_each_trainers_function_works_on_each_trainers_rows(scoring_for, shape):
     names = ["mine.py", *(f"mine.py:{name}" for name in ("verl_async", "trl", "either", "Swift")), "exact"]
     with scoring_for(names, "reward_weights=[1,2,4,8,16,-0.5]", shape=shape) as score:
@@ -192,6 +193,7 @@ MISHAPS = {
 
 
 @pytest.mark.parametrize("function", ["moody", "moody_async"])
+@pytest.mark.thorough
 def test_a_failure_costs_only_its_own_sample_and_is_never_zero(scoring_for, function, caplog):
     mishaps = MISHAPS | ({"asyncio.sleep(999)": "no answer in 0.5 s"} if "async" in function else {})
     with scoring_for([f"mine.py:{function}"], "scoring.timeout_s=0.5") as score:
@@ -203,6 +205,7 @@ def test_a_failure_costs_only_its_own_sample_and_is_never_zero(scoring_for, func
 
 
 @pytest.mark.parametrize("mishap", ["time.sleep(999)", "os._exit(1)"])
+@pytest.mark.thorough
 def test_the_programs_that_a_lost_scorer_started_end_with_it(scoring_for, tmp_path, mishap):
     with scoring_for(["mine.py:moody"], "scoring.timeout_s=1") as score:
         lost, _ = score(f"os.system({lingering(tmp_path / 'pid')!r}) or {mishap}", "2")
@@ -232,6 +235,7 @@ def test_async_calls_wait_together(scoring_for):
         assert [each.reward for each in score("time.sleep(0.3) or 0", "0", "0")] == [1, 1, 1]
 
 
+@pytest.mark.thorough
 def test_math_that_never_ends_is_a_failure(scoring_for):
     with scoring_for(["math"], "scoring.timeout_s=1") as score:
         endless, sound = score("\\boxed{9^{9^{9^{9}}}}", "7")

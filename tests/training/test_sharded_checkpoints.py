@@ -23,6 +23,8 @@ from trainer_adapters.native import sharded_state
 from trainer_adapters.native.tensor_files import whole
 from trainer_adapters.native.trainer import NativeTrainer
 
+pytestmark = pytest.mark.thorough
+
 FORMAT_1 = Path(__file__).parents[1] / "reliability/stored/format-1"
 CASES = {
     "tied": ("qwen3", "algorithm=ppo", "model.dtype=float16"),

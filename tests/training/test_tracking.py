@@ -65,6 +65,7 @@ def finished(tiny, tmp_path_factory):
     return folder / "run", stopped, run(command, cwd=folder)
 
 
+@pytest.mark.thorough
 def test_a_failing_reward_stops_the_run_with_its_weights_saved(finished):
     _, stopped, resumed = finished
     assert stopped.returncode == 2
@@ -173,6 +174,7 @@ def new_user(tmp_path):
         }
 
 
+@pytest.mark.thorough
 def test_without_a_key_wandb_logs_offline_and_asks_nothing_of_the_terminal(tmp_path, new_user):
     command = [sys.executable, "-c", LOGGING, "wandb.project=test", f"output_dir={tmp_path}"]
     screen, terminal = pty.openpty()
@@ -197,6 +199,7 @@ def test_without_a_key_wandb_logs_offline_and_asks_nothing_of_the_terminal(tmp_p
         ("offline", {}, False),
     ],
 )
+@pytest.mark.thorough
 def test_a_login_is_needed_only_online(new_user, monkeypatch, mode, variables, lacks):
     for name in [name for name in os.environ if name.startswith(("WANDB_", "NETRC", "XDG_"))]:
         monkeypatch.delenv(name)

@@ -18,6 +18,8 @@ from tests.models import leaked_pages, load_reference, random_prompts, run_to_en
 from tests.reliability.live import send_by_value
 from tests.workers.common import PARAMS, PROMPTS, assert_same, in_worker, kill_in_step
 
+pytestmark = pytest.mark.thorough
+
 send_by_value(__name__)
 LONG = SamplingParams(n=2, max_tokens=200, seed=0, ignore_eos=True)
 

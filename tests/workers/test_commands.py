@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
 from rollout import Engine, SamplingParams
 from rollout.cluster.connection import loopback_environment
 from tests.agents.servers import command
 from tests.jobs import run
+
+pytestmark = pytest.mark.thorough
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_ray_trainers.py"
 

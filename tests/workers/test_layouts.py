@@ -8,6 +8,8 @@ from rollout.cluster.connection import ray_connection
 from tests.models import load_reference
 from tests.workers.common import PARAMS, PROMPTS, assert_same, kill_in_step
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def callers_ray():
