@@ -94,6 +94,7 @@ def call(**arguments):
     return f"<tool_call>{json.dumps({'name': 'act', 'arguments': arguments})}</tool_call>"
 
 
+@pytest.mark.thorough
 def test_turn_two_starts_with_turn_ones_ids_and_reuses_their_kv(scripted, start):
     config, problem, dialogue = start("episodes.tools=[calculator]")
     engine, groups, submitted = Engine(scripted, device="cpu"), OpenGroups(dialogue), []

@@ -288,6 +288,7 @@ def test_without_a_key_it_is_for_this_machine_only(server, capsys):
     assert "needs a key" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_the_command_with_a_key_that_covers_every_route(scripted, monkeypatch):
     monkeypatch.setenv("ROLLOUT_API_KEY", "123")
     with (

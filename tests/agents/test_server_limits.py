@@ -165,6 +165,7 @@ def test_a_body_that_is_too_long_or_never_comes_is_not_waited_for(server, length
 
 
 @pytest.mark.parametrize("seconds", [0.2, 3600])
+@pytest.mark.thorough
 def test_a_client_that_stops_reading_loses_its_places(folder, seconds, caplog):
     """When the time is up or when the engine has finished, whichever is first."""
     body = {"prompt": [1], "n": 64, "max_tokens": 200, "logprobs": 20, "ignore_eos": True, "stream": True}

@@ -34,6 +34,7 @@ def poisoned(folder, device="cpu", **options):
 
 
 @pytest.mark.parametrize("architecture", NEW)
+@pytest.mark.thorough
 def test_groups_match_after_a_poisoned_sleep_and_an_update(tiny, architecture):
     engine, other = (
         poisoned(tiny(architecture), prefill_chunk_tokens=48),
@@ -74,6 +75,7 @@ def test_a_shared_beginning_is_reused_from_the_third_prompt_on(tiny):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.thorough
 def test_no_state_leaks_when_slots_snapshots_and_pages_run_short(tiny, seed):
     rng, stems = random.Random(seed), random_prompts([130] * 3)
     options = {"max_batch_size": 6, "kv_cache_tokens": 256, "max_model_len": 200}

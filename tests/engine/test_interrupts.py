@@ -127,6 +127,7 @@ def assert_survives(engine, call, recover=lambda: None, *, steps_before=2, press
 
 
 @pytest.mark.parametrize("presses", [1, 10**9], ids=["once", "held down"])
+@pytest.mark.thorough
 def test_in_generate(engine, presses):
     assert_survives(engine, lambda: engine.generate(PROMPTS[1:], SHORT), presses=presses)
 
@@ -170,6 +171,7 @@ def test_in_an_update_from_a_dict_which_is_all_or_nothing(engine, folder):
     assert_survives(engine, lambda: engine.update_weights(weights))
 
 
+@pytest.mark.thorough
 def test_in_an_update_from_a_stream_which_must_then_be_sent_again(engine, folder):
     weights, refusals = load_reference(folder).state_dict(), []
 

@@ -61,6 +61,7 @@ def test_smollm2_matches_transformers(smollm2):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("architecture", ["llama3", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5"])
+@pytest.mark.thorough
 def test_half_precision_is_as_accurate_as_transformers(tiny, device, architecture, dtype):
     engine = Engine(
         tiny(architecture), device=device, dtype=dtype, max_batch_size=32, prefill_chunk_tokens=48

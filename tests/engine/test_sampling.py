@@ -37,6 +37,7 @@ def expected_probabilities(tiny, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
 
 
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
+@pytest.mark.thorough
 def test_chi_square(engine, tiny, setting):
     params = SamplingParams(n=DRAWS, max_tokens=1, seed=0, filtered_logprobs=True, **setting)
     samples = engine.generate([PROMPT], params)[0].samples

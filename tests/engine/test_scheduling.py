@@ -60,6 +60,7 @@ def test_generated_tokens_are_cached_for_the_next_turn(engine, tiny):
         {"prefill_chunk_tokens": 7, "page_size": 32},
     ],
 )
+@pytest.mark.thorough
 def test_samples_do_not_depend_on_how_they_are_scheduled(engine, tiny, limits):
     prompts = random_prompts([3, 17, 30, 60])
     params = SamplingParams(n=5, max_tokens=68, seed=0)

@@ -57,6 +57,7 @@ def attend_own(query, kv, batch, skipped_pages):
 
 @pytest.mark.parametrize("sharpness", [1, 60])  # at 60, one part outweighs another by more than fp32 holds
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "page_size"), [(9, 3, 64, 16), (4, 2, 128, 32)])
+@pytest.mark.thorough
 def test_the_shared_part_and_the_merge(heads, kv_heads, head_dim, page_size, sharpness):
     shape, batch = (
         AttentionShape(heads, kv_heads, head_dim, page_size, torch.float16),

@@ -50,6 +50,7 @@ def draw(sample, logits, settings, vocab_limit, filtered):
 
 @pytest.mark.parametrize("filtered", [False, True])
 @pytest.mark.parametrize("kind", ["plain", "tied", "padded"])
+@pytest.mark.thorough
 def test_sampling_equals_the_reference(kind, filtered):
     settings = SETTINGS * (8 if DEVICE == "cuda" else 1)
     logits = torch.randn(len(settings), VOCAB, generator=torch.Generator().manual_seed(0)).to(DEVICE) * 4

@@ -43,6 +43,7 @@ def assert_close(found, exact):
 
 @pytest.mark.parametrize("in_fp8", [False, True])
 @pytest.mark.parametrize("tokens", [1, 20, 90, 260])
+@pytest.mark.thorough
 def test_experts(tokens, in_fp8):
     hidden, weights = normal(tokens, 200), (matrix(in_fp8, 5, 2 * 40, 200), matrix(in_fp8, 5, 200, 40))
     scores = torch.randn(tokens, 9, device=DEVICE)
@@ -127,6 +128,7 @@ def test_partial_rotation_and_the_kv_write(kv_dtype, monkeypatch):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs the whole back end in other tests")
 @pytest.mark.parametrize(("architecture", "quantization"), [("qwen3_next", None), ("qwen3_5_moe", "fp8")])
+@pytest.mark.thorough
 def test_a_model_hands_our_kernels_what_they_expect(tiny, monkeypatch, architecture, quantization):
     class Interpreted(GpuOps):
         _is_hopper = True

@@ -183,6 +183,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.every_page_is_accounted_for()
 
 
+@pytest.mark.thorough
 def test_any_sequence_of_calls(tiny, device):
     references = [load_reference(tiny(seed=each)) for each in range(3)]
     # On a GPU, fp16 keeps rounding far below the error that wrong weights or KV cause, which is about 1.

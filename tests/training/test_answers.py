@@ -318,6 +318,7 @@ THOUGHTS = st.lists(st.sampled_from([r"\boxed{7}", "#### 8\n", "<answer>9</answe
 
 @seeded
 @given(st.data(), DIGITS, PLACES, UNITS, THOUGHTS)
+@pytest.mark.thorough
 def test_a_number_in_any_spelling_equals_itself_and_no_neighbour(data, digits, places, unit, thought):
     for reward in (gsm8k, math, exact):
         frame = data.draw(st.sampled_from(MARKS if reward is exact else [*MARKS, "Of 2 parts, one is @."]))

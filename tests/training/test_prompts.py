@@ -220,6 +220,7 @@ def test_what_is_ambiguous_names_the_row_and_the_cause(show, row, message, way_r
         assert show(row, f"data.ignore_columns=[{way_round}]")["tokens"] > 0
 
 
+@pytest.mark.thorough
 def test_a_row_may_offer_only_tools_that_the_episode_can_run(show):
     own = {"name": "calculator", "description": "The row's own words."}
     text = show({"prompt": "q", "tools": [own]}, "episodes.tools=[calculator]")["text"]

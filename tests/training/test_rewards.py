@@ -169,6 +169,7 @@ def test_each_trainers_function_works_on_each_trainers_rows(scoring_for, shape):
     assert [note.endswith("as chat messages") for note in score.notes] == [False, False, True, False, False]
 
 
+@pytest.mark.thorough
 def test_none_means_that_a_reward_does_not_apply(scoring_for):
     with scoring_for(["mine.py:only_sevens", "format", "math"]) as score:
         scores = score("7", "<think>3</think>\n<answer>14/2</answer>", "<answer>8</answer>")
@@ -264,6 +265,7 @@ def test_the_start_says_how_many_rows_no_reply_could_earn(scoring_for, tmp_path)
         ("broken.py:f", r"did not load: ModuleNotFoundError.*absent_package.*broken.py, line 2"),
     ],
 )
+@pytest.mark.thorough
 def test_an_unusable_reward_is_refused_at_the_start(scoring_for, reward, message):
     with pytest.raises(RolloutError, match=message), scoring_for([reward]):
         pass

@@ -102,6 +102,7 @@ def test_packed_samples_do_not_see_each_other(build, tiny, architecture, dtype):
 
 @pytest.mark.parametrize("lora", ["lora.rank=0", "lora.rank=4"])
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_5_moe"])
+@pytest.mark.thorough
 def test_a_trained_model_with_experts_syncs_saves_and_resumes(build, tiny, tmp_path, architecture, lora):
     folder = tiny(architecture)
     first, second = (build(f"model.path={folder}", lora) for _ in range(2))
