@@ -77,6 +77,7 @@ def test_a_failing_reward_stops_the_run_with_its_weights_saved(finished):
     assert "\x1b[2J" not in resumed
 
 
+@pytest.mark.thorough
 def test_saved_samples_add_up_to_the_metrics(finished):
     metrics = read_metrics(finished[0])[-1]
     rows = [*map(json.loads, (finished[0] / "samples/train-000004.jsonl").read_text().splitlines())]
@@ -108,6 +109,7 @@ def records_of(path):
             parts = b""
 
 
+@pytest.mark.thorough
 def test_wandb_gets_metrics_config_and_samples_under_one_run(finished):
     paths = sorted(finished[0].glob("wandb/offline-run-*/*.wandb"))
     records = [record for path in paths for record in records_of(path)]
@@ -225,6 +227,7 @@ class Page(HTMLParser):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.thorough
 def test_in_a_browser_the_report_shows_text_as_text(finished, tmp_path):
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update", f"--user-data-dir={tmp_path}"]
@@ -247,6 +250,7 @@ def test_in_a_browser_the_report_shows_text_as_text(finished, tmp_path):
         assert words in page.text
 
 
+@pytest.mark.thorough
 def test_the_report_can_be_written_again(finished, tmp_path, capsys):
     folder = shutil.copytree(finished[0], tmp_path / "run", ignore=shutil.ignore_patterns("wandb", "*.html"))
     assert main(["report", str(folder)]) == 0
