@@ -68,6 +68,7 @@ class RolloutWorkers:
         self._closed = False
         self._streamed: set[int] = set()
         self._located_trainers: Sequence[Any] | None = None
+        self._trainer_locations: dict[int, str] = {}
         with ExitStack() as cleanup:
             cleanup.enter_context(callers_or_private_ray(workers))
             device = engine_keywords.get("device", "auto")
@@ -214,8 +215,9 @@ class RolloutWorkers:
         source = TrainerWeights(list(trainers), named_weights, self._links)
         with self._working():
             if source.handles != self._located_trainers:  # an actor stays where Ray put it
-                source.require_beside(self._replicas)
+                self._trainer_locations = source.locations(self._replicas)
                 self._located_trainers = source.handles
+            source.require_beside(self._trainer_locations, self._replicas)  # an engine may have been replaced
         return self._update(source, version)
 
     def verify_weights(self) -> None:

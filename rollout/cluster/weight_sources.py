@@ -122,12 +122,16 @@ class TrainerWeights:
     named_weights: Callable[[Any], NamedTensors]
     links: Links
 
-    def require_beside(self, replicas: Replicas) -> None:
+    def locations(self, replicas: Replicas) -> dict[int, str]:
         if len(self.handles) != len(replicas.handles):
             raise RolloutError(
                 f"Got {len(self.handles)} trainers for {len(replicas.handles)} workers. Give one for each."
             )
-        for rank, place in self._trainers(replicas).call(location, replicas.device_type).items():
+        return self._trainers(replicas).call(location, replicas.device_type)
+
+    @staticmethod
+    def require_beside(locations: Mapping[int, str], replicas: Replicas) -> None:
+        for rank, place in locations.items():
             if place != replicas.facts[rank].location:
                 raise RolloutError(
                     f"Ray put engine {rank} on {replicas.facts[rank].location} and its trainer on {place}. "
