@@ -62,6 +62,9 @@ def two_steps_of_each_algorithm(settings, workers, folder):
 
     def build_trainer(actor, config):
         actor.trainer = type(actor.trainer)(config, actor.device)
+        # At AdamW's own epsilon, a gradient that happens to be near 0 turns its rounding into a whole step.
+        for _, optimizer in actor.trainer._learners.values():
+            optimizer._adam.param_groups[0]["eps"] = 1e-6
 
     results = {}
     (folder / "first").mkdir(parents=True)
@@ -95,6 +98,5 @@ def test_one_two_and_three_workers_reach_the_same_weights(tiny, tmp_path, record
             moved = torch.cat([(expected_weights[key] - start[key]).flatten() for key in weights])
             apart = torch.cat([(expected_weights[key] - weights[key]).flatten() for key in weights])
             record_property(name, (apart.abs().max().item(), (apart.norm() / moved.norm()).item()))
-            # Adam divides by a gradient's size, which magnifies the rounding of the few that are near 0.
             assert apart.norm() < 1e-3 * moved.norm()
-            assert apart.abs().max() < RATE / 10
+            assert apart.abs().max() < RATE / 50
