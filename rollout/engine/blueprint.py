@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rollout.engine.exactness import obstacles_to_shared_kernels, refuse_inexact
 from rollout.engine.runner import ModelRunner
 from rollout.engine.sizing import KV_DTYPES, choose_limits
 from rollout.engine.text import TextCodec
@@ -41,6 +42,7 @@ class Blueprint:
         backend: str,
         quantization: str | None,
         kv_cache_dtype: str,
+        exact: bool = False,
         **limits: Any,
     ) -> None:
         require_choice("kv_cache_dtype", kv_cache_dtype, KV_DTYPES)
@@ -52,7 +54,16 @@ class Blueprint:
         heads = *heads_of(config, ranks), head_dim_of(config)
         self._shape = AttentionShape(*heads, page_size, dtype, in_fp8=kv_cache_dtype == "fp8")
         self._recurrent = recurrent_shape(config, ranks)
-        self._backend = choose_backend(backend, device, self._shape, parameters.in_fp8)
+        if exact:
+            obstacles = {
+                "FP8 weights": parameters.in_fp8,
+                "kv_cache_dtype=fp8": self._shape.in_fp8,
+                "tensor parallel": ranks.count > 1,
+                "backend=reference": backend == "reference",
+            }
+            own = [name for name, applies in obstacles.items() if applies]
+            refuse_inexact(obstacles_to_shared_kernels(config, dtype, device) + own)
+        self._backend = choose_backend(backend, device, self._shape, parameters.in_fp8, exact)
         weights = parameters.byte_count(dtype), parameters.in_fp8
         self.limits = choose_limits(
             config, self._shape, self._recurrent, device, *weights, tensor_parallel=ranks.count, **limits
@@ -77,6 +88,8 @@ class Blueprint:
             check = KernelCheck(*kernels, memory.device, shape, needs, *sizes)
             if self._backend != "reference":
                 check.require_passing()
+            if self._backend == "exact":
+                self._require_equal_bits(memory)
             runner = ModelRunner(
                 self.decoder,
                 kernels,
@@ -91,6 +104,14 @@ class Blueprint:
             runner.warm_up()
         return runner, check
 
+    def _require_equal_bits(self, memory: DeviceMemory) -> None:
+        from rollout.ops.exact_products import require_equal_bits  # a CPU install has no Triton
+
+        tables = self.decoder.embedding, self.decoder.head
+        weights = [each for each in self.decoder.parameters.weights if each not in tables]
+        require_equal_bits([each.tensor for each in weights if len(each.shape) == 2], tables[1].tensor)
+        memory.release_cached_blocks()
+
 
 @contextmanager
 def _announcing_slow_start(backend: str) -> Iterator[None]:
@@ -99,7 +120,7 @@ def _announcing_slow_start(backend: str) -> Iterator[None]:
         "which takes several minutes; they are cached for later runs."
     )
     timer = threading.Timer(30, logger.warning, [message])
-    if backend == "flashinfer":
+    if backend != "reference":
         timer.start()
     try:
         yield

@@ -63,6 +63,7 @@ class Engine:
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
         tensor_parallel_group: Any = None,
+        exact: bool = False,
     ) -> None:
         require_choice("load_format", load_format, LOAD_FORMATS)
         self.device = choose_device(device)
@@ -77,6 +78,7 @@ class Engine:
             backend=backend,
             quantization=quantization,
             kv_cache_dtype=kv_cache_dtype,
+            exact=exact,
             max_model_len=max_model_len,
             gpu_memory_utilization=gpu_memory_utilization,
             kv_cache_tokens=kv_cache_tokens,

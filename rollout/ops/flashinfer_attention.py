@@ -1,6 +1,5 @@
 """Paged attention on FlashInfer, with the state of its wrappers moved into engine buffers."""
 
-import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,16 +12,12 @@ from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_internals as internals
 from rollout.ops.backend import Attend, AttentionShape, DecodeShape, stage
+from rollout.ops.decode_shapes import DecodeShapes
 from rollout.ops.fp8_attention import Fp8Decode
-from rollout.ops.group_attention import FEWEST_ROWS, GroupAttention
+from rollout.ops.group_attention import GroupAttention
 from rollout.ops.page_lists import PageLists, compress, running_total
 
 PLAN_BYTES = 2 * 2**20
-
-
-def graph_sizes(max_rows: int) -> list[int]:
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 1024, 32), *range(1024, max_rows, 64)]
-    return [size for size in sizes if size < max_rows] + [max_rows]
 
 
 class FlashInferAttention:
@@ -34,7 +29,8 @@ class FlashInferAttention:
         self._dimensions = shape.query_heads, shape.kv_heads, shape.head_dim, shape.page_size
         self._dtypes = {"q_data_type": shape.dtype, "kv_data_type": shape.kv_dtype}
         self._planned = torch.cuda.Event()
-        self._sizes = graph_sizes(max_rows)
+        self._shapes = DecodeShapes(shape, max_rows, grouping)
+        self.graph_shapes = self._shapes.all
         heads_per_kv = shape.query_heads // shape.kv_heads
         # FlashInfer splits KV until there are two blocks per multiprocessor, each with 128 fp32 rows.
         multiprocessors = torch.cuda.get_device_properties(self._device).multi_processor_count
@@ -53,17 +49,12 @@ class FlashInferAttention:
         self._prefill.reset_workspace_buffer(self._workspace, self._schedule)
         sizing = shape, memory, max_rows, pages_per_row, multiprocessors
         self._fp8_decode = Fp8Decode(*sizing) if shape.in_fp8 else None
-        self._decode = {rows: self._decode_wrapper(rows) for rows in self._sizes if not shape.in_fp8}
+        self._decode = {rows: self._decode_wrapper(rows) for rows in self._shapes.sizes if not shape.in_fp8}
         # Shared by the process, and held here so that the audit sees it.
         self._library_cache = internals.process_cache()
         memory.resident(self._flashinfers_own_tensors)
 
         self._groups = GroupAttention(*sizing)
-        self._grouping = grouping
-        self.graph_shapes = [DecodeShape(rows) for rows in self._sizes]
-        self.graph_shapes += [
-            DecodeShape(rows, True) for rows in self._sizes if grouping and rows >= FEWEST_ROWS
-        ]
 
     def plan_prefill(self, batch: PrefillBatch) -> Attend:
         chunks = batch.chunks
@@ -83,11 +74,7 @@ class FlashInferAttention:
         return lambda query, kv: self._prefill.run(query, kv.unbind())
 
     def plan_decode(self, batch: DecodeBatch, shape: DecodeShape | None = None) -> tuple[DecodeShape, Attend]:
-        rows = shape.rows if shape else self._sizes[bisect.bisect_left(self._sizes, len(batch))]
-        if shape is not None:
-            bundles = self._groups.find(batch, rows) if shape.grouped else None
-        else:
-            bundles = self._groups.find_if_faster(batch, rows) if self._grouping else None
+        rows, bundles = self._shapes.choose(batch, shape)
         skipped = batch.prompt_pages * (bundles is not None and bundles.seats >= 0)
         lists = compress(batch.pages, skipped, batch.positions + 1, self._shape.page_size, rows)
         if bundles is not None:

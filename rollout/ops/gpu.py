@@ -5,6 +5,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from rollout.ops import exact_products
 from rollout.ops.backend import DeltaInputs, Matrix, upload
 from rollout.ops.kernels import convolution, delta, experts, linear, norm, rotary, sampling, tiled
 
@@ -57,3 +58,13 @@ class GpuOps:
     def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         # Rounding a logit of 20 to bf16 would move its log-prob by up to 0.06.
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+
+
+class ExactOps(GpuOps):
+    def linear(
+        self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool
+    ) -> torch.Tensor:
+        return exact_products.linear(hidden, weight.values, bias, gated=gated)
+
+    def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return exact_products.logits(hidden, weight)

@@ -6,17 +6,16 @@ import torch
 from rollout.batches import DecodeBatch
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops.backend import AttentionShape, stage
-from rollout.ops.bundles import Bundles, find_bundles, is_worth_grouping, split_work
+from rollout.ops.bundles import Bundles, split_work
+from rollout.ops.decode_shapes import ROWS_PER_BUNDLE, bundle_width
 from rollout.ops.kernels import spans
 
-ROWS_PER_BUNDLE = 4  # a graph has room for one bundle per this many rows
-FEWEST_ROWS = 8
 FEWEST_SPAN_TOKENS = 256
 PROGRAMS_PER_MULTIPROCESSOR = 2
 
 
 class GroupAttention:
-    """The shared part of a decode step's attention, and the choice of whether to have one."""
+    """The shared part of a decode step's attention."""
 
     def __init__(
         self,
@@ -27,23 +26,12 @@ class GroupAttention:
         multiprocessors: int,
     ) -> None:
         self._shape = shape
-        self._width = max(1, spans.QUERIES * shape.kv_heads // shape.query_heads)
+        self._width = bundle_width(shape)
         self._busy_spans = max(1, PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // shape.kv_heads)
         # One buffer, so that one copy fills it: the seats, the spans, then the pages.
         self._sizes = [2 * max_rows, self._most_spans(max_rows) * (2 + self._width)]
         size = sum(self._sizes) + max_rows // ROWS_PER_BUNDLE * pages_per_row + 1
         self._plan = memory.discarded("group attention plan", [size], torch.int32)
-
-    def find(self, batch: DecodeBatch, rows: int) -> Bundles:
-        return find_bundles(batch, self._width, rows // ROWS_PER_BUNDLE)
-
-    def find_if_faster(self, batch: DecodeBatch, rows: int) -> Bundles | None:
-        page_bytes = self._shape.page_size * self._shape.bytes_per_token
-        most_saved = int(batch.prompt_pages.sum())
-        if rows < FEWEST_ROWS or not is_worth_grouping(most_saved, page_bytes, rows):
-            return None
-        bundles = self.find(batch, rows)
-        return bundles if is_worth_grouping(bundles.saved_pages, page_bytes, rows) else None
 
     def plan(self, batch: DecodeBatch, bundles: Bundles) -> None:
         fewest_pages = FEWEST_SPAN_TOKENS // self._shape.page_size

@@ -13,7 +13,9 @@ FLASHINFER_HEAD_DIMS = (64, 128, 256)
 FP8_CAPABILITY = (8, 9)
 
 
-def choose_backend(name: str, device: torch.device, shape: AttentionShape, fp8_weights: bool) -> str:
+def choose_backend(
+    name: str, device: torch.device, shape: AttentionShape, fp8_weights: bool, exact: bool = False
+) -> str:
     require_choice("backend", name, ("auto", "flashinfer", "reference"))
     require_choice("page_size", shape.page_size, PAGE_SIZES)
     if name == "reference" or (name == "auto" and device.type == "cpu"):
@@ -30,7 +32,7 @@ def choose_backend(name: str, device: torch.device, shape: AttentionShape, fp8_w
         )
     if (fp8_weights or shape.in_fp8) and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
         raise RolloutError(f"FP8 needs an Ada or Hopper GPU, or a later one. Do without it, or {slow_way}.")
-    return "flashinfer"
+    return "exact" if exact else "flashinfer"
 
 
 def create_backend(
@@ -40,8 +42,11 @@ def create_backend(
         return ReferenceOps(), ReferenceAttention(shape, memory.device)
     try:
         # Imported late: FlashInfer takes seconds to load, and a CPU install has no Triton.
+        from rollout.ops.exact_attention import ExactAttention
         from rollout.ops.flashinfer_attention import FlashInferAttention
-        from rollout.ops.gpu import GpuOps
+        from rollout.ops.gpu import ExactOps, GpuOps
     except ImportError as error:
         raise RolloutError(f"The GPU back end needs FlashInfer and Triton: {error}.") from error
+    if name == "exact":
+        return ExactOps(memory.device), ExactAttention(shape, memory, max_rows, pages_per_row, grouping)
     return GpuOps(memory.device), FlashInferAttention(shape, memory, max_rows, pages_per_row, grouping)

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.batches import DecodeBatch
+from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.memory.device_memory import DeviceMemory
-from rollout.ops.backend import AttentionShape
+from rollout.ops.backend import AttentionShape, DecodeShape
+from rollout.ops.decode_shapes import bundles_of
+from rollout.ops.exact_attention import ExactAttention
 from rollout.ops.fp8_attention import Fp8Decode
 from rollout.ops.group_attention import GroupAttention
 from rollout.ops.kernels import spans
@@ -65,7 +67,7 @@ def test_the_shared_part_and_the_merge(heads, kv_heads, head_dim, page_size, sha
     )
     query, kv, expected = attention_inputs(shape, batch, sharpness)
     groups = GroupAttention(shape, DeviceMemory(DEVICE), len(batch), 72, multiprocessors=8)
-    bundles = groups.find(batch, len(batch))
+    bundles = bundles_of(batch, shape, len(batch))
     assert (bundles.seats >= 0).sum() == 40
     groups.plan(batch, bundles)
     own = attend_own(query, kv, batch, batch.prompt_pages * (bundles.seats >= 0))
@@ -90,7 +92,7 @@ def test_an_fp8_cache_with_and_without_groups(
     expected = ReferenceAttention(shape, DEVICE).plan_decode(batch)[1](query.double(), kv.double())
     sizing = shape, DeviceMemory(DEVICE), len(batch), 72, multiprocessors
     rows, groups = Fp8Decode(*sizing), GroupAttention(*sizing)
-    bundles = groups.find(batch, len(batch))
+    bundles = bundles_of(batch, shape, len(batch))
     groups.plan(batch, bundles)
     for is_grouped in (False, bundles.seats >= 0):
         skipped = batch.prompt_pages * is_grouped
@@ -103,7 +105,6 @@ def test_an_fp8_cache_with_and_without_groups(
 @pytest.mark.gpu
 @pytest.mark.parametrize("page_size", [16, 64])
 def test_the_largest_error_is_no_more_than_plain_attentions(page_size):
-    from rollout.ops.backend import DecodeShape
     from rollout.ops.flashinfer_attention import FlashInferAttention
 
     shape, batch = AttentionShape(16, 8, 128, page_size, torch.bfloat16), uneven_batch(page_size)
@@ -115,3 +116,21 @@ def test_the_largest_error_is_no_more_than_plain_attentions(page_size):
     )
     assert plain < 0.02
     assert grouped <= 2 * plain  # a row's own part is rounded once more
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "page_size"), [(9, 3, 64, 16), (4, 2, 128, 32)])
+def test_exact_attention_in_a_prefill_alone_and_in_bundles(heads, kv_heads, head_dim, page_size):
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
+    shape, batch = AttentionShape(heads, kv_heads, head_dim, page_size, dtype), uneven_batch(page_size)
+    query, kv, expected = attention_inputs(shape, batch, sharpness=3)
+    attention = ExactAttention(shape, DeviceMemory(DEVICE), len(batch), 72, grouping=True)
+    results = [
+        attention.plan_decode(batch, DecodeShape(len(batch), grouped))[1](query, kv)
+        for grouped in (False, True)
+    ]
+    chunks = [PrefillChunk(np.zeros(1), *place) for place in zip(batch.positions, batch.pages, strict=True)]
+    results.append(attention.plan_prefill(PrefillBatch(chunks, []))(query, kv))
+    for found in results:
+        assert (found - expected).abs().max() < 2 * torch.finfo(dtype).eps * expected.abs().max()
+        assert DEVICE.type == "cpu" or torch.equal(found, results[0])  # the interpreter sums otherwise

@@ -8,27 +8,32 @@ from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_p
 
 
 def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, eps: float, offset: float = 0.0) -> torch.Tensor:
-    return _launch(hidden, None, weight, torch.empty_like(hidden), eps, offset)
+    return norm_into(torch.empty_like(hidden), hidden, None, weight, eps, offset)
 
 
 def add_rms_norm(
     hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float, offset: float = 0.0
 ) -> torch.Tensor:
-    return _launch(hidden, residual, weight, hidden, eps, offset)
+    return norm_into(hidden, hidden, residual, weight, eps, offset)
 
 
-def _launch(
+def norm_into(
+    output: torch.Tensor,
     hidden: torch.Tensor,
     residual: torch.Tensor | None,
     weight: torch.Tensor,
-    output: torch.Tensor,
     eps: float,
-    offset: float,
+    offset: float = 0.0,
+    overlap: bool = True,
 ) -> torch.Tensor:
+    """With a `residual`, `hidden` is added to it in place, and the norm is that of the sum."""
     rows, width = hidden.shape
     block = triton.next_power_of_2(width)
-    options = {"num_warps": min(16, max(1, block // 256)), **launch_options(hidden.device)}
-    _add_rms_norm[(rows,)](hidden, residual, weight, output, eps, offset, width, block, **options)
+    options = {"num_warps": min(16, max(1, block // 256)), **launch_options(hidden.device, overlap)}
+    # Unfused, so that it rounds alike with and without a residual, which exact mode needs.
+    _add_rms_norm[(rows,)](
+        hidden, residual, weight, output, eps, offset, width, block, enable_fp_fusion=False, **options
+    )
     return output
 
 
@@ -53,6 +58,8 @@ def _add_rms_norm(
     total = tl.load(hidden + place, mask=exists, other=0.0).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + place, mask=exists, other=0.0).to(tl.float32)
-        tl.store(residual + place, total.to(residual.dtype.element_ty), mask=exists)
+        rounded = total.to(residual.dtype.element_ty)
+        tl.store(residual + place, rounded, mask=exists)
+        total = rounded.to(tl.float32)
     normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain
     tl.store(output + place, normed.to(hidden.dtype.element_ty), mask=exists)

@@ -15,9 +15,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @cache
-def launch_options(device: torch.device) -> dict[str, Any]:
+def launch_options(device: torch.device, overlap: bool = True) -> dict[str, Any]:
+    """A trainer does without `overlap`, as the kernel before may have written the weights."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
-        return {"OVERLAP": True, "launch_pdl": True}
+        return {"OVERLAP": True, "launch_pdl": overlap}
     return {"OVERLAP": False}
 
 

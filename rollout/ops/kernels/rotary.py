@@ -12,7 +12,7 @@ HEADS_PER_PROGRAM = 8
 
 
 def rotate_and_store(
-    qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor
+    qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor, overlap: bool = True
 ) -> torch.Tensor:
     page_size, kv_heads, head_dim = kv.shape[2:]
     heads = qkv.shape[1] // head_dim
@@ -32,7 +32,8 @@ def rotate_and_store(
         LARGEST=fp8.LARGEST if kv.dtype == fp8.FP8 else None,
         PAGE_SIZE=page_size,
         HEADS=HEADS_PER_PROGRAM,
-        **launch_options(qkv.device),
+        enable_fp_fusion=False,  # so that the trainer's variant rounds as the engine's does
+        **launch_options(qkv.device, overlap),
     )
     return query
 

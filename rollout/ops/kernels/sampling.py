@@ -26,6 +26,31 @@ LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
 def sample(
     logits: torch.Tensor, rows: SamplingRows, vocab_limit: int, out: tuple[torch.Tensor, torch.Tensor]
 ) -> None:
+    summaries, blocks, options = _summarise(
+        logits, rows.temperature, vocab_limit, rows.key_low, rows.key_high
+    )
+    _pick[(len(logits),)](logits, summaries, torch.empty_like(logits), *rows, *out, blocks, **options)
+
+
+def logprobs_of(
+    logits: torch.Tensor, tokens: torch.Tensor, temperature: float, vocab_limit: int
+) -> torch.Tensor:
+    """Bit for bit what `sample` reports when it draws these tokens."""
+    temperatures = logits.new_full((len(logits),), temperature)
+    summaries, blocks, options = _summarise(logits, temperatures, vocab_limit, None, None)
+    logprobs = torch.empty_like(temperatures)
+    _score[(len(logits),)](logits, summaries, temperatures, tokens, logprobs, blocks, **options)
+    return logprobs
+
+
+def _summarise(
+    logits: torch.Tensor,
+    temperatures: torch.Tensor,
+    vocab_limit: int,
+    key_low: torch.Tensor | None,
+    key_high: torch.Tensor | None,
+) -> tuple[torch.Tensor, int, dict[str, int]]:
+    """Also returns the number of blocks, and the options of a kernel that reads the summaries."""
     count, vocab = logits.shape
     # Ids that are never drawn get blocks of their own, after the others.
     blocks = triton.cdiv(vocab_limit, BLOCK) + triton.cdiv(vocab - vocab_limit, BLOCK)
@@ -34,10 +59,8 @@ def sample(
     sizes = {"VOCAB": vocab, "VOCAB_LIMIT": vocab_limit, "BLOCK": BLOCK, "PADDED": padded}
     # Fused into a later subtraction, logit / temperature would be rounded differently at each use.
     options = {**sizes, "enable_fp_fusion": False}
-    _scan[blocks, count](
-        logits, summaries, rows.key_low, rows.key_high, rows.temperature, **options, num_warps=2
-    )
-    _pick[(count,)](logits, summaries, torch.empty_like(logits), *rows, *out, blocks, **options)
+    _scan[blocks, count](logits, summaries, key_low, key_high, temperatures, **options, num_warps=2)
+    return summaries, blocks, options
 
 
 @triton.jit
@@ -91,6 +114,8 @@ def _scan(
     block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     VOCAB_LIMIT_BLOCKS: tl.constexpr = (VOCAB_LIMIT + BLOCK - 1) // BLOCK
     temperature = tl.load(temperatures + row)
+    if key_lows is not None:
+        key_low, key_high = tl.load(key_lows + row), tl.load(key_highs + row)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     if block < VOCAB_LIMIT_BLOCKS:
         scaled = _scaled(logits + row * VOCAB, temperature, tokens, VOCAB_LIMIT)
@@ -99,14 +124,43 @@ def _scan(
             logits + row * VOCAB, temperature, tokens + VOCAB_LIMIT - VOCAB_LIMIT_BLOCKS * BLOCK, VOCAB
         )
     peak = tl.maximum(tl.max(scaled), LOWEST)
-    gumbel = _gumbel(tl.load(key_lows + row), tl.load(key_highs + row), tokens)
-    score, offset = _best(scaled + tl.where(temperature > 0, gumbel, 0.0), BLOCK)
-
     summary = summaries + row * SUMMARY_ROWS * PADDED + block
     tl.store(summary + PEAK * PADDED, peak)
     tl.store(summary + MASS * PADDED, tl.sum(tl.exp(scaled - peak)))
-    tl.store(summary + BEST_SCORE * PADDED, score)
-    tl.store(summary + BEST_OFFSET * PADDED, offset.to(tl.float32))
+    if key_lows is not None:
+        gumbel = _gumbel(key_low, key_high, tokens)
+        score, offset = _best(scaled + tl.where(temperature > 0, gumbel, 0.0), BLOCK)
+        tl.store(summary + BEST_SCORE * PADDED, score)
+        tl.store(summary + BEST_OFFSET * PADDED, offset.to(tl.float32))
+
+
+@triton.jit
+def _join(summary, ALL_BLOCKS: tl.constexpr, PADDED: tl.constexpr):
+    """The blocks' peaks and masses, then the whole vocabulary's."""
+    blocks = tl.arange(0, PADDED)
+    peaks = tl.load(summary + PEAK * PADDED + blocks, mask=blocks < ALL_BLOCKS, other=LOWEST)
+    masses = tl.load(summary + MASS * PADDED + blocks, mask=blocks < ALL_BLOCKS, other=0.0)
+    peak = tl.max(peaks)
+    return peaks, masses, peak, tl.sum(masses * tl.exp(peaks - peak))
+
+
+@triton.jit(do_not_specialize_on_alignment=["tokens"])
+def _score(
+    logits,
+    summaries,
+    temperatures,
+    tokens,
+    logprobs,
+    ALL_BLOCKS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    VOCAB_LIMIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PADDED: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    _, _, peak, mass = _join(summaries + row * SUMMARY_ROWS * PADDED, ALL_BLOCKS, PADDED)
+    logit = _scaled(logits + row * VOCAB, tl.load(temperatures + row), tl.load(tokens + row), VOCAB)
+    tl.store(logprobs + row, logit - peak - tl.log(mass))
 
 
 @triton.jit
@@ -168,11 +222,9 @@ def _pick(
     blocks = tl.arange(0, PADDED)
     exists = blocks < BLOCKS
 
-    peaks = tl.load(summary + PEAK * PADDED + blocks, mask=blocks < ALL_BLOCKS, other=LOWEST)
-    masses = tl.load(summary + MASS * PADDED + blocks, mask=blocks < ALL_BLOCKS, other=0.0)
     # The whole vocabulary's mass is relative to `peak`, and the kept tokens' to `top`.
-    peak, top = tl.max(peaks), tl.max(tl.where(exists, peaks, LOWEST))
-    mass = tl.sum(masses * tl.exp(peaks - peak))
+    peaks, masses, peak, mass = _join(summary, ALL_BLOCKS, PADDED)
+    top = tl.max(tl.where(exists, peaks, LOWEST))
     kept_mass = tl.sum(tl.where(exists, masses * tl.exp(peaks - top), 0.0))
     scores = tl.load(summary + BEST_SCORE * PADDED + blocks, mask=exists, other=-float("inf"))
     best_block = tl.minimum(_best(scores, PADDED)[1], BLOCKS - 1)

@@ -9,7 +9,6 @@ import triton.language as tl
 from rollout.ops.fp8 import FP8
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
-QUERIES = 64  # a bundle's rows times the query heads of one KV head
 FEWEST_QUERIES = 16  # what a product needs; a single row is padded to it
 VALUES_PER_LOAD = 4096
 STAGES = 5

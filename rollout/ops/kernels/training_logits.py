@@ -22,7 +22,17 @@ def gradient(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """Of each target's log-prob times its scale."""
-    output, (rows, vocab) = torch.empty_like(logits, dtype=dtype), logits.shape
+    return gradient_into(torch.empty_like(logits, dtype=dtype), logits, totals, targets, scales)
+
+
+def gradient_into(
+    output: torch.Tensor,
+    logits: torch.Tensor,
+    totals: torch.Tensor,
+    targets: torch.Tensor,
+    scales: torch.Tensor,
+) -> torch.Tensor:
+    rows, vocab = logits.shape
     _gradient[rows, triton.cdiv(vocab, LOGITS_PER_LOAD)](
         logits, totals, targets, scales, output, vocab, LOGITS_PER_LOAD, num_warps=8
     )

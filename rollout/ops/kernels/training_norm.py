@@ -15,24 +15,41 @@ class RmsNorm(torch.autograd.Function):
     def forward(
         context: Any, hidden: torch.Tensor, weight: torch.Tensor, eps: float, offset: float
     ) -> torch.Tensor:
-        hidden, block = hidden.contiguous(), triton.next_power_of_2(len(weight))
-        rows, rows_per_tile = hidden.numel() // len(weight), max(1, VALUES_PER_TILE // block)
+        hidden = hidden.contiguous()
         context.save_for_backward(hidden, weight)
-        context.tiles = triton.cdiv(rows, rows_per_tile)
-        context.sizes = rows, eps, offset, len(weight), rows_per_tile, block
-        output = torch.empty_like(hidden)
-        _forward[(context.tiles,)](hidden, weight, output, *context.sizes, num_warps=8)
+        context.settings = eps, offset
+        output, (tiles, sizes) = torch.empty_like(hidden), _tiling(hidden, eps, offset)
+        _forward[(tiles,)](hidden, weight, output, *sizes, num_warps=8)
         return output
 
     @staticmethod
     def backward(context: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight = context.saved_tensors
-        hidden_grad = torch.empty_like(hidden)
-        parts = weight.new_empty(min(context.tiles, MOST_PROGRAMS), len(weight), dtype=torch.float32)
-        _backward[(len(parts),)](
-            hidden, weight, upstream[0].contiguous(), hidden_grad, parts, *context.sizes, num_warps=8
-        )
-        return hidden_grad, parts.sum(0).to(weight.dtype), None, None
+        hidden_grad, weight_grad = gradients(hidden, weight, upstream[0].contiguous(), *context.settings)
+        return hidden_grad, weight_grad.to(weight.dtype), None, None
+
+
+def gradients(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    upstream: torch.Tensor,
+    eps: float,
+    offset: float = 0.0,
+    residual_grad: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """By `hidden`, plus `residual_grad` if that went past the norm, and in fp32 by `weight`."""
+    hidden_grad, (tiles, sizes) = torch.empty_like(hidden), _tiling(hidden, eps, offset)
+    parts = weight.new_empty(min(tiles, MOST_PROGRAMS), len(weight), dtype=torch.float32)
+    _backward[(len(parts),)](hidden, weight, upstream, residual_grad, hidden_grad, parts, *sizes, num_warps=8)
+    return hidden_grad, parts.sum(0)
+
+
+def _tiling(hidden: torch.Tensor, eps: float, offset: float) -> tuple[int, tuple[float, ...]]:
+    """The number of tiles, and the kernels' last arguments."""
+    width = hidden.shape[-1]
+    block = triton.next_power_of_2(width)
+    rows, rows_per_tile = hidden.numel() // width, max(1, VALUES_PER_TILE // block)
+    return triton.cdiv(rows, rows_per_tile), (rows, eps, offset, width, rows_per_tile, block)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -61,6 +78,7 @@ def _backward(
     hidden,
     weight,
     upstream,
+    residual_grad,
     hidden_grad,
     parts,
     rows,
@@ -82,6 +100,8 @@ def _backward(
         normed, normed_grad = values * scale, output_grad * gain
         gain_grad += output_grad * normed
         grad = scale * (normed_grad - normed * (tl.sum(normed_grad * normed, 1, keep_dims=True) / WIDTH))
+        if residual_grad is not None:
+            grad += tl.load(residual_grad + place, mask=exists).to(tl.float32)
         tl.store(hidden_grad + place, grad.to(hidden_grad.dtype.element_ty), mask=exists)
     tl.store(
         parts + tl.program_id(0) * WIDTH + column, tl.sum(gain_grad, 0, keep_dims=True), mask=column < WIDTH

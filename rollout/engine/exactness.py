@@ -1,0 +1,32 @@
+"""Which models and settings can run on the kernels that the engine and the built-in trainer share."""
+
+from typing import Any
+
+import torch
+
+from rollout.errors import RolloutError
+from rollout.models.layers import head_dim_of
+
+DENSE_MODELS = ("llama", "qwen2", "qwen3")
+HEAD_DIMS = (64, 128)
+HOPPER = 9
+
+
+def obstacles_to_shared_kernels(config: Any, dtype: torch.dtype, device: torch.device) -> list[str]:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == HOPPER
+    obstacles = {
+        "a CPU": device.type == "cpu",
+        "a GPU other than a Hopper": device.type == "cuda" and not is_hopper,
+        f"dtype={str(dtype).removeprefix('torch.')}": dtype != torch.bfloat16,
+        f"the architecture {config.model_type}": config.model_type not in DENSE_MODELS,
+        f"a head size of {head_dim_of(config)}": head_dim_of(config) not in HEAD_DIMS,
+    }
+    return [name for name, applies in obstacles.items() if applies]
+
+
+def refuse_inexact(obstacles: list[str]) -> None:
+    if obstacles:
+        raise RolloutError(
+            f"exact=true cannot give equal bits with {', or with '.join(obstacles)}. "
+            "Change that, or set exact=false."
+        )

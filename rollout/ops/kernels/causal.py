@@ -1,0 +1,125 @@
+"""Causal attention for runs of queries. Their keys are in pages, or in a trainer's packed row."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from rollout.ops.kernels.softmax_block import KEYS, add_block, base_2_scale, empty_softmax
+
+QUERIES = 64
+PACKED_LAUNCH = {"num_warps": 4, "num_stages": 3}
+PAGED_LAUNCH = {"num_warps": 4, "num_stages": 5}  # page ids take half of the stages
+
+
+class Run(NamedTuple):
+    """Queries in consecutive rows, at consecutive positions."""
+
+    first_row: int
+    length: int
+    first_position: int
+    earlier_keys: int
+    """With pages, where its page list starts. Else the row of the keys before `first_position`."""
+
+
+TILE_FIELDS = tl.constexpr(5)
+
+
+def query_tiles(runs: Iterable[Run]) -> np.ndarray:
+    """Each tile is its run, then its own offset in that. Those with most keys come first, to end sooner."""
+    tiles = np.array([(*run, offset) for run in runs for offset in range(0, run.length, QUERIES)], np.int32)
+    return tiles[np.argsort(-(tiles[:, 2] + tiles[:, 4]), kind="stable")]
+
+
+def attend(
+    query: torch.Tensor, kv: torch.Tensor, tiles: torch.Tensor, pages: torch.Tensor | None, *, exact: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output, and the base-2 log-sum-exp as [heads, rows]. Without `pages`, a page of `kv` is a row."""
+    rows, heads, head_dim = query.shape
+    output, weights = torch.empty_like(query), query.new_empty(heads, rows, dtype=torch.float32)
+    _attend[(len(tiles) * heads,)](
+        query,
+        kv[0],
+        kv[1],
+        tiles,
+        pages,
+        output,
+        weights,
+        rows,
+        base_2_scale(head_dim),
+        HEADS=heads,
+        KV_HEADS=kv.shape[3],
+        HEAD_DIM=head_dim,
+        PAGE_SIZE=kv.shape[2],
+        QUERIES=QUERIES,
+        EXACT=exact,
+        **(PACKED_LAUNCH if pages is None else PAGED_LAUNCH),
+    )
+    return output, weights
+
+
+@triton.jit
+def read_tile(tiles, number):
+    entry = tiles + number * TILE_FIELDS
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+
+
+@triton.jit
+def packed_rows(positions, first_row, first_position, earlier_keys):
+    """A shared prompt is read where it lies, so no keys are gathered."""
+    shift = tl.where(positions < first_position, earlier_keys, first_row - first_position)
+    return (positions + shift).to(tl.int64)
+
+
+@triton.jit
+def paged_rows(positions, pages, PAGE_SIZE: tl.constexpr):
+    return tl.load(pages + positions // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + positions % PAGE_SIZE
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _attend(
+    query,
+    keys,
+    values,
+    tiles,
+    pages,
+    output,
+    weights,
+    rows,
+    scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    EXACT: tl.constexpr,
+):
+    head = tl.program_id(0) % HEADS
+    first_row, length, first_position, earlier_keys, offset = read_tile(tiles, tl.program_id(0) // HEADS)
+    member = offset + tl.arange(0, QUERIES)
+    row = first_row + tl.minimum(member, length - 1)
+    column = tl.arange(0, HEAD_DIM)[None, :]
+    place = (row.to(tl.int64) * HEADS + head)[:, None] * HEAD_DIM + column
+    queries = tl.load(query + place)
+    end = first_position + tl.minimum(offset + QUERIES, length)
+
+    peak, mass, total = empty_softmax(QUERIES, HEAD_DIM, EXACT)
+    for first in range(0, end, KEYS):
+        position = first + tl.arange(0, KEYS)
+        read = tl.minimum(position, end - 1)  # unwritten KV may be NaN, which no mask hides
+        if pages is None:
+            key_row = packed_rows(read, first_row, first_position, earlier_keys)
+        else:
+            key_row = paged_rows(read, pages + earlier_keys, PAGE_SIZE)
+        key_place = (key_row * KV_HEADS + head // (HEADS // KV_HEADS))[:, None] * HEAD_DIM + column
+        scores = tl.dot(queries, tl.trans(tl.load(keys + key_place)))
+        if first + KEYS > first_position + offset:
+            scores = tl.where(position[None, :] <= first_position + member[:, None], scores, -float("inf"))
+        peak, mass, total = add_block(peak, mass, total, scores, tl.load(values + key_place), scale, EXACT)
+
+    row_mass = tl.max(mass, 1)  # its columns are equal
+    tl.store(output + place, (total / row_mass[:, None]).to(queries.dtype), mask=member[:, None] < length)
+    tl.store(weights + head * rows + row, peak + tl.log2(row_mass), mask=member < length)

@@ -1,0 +1,58 @@
+"""An MLP's gate: the SiLU of each row's first half, times its second half."""
+
+import torch
+import triton
+import triton.language as tl
+
+BLOCK = 1024
+
+
+def gate(product: torch.Tensor) -> torch.Tensor:
+    rows, width = len(product), product.shape[1] // 2
+    output = product.new_empty(rows, width)
+    _gate[(rows * triton.cdiv(width, BLOCK),)](product, output, width, BLOCK)
+    return output
+
+
+def gradient_in_place(product: torch.Tensor, upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradient by `product` in its place, and the gate's output in that of `upstream`.
+
+    The next product's gradient needs that output, which is cheaper to write again than to keep.
+    """
+    rows, width = upstream.shape
+    _gradient[(rows * triton.cdiv(width, BLOCK),)](product, upstream, width, BLOCK)
+    return product, upstream
+
+
+@triton.jit
+def silu_times(gates, ups):
+    wide = gates.to(tl.float32)
+    return (wide * tl.sigmoid(wide) * ups.to(tl.float32)).to(gates.dtype)
+
+
+@triton.jit
+def _places(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row_start = (tl.program_id(0) // BLOCKS).to(tl.int64) * WIDTH
+    column = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    return 2 * row_start + column, row_start + column, column < WIDTH
+
+
+@triton.jit
+def _gate(product, output, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    source, place, exists = _places(WIDTH, BLOCK)
+    gates, ups = tl.load(product + source, mask=exists), tl.load(product + source + WIDTH, mask=exists)
+    tl.store(output + place, silu_times(gates, ups), mask=exists)
+
+
+@triton.jit
+def _gradient(product, upstream, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    source, place, exists = _places(WIDTH, BLOCK)
+    gates, ups = tl.load(product + source, mask=exists), tl.load(product + source + WIDTH, mask=exists)
+    output_grad = tl.load(upstream + place, mask=exists).to(tl.float32)
+    wide = gates.to(tl.float32)
+    opening = tl.sigmoid(wide)
+    gates_grad = output_grad * ups.to(tl.float32) * opening * (1 + wide * (1 - opening))
+    tl.store(product + source, gates_grad.to(gates.dtype), mask=exists)
+    tl.store(product + source + WIDTH, (output_grad * wide * opening).to(gates.dtype), mask=exists)
+    tl.store(upstream + place, silu_times(gates, ups), mask=exists)

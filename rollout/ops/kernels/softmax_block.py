@@ -1,0 +1,40 @@
+"""One block of keys joins a running softmax.
+
+Exact mode rests on this. Prefill, decode and the trainer all take blocks of the same size, counted
+from key 0 and in order, so a query gets the same bits in whichever tile it sits.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+KEYS = tl.constexpr(64)
+MASS_COLUMNS = tl.constexpr(16)  # the narrowest product
+
+
+def base_2_scale(head_dim: int) -> float:
+    return math.log2(math.e) * head_dim**-0.5
+
+
+@triton.jit
+def empty_softmax(QUERIES: tl.constexpr, HEAD_DIM: tl.constexpr, EXACT: tl.constexpr):
+    """Each query's largest scaled score, its mass relative to that, and its weighted sum of values."""
+    peak = tl.full([QUERIES], -float("inf"), tl.float32)
+    mass = tl.zeros([QUERIES, MASS_COLUMNS if EXACT else 1], tl.float32)
+    return peak, mass, tl.zeros([QUERIES, HEAD_DIM], tl.float32)
+
+
+@triton.jit
+def add_block(peak, mass, total, scores, values, scale, EXACT: tl.constexpr):
+    """`scores` are unscaled, and -inf where a key is hidden. A block that is all hidden changes no bit."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    # Spelled out, as the compiler would fuse the two in some kernels and not in others.
+    shares = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
+    rescale = tl.exp2(peak - new_peak)[:, None]
+    rounded = shares.to(values.dtype)
+    if EXACT:  # the order of tl.sum depends on the tile's shape, and that of a product does not
+        mass = tl.dot(rounded, tl.full([KEYS, MASS_COLUMNS], 1.0, values.dtype), mass * rescale)
+    else:
+        mass = mass * rescale + tl.sum(shares, 1, keep_dims=True)
+    return new_peak, mass, tl.dot(rounded, values, total * rescale)
