@@ -51,9 +51,11 @@ trainer:
   learning_rate: 2.0e-5
   weight_decay: 0.0
   max_grad_norm: 1.0
-  micro_batch_tokens: 2048  # per worker, each sample counted with its prompt; a longer sample goes alone
-  gradient_checkpointing: false
+  # The next three are chosen from the GPU's memory where they are null.
+  micro_batch_tokens: null  # per worker, each sample counted with its prompt; a longer sample goes alone
+  gradient_checkpointing: null  # true recomputes every layer, and false none
   offload: true  # leave the GPU while the engine is awake
+  memory_gib: null  # what an update plans to allocate at most; null: 90% of what is free
 
 lora:
   rank: 0  # 0 trains every weight

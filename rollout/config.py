@@ -5,12 +5,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rollout.dataset_names import named_sets
+from rollout.engine.exactness import refuse_inexact
 from rollout.engine.sizing import KV_DTYPES, choose_dtype
 from rollout.errors import RolloutError, require_choice, require_integer, require_number
 from rollout.models.registry import QUANTIZATIONS
 from rollout.ops.selection import PAGE_SIZES
 from rollout.types import SamplingParams
 from rollout.weights.files import LOAD_FORMATS
+
+BUILT_IN_TRAINER = "trainer_adapters.native.trainer.NativeTrainer"
+DEFAULT_MICRO_BATCH_TOKENS = 2048
 
 
 @dataclass
@@ -222,15 +226,23 @@ class TrainerConfig:
     learning_rate: float
     weight_decay: float
     max_grad_norm: float
-    micro_batch_tokens: int
-    gradient_checkpointing: bool
-    offload: bool
+    micro_batch_tokens: int | None
+    gradient_checkpointing: bool | None
+    offload: bool | None
+    memory_gib: float | None = None
 
     def __post_init__(self) -> None:
         require_number("trainer.learning_rate", self.learning_rate, 0)
         require_number("trainer.weight_decay", self.weight_decay, 0)
         require_number("trainer.max_grad_norm", self.max_grad_norm, 1e-12)
-        require_integer("trainer.micro_batch_tokens", self.micro_batch_tokens, 1)
+        if self.micro_batch_tokens is not None:
+            require_integer("trainer.micro_batch_tokens", self.micro_batch_tokens, 1)
+        if self.memory_gib is not None:
+            require_number("trainer.memory_gib", self.memory_gib, 0.001)
+        if self.class_path != BUILT_IN_TRAINER:  # only that one is known to choose them itself
+            self.micro_batch_tokens = self.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
+            self.gradient_checkpointing = bool(self.gradient_checkpointing)
+            self.offload = self.offload is not False
 
 
 @dataclass
@@ -357,10 +369,11 @@ class GenerationConfig:
     model: ModelConfig
     engine: EngineConfig
     sampling: SamplingConfig
+    exact: bool = field(default=False, kw_only=True)
 
     def engine_keywords(self, **changes: Any) -> dict[str, Any]:
         model = {"dtype": self.model.dtype, "load_format": self.model.load_format}
-        return {"device": self.device, **model, **asdict(self.engine), **changes}
+        return {"device": self.device, "exact": self.exact, **model, **asdict(self.engine), **changes}
 
 
 def require_whole_replicas(workers: int, tensor_parallel: int) -> None:
@@ -419,6 +432,7 @@ class BenchConfig(GenerationConfig):
     peak_bytes_per_second: float
     peak_flops: float
     output: str
+    update_memory_gib: list[float | None] = field(default_factory=lambda: [None])
 
     def __post_init__(self) -> None:
         require_integer("The number of workloads", len(self.workloads), 1)
@@ -485,6 +499,13 @@ class TrainConfig(GenerationConfig):
                 "Set sampling.n to 2 or more."
             )
         self._check_partial_rollouts()
+        if self.exact:
+            obstacles = {
+                "lora.rank, as the engine rounds merged weights": self.lora.rank > 0,
+                "partial.extra_prompts, whose tokens come from older weights": self.partial.extra_prompts > 0,
+                "guard.logprob_gap, as no gap is allowed": self.guard.logprob_gap is not None,
+            }
+            refuse_inexact([name for name, applies in obstacles.items() if applies])
 
     def _check_partial_rollouts(self) -> None:
         extra = self.partial.extra_prompts

@@ -25,6 +25,15 @@ def require_same_weights(worker: int, sent: Mapping[str, int], held: Mapping[str
         )
 
 
+def require_no_gap(largest: float) -> None:
+    if largest != 0:
+        raise RolloutError(
+            f"With exact=true the rollout's log-probs must equal the trainer's, and they differ by up to "
+            f"{largest:.3g}, so the batch was not trained on. Run `rollout doctor`, and check that every "
+            "worker has the same kind of GPU and the same packages."
+        )
+
+
 @dataclass(frozen=True)
 class LogprobGap:
     """Absolute differences between the rollout's and the trainer's log-probs, over all ranks."""

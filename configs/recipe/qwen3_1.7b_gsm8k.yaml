@@ -18,8 +18,6 @@ sampling:
 
 trainer:
   learning_rate: 1.0e-6
-  micro_batch_tokens: 16384
-  gradient_checkpointing: true
 
 validation:
   every: 10

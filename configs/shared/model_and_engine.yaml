@@ -1,5 +1,6 @@
 # @package _global_
 device: auto  # auto, cpu or cuda
+exact: false  # log-probs do not depend on the batch, and equal the built-in trainer's bit for bit
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder

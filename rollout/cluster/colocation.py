@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from rollout.cluster.inspection import replicas_of, were_last_sent
 from rollout.cluster.lifecycle import Supervisor
 from rollout.cluster.placement import Bundles, reserve
+from rollout.cluster.residency import Residency
 from rollout.cluster.rollout_workers import RolloutWorkers
 from rollout.cluster.trainers import TrainerActor, Trainers
 from rollout.config import TrainConfig
@@ -59,12 +61,29 @@ class Colocation(Supervisor):
         self._sleep_level = config.sleep_level
         self._trainers_have_device = self._is_mid_step = False
         self.trainers = Trainers(config, bundles)
-        self.workers = start_workers(config, bundles, self)
+        self.notes: list[str] = []
+        """What was chosen for the user."""
+        self._config, self._residency = config, None
+        if config.trainer.offload is None and (card_bytes := self.trainers.smallest_card_bytes()):
+            self._residency = Residency(config)
+            self._config = self._residency.make_room(card_bytes)
+        if self._config is not config:
+            share = self._config.engine.gpu_memory_utilization
+            self.notes.append(
+                f"The engine takes at most {share:.0%} of the GPU, to leave room for the trainer."
+            )
+        self.workers = start_workers(self._config, bundles, self)
 
     def start_trainers(self) -> None:
-        """Engine and trainer each need most of the device to start, so they take turns from the first."""
+        """Engine and trainer may each need most of the device to start, so they take turns from the first."""
+        config = self._config
+        if self._residency:
+            offload = min(self.trainers.call(TrainerActor.free_bytes).values()) < self._residency.needed_bytes
+            config = replace(config, trainer=replace(config.trainer, offload=offload))
+            verb = "leaves" if offload else "stays on"
+            self.notes.append(f"The trainer {verb} the GPU while the engine generates (see trainer.offload).")
         self.workers.sleep(2)
-        self.trainers.start()
+        self.trainers.start(config)
         self._trainers_have_device = True
 
     def hand_over_to_engines(self, version: int) -> None:

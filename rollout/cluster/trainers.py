@@ -25,6 +25,16 @@ class TrainerActor(Actor):
     def import_trainer(self, class_path: str) -> None:
         self._trainer_class = load_trainer_class(class_path)
 
+    def card_bytes(self) -> int | None:
+        is_gpu = self.device.type == "cuda"
+        return torch.cuda.get_device_properties(self.device).total_memory if is_gpu else None
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated() if self.device.type == "cuda" else 0
+
     def start(self, config: TrainConfig, rank: int, rendezvous: Rendezvous, stop: ClusterFlag) -> None:
         timeout_s = config.recovery.trainer_timeout_s + COLLECTIVE_MARGIN_S
         self.join_group(rendezvous, rank, config.workers, self.device, timeout_s)
@@ -70,12 +80,19 @@ class Trainers(Actors[TrainerActor]):
         super().__init__(handles, deadline, "Trainer")
         self._config = config
         self._stop = ClusterFlag(f"stop {bundles.group.id.hex()}")
+        self._card_sizes = {rank: self.begin(rank, TrainerActor.card_bytes) for rank in self.ranks}
         self._importing = {
             rank: self.begin(rank, TrainerActor.import_trainer, config.trainer.class_path)
             for rank in self.ranks
         }
 
-    def start(self) -> None:
+    def smallest_card_bytes(self) -> int | None:
+        """None on a CPU."""
+        return min(filter(None, self.wait(self._card_sizes).values()), default=None)
+
+    def start(self, config: TrainConfig | None = None) -> None:
+        """A `config` replaces the first, for what could be settled only once the engines had started."""
+        self._config = config or self._config
         self.wait(self._importing)
         self.require_access(Path(self._config.output_dir), os.W_OK)
         rendezvous = meeting_point(self, self.ranks, self.deadline)

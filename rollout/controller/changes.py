@@ -18,6 +18,7 @@ FREE = (
     "sleep_level",
     "output_dir",
     "engine",
+    "exact",
     "sync",
     "ray",
     "recovery",
@@ -35,6 +36,7 @@ FREE = (
     "trainer.micro_batch_tokens",
     "trainer.gradient_checkpointing",
     "trainer.offload",
+    "trainer.memory_gib",
     "data.train",  # the files may move; their rows are compared by fingerprint
     "data.val",
 )

@@ -11,6 +11,7 @@ from rollout.controller.controller import Controller
 from rollout.controller.run_folder import began_with_plain_rows, find_run, first_started, open_run_folder
 from rollout.controller.stopping import StopSignals
 from rollout.controller.validation import describe_validation
+from rollout.engine.exactness import refuse_inexact
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
@@ -56,6 +57,8 @@ def train(config: TrainConfig) -> None:
                 open_wandb(config, folder.run_id) as wandb,
             ):
                 display.say(f"Workers: {config.workers}, on {colocation.workers.device}")
+                for note in colocation.notes:
+                    display.say(note)
                 signals.defer()
                 tracker = Tracker(folder.logs, display, wandb)
                 try:
@@ -82,7 +85,9 @@ def prepare(config: Config) -> tuple[Config, Task]:
     max_model_len = config.engine.max_model_len or task.context_length
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
     if not isinstance(config, EvalConfig):
-        load_trainer_class(config.trainer.class_path)
+        trainer_class = load_trainer_class(config.trainer.class_path)
+        if config.exact and not getattr(trainer_class, "supports_exact", False):
+            refuse_inexact([f"trainer.class_path={config.trainer.class_path}"])
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
 

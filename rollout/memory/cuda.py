@@ -118,6 +118,7 @@ class PinnedBytes:
 
     def __init__(self, size: int) -> None:
         self.bytes = HostRegion(size, huge_pages=True).bytes  # far fewer pages to lock
+        self.bytes.zero_()  # on all of our threads, where the driver would fault the pages in on one
         checked(driver.cuMemHostRegister(self.bytes.data_ptr(), size, 0))
         weakref.finalize(self, _unpin, self.bytes).atexit = False
 

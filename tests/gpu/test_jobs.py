@@ -46,14 +46,16 @@ def test_a_tiny_model_learns_on_the_other_paths(tiny, tmp_path):
     assert max(row["mismatch/logprob_abs_mean"] for row in rows[1:]) < 0.03
 
 
-def test_engine_and_trainer_take_turns_at_full_size(tiny, tmp_path):
-    """The trainer's 26 GiB of weights, gradients and optimizer state do not fit beside the engine."""
+@pytest.mark.parametrize("offload", ["true", "null"])
+def test_engine_and_trainer_share_the_card_at_full_size(tiny, tmp_path, offload):
+    """The trainer's state does not fit beside an engine of this size: one leaves, or the other shrinks."""
     if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30:
         pytest.skip("needs an 80 GB GPU")
     AutoConfig.for_model("qwen3", **QWEN3_1_7B).save_pretrained(tmp_path / "model")
     byte_tokenizer().save_pretrained(tmp_path / "model")
     model = [f"model.path={tmp_path}/model", "model.load_format=dummy", "trainer.learning_rate=1e-6"]
     engine = ["engine.gpu_memory_utilization=0.8", "engine.max_model_len=4096", "sampling.max_tokens=64"]
+    engine += [f"trainer.offload={offload}"]
     rows = train(tmp_path / "run", *tiny_job(tiny, tmp_path / "sevens.jsonl"), *model, *engine, "steps=3")
     assert all(row["train/grad_norm"] > 0 for row in rows[1:])
     assert max(row["mismatch/logprob_abs_mean"] for row in rows[1:]) < 0.03

@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rollout.ops.kernels import training_logits, training_norm
+from rollout.ops.kernels import causal, causal_gradient, training_logits, training_norm
 from trainer_adapters.native.attention import Packing, packed_attention
+from trainer_adapters.native.fused import row
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -55,3 +56,27 @@ def test_packed_attention_and_its_gradients(device, head_dim):
     results = [(each, *torch.autograd.grad(each, inputs, upstream.to(each))) for each in (found, exact)]
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).abs().max() < 2 * torch.finfo(torch.bfloat16).eps * theirs.abs().max()
+
+
+@pytest.mark.thorough
+def test_the_fused_layers_attention_and_its_gradients():
+    prompt, alone = range(70), range(0)
+    runs = [(alone, range(90)), (prompt, range(90, 91)), (prompt, range(91, 200)), (alone, range(200, 233))]
+    visible = torch.zeros(233, 233, dtype=torch.bool, device=DEVICE)
+    for borrowed, own in runs:
+        visible[own.start : own.stop, [*borrowed, *own]] = True
+    qkv = torch.randn(233, 4, 64, device=DEVICE).half().requires_grad_()
+    query, key, value = qkv.split([2, 1, 1], dim=1)
+    exact = F.scaled_dot_product_attention(
+        *(each.double().transpose(0, 1) for each in (query, key, value)), visible.tril(), enable_gqa=True
+    ).transpose(0, 1)
+    upstream = torch.randn(query.shape, device=DEVICE).half()
+
+    query_tiles, key_tiles = row.tiles_of(Packing(runs, DEVICE), torch.device(DEVICE))
+    query, kv = query.detach().contiguous(), torch.stack([key, value]).detach()[:, :, None]
+    results = causal.attend(query, kv, query_tiles, None, exact=False)
+    gradient = causal_gradient.gradient(
+        query, kv, results, upstream, query_tiles=query_tiles, key_tiles=key_tiles
+    )
+    for ours, theirs in (results[0], exact), (gradient, *torch.autograd.grad(exact, qkv, upstream.double())):
+        assert (ours - theirs).abs().max() < 2 * torch.finfo(torch.float16).eps * theirs.abs().max()

@@ -47,7 +47,9 @@ def test_a_step_that_fails_after_an_update_is_undone(build, tiny, tmp_path, plac
     trainer.reload()
 
     out_of_memory = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
-    block = trainer._policy.model.model.layers[1].mlp
+    block, critics_block = trainer._policy.model.model.layers[1], trainer._critic.network.model.layers[0]
+    if not trainer._policy.is_fused:  # which does not call a layer's parts
+        block, critics_block = block.mlp, critics_block.mlp
     if place == "stop":
         steps = next(iter(trainer._optimizer._adam.state.values()))["step"]
         trainer.watch_for_stop(lambda: steps.item() == 3)
@@ -56,7 +58,7 @@ def test_a_step_that_fails_after_an_update_is_undone(build, tiny, tmp_path, plac
     elif place == "backward":
         block.register_full_backward_hook(fail_at_call(1, out_of_memory))
     else:
-        trainer._critic.network.model.layers[0].mlp.register_forward_hook(fail_at_call(3, out_of_memory))
+        critics_block.register_forward_hook(fail_at_call(3, out_of_memory))
     with pytest.raises(RolloutError) as failure:
         trainer.train(groups)
     if place == "stop":

@@ -144,6 +144,15 @@ def test_older_tokens_are_weighted_by_their_ratio_and_kept_from_the_guard(build,
     assert "mismatch/logprob_abs_mean" not in stale
 
 
+def test_tokens_of_a_later_version_than_their_group_says_are_still_checked(build, tiny):
+    groups = groups_from(load_reference(tiny()))
+    for sample in (sample for group in groups for sample in group.samples):
+        sample.weight_versions[:] = [3] * len(sample.token_ids)
+        sample.logprobs[:] = [logprob - 1 for logprob in sample.logprobs]
+    with pytest.raises(RolloutError, match="differ from the trainer's by 1 on average"):
+        build().train(groups)
+
+
 def test_the_critic_learns_the_returns(build, tiny):
     trainer = build("algorithm=ppo", "trainer.learning_rate=0", "algorithm.critic_learning_rate=3e-3")
     groups = groups_from(load_reference(tiny()))

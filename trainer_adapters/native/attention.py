@@ -1,12 +1,15 @@
 """Causal attention over samples that are packed into one row, where a prompt's samples share its tokens."""
 
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rollout.ops.backend import upload
 from rollout.ops.page_lists import running_total
 from rollout.torch_internals import causal_flash_attention
 
@@ -20,14 +23,18 @@ class Packing:
 
     def __init__(self, runs: list[tuple[range, range]], device: torch.device) -> None:
         """Each run is its borrowed prompt's places in the row, then its own."""
+        self.runs = runs
         self.query_lengths = [len(own) for _, own in runs]
         self.key_lengths = [len(prompt) + len(own) for prompt, own in runs]
         self.query_starts = torch.from_numpy(running_total(self.query_lengths)).to(device)
         self.key_starts = torch.from_numpy(running_total(self.key_lengths)).to(device)
-        self.key_places = None
-        if self.key_lengths != self.query_lengths:
-            places = [torch.arange(each.start, each.stop) for run in runs for each in run]
-            self.key_places = torch.cat(places).to(device)
+
+    @cached_property
+    def key_places(self) -> torch.Tensor | None:
+        if self.key_lengths == self.query_lengths:
+            return None
+        places = [np.arange(each.start, each.stop) for run in self.runs for each in run]
+        return upload(np.concatenate(places), self.key_starts.device)
 
 
 def packed_attention(

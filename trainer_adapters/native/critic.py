@@ -30,7 +30,7 @@ class CriticTrainer:
         if rate is None:
             rate = DEFAULT_LEARNING_RATE_FACTOR * config.trainer.learning_rate
         dtype = choose_dtype(config.model.dtype, mesh.device_type)
-        self.optimizer = Optimizer(self.network, config.trainer, rate, dtype)
+        self.optimizer = Optimizer(self.network, config.trainer, rate, dtype, self.network.forget_copies)
 
     @torch.no_grad()
     def set_advantages(self, batches: list[MicroBatch]) -> dict[str, float]:

@@ -30,6 +30,12 @@ class MicroBatch:
     reference_logprobs: torch.Tensor | None = None
     old_values: torch.Tensor | None = None
     returns: torch.Tensor | None = None
+    # How its passes are made.
+    learns: bool = True
+    """False if it is known to add nothing to the gradient."""
+    recomputed_layers: int = 0
+    """The first so many keep only their input for the backward pass."""
+    keeps_logits: bool = False
 
     def by_sample(self, values: torch.Tensor) -> list[torch.Tensor]:
         return list(values.cpu().split(self.sample_lengths)) if self.sample_lengths else []
@@ -50,16 +56,21 @@ def input_length(trajectory: Trajectory) -> int:
     return len(trajectory.prompt_ids) + len(trajectory.tokens) - 1
 
 
-def pack(trajectories: list[Trajectory], token_budget: int) -> list[list[Trajectory]]:
-    """In order, so that a prompt's samples stay together. Each counts whole, as its keys do."""
+def pack(
+    trajectories: list[Trajectory], token_budget: int, prompts_once: bool = False
+) -> list[list[Trajectory]]:
+    """In order, so that a prompt's samples stay together. Where keys are gathered, each counts whole."""
     packs: list[list[Trajectory]] = []
     room = 0
     for trajectory in trajectories:
-        if input_length(trajectory) > room:
+        tokens = input_length(trajectory)
+        if prompts_once and packs and np.array_equal(trajectory.prompt_ids, packs[-1][-1].prompt_ids):
+            tokens -= len(trajectory.prompt_ids)
+        if tokens > room:
             packs.append([])
-            room = token_budget
+            room, tokens = token_budget, input_length(trajectory)
         packs[-1].append(trajectory)
-        room -= input_length(trajectory)
+        room -= tokens
     return packs
 
 

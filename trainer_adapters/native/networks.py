@@ -1,4 +1,4 @@
-"""The policy and the critic: transformers models under FSDP2, as functions of a micro-batch."""
+"""The policy and the critic: transformers models, as functions of a micro-batch."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,54 +10,93 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from rollout.config import TrainConfig
-from rollout.engine.sizing import choose_dtype
-from rollout.models.registry import ARCHITECTURES, read_config
+from rollout.engine.exactness import obstacles_to_shared_kernels
+from rollout.engine.sizing import choose_device, choose_dtype
+from rollout.engine.text import TextCodec
+from rollout.models.registry import read_config
 from trainer_adapters.native.attention import PACKED_ATTENTION
 from trainer_adapters.native.delta_rule import sound_delta_rule
 from trainer_adapters.native.logprobs import TargetLogprobs
 from trainer_adapters.native.lora import add_adapters
 from trainer_adapters.native.micro_batches import MicroBatch
+from trainer_adapters.native.plain_backbone import PlainBackbone
 from trainer_adapters.native.source_weights import SourceWeights
 
 Fill = Callable[[torch.nn.Module], None]
 """Gives a module's parameters their values."""
 
 
-class Policy(torch.nn.Module):
-    def __init__(self, model: Any, temperature: float) -> None:
+class Network(torch.nn.Module):
+    def __init__(self, backbone: Any, config: TrainConfig, mesh: DeviceMesh, trainable: bool) -> None:
         super().__init__()
+        device = choose_device(mesh.device_type)
+        dtype = choose_dtype(config.model.dtype, device.type)
+        self.is_fused = config.lora.rank == 0 and not obstacles_to_shared_kernels(
+            backbone.config, dtype, device
+        )
+        self.is_sharded = _needs_fsdp(mesh, self.is_fused)
+        self.hidden_states: Callable[[MicroBatch], torch.Tensor]
+        """The last layer's, before each target."""
+        if self.is_fused:
+            # Imported late, as a CPU install has no Triton.
+            from trainer_adapters.native.fused.backbone import FusedBackbone
+            from trainer_adapters.native.fused.projections import Matrices
+
+            self.matrices = Matrices(dtype, are_masters=trainable and not self.is_sharded, exact=config.exact)
+            self.hidden_states = FusedBackbone(backbone, self.matrices, device)
+        else:
+            self.hidden_states = PlainBackbone(backbone, device)
+
+    def forget_copies(self) -> None:
+        """For when the weights have changed, or the device is wanted for something else."""
+        if self.is_fused:
+            self.matrices.forget_copies()
+
+
+class Policy(Network):
+    def __init__(
+        self, model: Any, folder: Path, config: TrainConfig, mesh: DeviceMesh, trainable: bool
+    ) -> None:
+        super().__init__(model.model, config, mesh, trainable)
         self.model = model
-        self.temperature = temperature
+        self.temperature = config.sampling.temperature
+        if self.is_fused:
+            from trainer_adapters.native.fused.head import FusedHead
+
+            vocab_limit = TextCodec(folder, model.config).vocab_limit if config.exact else None
+            self._fused_head = FusedHead(model.lm_head, self.matrices, self.temperature, vocab_limit)
 
     def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Each target's log-prob, and the entropy of the distribution that it was drawn from."""
-        hidden, head = _hidden_states(self.model.model, batch), self.model.lm_head.weight
-        return TargetLogprobs.apply(hidden, head, batch.targets, self.temperature)
+        hidden = self.hidden_states(batch)
+        if self.is_fused:
+            return self._fused_head(hidden, batch)
+        return TargetLogprobs.apply(hidden, self.model.lm_head.weight, batch.targets, self.temperature)
 
 
-class Critic(torch.nn.Module):
-    def __init__(self, backbone: Any) -> None:
-        super().__init__()
+class Critic(Network):
+    def __init__(self, backbone: Any, config: TrainConfig, mesh: DeviceMesh) -> None:
+        super().__init__(backbone, config, mesh, trainable=True)
         self.model = backbone
         # Zero, so that the first advantages are the rewards and not noise.
         self.value_head = torch.nn.Parameter(torch.zeros(backbone.config.hidden_size))
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         """The value of the state before each target."""
-        return _hidden_states(self.model, batch).float() @ self.value_head.float()
+        return self.hidden_states(batch).float() @ self.value_head.float()
 
 
 def load_policy(folder: Path, config: TrainConfig, mesh: DeviceMesh, *, trainable: bool) -> Policy:
     model, fill = _build_model(folder, config, mesh.device_type, trainable)
-    policy = Policy(model, config.sampling.temperature)
-    _shard(policy, model.model, fill, config, mesh)
+    policy = Policy(model, folder, config, mesh, trainable)
+    _place(policy, model.model, fill, config, mesh)
     return policy
 
 
 def load_critic(folder: Path, config: TrainConfig, mesh: DeviceMesh) -> Critic:
     model, fill = _build_model(folder, config, mesh.device_type, trainable=True)
-    critic = Critic(model.model)
-    _shard(critic, model.model, fill, config, mesh)
+    critic = Critic(model.model, config, mesh)
+    _place(critic, model.model, fill, config, mesh)
     return critic
 
 
@@ -68,14 +107,9 @@ def reshard(network: torch.nn.Module) -> None:
             module.reshard()
 
 
-def _hidden_states(backbone: Any, batch: MicroBatch) -> torch.Tensor:
-    output = backbone(
-        input_ids=batch.input_ids[None],
-        position_ids=batch.positions[None],
-        use_cache=False,
-        packing=batch.packing,
-    )
-    return output.last_hidden_state[0].index_select(0, batch.predicting)
+def _needs_fsdp(mesh: DeviceMesh, is_fused: bool) -> bool:
+    """transformers' layers need it even on one rank, to round their weights."""
+    return mesh.size() > 1 or not is_fused
 
 
 def _build_model(folder: Path, config: TrainConfig, device_type: str, trainable: bool) -> tuple[Any, Fill]:
@@ -99,16 +133,8 @@ def _build_model(folder: Path, config: TrainConfig, device_type: str, trainable:
         model = AutoModelForCausalLM.from_config(model_config, trust_remote_code=False, **options)
     fill: Fill = (lambda _: None) if is_dummy else _filler(model, folder, config.engine.quantization, dtype)
     model.requires_grad_(not is_frozen)
-    if device_type == "cuda":
-        _fuse_norms(model)
     if trainable and config.lora.rank > 0:
         add_adapters(model, config.lora)
-    if trainable and config.trainer.gradient_checkpointing:
-        # Later releases of transformers have renamed it.
-        enable = (
-            getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        )
-        enable({"use_reentrant": False})
     return model.train(trainable), fill
 
 
@@ -126,18 +152,7 @@ def _filler(model: Any, folder: Path, quantization: str | None, dtype: torch.dty
     return fill
 
 
-def _fuse_norms(model: Any) -> None:
-    from rollout.ops.kernels.training_norm import RmsNorm  # a CPU install has no Triton
-
-    settings = model.config.rms_norm_eps, ARCHITECTURES[model.config.model_type].norm_offset
-    for module in model.modules():
-        if type(module).__name__.endswith("RMSNorm"):
-            module.forward = lambda hidden, norm=module: RmsNorm.apply(hidden, norm.weight, *settings)
-
-
-def _shard(
-    network: torch.nn.Module, backbone: Any, fill: Fill, config: TrainConfig, mesh: DeviceMesh
-) -> None:
+def _place(network: Network, backbone: Any, fill: Fill, config: TrainConfig, mesh: DeviceMesh) -> None:
     """Each layer is sharded before the next is read."""
     compute_dtype = choose_dtype(config.model.dtype, mesh.device_type)
     # Casting inputs is left off: the layers' own are already in the compute dtype.
@@ -145,4 +160,7 @@ def _shard(
     # Resharding the root too means that between calls there are only the shards to offload.
     for module in (*backbone.layers, network):
         fill(module)
-        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        if network.is_sharded:
+            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        else:
+            module.to(mesh.device_type)

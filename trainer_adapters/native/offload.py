@@ -6,11 +6,11 @@ It is also what a step that fails or is stopped goes back to.
 from collections.abc import Iterable
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from rollout.errors import RolloutError, format_bytes
 from rollout.memory.cuda import PinnedBytes
 from rollout.memory.host import HostRegion
+from trainer_adapters.native.tensor_files import local_part
 
 ALIGNMENT = 16
 
@@ -18,17 +18,23 @@ ALIGNMENT = 16
 class HostCopy:
     def __init__(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
         """The tensors must only ever be changed in place."""
-        self._tensors = list(tensors)
+        # Small ones first: the GPU queues only about a thousand copies, and the host waits for the rest.
+        self._tensors = sorted(tensors, key=lambda tensor: tensor.nbytes)
         self._device = device
         self._copies: list[torch.Tensor] = []
         self._is_current = False
         self._freed: list[tuple[torch.UntypedStorage, int]] = []
 
+    def reserve(self) -> None:
+        """Locking the pages takes seconds, which are better spent before the first step than in it."""
+        if self._tensors and not self._copies:
+            self._copies = self._allocate()
+
     def refresh(self) -> None:
         """It does not wait for the GPU."""
         if self._is_current or not self._tensors:
             return
-        self._copies = self._copies or self._allocate()
+        self.reserve()
         for shard, copy in zip(self._shards(), self._copies, strict=True):
             copy.copy_(shard, non_blocking=True)
         self._is_current = True
@@ -65,11 +71,7 @@ class HostCopy:
         self._freed = []
 
     def _shards(self) -> list[torch.Tensor]:
-        with torch.no_grad():
-            return [
-                (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-                for tensor in self._tensors
-            ]
+        return [local_part(tensor) for tensor in self._tensors]
 
     def _allocate(self) -> list[torch.Tensor]:
         shards = self._shards()

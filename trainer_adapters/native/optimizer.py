@@ -1,6 +1,7 @@
 """AdamW over a network's trainable parameters, with clipping and a guard against gradients that overflow."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -40,8 +41,14 @@ class LossScale:
 
 class Optimizer:
     def __init__(
-        self, network: torch.nn.Module, config: TrainerConfig, learning_rate: float, dtype: torch.dtype
+        self,
+        network: torch.nn.Module,
+        config: TrainerConfig,
+        learning_rate: float,
+        dtype: torch.dtype,
+        after_step: Callable[[], None] = lambda: None,
     ) -> None:
+        self._after_step = after_step
         self.parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
         self.loss_scale = LossScale() if dtype == torch.float16 else None
         self._max_norm = config.max_grad_norm
@@ -74,6 +81,7 @@ class Optimizer:
             self.loss_scale = self.loss_scale.after_overflow()
             return None
         self._adam.step()
+        self._after_step()
         if self.loss_scale:
             self.loss_scale = self.loss_scale.after_sound_update()
         return norm.item()

@@ -18,7 +18,7 @@ class Ranks:
     def check_for_stop(self) -> None:
         """The ranks stop at the same point, or one would be left waiting in a collective."""
         wanted = self.should_stop()
-        if wanted if self.count == 1 else self.max(wanted):
+        if self.max(wanted):
             raise StepAbandoned("The step was given up, as the job was asked to stop.")
 
     def gather(self, value: Any) -> list[Any]:
@@ -42,6 +42,8 @@ class Ranks:
         return self.mean([(part.double() - mean) ** 2 for part in parts])
 
     def _reduce(self, value: float, operation: dist.ReduceOp.RedOpType) -> float:
+        if self.count == 1:
+            return float(value)
         tensor = torch.tensor(value, dtype=torch.float64, device=self._device)
         dist.all_reduce(tensor, operation)
         return tensor.item()

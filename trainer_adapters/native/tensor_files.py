@@ -37,6 +37,11 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to_local() if tensor.device_mesh.size() == 1 else tensor.full_tensor()
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
 def shard_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(parameter, DTensor):
         return tensor

@@ -8,10 +8,10 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 from rollout.config import TrainConfig
+from rollout.engine.exactness import obstacles_to_shared_kernels, refuse_inexact
 from rollout.engine.sizing import choose_dtype
 from rollout.errors import RolloutError
-from rollout.guard import DEFAULT_GAP_LIMITS, FEWEST_SAMPLE_TOKENS, FP8_GAP_LIMIT, LogprobGap
-from rollout.models.layers import LINEAR_ATTENTION, layer_types_of
+from rollout.guard import DEFAULT_GAP_LIMITS, FEWEST_SAMPLE_TOKENS, FP8_GAP_LIMIT, LogprobGap, require_no_gap
 from rollout.models.registry import is_quantised, read_config
 from rollout.trainer import ScoredGroup, share_of
 from rollout.trajectory import Share
@@ -20,8 +20,9 @@ from trainer_adapters.native.checkpoint import restore_policy, save_policy
 from trainer_adapters.native.critic import CriticTrainer
 from trainer_adapters.native.lora import adapters_off, merged_weights
 from trainer_adapters.native.losses import Diagnostics, policy_losses
+from trainer_adapters.native.memory_plan import MemoryPlan, PassCosts, bytes_of, room_for_passes
 from trainer_adapters.native.micro_batches import MicroBatch, short_probe
-from trainer_adapters.native.networks import load_policy, reshard
+from trainer_adapters.native.networks import Network, load_policy, reshard
 from trainer_adapters.native.offload import HostCopy
 from trainer_adapters.native.optimizer import Optimizer
 from trainer_adapters.native.overflow import diverged, explain_gradient
@@ -30,6 +31,8 @@ from trainer_adapters.native.updates import Update, UpdateOverflowed, run_update
 
 
 class NativeTrainer:
+    supports_exact = True
+
     def __init__(self, config: TrainConfig, device: torch.device) -> None:
         self._config = config
         self._device = device
@@ -40,21 +43,20 @@ class NativeTrainer:
         uses_fp8 = is_quantised(model_config, engine.quantization) or engine.kv_cache_dtype == "fp8"
         default_limit = FP8_GAP_LIMIT if uses_fp8 else DEFAULT_GAP_LIMITS[dtype]
         self._gap_limit = default_limit if limit is None else limit
-        # Recurrent layers would carry their state from one sample of a row into the next.
-        can_pack = LINEAR_ATTENTION not in layer_types_of(model_config)
-        self._row_tokens = config.trainer.micro_batch_tokens if can_pack else 0
+        if config.exact:
+            refuse_inexact(obstacles_to_shared_kernels(model_config, dtype, device))
         mesh = init_device_mesh(device.type, (self._ranks.count,))
-        self._policy = load_policy(source, config, mesh, trainable=True)
-        self._optimizer = Optimizer(self._policy.model, config.trainer, config.trainer.learning_rate, dtype)
+        self._policy = policy = load_policy(source, config, mesh, trainable=True)
+        self._costs = PassCosts(model_config, dtype, is_fused=policy.is_fused, is_sharded=policy.is_sharded)
+        rate = config.trainer.learning_rate
+        self._optimizer = Optimizer(policy.model, config.trainer, rate, dtype, policy.forget_copies)
         # With LoRA, the policy without its adapters is the reference.
         needs_copy = config.algorithm.kl_coef > 0 and config.lora.rank == 0
         self._reference = load_policy(source, config, mesh, trainable=False) if needs_copy else None
         self._critic = (
             CriticTrainer(source, config, mesh, self._ranks) if config.algorithm.has_critic else None
         )
-        self._learners: dict[str, tuple[torch.nn.Module, Optimizer]] = {
-            "policy": (self._policy, self._optimizer)
-        }
+        self._learners: dict[str, tuple[Network, Optimizer]] = {"policy": (self._policy, self._optimizer)}
         if self._critic:
             self._learners["critic"] = self._critic.network, self._critic.optimizer
         trained, frozen = [], list(self._reference.parameters()) if self._reference else []
@@ -62,6 +64,11 @@ class NativeTrainer:
             trained += optimizer.tensors()
             frozen += [parameter for parameter in network.parameters() if not parameter.requires_grad]
         self._trained, self._frozen = HostCopy(trained, device), HostCopy(frozen, device)
+        self._state_bytes = bytes_of([*trained, *frozen])
+        self._plan_memory()  # it refuses a limit that is too low
+        self._trained.reserve()
+        if config.trainer.offload is not False and device.type == "cuda":
+            self._frozen.reserve()
         self._release_cached_memory()
 
     def watch_for_stop(self, should_stop: Callable[[], bool]) -> None:
@@ -87,7 +94,8 @@ class NativeTrainer:
             except torch.OutOfMemoryError as error:
                 raise RolloutError(
                     f"The trainer ran out of GPU memory ({str(error).partition(' GPU ')[0].rstrip('.')}). "
-                    "Lower trainer.micro_batch_tokens, or set trainer.gradient_checkpointing=true."
+                    "Lower trainer.micro_batch_tokens or trainer.memory_gib, or set "
+                    "trainer.gradient_checkpointing=true."
                 ) from None
             self._require_sound_weights(share)
         self._release_cached_memory()
@@ -98,7 +106,7 @@ class NativeTrainer:
 
     def offload(self) -> None:
         self._trained.refresh()  # if the trainer stays on the GPU, this overlaps with generation
-        if self._config.trainer.offload:
+        if self._config.trainer.offload is not False:
             self._trained.offload()
             self._frozen.offload()
             self._release_cached_memory()
@@ -133,12 +141,22 @@ class NativeTrainer:
                 optimizer.loss_scale = loss_scales[optimizer]
             self._trained.restore()
             raise
+        finally:
+            for network, _ in self._learners.values():
+                network.forget_copies()
         self._trained.mark_stale()
 
+    def _plan_memory(self) -> MemoryPlan:
+        gradients = bytes_of(self._optimizer.parameters.values())  # of one network at a time
+        rounded_copies = 0 if self._policy.is_sharded else len(self._learners) * gradients // 2
+        config = self._config.trainer
+        room = room_for_passes(config, self._device, self._state_bytes, gradients + rounded_copies)
+        return MemoryPlan(config, self._costs, room)
+
     def _take_step(self, share: Share) -> dict[str, float]:
-        algorithm, ranks = self._config.algorithm, self._ranks
+        algorithm, ranks, plan = self._config.algorithm, self._ranks, self._plan_memory()
         updates = [
-            Update(minibatch, share.weight_version, self._config, self._row_tokens, ranks, self._device)
+            Update(minibatch, share.weight_version, self._config, plan, ranks, self._device)
             for minibatch in share.minibatches
         ]
         updates = [update for update in updates if update.batches]
@@ -198,7 +216,7 @@ class NativeTrainer:
         for batch in batches:
             assert batch.old_logprobs is not None
             all_gaps = (batch.old_logprobs - batch.rollout_logprobs).abs()
-            pairs = zip(batch.by_sample(all_gaps), batch.by_sample(batch.ages == 0), strict=True)
+            pairs = zip(batch.by_sample(all_gaps), batch.by_sample(batch.ages <= 0), strict=True)
             samples += [gaps[is_fresh] for gaps, is_fresh in pairs if is_fresh.any()]
             stale.append(all_gaps[batch.ages > 0])
         means = [float(gaps.sum()) / max(len(gaps), FEWEST_SAMPLE_TOKENS) for gaps in samples]
@@ -209,6 +227,8 @@ class NativeTrainer:
         )
         gap.require_within(self._gap_limit)
         largest = ranks.max(max((float(gaps.max()) for gaps in samples), default=0.0))
+        if self._config.exact:
+            require_no_gap(largest)
         metrics = {"mismatch/logprob_abs_mean": gap.mean, "mismatch/logprob_abs_max": largest}
         if self._config.partial.extra_prompts:
             if not ranks.sum(len(samples)):  # nothing was compared, which a gap of 0 would hide

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import torch
 
-from rollout.config import TrainConfig
+from rollout.config import AlgorithmConfig, TrainConfig
 from rollout.trajectory import Trajectory
 from trainer_adapters.native.losses import Diagnostics, token_weights
-from trainer_adapters.native.micro_batches import MicroBatch, collate, pack
+from trainer_adapters.native.memory_plan import MemoryPlan
+from trainer_adapters.native.micro_batches import MicroBatch, collate
 from trainer_adapters.native.optimizer import GradientNotFinite, Optimizer
 from trainer_adapters.native.ranks import Ranks
 
@@ -21,14 +22,21 @@ class Update:
         trajectories: list[Trajectory],
         weight_version: int,
         config: TrainConfig,
-        row_tokens: int,
+        plan: MemoryPlan,
         ranks: Ranks,
         device: torch.device,
     ) -> None:
-        packs = pack(trajectories, row_tokens)
-        # FSDP communicates in every pass, so all ranks must make the same number.
+        learning, idle = _split_by_effect(trajectories, config.algorithm)
+        packs = plan.pack(learning)
+        # FSDP communicates in every pass, so all ranks must make the same number of each kind.
+        # One always has a gradient, if only of zeros, as the optimizer's momentum moves on.
+        backward_passes = max(1, int(ranks.max(len(packs))))
+        packs += plan.pack(idle)
         packs += [[]] * (int(ranks.max(len(packs))) - len(packs))
         self.batches = [collate(members, weight_version, device) for members in packs]
+        for number, batch in enumerate(self.batches):
+            batch.learns = number < backward_passes
+            plan.settle(batch)
         tokens = ranks.sum(sum(len(batch.targets) for batch in self.batches))
         samples = ranks.sum(len(trajectories))
         self.weights = [
@@ -41,6 +49,16 @@ class Update:
             ).to(device)
             for batch in self.batches
         ]
+
+
+def _split_by_effect(
+    trajectories: list[Trajectory], config: AlgorithmConfig
+) -> tuple[list[Trajectory], list[Trajectory]]:
+    """Those that move the weights, and those that need only a forward pass, for the guard and the metrics."""
+    if config.has_critic or config.kl_coef > 0:
+        return trajectories, []
+    learning = [trajectory for trajectory in trajectories if trajectory.advantage != 0]
+    return learning, [trajectory for trajectory in trajectories if trajectory.advantage == 0]
 
 
 class UpdateOverflowed(Exception):
@@ -93,8 +111,10 @@ def _accumulate(
     results = []
     for batch, weights in zip(update.batches, update.weights, strict=True):
         ranks.check_for_stop()
-        losses, diagnostics = losses_of(batch)
-        term = (losses * weights).sum()
-        optimizer.accumulate(term)
+        with torch.set_grad_enabled(batch.learns):
+            losses, diagnostics = losses_of(batch)
+            term = (losses * weights).sum()
+        if batch.learns:
+            optimizer.accumulate(term)
         results.append((term.detach(), diagnostics))
     return results

@@ -1,0 +1,59 @@
+"""Decides whether the built-in trainer's state stays on the GPU while the engine generates."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from rollout.config import TrainConfig
+from rollout.engine.sizing import GPU_OVERHEAD_BYTES, choose_dtype
+from rollout.models.layers import FULL_ATTENTION, head_dim_of, heads_of, layer_types_of
+from rollout.models.registry import build_model, read_config
+from rollout.models.sharding import TensorRanks
+from rollout.weights.files import find_model
+
+TRAINED_BYTES = 12  # a master weight and AdamW's two moments
+LIBRARY_BYTES = 3 * 2**30  # what CUDA, cuBLAS and NCCL take in the trainer's process, and room to spare
+PREFILL_BYTES = 48  # that an engine takes while it works, per token of a chunk and unit of hidden size
+MOST_KV_GIVEN_UP = 0.2
+FEWEST_SEQUENCES = 2
+
+
+class Residency:
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
+        self._model = model = read_config(find_model(config.model.path, weights=False))
+        self._dtype = dtype = choose_dtype(config.model.dtype, "cuda")
+        shapes = [shard.shape for shard in build_model(model).parameters.shards.values() if shard.shape]
+        count = sum(map(math.prod, shapes))
+        if config.lora.rank:
+            adapters = sum(config.lora.rank * sum(shape) for shape in shapes if len(shape) == 2)
+            network, reference = count * dtype.itemsize + adapters * TRAINED_BYTES, 0
+        else:
+            network = count * TRAINED_BYTES
+            reference = count * dtype.itemsize if config.algorithm.kl_coef else 0
+        state = (network * (2 if config.algorithm.has_critic else 1) + reference) / config.workers
+        buckets = 2 * config.sync.bucket_mib * 2**20
+        prefill = PREFILL_BYTES * model.hidden_size * config.engine.prefill_chunk_tokens
+        self.needed_bytes = state + buckets + prefill + LIBRARY_BYTES
+        """What a started engine must leave free."""
+
+    def make_room(self, card_bytes: int) -> TrainConfig:
+        """The config with a smaller engine, if that lets both stay and costs little of the KV in reach."""
+        engine = self._config.engine
+        allowed = card_bytes * engine.gpu_memory_utilization
+        left = card_bytes - self.needed_bytes - GPU_OVERHEAD_BYTES
+        if left >= allowed or engine.kv_cache_tokens is not None:
+            return self._config
+        model, ranks = self._model, TensorRanks(self._config.tensor_parallel)
+        weights = build_model(model, ranks, engine.quantization).parameters.byte_count(self._dtype)
+        fixed = weights + 2 * GPU_OVERHEAD_BYTES  # with the activations
+        itemsize = torch.uint8.itemsize if engine.kv_cache_dtype == "fp8" else self._dtype.itemsize
+        token = (
+            layer_types_of(model).count(FULL_ATTENTION) * 2 * heads_of(model, ranks)[1] * head_dim_of(model)
+        )
+        sequence = token * itemsize * (engine.max_model_len or model.max_position_embeddings)
+        in_reach = min(allowed - fixed, engine.max_batch_size * sequence)
+        if left - fixed < max((1 - MOST_KV_GIVEN_UP) * in_reach, FEWEST_SEQUENCES * sequence):
+            return self._config
+        return replace(self._config, engine=replace(engine, gpu_memory_utilization=left / card_bytes))

@@ -1,0 +1,200 @@
+"""Each way of making a pass gives the gradient of plain transformers, with one sample at a time."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from rollout import Sample
+from rollout.cli.settings import load_config
+from rollout.config import TrainConfig
+from rollout.trainer import ScoredGroup
+from tests.models import load_reference, random_prompts, reference_logprobs
+from trainer_adapters.native import memory_plan, networks, updates
+from trainer_adapters.native.tensor_files import whole
+from trainer_adapters.native.trainer import NativeTrainer
+
+TEMPERATURE = 0.7
+SETTINGS = [
+    "algorithm=dr_grpo",
+    "algorithm.importance_cap=null",
+    "trainer.max_grad_norm=1e9",
+    "trainer.micro_batch_tokens=400",
+    f"sampling.temperature={TEMPERATURE}",
+]
+
+
+@pytest.fixture
+def fused_dtype(device, monkeypatch):
+    """On a CPU the fused kernels are interpreted, in float32."""
+    if device == "cuda":
+        return "bfloat16"
+    if torch.cuda.is_available():
+        pytest.skip("kernels are interpreted only where there is no GPU")
+    fuse_on_the_cpu(monkeypatch)
+    return "float32"
+
+
+def fuse_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(networks, "obstacles_to_shared_kernels", lambda *_: [])
+    for name in ("mm", "addmm"):  # only CUDA's take an out_dtype
+        plain = getattr(torch, name)
+        monkeypatch.setattr(
+            torch, name, lambda *given, plain=plain, out_dtype=None, **rest: plain(*given, **rest)
+        )
+
+
+def uneven_groups(model, short=False):
+    """Prompts and responses that end inside, on and past a tile's edge. The interpreter gets short ones."""
+    shapes = {4: [1, 3], 1: [3, 2]} if short else {70: [1, 66, 5], 1: [3, 1], 64: [2, 9]}
+    groups, rng = [], random.Random(0)
+    for prompt, lengths in zip(random_prompts(shapes), shapes.values(), strict=True):
+        samples = []
+        for tokens in random_prompts(lengths, seed=len(prompt)):
+            logprobs = reference_logprobs(model, prompt, tokens, TEMPERATURE).tolist()
+            samples.append(Sample(tokens, logprobs, [0] * len(tokens), "", "stop"))
+        groups.append(ScoredGroup(prompt, samples, [rng.random() for _ in samples]))
+    return groups
+
+
+def plain_gradients(model, groups):
+    count = sum(len(group.samples) for group in groups)
+    for group in groups:
+        for sample, reward in zip(group.samples, group.rewards, strict=True):
+            ids = torch.tensor([group.prompt_ids + sample.token_ids[:-1]], device=model.device)
+            logits = model(ids).logits[0, len(group.prompt_ids) - 1 :].float() / TEMPERATURE
+            logprobs = logits.log_softmax(-1)[range(len(logits)), sample.token_ids]
+            advantage = reward - sum(group.rewards) / len(group.rewards)
+            (-advantage * logprobs.sum() / (count * 12)).backward()
+    return {name: parameter.grad.float().cpu() for name, parameter in model.named_parameters()}
+
+
+def train_and_keep_gradients(trainer, groups):
+    gradients = {}
+
+    def keep(*_):
+        for name, parameter in trainer._optimizer.parameters.items():
+            gradients[name] = whole(parameter.grad).to("cpu", copy=True)
+
+    trainer._optimizer._adam.register_step_pre_hook(keep)
+    return trainer.train(groups), gradients
+
+
+def set_passes(monkeypatch, **choices):
+    monkeypatch.setattr(memory_plan.MemoryPlan, "settle", lambda _, batch: vars(batch).update(choices))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("architecture", "head_dim", "recomputed_layers", "sharded"),
+    [("llama", 64, 0, False), ("qwen2", 64, 2, True), ("qwen3", 128, 1, False), ("qwen3", 128, 0, True)],
+)
+def test_fused_layers(
+    build, tiny, device, fused_dtype, monkeypatch, architecture, head_dim, recomputed_layers, sharded
+):
+    folder = tiny(architecture, head_dim=head_dim)
+    monkeypatch.setattr(networks, "_needs_fsdp", lambda *_: sharded)
+    set_passes(monkeypatch, recomputed_layers=recomputed_layers, keeps_logits=not recomputed_layers)
+    trainer = build(f"model.path={folder}", f"model.dtype={fused_dtype}", *SETTINGS)
+    assert trainer._policy.is_fused
+    groups = uneven_groups(load_reference(folder), short=device == "cpu")
+    metrics, found = train_and_keep_gradients(trainer, groups)
+    expected = plain_gradients(load_reference(folder), groups)
+    if fused_dtype == "float32":
+        assert metrics["mismatch/logprob_abs_max"] < 1e-4
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
+        return
+    rounded = plain_gradients(load_reference(folder, torch.bfloat16, device), groups)
+    for name, exact in expected.items():
+        assert (found[name] - exact).norm() <= 1.5 * (rounded[name] - exact).norm(), name
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("algorithm", ["algorithm=dapo", "algorithm=ppo"])
+def test_fused_layers_see_each_update_and_resume(build, tiny, tmp_path, fused_dtype, algorithm):
+    folder = tiny(num_hidden_layers=1)
+    settings = [f"model.path={folder}", f"model.dtype={fused_dtype}", algorithm, "algorithm.kl_coef=0.1"]
+    settings += [f"sampling.temperature={TEMPERATURE}", "trainer.micro_batch_tokens=null"]
+    first, second = build(*settings), build(*settings)
+    assert first.train(uneven_groups(load_reference(folder), short=True))["train/kl"] > 1e-5
+    first.offload()
+    first.reload()
+    first.save(tmp_path)
+    second.load(tmp_path)
+    rounded = load_reference(tmp_path, getattr(torch, fused_dtype)).float()  # as an engine would hold them
+    groups = uneven_groups(rounded, short=True)
+    expected = first.train(groups)
+    assert second.train(groups) == pytest.approx(expected, rel=1e-5, abs=1e-7)
+    assert expected["mismatch/logprob_abs_max"] < (1e-4 if fused_dtype == "float32" else 0.15)
+
+
+def train_as_one_of_two(rank, folder, settings, shares):
+    fuse_on_the_cpu(pytest.MonkeyPatch())
+    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
+    trainer = NativeTrainer(load_config("train", TrainConfig, settings), torch.device("cpu"))
+    assert trainer._policy.is_fused
+    torch.save(train_and_keep_gradients(trainer, shares[rank])[1], folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(torch.cuda.is_available(), reason="kernels are interpreted only where there is no GPU")
+def test_fused_layers_on_two_ranks_with_uneven_work(tiny, tmp_path, monkeypatch):
+    """The second rank has nothing to learn from, and fewer rows."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    groups = uneven_groups(load_reference(tiny()), short=True)
+    idle = replace(groups[1], samples=groups[1].samples[:1], rewards=[1.0])
+    settings = [f"model.path={tiny()}", "sampling.max_tokens=12", *SETTINGS, "trainer.micro_batch_tokens=5"]
+    torch.multiprocessing.spawn(train_as_one_of_two, (tmp_path, settings, [groups, [idle]]), nprocs=2)
+    expected = plain_gradients(load_reference(tiny()), [*groups, idle])
+    torch.testing.assert_close(torch.load(tmp_path / "1.pt"), expected, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("recomputed_layers", [0, 1, 2])
+def test_transformers_layers_with_some_recomputed(build, tiny, monkeypatch, recomputed_layers):
+    set_passes(monkeypatch, recomputed_layers=recomputed_layers)
+    trainer, calls = build(*SETTINGS), []
+    for layer in trainer._policy.model.model.layers:
+        layer.mlp.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    groups = uneven_groups(load_reference(tiny()))[:1]
+    _, found = train_and_keep_gradients(trainer, groups)
+    assert sum(calls) == 2 + recomputed_layers
+    torch.testing.assert_close(found, plain_gradients(load_reference(tiny()), groups), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("equal", [{0}, {0, 1, 2}])
+def test_groups_with_equal_rewards_get_no_backward_pass_and_the_update_is_the_same(
+    build, tiny, monkeypatch, equal
+):
+    varied = uneven_groups(load_reference(tiny()))
+    groups = [
+        replace(group, rewards=[1.0] * len(group.samples)) if number in equal else group
+        for number, group in enumerate(varied)
+    ]
+
+    def two_steps():
+        trainer, passes = build(*SETTINGS, "trainer.micro_batch_tokens=80", "guard.logprob_gap=100"), []
+        trainer.train(varied)  # which gives the optimizer momentum
+        trainer._policy.register_forward_pre_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+        metrics, gradients = train_and_keep_gradients(trainer, groups)
+        return sum(passes), (metrics, gradients, dict(trainer.named_weights()))
+
+    fewer, skipping = two_steps()
+    monkeypatch.setattr(updates, "_split_by_effect", lambda trajectories, _: (trajectories, []))
+    all_passes, whole_batch = two_steps()
+    assert fewer < all_passes
+    torch.testing.assert_close(skipping, whole_batch)
+
+
+@pytest.mark.parametrize("setting", ["algorithm.kl_coef=0.1", "algorithm=ppo"])
+def test_nothing_is_skipped_where_equal_rewards_still_give_a_gradient(build, tiny, setting):
+    groups = [
+        replace(each, rewards=[1.0] * len(each.samples)) for each in uneven_groups(load_reference(tiny()))
+    ]
+    trainer, learns = build(setting, f"sampling.temperature={TEMPERATURE}"), []
+    trainer._policy.register_forward_pre_hook(lambda _, given: learns.append(given[0].learns))
+    trainer.train(groups)
+    assert len(learns) > 3
+    assert all(learns)

@@ -1,0 +1,45 @@
+"""A dense Llama or Qwen model's hidden states, from fused layers in place of transformers' own."""
+
+from typing import Any
+
+import torch
+
+from rollout.models.layers import head_dim_of
+from rollout.models.rotary import rotary_frequencies
+from rollout.ops.kernels import norm, training_norm
+from trainer_adapters.native.fused.layer import FusedLayer
+from trainer_adapters.native.fused.projections import Matrices
+from trainer_adapters.native.fused.row import Row
+from trainer_adapters.native.micro_batches import MicroBatch
+
+
+class FusedBackbone:
+    def __init__(self, backbone: Any, matrices: Matrices, device: torch.device) -> None:
+        config = backbone.config
+        self._backbone = backbone
+        self._matrices = matrices
+        self._frequencies = rotary_frequencies(config.rope_parameters, head_dim_of(config)).to(device)
+        for number, layer in enumerate(backbone.layers):
+            layer.forward = FusedLayer(layer, number, config, matrices)  # so FSDP's hooks still surround it
+
+    def __call__(self, batch: MicroBatch) -> torch.Tensor:
+        backbone, row = self._backbone, Row(batch, self._frequencies)
+        hidden = backbone.embed_tokens(batch.input_ids).to(self._matrices.dtype)
+        for layer in backbone.layers:
+            hidden = layer(hidden, row)
+        hidden = _FinalNorm.apply(hidden, backbone.norm.weight, backbone.config.rms_norm_eps)
+        return hidden.index_select(0, batch.predicting)
+
+
+class _FinalNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        gain = weight.to(hidden.dtype, copy=True)
+        context.save_for_backward(hidden, gain)
+        context.eps = eps
+        return norm.norm_into(torch.empty_like(hidden), hidden, None, gain, eps, overlap=False)
+
+    @staticmethod
+    def backward(context: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, gain = context.saved_tensors
+        return *training_norm.gradients(hidden, gain, upstream[0].contiguous(), context.eps), None
