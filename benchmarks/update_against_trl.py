@@ -1,6 +1,7 @@
 """Times the built-in trainer's update and that of TRL's GRPOTrainer on one batch, each in its own process.
 
-Both have fp32 master weights, fused AdamW and gradient checkpointing, and compute in bf16 on a GPU.
+Both have fp32 master weights and fused AdamW, and compute in bf16 on a GPU. TRL has its default gradient
+checkpointing. Ours runs twice: recomputing every layer of the same micro-batches, and with its own choices.
 Run it in TRL's environment: `source scripts/environment.sh; use_trainer_environment trl`.
 """
 
@@ -14,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +79,7 @@ class Setup:
         return result
 
 
-def time_ours(setup: Setup) -> dict[str, float]:
+def time_ours(setup: Setup, like_trl: bool) -> dict[str, float]:
     from trainer_adapters.native.trainer import NativeTrainer
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
@@ -87,13 +89,13 @@ def time_ours(setup: Setup) -> dict[str, float]:
         "model.path": setup.model,
         "model.load_format": "dummy",  # the weights of `random_model`, as the seed is the same
         "trainer.learning_rate": LEARNING_RATE,
-        "trainer.gradient_checkpointing": True,
-        "trainer.micro_batch_tokens": setup.micro_batch_samples
-        * (setup.prompt_tokens + setup.response_tokens),
         # No engine drew this batch.
         "algorithm.importance_cap": "null",
         "guard.logprob_gap": 100,
     }
+    if like_trl:
+        tokens = setup.micro_batch_samples * (setup.prompt_tokens + setup.response_tokens)
+        settings |= {"trainer.gradient_checkpointing": True, "trainer.micro_batch_tokens": tokens}
     config = load_config("train", TrainConfig, [f"{key}={value}" for key, value in settings.items()])
     trainer, groups, norms = NativeTrainer(config, torch.device(setup.device)), setup.groups(), []
     for _ in range(UPDATES):
@@ -181,7 +183,12 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     setup, results = Setup(**vars(parser.parse_args())), {}
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    for name, measure in (("rollout", time_ours), ("trl", time_trl)):
+    measures = {
+        "rollout": partial(time_ours, like_trl=False),
+        "rollout, recomputing": partial(time_ours, like_trl=True),
+        "trl": time_trl,
+    }
+    for name, measure in measures.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             results[name] = process.submit(measure, setup).result()
     print(json.dumps(results))

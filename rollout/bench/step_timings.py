@@ -8,9 +8,10 @@ from statistics import median
 import numpy as np
 
 from rollout.bench.engine_timings import SLEEP_CYCLES, timed
-from rollout.bench.workloads import Workload
+from rollout.bench.workloads import WARM_UP, Workload
 from rollout.cluster.colocation import Colocation, colocate
 from rollout.cluster.connection import ray_connection
+from rollout.cluster.trainers import TrainerActor
 from rollout.config import TrainConfig
 from rollout.controller.collector import Collector
 from rollout.controller.controller import Controller
@@ -23,27 +24,27 @@ from rollout.tasks.task import Problem, Task
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 
-STEPS = 2  # the first warms up the trainer; the last is reported
+STEPS = 2  # the first is cut short, and warms up the trainer; the last is reported
+HANDOVER = ("switch", "sync", "guard")
 
 
 class WorkloadCollector(Collector):
     workload: Workload
 
     def _draw(self, step: int) -> list[TrajectoryGroup]:
-        workload, groups = self.workload, self._open
+        workload, groups = self.workload if step == STEPS else self.workload.cut(**WARM_UP), self._open
         params = self._config.sampling.params(seed=step, ignore_eos=True)
         with self._tracker.phase("generate"):
             for number, (prompt, lengths) in enumerate(zip(workload.prompts, workload.lengths, strict=True)):
                 problem = Problem(np.array(prompt, np.int32), Example("", None, workload.name))
                 groups.add(number, problem, params, step - 1, lengths)
             groups.run(self._sampler.workers, len(workload.prompts))
-        # A shape has no tokenizer, so the ids stand in for text, and each first sample is the right one.
-        for group in groups.groups.values():
-            answer = str(group.trajectories[0].tokens["token_ids"][-1])
-            group.problem = replace(group.problem, example=Example("", answer, workload.name))
+        # A shape has no tokenizer, so the ids stand in for text, which ends on the workload's reward.
+        for number, group in groups.groups.items():
+            group.problem = replace(group.problem, example=Example("", "1", workload.name))
             group.trajectories = [
-                replace(trajectory, text=str(trajectory.tokens["token_ids"].tolist()))
-                for trajectory in group.trajectories
+                replace(trajectory, text=f"{trajectory.tokens['token_ids'].tolist()} {reward:g}")
+                for trajectory, reward in zip(group.trajectories, workload.rewards_of(number), strict=True)
             ]
         return self._sampler.complete(groups, len(workload.prompts), "generate")
 
@@ -62,16 +63,28 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
             controller = Controller(config, task, colocation, scoring, folder, tracker)
             controller.collector = collector = WorkloadCollector(config, task, controller.sampler, tracker)
             collector.workload = workload
-            yield "sleep 2 and update", _time_update_cycle(colocation)
             colocation.hand_over_to_engines(version=0)
+            tracker.end_step(0)
             for _ in range(STEPS):
                 controller.take_step()
-        metrics = folder.logs.metrics.rows()[STEPS]
-    phases = {f"{key[5:]}_s": value for key, value in metrics.items() if key.startswith("time/")}
+            rows = folder.logs.metrics.rows()
+            peak_bytes = max(colocation.trainers.call(TrainerActor.peak_bytes).values())
+            colocation.hand_over_to_trainers()
+            yield "sleep 2 and update", _time_update_cycle(colocation)
+    phases = {f"{key[5:]}_s": value for key, value in rows[STEPS].items() if key.startswith("time/")}
     seconds = phases.pop("step_s")
+    handovers = [sum(rows[step][f"time/{name}"] for name in HANDOVER) for step in range(STEPS + 1)]
     yield (
         "step",
-        {"seconds": seconds, **phases, "sync_and_switch": (phases["sync_s"] + phases["switch_s"]) / seconds},
+        {
+            "seconds": seconds,
+            **phases,
+            "sync_and_switch": (phases["sync_s"] + phases["switch_s"]) / seconds,
+            "handover_s": handovers[-1],
+            "first_handover_s": max(handovers[:-1]),  # the one before the first step, or that step's own
+            "logprob_gap": rows[STEPS]["mismatch/logprob_abs_max"],
+            **({"trainer_peak_gib": peak_bytes / 2**30} if peak_bytes else {}),
+        },
     )
 
 
@@ -80,7 +93,7 @@ def _time_update_cycle(colocation: Colocation) -> dict[str, float]:
     workers, cycles = colocation.workers, []
     for _ in range(SLEEP_CYCLES):
         wake = timed(lambda: workers.wake_up(["weights"]))
-        update = timed(lambda: colocation.sync_weights(version=0))
+        update = timed(lambda: colocation.sync_weights(version=STEPS))
         colocation.move_trainers(onto_device=False)
         wake += timed(lambda: workers.wake_up(["kv_cache"]))
         update += timed(workers.verify_weights)

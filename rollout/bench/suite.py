@@ -11,7 +11,8 @@ from rollout.bench.engine_timings import busy_fractions, time_generation, time_s
 from rollout.bench.floor import Floor
 from rollout.bench.report import Report
 from rollout.bench.transformers_timings import random_model, time_transformers
-from rollout.bench.workloads import RECIPES, Workload, draw_workload
+from rollout.bench.update_timings import time_updates
+from rollout.bench.workloads import NAMES, Workload, draw_workload
 from rollout.config import BenchConfig, TrainConfig
 from rollout.engine.engine import Engine
 from rollout.engine.sizing import choose_device, choose_dtype
@@ -19,7 +20,17 @@ from rollout.errors import require_choice
 from rollout.models.registry import read_config
 from rollout.weights.files import find_model
 
-MEASURES = ("generate", "filters", "sleep", "no-group-attention", "transformers", "step", "busy", "partial")
+MEASURES = (
+    "generate",
+    "filters",
+    "sleep",
+    "no-group-attention",
+    "transformers",
+    "step",
+    "update",
+    "busy",
+    "partial",
+)
 FILTERS = {"top_k": 20, "top_p": 0.9}
 CUT = {"samples": 32, "length": 128}  # what transformers can do in seconds
 
@@ -29,7 +40,7 @@ class Suite:
         for measure in config.measure:
             require_choice("Each of measure", measure, MEASURES)
         for name in config.workloads:
-            require_choice("Each of workloads", name, RECIPES)
+            require_choice("Each of workloads", name, NAMES)
         self._config = config
         self._train_config = train_config
         self._params = config.sampling.params(seed=0)
@@ -47,7 +58,7 @@ class Suite:
 
     def run(self) -> None:
         chosen = set(self._config.measure)
-        if chosen - {"no-group-attention", "step", "busy"}:
+        if chosen - {"no-group-attention", "step", "update", "busy"}:
             self._measure_engine(chosen)
         if "no-group-attention" in chosen:
             with self._start_engine(group_attention=False) as engine:
@@ -60,6 +71,8 @@ class Suite:
 
             for measure, figures in time_steps(self._train_config, self._workloads[0]):
                 self._report.add(measure, self._workloads[0].name if measure == "step" else None, **figures)
+        if "update" in chosen:
+            self._measure_updates(self._workloads[0])
         if "busy" in chosen and self._device.type == "cuda":
             # Last, because the profiler keeps GPU memory and slows this process for good.
             with self._start_engine() as engine:
@@ -87,6 +100,14 @@ class Suite:
             if "sleep" in chosen:
                 self._report.add("sleep 1", None, **time_sleep(engine, 1))
                 self._report.add("sleep 2", None, **time_sleep(engine, 2))
+
+    def _measure_updates(self, workload: Workload) -> None:
+        limits = self._config.update_memory_gib
+        results = time_updates(self._train_config, workload, self._model_config.vocab_size, limits)
+        for limit, figures in zip(limits, results, strict=True):
+            self._report.add(
+                "update" if limit is None else f"update in {limit:g} GiB", workload.name, **figures
+            )
 
     def _measure_transformers(self) -> None:
         model = random_model(self._model_config, self._device, self._dtype)

@@ -16,5 +16,6 @@ def bench(config: BenchConfig) -> None:
     if folder.is_dir() or model.path in SHAPES:
         model = replace(model, path=str(folder.resolve() if folder.is_dir() else SHAPES[model.path]))
     recipe = load_config("train", TrainConfig, ["recipe=qwen3_1.7b_gsm8k"])
-    training = replace(recipe, model=model, engine=config.engine, device=config.device.partition(":")[0])
+    device = config.device.partition(":")[0]
+    training = replace(recipe, model=model, engine=config.engine, device=device, exact=config.exact)
     Suite(replace(config, model=model), training).run()

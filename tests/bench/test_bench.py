@@ -32,7 +32,13 @@ def test_workloads_and_floors_are_the_published_ones(name, tokens, floor):
 
 @pytest.mark.parametrize(
     ("shape", "billions"),
-    [("qwen3-1.7b", 1.72), ("llama-3.1-8b", 8.03), ("qwen3-30b-a3b", 30.53), ("qwen3-32b", 32.76)],
+    [
+        ("qwen3-1.7b", 1.72),
+        ("smollm2-1.7b", 1.71),
+        ("llama-3.1-8b", 8.03),
+        ("qwen3-30b-a3b", 30.53),
+        ("qwen3-32b", 32.76),
+    ],
 )
 def test_shapes_have_the_real_models_sizes(shape, billions):
     assert (
@@ -70,6 +76,25 @@ def test_every_measure_runs_and_is_written(tiny, tmp_path, capsys):
     assert generated["seconds"] * generated["tokens_per_second"] == pytest.approx(8192)
     assert {"generate_s", "score_s", "train_s", "sync_s", "switch_s"} <= set(results["step", "tail"])
     assert "x floor" in capsys.readouterr().out
+
+
+def test_the_recorded_workload_is_a_real_jobs_batch():
+    workload = draw_workload("recorded", 49_152)
+    assert [len(lengths) for lengths in workload.lengths] == [8] * 64
+    assert workload.rewards_of(0) == [0, 0, 0, 0, 0, 0, 1, 0]
+    twice = draw_workload("recorded", 49_152, prompt_scale=2)
+    assert twice.output_tokens == 2 * workload.output_tokens
+    assert twice.prompts[0][0] != twice.prompts[64][0]
+
+
+@pytest.mark.thorough
+def test_an_update_is_the_same_under_each_memory_limit(tiny, tmp_path):
+    model = tiny(max_position_embeddings=2048, num_hidden_layers=1, head_dim=16)
+    settings = ["workloads=[recorded]", "prompt_scale=0.05", "measure=[update]", "update_memory_gib=[null,1]"]
+    assert main(["bench", f"model.path={model}", "device=cpu", *settings, f"output={tmp_path}/out.json"]) == 0
+    free, limited = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (free["measure"], limited["measure"]) == ("update", "update in 1 GiB")
+    assert limited["grad_norm"] == pytest.approx(free["grad_norm"], rel=1e-3) != 0
 
 
 def test_partial_rollouts_need_fewer_decode_steps_on_uneven_lengths(tiny):
