@@ -192,7 +192,8 @@ def _settings(config: GenerateConfig, model_folder: Path) -> dict[str, Any]:
         model["path"] = str(model_folder.resolve())
     del data["path"]  # the files may move; their rows are compared by fingerprint
     engine = {"quantization": config.engine.quantization, "kv_cache_dtype": config.engine.kv_cache_dtype}
-    return {"model": model, "engine": engine, "sampling": asdict(config.sampling), "data": data}
+    sampling = asdict(config.sampling)
+    return {"model": model, "engine": engine, "exact": config.exact, "sampling": sampling, "data": data}
 
 
 def _require_same(stored: Row, settings: Row, path: Path) -> None:
