@@ -294,7 +294,8 @@ def test_every_rank_gives_up_a_long_step_together(job, monkeypatch, assert_saved
                 time.sleep(0.05)
             return losses(batch)
 
-        trainer._losses, trainer._row_tokens, actor.row_tokens = slow, 0, trainer._row_tokens
+        trainer._losses = slow
+        trainer._config.trainer.micro_batch_tokens = 1  # so that a check for the stop follows the slow pass
 
     def stop():
         raise Stopped(signal.SIGTERM)
@@ -306,7 +307,7 @@ def test_every_rank_gives_up_a_long_step_together(job, monkeypatch, assert_saved
         patch.setattr(job.trainers, "train", lambda shares, _, train=job.trainers.train: train(shares, stop))
         with pytest.raises(Stopped) as stopped:
             job.controller.run()
-    job.in_trainer(lambda actor: setattr(actor.trainer, "_row_tokens", actor.row_tokens))
+    job.in_trainer(lambda actor: setattr(actor.trainer._config.trainer, "micro_batch_tokens", None))
     assert_saved_and_resumes(stopped.value)
 
 

@@ -274,5 +274,5 @@ def test_the_update_benchmark_gives_both_trainers_the_same_work(tiny):
     script = Path(__file__).parents[2] / "benchmarks/update_against_trl.py"
     options = [f"--model={tiny()}", "--device=cpu", "--prompt-tokens=9", "--response-tokens=20"]
     output = subprocess.check_output([sys.executable, script, *options], text=True)
-    ours, theirs = json.loads(output.splitlines()[-1]).values()
-    assert ours["first_grad_norm"] == pytest.approx(theirs["first_grad_norm"], rel=1e-3)
+    norms = {name: each["first_grad_norm"] for name, each in json.loads(output.splitlines()[-1]).items()}
+    assert [norms["rollout"], norms["rollout, recomputing"]] == pytest.approx([norms["trl"]] * 2, rel=1e-3)

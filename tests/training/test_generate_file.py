@@ -107,6 +107,7 @@ def test_no_other_file_is_continued_or_overwritten(command, tmp_path, capsys):
     write_rows(tmp_path / "other.jsonl", [{"question": "Q0?"}])
     assert "sampling.n was 1 and is now 2" in refusal("sampling.n=2")
     assert "seed was 0 and is now 1" in refusal("seed=1")
+    assert "exact was False and is now True" in refusal("exact=true")
     assert "--raw was False" in refusal("--raw")
     assert "the input's rows differ" in refusal("data.path=other.jsonl")
     assert "Choose another output" in refusal("output=other.jsonl")
