@@ -505,7 +505,7 @@ class TrainConfig(GenerationConfig):
                 "partial.extra_prompts, whose tokens come from older weights": self.partial.extra_prompts > 0,
                 "guard.logprob_gap, as no gap is allowed": self.guard.logprob_gap is not None,
             }
-            refuse_inexact([name for name, applies in obstacles.items() if applies])
+            refuse_inexact(obstacles)
 
     def _check_partial_rollouts(self) -> None:
         extra = self.partial.extra_prompts

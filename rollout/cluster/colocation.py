@@ -64,7 +64,7 @@ class Colocation(Supervisor):
         self.notes: list[str] = []
         """What was chosen for the user."""
         self._config, self._residency = config, None
-        if config.trainer.offload is None and (card_bytes := self.trainers.smallest_card_bytes()):
+        if card_bytes := self.trainers.smallest_card_bytes():
             self._residency = Residency(config)
             self._config = self._residency.make_room(card_bytes)
         if self._config is not config:

@@ -3,13 +3,12 @@
 import math
 from dataclasses import replace
 
-import torch
-
 from rollout.config import TrainConfig
 from rollout.engine.sizing import GPU_OVERHEAD_BYTES, choose_dtype
 from rollout.models.layers import FULL_ATTENTION, head_dim_of, heads_of, layer_types_of
 from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import TensorRanks
+from rollout.ops.backend import AttentionShape
 from rollout.weights.files import find_model
 
 TRAINED_BYTES = 12  # a master weight and AdamW's two moments
@@ -48,11 +47,10 @@ class Residency:
         model, ranks = self._model, TensorRanks(self._config.tensor_parallel)
         weights = build_model(model, ranks, engine.quantization).parameters.byte_count(self._dtype)
         fixed = weights + 2 * GPU_OVERHEAD_BYTES  # with the activations
-        itemsize = torch.uint8.itemsize if engine.kv_cache_dtype == "fp8" else self._dtype.itemsize
-        token = (
-            layer_types_of(model).count(FULL_ATTENTION) * 2 * heads_of(model, ranks)[1] * head_dim_of(model)
-        )
-        sequence = token * itemsize * (engine.max_model_len or model.max_position_embeddings)
+        heads = *heads_of(model, ranks), head_dim_of(model)
+        shape = AttentionShape(*heads, engine.page_size, self._dtype, in_fp8=engine.kv_cache_dtype == "fp8")
+        token = layer_types_of(model).count(FULL_ATTENTION) * shape.bytes_per_token
+        sequence = token * (engine.max_model_len or model.max_position_embeddings)
         in_reach = min(allowed - fixed, engine.max_batch_size * sequence)
         if left - fixed < max((1 - MOST_KV_GIVEN_UP) * in_reach, FEWEST_SEQUENCES * sequence):
             return self._config

@@ -80,14 +80,16 @@ class Trainers(Actors[TrainerActor]):
         super().__init__(handles, deadline, "Trainer")
         self._config = config
         self._stop = ClusterFlag(f"stop {bundles.group.id.hex()}")
-        self._card_sizes = {rank: self.begin(rank, TrainerActor.card_bytes) for rank in self.ranks}
+        # Asked before the import, which an actor would finish first.
+        asked = self.ranks if config.trainer.offload is None else ()
+        self._card_sizes = {rank: self.begin(rank, TrainerActor.card_bytes) for rank in asked}
         self._importing = {
             rank: self.begin(rank, TrainerActor.import_trainer, config.trainer.class_path)
             for rank in self.ranks
         }
 
     def smallest_card_bytes(self) -> int | None:
-        """None on a CPU."""
+        """None on a CPU, or if `trainer.offload` leaves nothing to choose."""
         return min(filter(None, self.wait(self._card_sizes).values()), default=None)
 
     def start(self, config: TrainConfig | None = None) -> None:

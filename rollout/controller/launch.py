@@ -86,8 +86,9 @@ def prepare(config: Config) -> tuple[Config, Task]:
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
     if not isinstance(config, EvalConfig):
         trainer_class = load_trainer_class(config.trainer.class_path)
-        if config.exact and not getattr(trainer_class, "supports_exact", False):
-            refuse_inexact([f"trainer.class_path={config.trainer.class_path}"])
+        if config.exact:
+            is_inexact = not getattr(trainer_class, "supports_exact", False)
+            refuse_inexact({f"trainer.class_path={config.trainer.class_path}": is_inexact})
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
 

@@ -61,8 +61,7 @@ class Blueprint:
                 "tensor parallel": ranks.count > 1,
                 "backend=reference": backend == "reference",
             }
-            own = [name for name, applies in obstacles.items() if applies]
-            refuse_inexact(obstacles_to_shared_kernels(config, dtype, device) + own)
+            refuse_inexact(obstacles_to_shared_kernels(config, dtype, device) | obstacles)
         self._backend = choose_backend(backend, device, self._shape, parameters.in_fp8, exact)
         weights = parameters.byte_count(dtype), parameters.in_fp8
         self.limits = choose_limits(

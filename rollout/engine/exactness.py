@@ -1,5 +1,6 @@
 """Which models and settings can run on the kernels that the engine and the built-in trainer share."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,21 +13,21 @@ HEAD_DIMS = (64, 128)
 HOPPER = 9
 
 
-def obstacles_to_shared_kernels(config: Any, dtype: torch.dtype, device: torch.device) -> list[str]:
+def obstacles_to_shared_kernels(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, bool]:
+    """Whether each one applies."""
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == HOPPER
-    obstacles = {
+    return {
         "a CPU": device.type == "cpu",
         "a GPU other than a Hopper": device.type == "cuda" and not is_hopper,
         f"dtype={str(dtype).removeprefix('torch.')}": dtype != torch.bfloat16,
         f"the architecture {config.model_type}": config.model_type not in DENSE_MODELS,
         f"a head size of {head_dim_of(config)}": head_dim_of(config) not in HEAD_DIMS,
     }
-    return [name for name, applies in obstacles.items() if applies]
 
 
-def refuse_inexact(obstacles: list[str]) -> None:
-    if obstacles:
+def refuse_inexact(obstacles: Mapping[str, bool]) -> None:
+    if names := [name for name, applies in obstacles.items() if applies]:
         raise RolloutError(
-            f"exact=true cannot give equal bits with {', or with '.join(obstacles)}. "
+            f"exact=true cannot give equal bits with {', or with '.join(names)}. "
             "Change that, or set exact=false."
         )

@@ -14,7 +14,7 @@ from trainer_adapters.native.logprobs import LOGITS_PER_SLICE
 from trainer_adapters.native.micro_batches import MicroBatch, pack
 from trainer_adapters.native.tensor_files import local_part
 
-# Longest first. A row that is half as long costs less than recomputing does, down to the last of the first.
+# Longest first. Down to 4,096 tokens, a shorter row is preferred to recomputing layers.
 ROW_TOKENS = (16_384, 8192, 4096)
 RECOMPUTING_ROW_TOKENS = (8192, 4096, 2048)
 USABLE_SHARE = 0.9  # of the card; the allocator's blocks do not fit together perfectly

@@ -31,9 +31,8 @@ class Network(torch.nn.Module):
         super().__init__()
         device = choose_device(mesh.device_type)
         dtype = choose_dtype(config.model.dtype, device.type)
-        self.is_fused = config.lora.rank == 0 and not obstacles_to_shared_kernels(
-            backbone.config, dtype, device
-        )
+        obstacles = obstacles_to_shared_kernels(backbone.config, dtype, device)
+        self.is_fused = config.lora.rank == 0 and not any(obstacles.values())
         self.is_sharded = _needs_fsdp(mesh, self.is_fused)
         self.hidden_states: Callable[[MicroBatch], torch.Tensor]
         """The last layer's, before each target."""

@@ -46,7 +46,7 @@ class Optimizer:
         config: TrainerConfig,
         learning_rate: float,
         dtype: torch.dtype,
-        after_step: Callable[[], None] = lambda: None,
+        after_step: Callable[[], None],
     ) -> None:
         self._after_step = after_step
         self.parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
