@@ -8,6 +8,10 @@ import torch
 
 from rollout.errors import require_choice
 
+# On a CPU, a process's first cosine is now and then off by 2e-4 if several threads share it. A table
+# filled by that call would differ from its refill at a wake, so the first is made here, on one thread.
+torch.zeros(1, device="cpu").cos()
+
 
 def rotary_frequencies(rope: Mapping[str, Any], head_dim: int) -> torch.Tensor:
     kind = rope.get("rope_type", "default")
