@@ -7,7 +7,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from rollout.errors import RolloutError
-from trainer_adapters.native.block_attention import Scoring, attend_in_blocks
+from rollout.ops.backend import Scoring
+from trainer_adapters.native.block_attention import attend_in_blocks
 from trainer_adapters.native.flash_attention import flash_attention, suits_flash_attention
 from trainer_adapters.native.packing import Packing
 
@@ -40,17 +41,17 @@ def packed_attention(
     if sliding_window is not None and sliding_window >= max(packing.key_lengths):
         sliding_window = None
     scale = query.shape[2] ** -0.5 if scaling is None else scaling
-    scoring = Scoring(scale, window=sliding_window, cap=softcap, sinks=s_aux)
+    scoring = Scoring(scale, softcap, s_aux)
     if suits_flash_attention(query, value, packing, scoring):
-        return flash_attention(query, key, value, packing, scoring)[None], None
+        return flash_attention(query, key, value, packing, scoring, sliding_window)[None], None
     runs = zip(
         query.split(packing.query_lengths),
         key.split(packing.key_lengths),
         value.split(packing.key_lengths),
         strict=True,
     )
-    if not scoring.is_plain:
-        return torch.cat([attend_in_blocks(*run, scoring) for run in runs])[None], None
+    if sliding_window is not None or softcap is not None or s_aux is not None:
+        return torch.cat([attend_in_blocks(*run, scoring, sliding_window) for run in runs])[None], None
     with sdpa_kernel(BACKENDS):
         return torch.cat([_attend(*run, scale) for run in runs], 1), None
 

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
+from rollout.ops.backend import Scoring
 from rollout.torch_internals import causal_flash_attention, causal_flash_attention_gradients
-from trainer_adapters.native.block_attention import Scoring
 from trainer_adapters.native.packing import Packing
 
 
 def suits_flash_attention(
     query: torch.Tensor, value: torch.Tensor, packing: Packing, scoring: Scoring
 ) -> bool:
-    if not query.is_cuda or query.itemsize != 2 or scoring.cap is not None:
+    if not query.is_cuda or query.itemsize != 2 or scoring.soft_cap is not None:
         return False
     if scoring.sinks is not None and max(packing.query_lengths) == 1:
         return False  # the kernel then regroups the heads, and with them the log-sum-exp
@@ -21,7 +21,12 @@ def suits_flash_attention(
 
 
 def flash_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing, scoring: Scoring
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    packing: Packing,
+    scoring: Scoring,
+    window: int | None,
 ) -> torch.Tensor:
     """All are [tokens, heads, size], with each run's keys gathered."""
     settings: dict[str, Any] = {
@@ -30,7 +35,7 @@ def flash_attention(
         "longest_query": max(packing.query_lengths),
         "longest_key": max(packing.key_lengths),
         "scale": scoring.scale,
-        "window": scoring.window,
+        "window": window,
     }
     if scoring.sinks is not None:
         return _WithSinks.apply(query, key, value, scoring.sinks, settings)
