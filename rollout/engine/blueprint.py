@@ -76,7 +76,7 @@ class Blueprint:
         self._backend = choose_backend(backend, device, shape, parameters.in_fp8, exact)
         weights = parameters.byte_count(dtype), parameters.in_fp8
         self.limits = choose_limits(
-            general.activation_sizes if general else config,
+            self.decoder.activation_sizes,
             self._cache,
             device,
             *weights,
@@ -115,16 +115,8 @@ class Blueprint:
             if general:
                 require_same_as_plain(general, kernels.ops, memory.device, length)
                 memory.release_cached_blocks()
-            runner = ModelRunner(
-                self.decoder,
-                kernels,
-                memory,
-                self._cache,
-                limits,
-                hidden_size=general.anatomy.head.width if general else config.hidden_size,
-                vocab_limit=vocab_limit,
-            )
-            runner.warm_up(may_capture=not (general and general.anatomy.waits))
+            runner = ModelRunner(self.decoder, kernels, memory, self._cache, limits, vocab_limit=vocab_limit)
+            runner.warm_up()
         return runner, check
 
     def _require_equal_bits(self, memory: DeviceMemory) -> None:

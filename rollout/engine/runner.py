@@ -51,7 +51,6 @@ class ModelRunner:
         layout: CacheLayout,
         limits: Limits,
         *,
-        hidden_size: int,
         vocab_limit: int,
     ) -> None:
         self._model = model
@@ -66,7 +65,7 @@ class ModelRunner:
             if limits.draft_tokens
             else PlainInputs(memory, rows, limits.page_size)
         )
-        hidden_shape = [max(rows, limits.verified_tokens), hidden_size]
+        hidden_shape = [max(rows, limits.verified_tokens), model.output_width]
         self._hidden = memory.discarded("last hidden states", hidden_shape, layout.shape.dtype)
         self._experts = None
         if limits.recorded_experts:
@@ -79,13 +78,13 @@ class ModelRunner:
     def uses_graphs(self) -> bool:
         return self._graphs is not None
 
-    def warm_up(self, may_capture: bool = True) -> None:
+    def warm_up(self) -> None:
         """Run every kernel path once, so that none is first compiled, or first fails, mid-run."""
         if self._graph_shapes:
             scratch = np.full(1, SCRATCH_PAGE, np.int32)
             chunk = PrefillChunk(np.zeros(2, np.int32), 0, scratch, window_pages=scratch)
             self.prefill(PrefillBatch([chunk], []))
-        if self._graph_shapes and may_capture and self._model.ranks.can_be_captured:
+        if self._graph_shapes and self._model.ranks.can_be_captured and not self._model.waits_for_device:
             self._graphs = DecodeGraphs(self._memory, self._graph_shapes, self._prepare_capture)
 
     def overrule_draws(self, overrule: Overrule | None, rescores: bool) -> None:

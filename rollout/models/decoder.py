@@ -42,7 +42,9 @@ class Decoder:
     def __init__(self, config: Any, architecture: Architecture, parameters: Parameters) -> None:
         self.parameters = parameters
         self.ranks = parameters.ranks
-        self._config = config
+        self._config = self.activation_sizes = config
+        self.output_width = config.hidden_size
+        self.waits_for_device = False
         self._embedding_scale = config.hidden_size**0.5 if architecture.scales_embedding else None
         self._logit_cap = config.final_logit_softcapping if architecture.caps_logits else None
         self.norm_settings = config.rms_norm_eps, architecture.norm_offset

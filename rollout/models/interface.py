@@ -1,7 +1,7 @@
 """What the engine needs of a model, and what it gives one for a forward pass."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -56,13 +56,19 @@ class Step:
 
 
 class Model(Protocol):
-    """Building one takes no memory. A call must not wait for the device, so that a graph can hold it."""
+    """Building one takes no memory."""
 
     parameters: Parameters
     ranks: TensorRanks
     heads: Heads
     attention_layers: list[AttentionLayer]
     recurrent: RecurrentShape | None
+    output_width: int
+    """Of the final hidden states."""
+    activation_sizes: Any
+    """What the engine sizes its working memory by, under the names that Llama's config has."""
+    waits_for_device: bool
+    """If a call does, no CUDA graph can hold it."""
 
     def needs(self) -> ModelNeeds: ...
 

@@ -34,15 +34,12 @@ class GeneralModel:
         self._weights = self._declare_weights()
         self._rotations = {NO_ROTATION, *(block.rotation for block in anatomy.shortcuts.attentions.values())}
         self._computed_buffers: dict[str, torch.Tensor] = {}
-
-    @property
-    def activation_sizes(self) -> SimpleNamespace:
-        """What the engine sizes its working memory by, as configs name these in many ways."""
-        config = self.config
-        return SimpleNamespace(
+        self.output_width = anatomy.head.width
+        self.waits_for_device = bool(anatomy.waits)
+        self.activation_sizes = SimpleNamespace(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            intermediate_size=2 * self.anatomy.widest_product,  # unfused modules keep more temporaries
+            intermediate_size=2 * anatomy.widest_product,  # unfused modules keep more temporaries
         )
 
     def needs(self) -> ModelNeeds:
