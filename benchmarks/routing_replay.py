@@ -32,7 +32,7 @@ def measure(folder: str, replay: bool, prompts: int) -> None:
     with Engine(folder, load_format="dummy", max_model_len=512, record_experts=replay) as engine:
         trainer = load_trainer_class(config.trainer.class_path)(config, engine.device)
         workload = draw_workload("math", 1000).prompts[:prompts]
-        for version in range(2):  # the first compiles the kernels
+        for version in range(3):  # the last is timed, once kernels are compiled and memory is cached
             engine.update_weights(trainer.named_weights())
             started = time.perf_counter()
             groups = engine.generate(workload, replace(PARAMS, seed=version))
