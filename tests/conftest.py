@@ -25,7 +25,7 @@ def device(request):
 @pytest.fixture
 def flashinfer_for_few_rows(monkeypatch):
     """It otherwise decodes only steps larger than most tests have."""
-    monkeypatch.setattr("rollout.ops.flashinfer_attention.MANY_ROWS", 1)
+    monkeypatch.setattr("rollout.ops.flashinfer_attention.FLASHINFER_ROWS", range(1024))
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,9 @@ from rollout.ops.bundles import Bundles, find_bundles, is_worth_grouping
 
 ROWS_PER_BUNDLE = 4  # a graph has room for one bundle per this many rows
 FEWEST_ROWS = 8
-MANY_ROWS = 32  # below this, the gaps between a step's kernels count for more than their speed
+# FlashInfer's share of the steps. With fewer rows the gaps between kernels count for more than their speed,
+# and more rows tend to be short and to share prompts, which our kernels read faster.
+FLASHINFER_ROWS = range(48, 193)
 QUERIES_PER_BUNDLE = 64  # its rows times the query heads of one KV head
 
 

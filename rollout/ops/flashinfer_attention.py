@@ -13,7 +13,7 @@ from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_internals as internals
 from rollout.ops.backend import Attend, AttentionShape, DecodeLimits, DecodeShape, Runs, stage
 from rollout.ops.bundles import Bundles
-from rollout.ops.decode_shapes import MANY_ROWS
+from rollout.ops.decode_shapes import FLASHINFER_ROWS
 from rollout.ops.page_lists import PageLists, compress, running_total
 from rollout.ops.triton_attention import TritonAttention, multiprocessors_of
 
@@ -21,7 +21,7 @@ PLAN_BYTES = 2 * 2**20
 
 
 class FlashInferAttention(TritonAttention):
-    """For full layers with plain scoring. Small, grouped and verifying steps run on our kernels."""
+    """For full layers with plain scoring. Steps that our kernels run faster are left to them."""
 
     def __init__(self, shape: AttentionShape, memory: DeviceMemory, limits: DecodeLimits) -> None:
         super().__init__(shape, memory, limits)
@@ -45,9 +45,9 @@ class FlashInferAttention(TritonAttention):
         )
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, backend="fa2")
         self._prefill.reset_workspace_buffer(self._workspace, self._schedule)
-        # Ours is faster over an FP8 cache, at head size 64, and for few rows, as its launches overlap.
+        # Ours is faster over an FP8 cache, and at head size 64.
         suits_decode = not shape.in_fp8 and shape.head_dim > 64
-        sizes = [rows for rows in self._shapes.sizes if suits_decode and rows >= MANY_ROWS]
+        sizes = [rows for rows in self._shapes.sizes if suits_decode and rows in FLASHINFER_ROWS]
         self._decode = {rows: self._decode_wrapper(rows) for rows in sizes}
         # Shared by the process, and held here so that the audit sees it.
         self._library_cache = internals.process_cache()

@@ -54,10 +54,10 @@ class GpuOps:
             product = tiled.scaled_linear(hidden, weight, gated=False)
             if bias is not None:
                 product.add_(bias)
+        elif self._is_hopper and bias is None and len(hidden) <= linear.most_rows(weight.values, gated):
+            return linear.linear(hidden, weight.values, gated, gelu)
         elif self._is_hopper and bias is None and gated and len(hidden) <= one_pass.MOST_GATED_ROWS:
             return one_pass.linear(hidden, weight.values, hidden.dtype, gated=True, gelu=gelu)
-        elif self._is_hopper and bias is None and len(hidden) <= linear.MOST_ROWS:
-            return linear.linear(hidden, weight.values)
         else:
             product = F.linear(hidden, weight.values, bias)
         return gate.gate(product, gelu) if gated else product

@@ -32,7 +32,7 @@ from rollout.ops.backend import (
     SamplingRows,
     Scoring,
 )
-from rollout.ops.decode_shapes import MANY_ROWS
+from rollout.ops.decode_shapes import FLASHINFER_ROWS
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
 
 CPU = torch.device("cpu")
@@ -99,7 +99,7 @@ class KernelCheck:
         yield self._compare(
             "add and norm", partial(_add_and_norm, offset), hidden, random(*hidden.shape), gain
         )
-        for rows in (3, len(hidden)):
+        for rows in (3, 12, 20, len(hidden)):  # one for each tile size
             yield self._compare(
                 f"products of {rows} rows", partial(_products, self.needs.gelu), hidden[:rows], weight
             )
@@ -224,7 +224,7 @@ class KernelCheck:
                 return Scoring()
             return Scoring(0.1, self.needs.soft_cap, sinks.to(device) if self.needs.sinks else None)
 
-        rows, many = min(self.max_rows, 8), min(self.max_rows, MANY_ROWS)
+        rows, many = min(self.max_rows, 8), min(self.max_rows, FLASHINFER_ROWS.start)
         shared = math.ceil(length / shape.page_size) - 1
         pages = np.array([[*range(shared, 0, -1), shared + 1 + row] for row in range(many)], np.int32)
         kv = random(2, shared + many + 1, shape.page_size, shape.kv_heads, shape.head_dim).to(shape.kv_dtype)

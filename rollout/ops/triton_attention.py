@@ -50,7 +50,8 @@ def cut_keys(
     """Adds at most `busy` spans. Each starts before its run's known end, so that every query sees a key."""
     lengths = known_ends - starts
     longest = max(fewest, -(-int(lengths.sum()) // (busy * step)) * step)
-    counts = -(-lengths // longest)
+    # A short rest joins the span before it: a program of its own would cost more than its keys.
+    counts = np.maximum(1, -(-(lengths - longest // 8) // longest))
     runs = np.repeat(np.arange(len(counts)), counts)
     numbers = np.arange(len(runs)) - running_total(counts)[runs]
     firsts = starts[runs] + numbers * longest

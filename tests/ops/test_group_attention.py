@@ -91,7 +91,7 @@ def test_the_shared_part_and_the_merge(heads, kv_heads, head_dim, page_size, sha
 def test_an_fp8_cache_with_and_without_groups(
     heads, kv_heads, head_dim, page_size, multiprocessors, monkeypatch
 ):
-    monkeypatch.setattr(spans, "FEW_TOKENS", multiprocessors)  # both ways to merge
+    monkeypatch.setattr(spans, "FEW_TOKENS", multiprocessors)  # two of the ways to merge
     monkeypatch.setattr(spans, "PARTS_AT_ONCE", 4)
     shape = AttentionShape(heads, kv_heads, head_dim, page_size, torch.float16, in_fp8=True)
     batch = uneven_batch(page_size)
@@ -152,8 +152,11 @@ def test_exact_attention_in_a_prefill_alone_and_in_bundles(heads, kv_heads, head
 @pytest.mark.thorough
 @pytest.mark.parametrize("exact", [False, True])
 @shapes(on_a_cpu=ODD_HEADS)
+@pytest.mark.parametrize(
+    "draft_tokens", [3, pytest.param(7, marks=pytest.mark.gpu), pytest.param(15, marks=pytest.mark.gpu)]
+)
 def test_rows_of_several_tokens_at_positions_that_only_the_device_knows(
-    heads, kv_heads, head_dim, page_size, exact, monkeypatch
+    heads, kv_heads, head_dim, page_size, exact, draft_tokens, monkeypatch
 ):
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
     shape, batch = AttentionShape(heads, kv_heads, head_dim, page_size, dtype), uneven_batch(page_size)
@@ -172,7 +175,7 @@ def test_rows_of_several_tokens_at_positions_that_only_the_device_knows(
     batch = replace(batch, positions=np.maximum(positions - 3, starts), drafting=drafting)
     table, padded = np.column_stack([firsts, counts, positions]), np.pad(owners, (0, 2))
     runs = Runs(*(torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in (table, padded)))
-    limits = limits_of(batch, draft_tokens=3)
+    limits = limits_of(batch, draft_tokens)  # the depth decides the tile
     if exact:
         monkeypatch.setattr(exact_attention, "FEW_TOKENS", limits.verified_tokens)
         attention = exact_attention_of(shape, limits, monkeypatch)

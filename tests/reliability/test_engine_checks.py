@@ -106,7 +106,7 @@ def test_a_checksum_notices_small_and_symmetric_changes(shape):
 
 def test_sound_kernels_pass_with_room_to_spare(engine):
     results = kernel_results(engine)
-    assert len(results) == (11 if engine.device.type == "cuda" else 9)
+    assert len(results) == (13 if engine.device.type == "cuda" else 11)
     assert [each for each in results if not each.error <= each.limit / 2] == []
 
 

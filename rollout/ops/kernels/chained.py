@@ -146,7 +146,8 @@ def _attend(
     start, span_end = tl.load(entry + 1), tl.load(entry + 2)
     column = tl.arange(0, HEAD_DIM)[None, :]
     if span_end == 0:
-        wait_for_previous(OVERLAP)  # or the next kernel could run ahead of that one
+        if tl.program_id(1) == 0:  # one must wait, or the next kernel could run ahead of the previous
+            wait_for_previous(OVERLAP)
         return
 
     for tile in tl.range(
@@ -192,6 +193,7 @@ def _attend(
             _store_state(totals, peaks_and_masses, state + 1, exists, peak, mass, total, HEAD_DIM)
         elif JOB != SPLITS:
             tl.store(output + place, (past_total / past_mass).to(queries.dtype), mask=exists[:, None])
+    wait_for_previous(OVERLAP)  # if its rows have all ended, it had no tile to wait in
 
 
 @triton.jit(do_not_specialize=["state_count"], do_not_specialize_on_alignment=["spans", "owners"])

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
+
 BLOCK = 1024
 GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # as (1 + tanh x) / 2 is the sigmoid of 2x
 
@@ -13,7 +15,9 @@ GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # as (1 + tanh x) / 2 is 
 def gate(product: torch.Tensor, gelu: bool = False) -> torch.Tensor:
     rows, width = len(product), product.shape[1] // 2
     output = product.new_empty(rows, width)
-    _gate[(rows * triton.cdiv(width, BLOCK),)](product, output, width, BLOCK, gelu)
+    _gate[(rows * triton.cdiv(width, BLOCK),)](
+        product, output, width, BLOCK, gelu, **launch_options(product.device)
+    )
     return output
 
 
@@ -43,8 +47,12 @@ def _places(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _gate(product, output, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
+def _gate(
+    product, output, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr
+):
+    release_next(OVERLAP)
     source, place, exists = _places(WIDTH, BLOCK)
+    wait_for_previous(OVERLAP)
     gates, ups = tl.load(product + source, mask=exists), tl.load(product + source + WIDTH, mask=exists)
     tl.store(output + place, gate_times(gates, ups, GELU), mask=exists)
 

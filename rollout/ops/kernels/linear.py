@@ -1,12 +1,16 @@
 """Products of a few rows with a weight matrix, where the time goes into reading the weights.
 
-At these sizes cuBLAS adds a kernel to sum its slices. This is one launch.
+At these sizes cuBLAS adds a kernel to sum its slices. This is one launch, which starts to read its weights
+while the kernels before it still run.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from rollout.ops.kernels.gate import gate_times
 from rollout.ops.kernels.overlap import (
     launch_options,
     prefetch,
@@ -15,23 +19,76 @@ from rollout.ops.kernels.overlap import (
     wait_for_previous,
 )
 
-MOST_ROWS = 16
-OUTPUTS = 16  # per program: few, so that even a small matrix occupies every multiprocessor
-SLICES, INPUTS = 4, 128  # each warp sums its own slice of the inputs
+FEWEST_ROWS, MOST_ROWS, MOST_ROWS_IF_NARROW = 8, 16, 32
+LINES = 16  # per program: few, so that even a small matrix occupies every multiprocessor
+SLICES, INPUTS = 4, 128  # in a step, each warp sums its own slice of the inputs
+MOST_HELD_STEPS = 4
+MULTIPROCESSORS = 132  # an H100's
 
 
-def linear(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+class Tile(NamedTuple):
+    lines: int
+    stages: int
+    held_steps: int = 0
+    """Their weights are loaded before the wait for the previous kernel."""
+
+
+def is_narrow(weight: torch.Tensor) -> bool:
+    """Whether each program can have a multiprocessor to itself."""
+    return len(weight) <= LINES * MULTIPROCESSORS
+
+
+def most_rows(weight: torch.Tensor, gated: bool) -> int:
+    return MOST_ROWS_IF_NARROW if is_narrow(weight) and not gated else MOST_ROWS
+
+
+def tile_of(rows: int, weight: torch.Tensor, gated: bool) -> Tile:
+    if gated:
+        return Tile(2 * LINES, stages=3)
+    steps = triton.cdiv(weight.shape[1], SLICES * INPUTS)
+    all_start_at_once = len(weight) * rows <= LINES * MULTIPROCESSORS * MOST_ROWS
+    if steps <= MOST_HELD_STEPS and all_start_at_once:
+        return Tile(LINES, stages=1, held_steps=steps)
+    # Stages take shared memory. A narrow matrix takes over half, so no two programs share a multiprocessor.
+    if is_narrow(weight):
+        return Tile(LINES, stages=6 if rows <= MOST_ROWS else 5)
+    return Tile(LINES, stages=5 if rows == FEWEST_ROWS else 4)
+
+
+def linear(
+    hidden: torch.Tensor, weight: torch.Tensor, gated: bool = False, gelu: bool = False
+) -> torch.Tensor:
+    """hidden @ weight.T. If `gated`, the SiLU or GELU of its first half times its second half."""
     rows, inputs = hidden.shape
-    outputs = len(weight)
+    outputs = len(weight) // 2 if gated else len(weight)
     output = hidden.new_empty(rows, outputs)
-    _linear[(triton.cdiv(outputs, OUTPUTS),)](
+    tile_rows = max(FEWEST_ROWS, triton.next_power_of_2(rows))
+    tile = tile_of(tile_rows, weight, gated)
+    _linear[(triton.cdiv(len(weight), tile.lines),)](
         *(hidden, weight, output, rows, outputs, inputs, prefetched_values(weight)),
-        *(MOST_ROWS, OUTPUTS, SLICES, INPUTS),
+        GATED=gated,
+        GELU=gelu,
+        ROWS=tile_rows,
+        LINES=tile.lines,
+        SLICES=SLICES,
+        INPUTS=INPUTS,
+        HELD_STEPS=tile.held_steps,
         num_warps=SLICES,
-        num_stages=4,
+        num_stages=tile.stages,
         **launch_options(hidden.device),
     )
     return output
+
+
+@triton.jit
+def _load_lines(weight, start, column, inputs):
+    exists = (start + column < inputs)[:, None, :]
+    return tl.load(weight + start, mask=exists, other=0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _load_values(hidden, start, column, inputs):
+    return tl.load(hidden + start, mask=(start + column < inputs)[:, :, None], other=0.0)
 
 
 @triton.jit(do_not_specialize=["rows", "prefetched"])
@@ -43,30 +100,50 @@ def _linear(
     outputs,
     inputs,
     prefetched,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
     ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    LINES: tl.constexpr,
     SLICES: tl.constexpr,
     INPUTS: tl.constexpr,
+    HELD_STEPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
+    OUTPUTS: tl.constexpr = LINES // 2 if GATED else LINES
+    STEP: tl.constexpr = SLICES * INPUTS
     first = tl.program_id(0) * OUTPUTS
-    line = (first + tl.arange(0, OUTPUTS)) % outputs
-    release_next(OVERLAP)
-    prefetch(weight + line.to(tl.int64) * inputs, prefetched, OVERLAP)
+    line = tl.arange(0, LINES)
+    # A gate's line of weights and its partner's are neighbours in the tile.
+    line = (first + line // 2) % outputs + line % 2 * outputs if GATED else (first + line) % outputs
+    if not GATED:
+        release_next(OVERLAP)
     row = tl.arange(0, ROWS)
     column = tl.arange(0, SLICES)[:, None] * INPUTS + tl.arange(0, INPUTS)[None, :]
+    if HELD_STEPS == 0:
+        prefetch(weight + line.to(tl.int64) * inputs, prefetched, OVERLAP)
     weight += line.to(tl.int64)[None, :, None] * inputs + column[:, None, :]
-    hidden += row[None, None, :] * inputs + column[:, :, None]
+    hidden += tl.minimum(row, rows - 1)[None, None, :] * inputs + column[:, :, None]
+    held_lines = ()
+    for step in tl.static_range(HELD_STEPS):
+        held_lines += (_load_lines(weight, step * STEP, column, inputs),)  # type: ignore[assignment]
     wait_for_previous(OVERLAP)
 
-    totals = tl.zeros([SLICES, OUTPUTS, ROWS], tl.float32)
-    for start in range(0, inputs, SLICES * INPUTS):
-        exists = start + column < inputs
-        left = tl.load(weight + start, mask=exists[:, None, :], other=0.0, eviction_policy="evict_first")
-        right = tl.load(hidden + start, mask=exists[:, :, None] & (row[None, None, :] < rows), other=0.0)
-        totals = tl.dot(left, right, totals)
+    held_values = ()  # all are asked for before the first is used
+    for step in tl.static_range(HELD_STEPS):
+        held_values += (_load_values(hidden, step * STEP, column, inputs),)  # type: ignore[assignment]
+    totals = tl.zeros([SLICES, LINES, ROWS], tl.float32)
+    for step in tl.static_range(HELD_STEPS):
+        totals = tl.dot(held_lines[step], held_values[step], totals)
+    for start in range(HELD_STEPS * STEP, inputs, STEP):
+        lines = _load_lines(weight, start, column, inputs)
+        totals = tl.dot(lines, _load_values(hidden, start, column, inputs), totals)
+    if GATED:  # late, since the next kernel's waiting programs would slow a layer's longest product
+        release_next(OVERLAP)
 
-    result = tl.trans(tl.sum(totals, 0))
+    result = tl.trans(tl.sum(totals, 0)).to(output.dtype.element_ty)
+    if GATED:
+        gates, ups = tl.split(tl.reshape(result, [ROWS, OUTPUTS, 2]))
+        result = gate_times(gates, ups, GELU)
     written = first + tl.arange(0, OUTPUTS)[None, :]
     exists = (row[:, None] < rows) & (written < outputs)
-    tl.store(output + row[:, None] * outputs + written, result.to(output.dtype.element_ty), mask=exists)
+    tl.store(output + row[:, None] * outputs + written, result, mask=exists)

@@ -16,8 +16,7 @@ from rollout.ops.kernels.softmax_block import LOG2_E, NO_PEAK, base_2_scale, sof
 # Where its page list starts, its first key, its end, and which part of its rows it is.
 # Its rows follow, padded with -1.
 SPAN_FIELDS = 4
-STAGES = 5
-FEW_TOKENS, PARTS_AT_ONCE = 32, 16  # few tokens have many parts, which the merge then reads side by side
+FEW_TOKENS, PARTS_AT_ONCE = 32, 8
 # Bytes a0 b0 a1 b1 become the fp16 pairs a0 a1 and b0 b1.
 WIDEN_PAIRS = tl.constexpr(
     "{.reg .b32 sorted; .reg .b16 a, b; prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {a, b}, sorted;"
@@ -28,14 +27,32 @@ WIDEN_PAIRS = tl.constexpr(
 class Tiling(NamedTuple):
     keys: int
     warps: int
+    stages: int = 5
 
 
 def tiling_of(queries: int, head_dim: int, in_fp8: bool) -> Tiling:
+    if queries == 2 * FEWEST_QUERIES and head_dim <= 128 and not in_fp8:  # a row and its drafts
+        return Tiling(32, warps=1) if head_dim == 64 else Tiling(64, warps=2, stages=3)
     # A warp that works alone exchanges nothing through shared memory.
     warps = triton.cdiv(head_dim, 128) if queries == FEWEST_QUERIES else 4
     if head_dim == 64 and not in_fp8:  # small tiles leave room for many programs, as short rows need
         return Tiling(32, warps)
     return Tiling(4096 // head_dim, warps)
+
+
+class Merging(NamedTuple):
+    parts: int
+    heads: int
+    warps: int
+
+
+def merging_of(tokens: int, heads: int) -> Merging:
+    """The fewer the tokens, the more parts each has, which a program then reads side by side."""
+    if tokens > FEW_TOKENS:
+        return Merging(parts=1, heads=triton.next_power_of_2(heads), warps=4)
+    if tokens > FEW_TOKENS // PARTS_AT_ONCE:
+        return Merging(parts=PARTS_AT_ONCE, heads=1, warps=1)
+    return Merging(parts=2 * PARTS_AT_ONCE, heads=1, warps=4)
 
 
 def attend(
@@ -93,12 +110,14 @@ def attend(
             IN_PAIRS=kv.dtype == FP8 and queries == FEWEST_QUERIES,
             COMPILED=query.is_cuda,
             num_warps=tiling.warps,
-            num_stages=STAGES,
+            num_stages=tiling.stages,
             **common,
         )
-    at_once = (PARTS_AT_ONCE, 1) if tokens <= FEW_TOKENS else (1, triton.next_power_of_2(heads))
-    _merge[tokens, triton.cdiv(heads, at_once[1])](
-        output, parts, weights, seats, run_table, owners, *at_once, **common
+    merging = merging_of(tokens, heads)
+    _merge[tokens, triton.cdiv(heads, merging.heads)](
+        *(output, parts, weights, seats, run_table, owners, merging.parts, merging.heads),
+        num_warps=merging.warps,
+        **common,
     )
     return output
 
@@ -140,7 +159,8 @@ def _attend(
     start, span_end, cut = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     column = tl.arange(0, HEAD_DIM)[None, :]
     if span_end == 0:
-        wait_for_previous(OVERLAP)  # or the next kernel could run ahead of that one
+        if tl.program_id(1) == 0:  # one must wait, or the next kernel could run ahead of the previous
+            wait_for_previous(OVERLAP)
         return
 
     for tile in tl.range(
@@ -199,6 +219,7 @@ def _attend(
         tl.store(weights + part, peak + tl.log2(mass), mask=part_count > 1)
         tl.store(parts + part[:, None] * HEAD_DIM + column, total, mask=part_count[:, None] > 1)
         tl.store(output + place, total.to(output.dtype.element_ty), mask=part_count[:, None] == 1)
+    wait_for_previous(OVERLAP)  # if its rows have all ended, it had no tile to wait in
 
 
 @triton.jit
