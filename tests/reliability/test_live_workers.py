@@ -9,6 +9,8 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from rollout import RolloutError, Sample
 from rollout.algorithm.planning import plan_step
@@ -19,7 +21,7 @@ from rollout.memory.checksums import checksums_of
 from rollout.memory.cuda import CudaDriverError
 from tests.jobs import tiny_job
 from tests.reliability.live import live_job, send_by_value, strike
-from trainer_adapters.native.tensor_files import whole
+from trainer_adapters.native.tensor_files import local_part, whole
 
 pytestmark = pytest.mark.thorough
 
@@ -57,7 +59,7 @@ def assert_undisturbed(job):
 
 
 def trainer_checksums(actor):
-    return checksums_of({name: each.to_local() for name, each in actor.trainer._policy.named_parameters()})
+    return checksums_of({name: local_part(each) for name, each in actor.trainer._policy.named_parameters()})
 
 
 @pytest.fixture
@@ -331,7 +333,8 @@ def test_weights_that_a_failed_step_has_moved_are_not_saved(job, monkeypatch):
 
 def test_collectives_follow_the_config_and_register_no_graph_buffers(job):
     def settings(actor):
-        group = next(actor.trainer._policy.parameters()).device_mesh.get_group()
+        weight = next(actor.trainer._policy.parameters())  # fused layers on one rank are not sharded
+        group = weight.device_mesh.get_group() if isinstance(weight, DTensor) else dist.group.WORLD
         timeout = group._get_backend(actor.device).options._timeout
         return timeout.total_seconds(), os.environ["NCCL_GRAPH_REGISTER"]
 
