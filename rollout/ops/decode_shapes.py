@@ -11,6 +11,7 @@ FEWEST_ROWS = 8
 # FlashInfer's share of the steps. With fewer rows the gaps between kernels count for more than their speed,
 # and more rows tend to be short and to share prompts, which our kernels read faster.
 FLASHINFER_ROWS = range(48, 193)
+LONG_CHUNK = 1024  # a prefill of this many tokens fills an H100 with our kernel, which is then the faster
 QUERIES_PER_BUNDLE = 64  # its rows times the query heads of one KV head
 
 

@@ -13,7 +13,7 @@ from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_internals as internals
 from rollout.ops.backend import Attend, AttentionShape, DecodeLimits, DecodeShape, Runs, stage
 from rollout.ops.bundles import Bundles
-from rollout.ops.decode_shapes import FLASHINFER_ROWS
+from rollout.ops.decode_shapes import FLASHINFER_ROWS, LONG_CHUNK
 from rollout.ops.page_lists import PageLists, compress, running_total
 from rollout.ops.triton_attention import TritonAttention, multiprocessors_of
 
@@ -27,6 +27,7 @@ class FlashInferAttention(TritonAttention):
         super().__init__(shape, memory, limits)
         max_rows, pages_per_row = limits.rows, limits.pages_per_row
         self._device = memory.device
+        self._is_hopper = torch.cuda.get_device_capability(self._device)[0] == 9
         self._dimensions = shape.query_heads, shape.kv_heads, shape.head_dim, shape.page_size
         self._dtypes = {"q_data_type": shape.dtype, "kv_data_type": shape.kv_dtype}
         self._planned = torch.cuda.Event()
@@ -60,6 +61,8 @@ class FlashInferAttention(TritonAttention):
 
     def plan_prefill(self, batch: PrefillBatch) -> Attend:
         chunks = batch.chunks
+        if self._is_hopper and max(len(chunk.tokens) for chunk in chunks) >= LONG_CHUNK:
+            return super().plan_prefill(batch)
         lists = PageLists(
             running_total([len(chunk.pages) for chunk in chunks]),
             np.concatenate([chunk.pages for chunk in chunks]),

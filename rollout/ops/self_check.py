@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from rollout.batches import DecodeBatch, Drafting, PrefillBatch, PrefillChunk
 from rollout.errors import RolloutError
@@ -32,7 +33,7 @@ from rollout.ops.backend import (
     SamplingRows,
     Scoring,
 )
-from rollout.ops.decode_shapes import FLASHINFER_ROWS
+from rollout.ops.decode_shapes import FLASHINFER_ROWS, LONG_CHUNK
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
 
 CPU = torch.device("cpu")
@@ -238,6 +239,11 @@ class KernelCheck:
         queries = min(length - 1, 2 * shape.page_size + 4)
         prefill = PrefillBatch([PrefillChunk(np.zeros(queries, np.int32), length - queries, pages[0])], [])
         yield compare("prefill attention", queries, lambda each: each.plan_prefill(prefill))
+        if self.max_length > LONG_CHUNK:
+            long_pages = np.resize(pages[0], LONG_CHUNK // shape.page_size)
+            yield compare(
+                "attention of a long prefill", queries, partial(_plan_long_prefill, queries, long_pages)
+            )
 
         def batch_of(count: int) -> DecodeBatch:
             last = np.maximum(length - 1 - np.arange(count, dtype=np.int32), shared * shape.page_size)
@@ -286,6 +292,15 @@ def _fp8_products(ops: Ops, hidden: torch.Tensor, weight: torch.Tensor) -> list[
 def _quantised(weight: torch.Tensor) -> Matrix:
     values, scales = fp8.quantise(weight.flatten(0, -2))
     return Matrix(values.view(weight.shape), scales.view(*weight.shape[:-1], -1))
+
+
+def _plan_long_prefill(queries: int, pages: np.ndarray, attention: Attention) -> Any:
+    """For the last queries of a long chunk. The reference, which is slow, is spared the others."""
+    tokens = queries if isinstance(attention, ReferenceAttention) else LONG_CHUNK
+    chunk = PrefillChunk(np.zeros(tokens, np.int32), LONG_CHUNK - tokens, pages)
+    attend = attention.plan_prefill(PrefillBatch([chunk], []))
+    padding = 0, 0, 0, 0, tokens - queries, 0
+    return lambda query, kv, scoring: attend(F.pad(query, padding), kv, scoring)[-queries:]
 
 
 def _plan_decode(batch: DecodeBatch, shape: DecodeShape, attention: Attention) -> Any:

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, SamplingParams
+from rollout.engine.inspection import kernel_results
 from rollout.ops import bundles
+from rollout.ops.decode_shapes import LONG_CHUNK
 from tests.models import (
     assert_as_accurate_as_transformers,
     drawn,
@@ -50,6 +52,20 @@ def test_graphs_are_accurate_as_uneven_groups_drain(tiny, monkeypatch, page_size
     assert len(shapes) > 6
     assert any(shape.grouped for shape in shapes) == grouped
     assert_as_accurate_as_transformers(folder, groups, torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_long_and_short_chunks_of_one_prompt_use_different_kernels_and_agree(tiny, kv_cache_dtype):
+    folder = tiny(head_dim=128, max_position_embeddings=2048)
+    options = {"prefill_chunk_tokens": LONG_CHUNK + 50, "max_batch_size": 8, "poison_on_wake": True}
+    with Engine(folder, kv_cache_dtype=kv_cache_dtype, **options) as engine:
+        assert "attention of a long prefill" in [each.name for each in kernel_results(engine)]
+        engine.sleep(1)
+        engine.wake_up()
+        groups = engine.generate(random_prompts([20, LONG_CHUNK + 200]), PARAMS)
+    assert_as_accurate_as_transformers(
+        folder, groups, torch.bfloat16, "cuda", fp8_cache=kv_cache_dtype == "fp8"
+    )
 
 
 def test_preemption(tiny):

@@ -22,6 +22,7 @@ from rollout.memory.audit import unowned_tensors
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_attention, gpu
 from rollout.ops.backend import AttentionShape, DecodeLimits, DecodeShape, DeltaInputs
+from rollout.ops.decode_shapes import LONG_CHUNK
 
 DECODE, PREFILL = "BatchDecodeWithPagedKVCacheWrapper", "BatchPrefillWithPagedKVCacheWrapper"
 
@@ -109,6 +110,15 @@ def test_every_call_fits(pretend_gpu, monkeypatch):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "flashinfer"
     }
     assert used == set(vars(stand_in))
+
+
+def test_a_long_chunk_goes_to_our_kernel(pretend_gpu):
+    attention = build_attention(DeviceMemory(torch.device("cpu")))
+    attention._prefill = Mock()
+    for tokens, plans in ((LONG_CHUNK, 0), (LONG_CHUNK - 1, 1)):
+        chunk = PrefillChunk(np.zeros(tokens, np.int32), 0, np.ones(1, np.int32))
+        attention.plan_prefill(PrefillBatch([chunk], []))
+        assert attention._prefill.plan.call_count == plans
 
 
 def test_the_private_names_cover_every_tensor_of_the_real_wrappers(pretend_gpu):
