@@ -25,10 +25,11 @@ class Continuation:
     ) -> None:
         self.vocabulary = vocabulary
         self.stop = tuple(stop)
-        kept = vocabulary.specials_in(tuple(keep))
-        self.only_for_stops = vocabulary.specials_in(self.stop) - kept
+        kept, named = vocabulary.specials_in(tuple(keep)), vocabulary.specials_in(self.stop)
+        self.only_for_stops = named - kept
         """Special tokens that are decoded so that a stop string can match them, and then taken out."""
-        self._decoded_specials = kept | self.only_for_stops
+        self._decoded_specials = kept | named
+        self._only_kept = [vocabulary.specials[token] for token in kept - named]
         self.context = self.context_of(prompt_ids)
         # U+FFFD also stands for broken bytes, so a search for its own would miss it.
         self.stop_bytes = [b"" if "\ufffd" in text else text.encode(errors="replace") for text in stop]
@@ -42,7 +43,10 @@ class Continuation:
         return self.finished(self.added(self.context, decoded))
 
     def finished(self, text: str) -> str:
-        found = [index for index in map(text.find, self.stop) if index >= 0]
+        searched = text
+        for spelling in self._only_kept:  # the engine leaves these out, so it did not stop inside one
+            searched = searched.replace(spelling, "\0" * len(spelling))
+        found = [index for index in map(searched.find, self.stop) if index >= 0]
         return self.without_specials(text[: min(found, default=None)])
 
     def without_specials(self, text: str) -> str:

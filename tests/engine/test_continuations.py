@@ -95,11 +95,15 @@ def test_a_cut_character_brings_nothing_of_the_prompt_into_the_text():
         (["unk"], [], "abc"),
         ([], ["<unk>"], "a<unk>bc"),
         (["</s>"], ["<unk>"], "a<unk>b"),
+        (["nk"], ["<unk>"], "a<unk>bc"),  # the engine did not stop there
+        ([">", "c"], ["<unk>", "</s>"], "a<unk>b</s>"),
+        (["<unk>"], ["<unk>"], "a"),
     ],
 )
 def test_special_tokens_stop_or_stay_only_when_named(tokenizer, stop, keep, expected):
     token_ids = tokenizer.convert_tokens_to_ids(["a", "<unk>", "b", "</s>", "c"])
-    assert Continuation(Vocabulary(tokenizer), [], stop, keep).text(token_ids) == expected
+    continuation = Continuation(Vocabulary(tokenizer), [], stop, keep)
+    assert continuation.text(token_ids) == TextStream(continuation).finish(token_ids) == expected
 
 
 @pytest.mark.parametrize("stop", [[], [" the", " a", "界"]])
