@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from rollout.ops.backend import HeadNorms, Placement, SamplingRows
+from rollout.ops.backend import HeadNorms, Matrix, Placement, SamplingRows
 from rollout.ops.kernels import linear, norm, one_pass, rotary, sampling
 from rollout.ops.reference import ReferenceOps
 
@@ -91,6 +91,17 @@ def test_rotate_and_store_equals_the_reference(query_heads, kv_heads, head_dim, 
     torch.testing.assert_close(kv, expected_kv)
 
 
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 64, 64), (7, 40, 576), (linear.MOST_ROWS, 96, 1040)]
+)
+def test_linear_equals_the_reference(rows, outputs, inputs):
+    torch.manual_seed(0)
+    hidden = torch.randn(rows, inputs, device=DEVICE).half()
+    weight = (torch.randn(outputs, inputs, device=DEVICE) * inputs**-0.5).half()
+    expected = ReferenceOps().linear(hidden.double(), Matrix(weight.double()), None, False)
+    torch.testing.assert_close(linear.linear(hidden, weight), expected.half())
+
+
 def product_and_inputs(rows, lines, inputs, gated):
     torch.manual_seed(0)
     # Sums of these are exact in fp32, so both sides round the product alike before the gate.
@@ -106,7 +117,7 @@ def product_and_inputs(rows, lines, inputs, gated):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("rows", [1, 7, 13, None], ids=lambda rows: f"{rows or 'most'} rows")
 @pytest.mark.parametrize(("lines", "inputs"), [(32, 64), (24, 1040), (24, 2112), (56, 576), (72, 2112)])
-def test_linear_equals_the_reference(rows, lines, inputs, gated, monkeypatch):
+def test_every_tile_of_linear_equals_the_reference(rows, lines, inputs, gated, monkeypatch):
     monkeypatch.setattr(linear, "MULTIPROCESSORS", 2)  # so that these small matrices reach every tile
     rows = rows or linear.most_rows(torch.empty(lines, inputs), gated)
     expected, hidden, weight = product_and_inputs(rows, lines, inputs, gated)
