@@ -8,17 +8,12 @@ import torch
 from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops.backend import Attend, AttentionShape, DecodeLimits, DecodeShape, Runs
+from rollout.ops.card import card_of
 from rollout.ops.decode_shapes import ROWS_PER_BUNDLE, DecodeShapes, bundle_width
 from rollout.ops.kernels import chained
 from rollout.ops.kernels.softmax_block import KEYS, SPLIT_KEYS
 from rollout.ops.page_lists import compress
-from rollout.ops.triton_attention import (
-    OWN_PROGRAMS,
-    cut_keys,
-    multiprocessors_of,
-    plan_causal_prefill,
-    send_plan,
-)
+from rollout.ops.triton_attention import OWN_PROGRAMS, cut_keys, plan_causal_prefill, send_plan
 
 FEW_TOKENS = 64
 
@@ -31,7 +26,7 @@ class ExactAttention:
         self._depth = 1 + limits.draft_tokens
         self._shapes = DecodeShapes(shape, limits)
         self.graph_shapes = self._shapes.all
-        self._busy = max(1, OWN_PROGRAMS * multiprocessors_of(memory.device) // shape.kv_heads)
+        self._busy = max(1, OWN_PROGRAMS * card_of(memory.device).multiprocessors // shape.kv_heads)
         size = max(sum(table.size for table in self._empty_tables(step)) for step in self.graph_shapes)
         size += limits.rows * limits.pages_per_row
         self._plan = memory.discarded("attention plan", [size], torch.int32)

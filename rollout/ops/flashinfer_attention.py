@@ -13,9 +13,10 @@ from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_internals as internals
 from rollout.ops.backend import Attend, AttentionShape, DecodeLimits, DecodeShape, Runs, stage
 from rollout.ops.bundles import Bundles
+from rollout.ops.card import card_of
 from rollout.ops.decode_shapes import FLASHINFER_ROWS, LONG_CHUNK
 from rollout.ops.page_lists import PageLists, compress, running_total
-from rollout.ops.triton_attention import TritonAttention, multiprocessors_of
+from rollout.ops.triton_attention import TritonAttention
 
 PLAN_BYTES = 2 * 2**20
 
@@ -27,13 +28,13 @@ class FlashInferAttention(TritonAttention):
         super().__init__(shape, memory, limits)
         max_rows, pages_per_row = limits.rows, limits.pages_per_row
         self._device = memory.device
-        self._is_hopper = torch.cuda.get_device_capability(self._device)[0] == 9
+        self._card = card_of(memory.device)
         self._dimensions = shape.query_heads, shape.kv_heads, shape.head_dim, shape.page_size
         self._dtypes = {"q_data_type": shape.dtype, "kv_data_type": shape.kv_dtype}
         self._planned = torch.cuda.Event()
         heads_per_kv = shape.query_heads // shape.kv_heads
         # FlashInfer splits KV until there are two blocks per multiprocessor, each with 128 fp32 rows.
-        partial_bytes = heads_per_kv * 2 * multiprocessors_of(self._device) * 128 * (shape.head_dim + 1) * 4
+        partial_bytes = heads_per_kv * 2 * self._card.multiprocessors * 128 * (shape.head_dim + 1) * 4
         self._workspace = memory.discarded("attention workspace", [partial_bytes + 2**24], torch.uint8)
 
         # What a plan leaves on the device. Wrappers of every size share it, as one runs at a time.
@@ -61,7 +62,7 @@ class FlashInferAttention(TritonAttention):
 
     def plan_prefill(self, batch: PrefillBatch) -> Attend:
         chunks = batch.chunks
-        if self._is_hopper and max(len(chunk.tokens) for chunk in chunks) >= LONG_CHUNK:
+        if self._card.is_hopper and max(len(chunk.tokens) for chunk in chunks) >= LONG_CHUNK:
             return super().plan_prefill(batch)
         lists = PageLists(
             running_total([len(chunk.pages) for chunk in chunks]),

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from rollout.ops import exact_products
 from rollout.ops.backend import DeltaInputs, Matrix, upload
+from rollout.ops.card import card_of
 from rollout.ops.kernels import (
     convolution,
     delta,
@@ -41,7 +42,7 @@ class GpuOps:
     delta_step = staticmethod(delta.delta_step)
 
     def __init__(self, device: torch.device) -> None:
-        self._is_hopper = torch.cuda.get_device_capability(device)[0] == 9  # what our product is tuned for
+        self._is_hopper = card_of(device).is_hopper  # only there are our products known to beat cuBLAS
 
     def linear(
         self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool, gelu: bool = False

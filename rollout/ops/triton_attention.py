@@ -24,6 +24,7 @@ from rollout.ops.backend import (
     upload,
 )
 from rollout.ops.bundles import Bundles
+from rollout.ops.card import card_of
 from rollout.ops.decode_shapes import ROWS_PER_BUNDLE, DecodeShapes, bundle_width
 from rollout.ops.kernels import causal, spans
 from rollout.ops.page_lists import compress, running_total
@@ -60,10 +61,6 @@ def cut_keys(
     return Cuts(counts, runs[order], numbers[order], firsts[order], lasts[order])
 
 
-def multiprocessors_of(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def send_plan(buffer: torch.Tensor, tables: Sequence[np.ndarray], pages: np.ndarray) -> list[torch.Tensor]:
     """In one copy. The page lists come last, so where each table starts depends only on the step's shape."""
     plan = np.concatenate([*(table.ravel() for table in tables), pages])
@@ -97,7 +94,7 @@ class TritonAttention:
         self._shapes = DecodeShapes(shape, limits)
         self.graph_shapes = self._shapes.all
         self._busy_own, self._busy_shared = (
-            max(1, programs * multiprocessors_of(memory.device) // shape.kv_heads)
+            max(1, programs * card_of(memory.device).multiprocessors // shape.kv_heads)
             for programs in (OWN_PROGRAMS, SHARED_PROGRAMS)
         )
         size = sum(table.size for table in self._empty_tables(max(self.graph_shapes)))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import model_survey
 from rollout import Engine, SamplingParams
 from rollout.ops import bundles
 from tests.engine.test_parity import EDGE_LENGTHS
@@ -95,3 +96,14 @@ def test_training_steps(tiny, tmp_path, architecture, changes):
     rows = train(tmp_path / "run", *job, "prompts_per_step=4", "steps=2", "trainer.learning_rate=1e-4")
     assert max(row["train/grad_norm"] for row in rows[1:]) > 0
     assert max(row["mismatch/logprob_abs_mean"] for row in rows[1:]) < 0.05
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_wide_heads_are_accurate(tiny, tmp_path, family):
+    folder = tiny("gemma3", head_dim=256)
+    if family == "gemma4":
+        model = model_survey.tiny_model("gemma4_text", head_dim=256, global_head_dim=512)
+        model.bfloat16().save_pretrained(folder := tmp_path)
+    with Engine(folder, **OPTIONS) as engine:
+        groups = engine.generate(random_prompts(EDGE_LENGTHS), PARAMS)
+    assert_as_accurate_as_transformers(folder, groups, torch.bfloat16, "cuda")

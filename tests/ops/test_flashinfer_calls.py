@@ -23,6 +23,7 @@ from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_attention, gpu
 from rollout.ops.backend import AttentionShape, DecodeLimits, DecodeShape, DeltaInputs
 from rollout.ops.decode_shapes import LONG_CHUNK
+from tests.cards import CARDS, report_card
 
 DECODE, PREFILL = "BatchDecodeWithPagedKVCacheWrapper", "BatchPrefillWithPagedKVCacheWrapper"
 
@@ -62,10 +63,9 @@ def pretend_gpu(monkeypatch, flashinfer_for_few_rows):
     monkeypatch.setattr(torch, "empty", lambda *sizes, pin_memory=False, **options: empty(*sizes, **options))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "Event", Mock())
-    monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=4)
-    )
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    hopper = CARDS[90]._replace(multiprocessors=4)
+    report_card(monkeypatch, hopper)
+    monkeypatch.setattr(flashinfer_attention, "card_of", lambda _: hopper)
 
 
 def build_attention(memory):

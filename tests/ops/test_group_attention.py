@@ -11,12 +11,15 @@ from rollout.batches import DecodeBatch, Drafting, PrefillBatch, PrefillChunk
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import exact_attention, triton_attention
 from rollout.ops.backend import AttentionShape, DecodeLimits, DecodeShape, Runs, Scoring
+from rollout.ops.card import card_of
 from rollout.ops.decode_shapes import bundles_of
-from rollout.ops.kernels import spans
+from rollout.ops.kernels import causal, spans
 from rollout.ops.reference import ReferenceAttention
 from rollout.ops.triton_attention import TritonAttention
+from tests.cards import CARDS
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+CARD = card_of(DEVICE)
 # (samples, shared pages): past a bundle's width, long enough to be cut, short, alone, and unshared.
 GROUPS = [(35, 3), (3, 70), (2, 1), (1, 5), (3, 0)]
 
@@ -60,12 +63,12 @@ def limits_of(batch, draft_tokens=0):
 
 
 def exact_attention_of(shape, limits, monkeypatch):
-    monkeypatch.setattr(exact_attention, "multiprocessors_of", lambda _: 8)
+    monkeypatch.setattr(exact_attention, "card_of", lambda _: CARD._replace(multiprocessors=8))
     return exact_attention.ExactAttention(shape, DeviceMemory(DEVICE), limits)
 
 
 def own_attention(shape, limits, monkeypatch, multiprocessors):
-    monkeypatch.setattr(triton_attention, "multiprocessors_of", lambda _: multiprocessors)
+    monkeypatch.setattr(triton_attention, "card_of", lambda _: CARD._replace(multiprocessors=multiprocessors))
     return TritonAttention(shape, DeviceMemory(DEVICE), limits)
 
 
@@ -192,8 +195,10 @@ def test_rows_of_several_tokens_at_positions_that_only_the_device_knows(
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("window", [None, 5, 300])
-@pytest.mark.parametrize("head_dim", [64, pytest.param(256, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("head_dim", [64, pytest.param(256, marks=pytest.mark.gpu), 512])
 def test_windows_caps_and_sinks_over_pages_that_lie_apart(window, head_dim, monkeypatch):
+    if DEVICE.type == "cpu":  # so that the smallest blocks of keys run too
+        monkeypatch.setattr(causal, "card_of", lambda _: CARDS[89])
     shape = AttentionShape(4, 2, head_dim, 16, torch.float16, window=window, has_plain_scoring=False)
     positions, counts = np.array([3, 320, 500], np.int32), np.array([1, 4, 2])
     pages = np.arange(1, 97, dtype=np.int32).reshape(3, 32)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rollout.ops.backend import HeadNorms, Matrix, Placement, SamplingRows
+from rollout.ops.card import card_of
 from rollout.ops.kernels import linear, norm, one_pass, rotary, sampling
 from rollout.ops.reference import ReferenceOps
 
@@ -118,7 +119,8 @@ def product_and_inputs(rows, lines, inputs, gated):
 @pytest.mark.parametrize("rows", [1, 7, 13, None], ids=lambda rows: f"{rows or 'most'} rows")
 @pytest.mark.parametrize(("lines", "inputs"), [(32, 64), (24, 1040), (24, 2112), (56, 576), (72, 2112)])
 def test_every_tile_of_linear_equals_the_reference(rows, lines, inputs, gated, monkeypatch):
-    monkeypatch.setattr(linear, "MULTIPROCESSORS", 2)  # so that these small matrices reach every tile
+    few = card_of(torch.device(DEVICE))._replace(multiprocessors=2)
+    monkeypatch.setattr(linear, "card_of", lambda _: few)  # so that these small matrices reach every tile
     rows = rows or linear.most_rows(torch.empty(lines, inputs), gated)
     expected, hidden, weight = product_and_inputs(rows, lines, inputs, gated)
     torch.testing.assert_close(linear.linear(hidden, weight, gated), expected)

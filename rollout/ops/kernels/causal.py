@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from rollout.ops.backend import PLAIN_SCORING, Scoring
+from rollout.ops.card import Card, card_of
 from rollout.ops.kernels.softmax_block import (
     KEYS,
     LOG2_E,
@@ -17,13 +18,31 @@ from rollout.ops.kernels.softmax_block import (
     base_2_scale,
     empty_softmax,
     fold,
+    most_queries,
     one_column,
     soft_capped,
 )
 
-QUERIES = 64
-PACKED_LAUNCH = {"num_warps": 4, "num_stages": 3}
-PAGED_LAUNCH = {"num_warps": 4, "num_stages": 5}  # page ids take half of the stages; too many for wide heads
+QUERIES = 64  # in a tile of the plan
+FEWEST_KEYS = 16  # what a product needs
+SCRATCH_BYTES = 2**11  # of shared memory, beside the tiles
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def tiling_of(head_dim: int, is_paged: bool, card: Card) -> Tiling:
+    """Shared memory must hold the queries, and two blocks each of keys and values, in half precision."""
+    queries, keys = min(QUERIES, most_queries(head_dim)), KEYS.value
+    while keys > FEWEST_KEYS and (queries + 4 * keys) * head_dim * 2 + SCRATCH_BYTES > card.shared_bytes:
+        keys //= 2
+    # Page ids take half of the stages. Wide heads have no room for more.
+    stages = 5 if is_paged and head_dim <= 128 else 3
+    return Tiling(queries, keys, warps=4 if head_dim <= 256 else 8, stages=stages)
 
 
 class Run(NamedTuple):
@@ -58,7 +77,8 @@ def attend(
     """The output, and the base-2 log-sum-exp as [heads, rows]. Without `pages`, a page of `kv` is a row."""
     rows, heads, head_dim = query.shape
     output, weights = torch.empty_like(query), query.new_empty(heads, rows, dtype=torch.float32)
-    _attend[(len(tiles) * heads,)](
+    tiling = tiling_of(head_dim, pages is not None, card_of(query.device))
+    _attend[(len(tiles) * (QUERIES // tiling.queries) * heads,)](
         query,
         kv[0],
         kv[1],
@@ -76,9 +96,12 @@ def attend(
         HEAD_DIM=head_dim,
         PAGE_SIZE=kv.shape[2],
         PAGE_STRIDE=page_stride(kv),
-        QUERIES=QUERIES,
+        PARTS=QUERIES // tiling.queries,
+        QUERIES=tiling.queries,
+        KEYS=tiling.keys,
         EXACT=exact,
-        **(PACKED_LAUNCH if pages is None or head_dim > 128 else PAGED_LAUNCH),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
     return output, weights
 
@@ -125,11 +148,18 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    PARTS: tl.constexpr,
     QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
     EXACT: tl.constexpr,
 ):
-    head = tl.program_id(0) % HEADS
-    first_row, length, first_position, earlier_keys, offset = read_tile(tiles, tl.program_id(0) // HEADS)
+    """A tile of the plan is shared among PARTS programs for each head."""
+    head, part = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
+    first_row, length, first_position, earlier_keys, offset = read_tile(tiles, part // PARTS)
+    if PARTS > 1:
+        offset += part % PARTS * QUERIES
+        if offset >= length:
+            return
     member = offset + tl.arange(0, QUERIES)
     row = first_row + tl.minimum(member, length - 1)
     column = tl.arange(0, HEAD_DIM)[None, :]

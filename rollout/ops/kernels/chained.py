@@ -69,7 +69,7 @@ def attend(
     common = {"HEADS": heads, "HEAD_DIM": head_dim, **launch_options(query.device)}
     for spans, job in launches:
         width = spans.shape[1] - SPAN_FIELDS
-        queries = queries_per_tile(width * depth, heads // kv_heads)
+        queries = queries_per_tile(width * depth, heads // kv_heads, head_dim)
         _attend[kv_heads, len(spans)](
             query,
             kv[0],

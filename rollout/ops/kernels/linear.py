@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from rollout.ops.card import card_of
 from rollout.ops.kernels.gate import gate_times
 from rollout.ops.kernels.overlap import (
     launch_options,
@@ -23,7 +24,6 @@ FEWEST_ROWS, MOST_ROWS, MOST_ROWS_IF_NARROW = 8, 16, 32
 LINES = 16  # per program: few, so that even a small matrix occupies every multiprocessor
 SLICES, INPUTS = 4, 128  # in a step, each warp sums its own slice of the inputs
 MOST_HELD_STEPS = 4
-MULTIPROCESSORS = 132  # an H100's
 
 
 class Tile(NamedTuple):
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
 
 def is_narrow(weight: torch.Tensor) -> bool:
     """Whether each program can have a multiprocessor to itself."""
-    return len(weight) <= LINES * MULTIPROCESSORS
+    return len(weight) <= LINES * card_of(weight.device).multiprocessors
 
 
 def most_rows(weight: torch.Tensor, gated: bool) -> int:
@@ -43,16 +43,20 @@ def most_rows(weight: torch.Tensor, gated: bool) -> int:
 
 
 def tile_of(rows: int, weight: torch.Tensor, gated: bool) -> Tile:
-    if gated:
-        return Tile(2 * LINES, stages=3)
+    card, lines = card_of(weight.device), 2 * LINES if gated else LINES
+    stage_bytes = (lines + rows) * SLICES * INPUTS * weight.itemsize
+    if gated:  # here and below, the last stage multiplies, and needs no buffer
+        return Tile(lines, 1 + card.stages(2, stage_bytes))
     steps = triton.cdiv(weight.shape[1], SLICES * INPUTS)
-    all_start_at_once = len(weight) * rows <= LINES * MULTIPROCESSORS * MOST_ROWS
-    if steps <= MOST_HELD_STEPS and all_start_at_once:
-        return Tile(LINES, stages=1, held_steps=steps)
+    all_start_at_once = len(weight) * rows <= LINES * card.multiprocessors * MOST_ROWS
+    if steps <= card.stages(MOST_HELD_STEPS, stage_bytes) and all_start_at_once:
+        return Tile(lines, stages=1, held_steps=steps)
     # Stages take shared memory. A narrow matrix takes over half, so no two programs share a multiprocessor.
     if is_narrow(weight):
-        return Tile(LINES, stages=6 if rows <= MOST_ROWS else 5)
-    return Tile(LINES, stages=5 if rows == FEWEST_ROWS else 4)
+        buffers = 5 if rows <= MOST_ROWS else 4
+    else:
+        buffers = 4 if rows == FEWEST_ROWS else 3
+    return Tile(lines, 1 + card.stages(buffers, stage_bytes))
 
 
 def linear(

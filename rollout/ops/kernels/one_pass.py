@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from rollout.ops.card import card_of
 from rollout.ops.kernels.gate import gate_times
 from rollout.ops.kernels.overlap import (
     launch_options,
@@ -45,6 +46,8 @@ def linear(
     output = hidden.new_empty(rows, outputs, dtype=dtype)
     tile = GATED_TILE if gated else NARROW_TILE
     tile_rows = max(FEWEST_ROWS, triton.next_power_of_2(rows))
+    inputs_per_step = tile.inputs if gated else tile.inputs * FEWEST_ROWS // tile_rows
+    stage_bytes = (tile.lines + tile_rows) * inputs_per_step * weight.itemsize
     _linear[(triton.cdiv(len(weight), tile.lines),)](
         hidden,
         weight,
@@ -57,9 +60,9 @@ def linear(
         GELU=gelu,
         ROWS=tile_rows,
         LINES=tile.lines,
-        INPUTS=tile.inputs if gated else tile.inputs * FEWEST_ROWS // tile_rows,
+        INPUTS=inputs_per_step,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=card_of(hidden.device).stages(tile.stages, stage_bytes),
         **launch_options(hidden.device, overlap),
     )
     return output

@@ -13,7 +13,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-PREFETCH_BYTES = 6 * 2**20  # on an H100, twice as much gains less, and four times as much loses
+from rollout.ops.card import HOPPER, card_of
+
+PREFETCH_BYTES = 46 * 2**10  # for each multiprocessor; twice as much gains less, and four times as much loses
 CACHE_LINE_VALUES = tl.constexpr(64)
 PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 
@@ -21,7 +23,7 @@ PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 @cache
 def launch_options(device: torch.device, overlap: bool = True) -> dict[str, Any]:
     """A trainer does without `overlap`, as the kernel before may have written the weights."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
+    if card_of(device).capability >= HOPPER:
         return {"OVERLAP": True, "launch_pdl": overlap}
     return {"OVERLAP": False}
 
@@ -40,7 +42,8 @@ def release_next(OVERLAP: tl.constexpr):
 
 def prefetched_values(weight: torch.Tensor) -> int:
     """How many at the start of each line of a matrix."""
-    return min(weight.shape[1], PREFETCH_BYTES // weight.itemsize // len(weight))
+    values = PREFETCH_BYTES * card_of(weight.device).multiprocessors // weight.itemsize
+    return min(weight.shape[1], values // len(weight))
 
 
 @triton.jit

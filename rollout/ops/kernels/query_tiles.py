@@ -3,12 +3,15 @@
 import triton
 import triton.language as tl
 
+from rollout.ops.kernels.softmax_block import most_queries
+
 FEWEST_QUERIES = 16  # what a product needs
 MOST_QUERIES = 64
 
 
-def queries_per_tile(tokens: int, heads_per_kv: int) -> int:
-    return min(MOST_QUERIES, max(FEWEST_QUERIES, triton.next_power_of_2(tokens * heads_per_kv)))
+def queries_per_tile(tokens: int, heads_per_kv: int, head_dim: int) -> int:
+    wanted = max(FEWEST_QUERIES, triton.next_power_of_2(tokens * heads_per_kv))
+    return min(wanted, MOST_QUERIES, most_queries(head_dim))
 
 
 @triton.jit

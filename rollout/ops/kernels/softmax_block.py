@@ -14,6 +14,12 @@ KEYS, SPLIT_KEYS = tl.constexpr(64), tl.constexpr(512)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a split whose keys are all hidden makes no NaN
 LOG2_E = tl.constexpr(math.log2(math.e))
 MASS_COLUMNS = tl.constexpr(16)  # the narrowest product
+TOTALS_IN_REGISTERS = 2**14
+
+
+def most_queries(head_dim: int) -> int:
+    """In a tile, whose weighted sums of values must stay in registers."""
+    return TOTALS_IN_REGISTERS // head_dim
 
 
 def base_2_scale(head_dim: int, scale: float | None = None) -> float:

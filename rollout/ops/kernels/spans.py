@@ -8,7 +8,7 @@ import triton.language as tl
 
 from rollout.ops.backend import PLAIN_SCORING, Runs, Scoring
 from rollout.ops.fp8 import FP8
-from rollout.ops.kernels.causal import page_stride, paged_rows
+from rollout.ops.kernels.causal import FEWEST_KEYS, page_stride, paged_rows
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 from rollout.ops.kernels.query_tiles import FEWEST_QUERIES, count_tiles, queries_per_tile, read_tile
 from rollout.ops.kernels.softmax_block import LOG2_E, NO_PEAK, base_2_scale, soft_capped
@@ -37,7 +37,7 @@ def tiling_of(queries: int, head_dim: int, in_fp8: bool) -> Tiling:
     warps = triton.cdiv(head_dim, 128) if queries == FEWEST_QUERIES else 4
     if head_dim == 64 and not in_fp8:  # small tiles leave room for many programs, as short rows need
         return Tiling(32, warps)
-    return Tiling(4096 // head_dim, warps)
+    return Tiling(max(FEWEST_KEYS, 4096 // head_dim), warps)
 
 
 class Merging(NamedTuple):
@@ -82,7 +82,7 @@ def attend(
     common = {"HEADS": heads, "HEAD_DIM": head_dim, "DEPTH": depth, **launch_options(query.device)}
     for spans in tables:
         width = spans.shape[1] - SPAN_FIELDS
-        queries = queries_per_tile(width * depth, heads // kv_heads)
+        queries = queries_per_tile(width * depth, heads // kv_heads, head_dim)
         tiling = tiling_of(queries, head_dim, kv.dtype == FP8)
         _attend[kv_heads, len(spans)](
             query,
@@ -108,7 +108,7 @@ def attend(
             IN_FP8=kv.dtype == FP8,
             # Not for wider products, where Triton 3.6 gets it wrong at head size 64.
             IN_PAIRS=kv.dtype == FP8 and queries == FEWEST_QUERIES,
-            COMPILED=query.is_cuda,
+            COMPILED=not query.is_cpu,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             **common,

@@ -4,7 +4,6 @@ FP8 weights are widened and scaled in registers; activations are never quantised
 """
 
 import sys
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ import triton.language as tl
 
 from rollout.ops import fp8
 from rollout.ops.backend import ClampedGate, Matrix
+from rollout.ops.card import card_of
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
 
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-# The fastest of those tried on an H100, each for up to this many rows per matrix.
+# Each for up to this many rows per matrix. A card with less shared memory gets fewer stages.
 EXPERT_TILES = {4: Tile(16, 64, 128, 4, 3), 32: Tile(32, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 3)}
 EXPERT_TILES[sys.maxsize] = Tile(128, 128, 64, 4, 3)
 DENSE_TILES = {16: Tile(16, 32, 128, 4, 8), 64: Tile(64, 64, 128, 4, 4), 128: Tile(128, 64, 128, 4, 3)}
@@ -94,16 +94,9 @@ def multiply(
         LINES=tile.lines,
         BLOCK=tile.inputs,
         num_warps=tile.warps,
-        num_stages=min(tile.stages, _shared_bytes(hidden.device) // stage_bytes),
+        num_stages=card_of(hidden.device).stages(tile.stages, stage_bytes),
         **launch_options(hidden.device),
     )
-
-
-@cache
-def _shared_bytes(device: torch.device) -> int:
-    if device.type != "cuda":  # interpreted
-        return sys.maxsize
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 @triton.jit
