@@ -16,9 +16,7 @@ GELU = "gelu_pytorch_tanh"
 
 
 def heads_of(config: Any, ranks: TensorRanks) -> Heads:
-    """Ranks repeat KV heads when there are too few."""
-    queries = ranks.share("attention heads", config.num_attention_heads)
-    kv = ranks.share("KV heads", config.num_key_value_heads, may_repeat=True)
+    queries, kv = ranks.heads(config.num_attention_heads, config.num_key_value_heads)
     return Heads(len(queries), len(kv), head_dim_of(config))
 
 
@@ -70,9 +68,14 @@ class SelfAttention:
     ) -> None:
         """With `output_gate`, each head's query is followed by a gate for its output."""
         name, hidden, ranks = f"model.layers.{layer}.self_attn", config.hidden_size, parameters.ranks
-        heads, head_dim = ("attention heads", config.num_attention_heads), head_dim_of(config)
-        kv = ranks.rows("KV heads", config.num_key_value_heads, head_dim, hidden, may_repeat=True)
-        query = ranks.rows(*heads, head_dim * (1 + output_gate), hidden)
+        heads, kv_heads, head_dim = (
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            head_dim_of(config),
+        )
+        own_heads, own_kv_heads = ranks.heads(heads, kv_heads)
+        kv = Shard.of_rows(own_kv_heads, kv_heads, head_dim, hidden)
+        query = Shard.of_rows(own_heads, heads, head_dim * (1 + output_gate), hidden)
         layer_types = layer_types_of(config)
         self.layer_type = layer_types[layer]
         self.kv_layer = layer - layer_types[:layer].count(LINEAR_ATTENTION)
@@ -80,13 +83,19 @@ class SelfAttention:
         if self.layer_type == SLIDING_ATTENTION:
             require_integer("The model's sliding_window", window := config.sliding_window, 1)
         self.description = AttentionLayer(window, None if scale == head_dim**-0.5 else scale, has_sinks=sinks)
-        self.sinks = parameters.declare({f"{name}.sinks": ranks.rows(*heads, 1)}) if sinks else None
+        self.sinks = (
+            parameters.declare({f"{name}.sinks": Shard.of_rows(own_heads, heads, 1)}) if sinks else None
+        )
         self.norm_settings = config.rms_norm_eps, norm_offset
-        self.gated_shape = (heads_of(config, ranks).query, 2, head_dim) if output_gate else None
+        self.gated_shape = (len(own_heads), 2, head_dim) if output_gate else None
         self.query_size = query.kept_shape[0]
         projections = {f"{name}.q_proj": query, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         self.qkv = Linear(parameters, projections, qkv_bias)
-        self.out = Linear(parameters, {f"{name}.o_proj": ranks.columns(hidden, *heads, head_dim)}, out_bias)
+        outputs = "attention outputs", heads * head_dim
+        self.out = Linear(parameters, {f"{name}.o_proj": ranks.columns(hidden, *outputs)}, out_bias)
+        # Where ranks have heads in common, each passes on only its own part of what they give.
+        own_outputs, first = ranks.share(*outputs), own_heads.start * head_dim
+        self.own_outputs = slice(own_outputs.start - first, own_outputs.stop - first)
         norm_names = ("q_norm", "k_norm") if head_norms else ()
         self.norms = [
             parameters.declare({f"{name}.{norm}.weight": Shard((head_dim,))}) for norm in norm_names
@@ -103,7 +112,9 @@ class SelfAttention:
         placement = Placement(step.positions, cache.write_pages, self.rotary_table)
         scoring = Scoring(self.description.scale, sinks=self.sinks.tensor if self.sinks else None)
         output = cache.attend(step.ops.rotate_and_store(qkv, norms, placement, cache.kv), cache.kv, scoring)
-        return self.out((output if gate is None else output * gate.sigmoid()).flatten(1), step)
+        if gate is not None:
+            output = output * gate.sigmoid()
+        return self.out(output.flatten(1)[:, self.own_outputs].contiguous(), step)
 
 
 class GatedMlp:

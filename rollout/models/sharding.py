@@ -24,6 +24,11 @@ class Shard:
     ranges: tuple[range, ...] | None = None
     axis: int = 0
 
+    @staticmethod
+    def of_rows(kept: range, total: int, size: int, *rest: int) -> "Shard":
+        """Some of `total` things that each have `size` rows."""
+        return Shard((total * size, *rest), (range(kept.start * size, kept.stop * size),))
+
     @property
     def kept_shape(self) -> tuple[int, ...]:
         return (*self.shape[: self.axis], sum(map(len, self._ranges)), *self.shape[self.axis + 1 :])
@@ -79,21 +84,34 @@ class TensorRanks:
             return True
         return all(os.environ.get(name) == value for name, value in NCCL_SLEEP_SETTING.items())
 
-    def share(self, what: str, total: int, size: int = 1, may_repeat: bool = False) -> range:
+    def share(self, what: str, total: int, size: int = 1) -> range:
         """This rank's indices, of `total` things that each have `size` of them."""
-        if may_repeat and self.count % total == 0:
-            first, count = self.rank * total // self.count, 1
-        elif total % self.count == 0:
-            first, count = self.rank * total // self.count, total // self.count
-        else:
+        if total % self.count:
             raise RolloutError(
                 f"The model's {total} {what} cannot be split evenly over {self.count} tensor-parallel ranks. "
                 "Use a number of ranks that divides it."
             )
-        return range(first * size, (first + count) * size)
+        each = total // self.count * size
+        return range(self.rank * each, (self.rank + 1) * each)
 
-    def rows(self, what: str, total: int, size: int, *rest: int, may_repeat: bool = False) -> Shard:
-        return Shard((total * size, *rest), (self.share(what, total, size, may_repeat),))
+    def heads(self, query_heads: int, kv_heads: int) -> tuple[range, range]:
+        """This rank's query heads and KV heads: those behind an even share of the attention's outputs.
+
+        Where they do not divide, neighbours have some in common. Every rank has the same number.
+        """
+        needed = [
+            range(rank * kv_heads // self.count, math.ceil((rank + 1) * kv_heads / self.count))
+            for rank in range(self.count)
+        ]
+        count = max(map(len, needed))
+        first = min(needed[self.rank].start, kv_heads - count)
+        kv, heads_per_kv = range(first, first + count), query_heads // kv_heads
+        if count == 1 and query_heads % self.count == 0:
+            return self.share("attention heads", query_heads), kv
+        return range(kv.start * heads_per_kv, kv.stop * heads_per_kv), kv
+
+    def rows(self, what: str, total: int, size: int, *rest: int) -> Shard:
+        return Shard.of_rows(self.share(what, total), total, size, *rest)
 
     def columns(self, rows: int, what: str, total: int, size: int = 1) -> Shard:
         return Shard(

@@ -70,6 +70,13 @@ def test_several_ranks_equal_one(tiny, on_ranks, size):
     cases = [(tiny(each), tiny(each, seed=1), {}) for each in ("llama", "qwen3_moe", "qwen3_next", "qwen3_5")]
     wide = {"intermediate_size": 512, "num_attention_heads": 8}
     cases.append((tiny("qwen3_moe", **wide), tiny("qwen3_moe", seed=1, **wide), {"quantization": "fp8"}))
+    uneven_heads = {
+        "hidden_size": 72,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    }  # as SmolLM2-135M has
+    for each in ("llama", "gpt_oss"):
+        cases.append((tiny(each, **uneven_heads), tiny(each, seed=1, **uneven_heads), {}))
     few_tokens = {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 0}  # so that drafts are often right
     models = tiny("llama", **few_tokens), tiny("llama", seed=1, **few_tokens)
     cases.append((*models, {"speculation": 3}, random_prompts([1, 17, 50], vocab=8)))
@@ -77,7 +84,8 @@ def test_several_ranks_equal_one(tiny, on_ranks, size):
         expected, _, whole_bytes = whole_life(*case)
         groups, _, held_bytes = results[0]
         assert all(each == results[0] for each in results)
-        assert held_bytes < 1.4 * whole_bytes / size
+        if read_config(case[0]).num_attention_heads % size == 0:
+            assert held_bytes < 1.4 * whole_bytes / size
         for ours, exact in zip(sum(drawn(groups), []), sum(drawn(expected), []), strict=True):  # noqa: RUF017
             assert ours[0] == exact[0]
             assert ours[1] == pytest.approx(exact[1], abs=1e-4)
@@ -143,9 +151,21 @@ def test_a_shard_is_the_same_however_its_tensor_is_cut_into_pieces(shard, size):
 
 
 @pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "held"),
+    [(32, 8, 4, (8, 2)), (32, 2, 8, (4, 1)), (9, 3, 2, (6, 2)), (28, 4, 8, (7, 1)), (40, 10, 4, (12, 3))],
+)
+def test_each_rank_has_the_heads_behind_its_outputs_and_as_many_as_the_others(heads, kv_heads, size, held):
+    for ranks in (TensorRanks(size, rank) for rank in range(size)):
+        queries, kv = ranks.heads(heads, kv_heads)
+        assert (len(queries), len(kv)) == held
+        assert {output // 64 for output in ranks.share("outputs", heads * 64)} <= set(queries)
+        assert {query * kv_heads // heads for query in queries} == set(kv) <= set(range(kv_heads))
+
+
+@pytest.mark.parametrize(
     ("size", "quantization", "message"),
     [
-        (5, None, "2 KV heads cannot be split evenly over 5"),
+        (5, None, "256 attention outputs cannot be split evenly over 5"),
         (2, "fp8", "64 inputs of .* multiple of 128"),
     ],
 )
