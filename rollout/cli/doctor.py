@@ -72,6 +72,8 @@ def _check_workers(config: TrainConfig | None) -> Iterator[Finding]:
 def _findings(name: str, check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
     try:
         yield from check()
+    except RolloutError as error:
+        yield Finding(name, "FAILED", "refused", str(error))
     except Exception as error:  # a broken installation can raise anything
         remedy = "Mend the failures above first. If there are none, reinstall rollout in a new environment."
         yield Finding(name, "FAILED", f"{type(error).__name__}: {error}", remedy)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rollout.engine.cache_layout import CacheLayout
-from rollout.engine.exactness import obstacles_to_shared_kernels, refuse_inexact
+from rollout.engine.exactness import obstacles_to_exact_mode, refuse_inexact
 from rollout.engine.runner import ModelRunner
 from rollout.engine.sizing import KV_DTYPES, choose_length, choose_limits
 from rollout.engine.speculation import choose_draft_tokens, read_speculation, step_cost_of
@@ -72,8 +72,8 @@ class Blueprint:
                 "the general path": general is not None,
                 "backend=reference": backend == "reference",
             }
-            refuse_inexact(obstacles_to_shared_kernels(config, dtype, device) | obstacles)
-        self._backend = choose_backend(backend, device, shape, parameters.in_fp8, exact)
+            refuse_inexact(obstacles_to_exact_mode(config, dtype, device) | obstacles)
+        self._backend = choose_backend(backend, device, self._cache.shapes, self.decoder.needs(), exact)
         weights = parameters.byte_count(dtype), parameters.in_fp8
         self.limits = choose_limits(
             self.decoder.activation_sizes,
@@ -97,7 +97,7 @@ class Blueprint:
     def start_runner(self, memory: DeviceMemory, group_attention: bool) -> tuple[ModelRunner, KernelCheck]:
         config, limits, general = self.config, self.limits, self._general
         rows, length, vocab_limit = limits.max_batch_size, limits.max_model_len, self.text.vocab_limit
-        shapes = [kind.shape for kind in self._cache.kinds]
+        shapes = self._cache.shapes
         self.decoder.allocate(memory, length)
         with _announcing_slow_start(self._backend):
             pages_per_row = pages_for(length, limits.page_size)

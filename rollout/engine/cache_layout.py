@@ -53,6 +53,10 @@ class CacheLayout:
         return self.kinds[0].shape
 
     @property
+    def shapes(self) -> list[AttentionShape]:
+        return [kind.shape for kind in self.kinds]
+
+    @property
     def window(self) -> int | None:
         return self.kinds[-1].shape.window
 

@@ -6,7 +6,8 @@ import torch
 
 from rollout.errors import RolloutError, require_choice
 from rollout.memory.device_memory import DeviceMemory
-from rollout.ops.backend import Attention, AttentionShape, DecodeLimits, Ops
+from rollout.ops import requirements
+from rollout.ops.backend import Attention, AttentionShape, DecodeLimits, ModelNeeds, Ops
 from rollout.ops.drafts import Drafter
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
 from rollout.ops.reference_drafts import ReferenceDrafter
@@ -14,8 +15,8 @@ from rollout.ops.toolkit import explaining_missing_toolkit
 
 PAGE_SIZES = (16, 32, 64)
 DEFAULT_PAGE_SIZE = PAGE_SIZES[0]
-GPU_HEAD_DIMS = (64, 128, 256)
-FP8_CAPABILITY = (8, 9)
+GPU_HEAD_DIMS = (64, 128, 256, 512)
+WIDEST_FLASHINFER_HEAD = 256
 BACKENDS = ("auto", "flashinfer", "triton", "reference")
 DEFAULT_GPU_BACKEND = "flashinfer"
 
@@ -28,10 +29,16 @@ class Backend(NamedTuple):
 
 
 def choose_backend(
-    name: str, device: torch.device, shape: AttentionShape, fp8_weights: bool, exact: bool = False
+    name: str, device: torch.device, shapes: list[AttentionShape], needs: ModelNeeds, exact: bool = False
 ) -> str:
+    """The `shapes` differ only in their windows and their scoring."""
+    shape = shapes[0]
     require_choice("backend", name, BACKENDS)
     require_choice("page_size", shape.page_size, PAGE_SIZES)
+    if device.type == "cuda":
+        requirements.require_torch_kernels(device)
+        if name != "reference" or shape.dtype == torch.bfloat16:
+            requirements.require_ampere(device)
     if name == "reference" or (name == "auto" and device.type == "cpu"):
         return "reference"
     name = DEFAULT_GPU_BACKEND if name == "auto" else name
@@ -47,9 +54,15 @@ def choose_backend(
             f"The {name} back end runs head sizes {GPU_HEAD_DIMS}, and this model has {shape.head_dim}: "
             f"{slow_way}."
         )
-    if (fp8_weights or shape.in_fp8) and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
-        raise RolloutError(f"FP8 needs an Ada or Hopper GPU, or a later one. Do without it, or {slow_way}.")
-    return "exact" if exact else name
+    if needs.fp8_weights or shape.in_fp8:
+        requirements.require_fp8(device)
+    if needs.recurrent:
+        requirements.require_sound_fla(device)
+    if exact:
+        return "exact"
+    if name == "flashinfer" and any(map(_suits_flashinfer, shapes)):
+        requirements.require_recent_nvcc(device)
+    return name
 
 
 def create_backend(
@@ -69,10 +82,14 @@ def create_backend(
         return Backend(ExactOps(memory.device), [ExactAttention(shapes[0], memory, limits)], GpuDrafter())
     attentions: list[Attention] = []
     for shape in shapes:
-        suits_flashinfer = name == "flashinfer" and shape.window is None and shape.has_plain_scoring
-        create_attention = _flashinfer_attention if suits_flashinfer else TritonAttention
+        uses_flashinfer = name == "flashinfer" and _suits_flashinfer(shape)
+        create_attention = _flashinfer_attention if uses_flashinfer else TritonAttention
         attentions.append(create_attention(shape, memory, limits))
     return Backend(GpuOps(memory.device), attentions, GpuDrafter())
+
+
+def _suits_flashinfer(shape: AttentionShape) -> bool:
+    return shape.window is None and shape.has_plain_scoring and shape.head_dim <= WIDEST_FLASHINFER_HEAD
 
 
 def _flashinfer_attention(shape: AttentionShape, memory: DeviceMemory, limits: DecodeLimits) -> Attention:

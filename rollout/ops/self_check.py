@@ -59,6 +59,9 @@ class KernelResult:
     def passed(self) -> bool:
         return self.error <= self.limit  # false for NaN
 
+    def __str__(self) -> str:
+        return f"{self.name} is off by {self.error:.2g} (limit {self.limit:.2g})"
+
 
 @dataclass(frozen=True)
 class KernelCheck:
@@ -80,9 +83,7 @@ class KernelCheck:
 
     def require_passing(self) -> None:
         if failed := [each for each in self.results() if not each.passed]:
-            listed = "; ".join(
-                f"{each.name} is off by {each.error:.2g} (limit {each.limit:.2g})" for each in failed
-            )
+            listed = "; ".join(map(str, failed))
             raise RolloutError(
                 f"The engine will not start, as its kernels give wrong results: {listed}. {REMEDY}"
             )

@@ -8,12 +8,12 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from packaging.version import Version
 
 from rollout.models.description import LINEAR_ATTENTION, layer_types_of
+from rollout.ops.card import HOPPER
+from rollout.ops.requirements import NEWER_TRITON, has_triton_for_fla
 
 logger = logging.getLogger(__name__)
-FIRST_SOUND_TRITON = Version("3.7.1")  # for fla's backward pass on Hopper
 
 
 def sound_delta_rule(model_config: Any, device_type: str, dtype: torch.dtype) -> AbstractContextManager[None]:
@@ -23,8 +23,7 @@ def sound_delta_rule(model_config: Any, device_type: str, dtype: torch.dtype) ->
     if _suits_fla(device_type, dtype):
         logger.warning(
             f"Triton {version('triton')} miscompiles fla's backward pass on this GPU, so Gated DeltaNet "
-            "layers train on PyTorch ops, which is much slower. "
-            f"Install a torch that comes with Triton {FIRST_SOUND_TRITON} or later."
+            f"layers train on PyTorch ops, which is much slower. {NEWER_TRITON}."
         )
     return fla_hidden()
 
@@ -32,7 +31,7 @@ def sound_delta_rule(model_config: Any, device_type: str, dtype: torch.dtype) ->
 def fla_is_sound(device_type: str, dtype: torch.dtype) -> bool:
     if not _suits_fla(device_type, dtype):
         return False
-    return torch.cuda.get_device_capability()[0] != 9 or Version(version("triton")) >= FIRST_SOUND_TRITON
+    return torch.cuda.get_device_capability() < HOPPER or has_triton_for_fla()
 
 
 def _suits_fla(device_type: str, dtype: torch.dtype) -> bool:

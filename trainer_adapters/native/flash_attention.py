@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rollout.ops.backend import Scoring
+from rollout.ops.card import AMPERE
 from rollout.torch_internals import causal_flash_attention, causal_flash_attention_gradients
 from trainer_adapters.native.packing import Packing
 
@@ -17,7 +18,7 @@ def suits_flash_attention(
     if scoring.sinks is not None and max(packing.query_lengths) == 1:
         return False  # the kernel then regroups the heads, and with them the log-sum-exp
     has_size = query.shape[2] == value.shape[2] and query.shape[2] in range(8, 257, 8)
-    return has_size and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return has_size and torch.cuda.get_device_capability(query.device) >= AMPERE
 
 
 def flash_attention(
