@@ -44,7 +44,7 @@ class Trainer(Protocol):
 
     It may also have `watch_for_stop(should_stop)`. Once that function returns true on any rank, `train`
     may undo its step and raise `StepAbandoned` on all of them. For checkpoints that hold only the model,
-    it needs `save_weights(folder)`.
+    it needs `save_weights(folder)`. The sentences that its `notes()` returns are shown at the start.
     """
 
     def __init__(self, config: TrainConfig, device: torch.device) -> None: ...

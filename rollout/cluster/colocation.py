@@ -92,6 +92,7 @@ class Colocation(Supervisor):
             self.notes.append(f"The trainer {verb} the GPU while the engine generates (see trainer.offload).")
         self.workers.sleep(2)
         self.trainers.start(config)
+        self.notes += self.trainers.call(TrainerActor.notes)[0]
         self._trainers_have_device = True
 
     def hand_over_to_engines(self, version: int) -> None:

@@ -43,6 +43,9 @@ class TrainerActor(Actor):
         if hasattr(self.trainer, "watch_for_stop"):
             self.trainer.watch_for_stop(stop.is_set)
 
+    def notes(self) -> list[str]:
+        return self.trainer.notes() if hasattr(self.trainer, "notes") else []
+
     def use_loss(self, code: UserCode) -> None:
         if hasattr(self.trainer, "use_loss"):
             self.trainer.use_loss(code)

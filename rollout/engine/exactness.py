@@ -9,18 +9,17 @@ from rollout.errors import RolloutError
 from rollout.models.description import SLIDING_ATTENTION, head_dim_of, layer_types_of
 from rollout.models.layers import GELU
 from rollout.models.registry import native_obstacle
+from rollout.ops.card import AMPERE, card_of
 
 DENSE_MODELS = ("llama", "qwen2", "qwen3")
 HEAD_DIMS = (64, 128)
-HOPPER = 9
 
 
 def obstacles_to_shared_kernels(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, bool]:
     """Whether each one applies."""
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == HOPPER
     obstacles = {
         "a CPU": device.type == "cpu",
-        "a GPU other than a Hopper": device.type == "cuda" and not is_hopper,
+        "a GPU before Ampere": device.type == "cuda" and card_of(device).capability < AMPERE,
         f"dtype={str(dtype).removeprefix('torch.')}": dtype != torch.bfloat16,
     }
     if config.model_type not in DENSE_MODELS:
@@ -31,6 +30,12 @@ def obstacles_to_shared_kernels(config: Any, dtype: torch.dtype, device: torch.d
         "a GELU gate": getattr(config, "hidden_act", None) == GELU,
         f"a head size of {head_dim_of(config)}": head_dim_of(config) not in HEAD_DIMS,
     }
+
+
+def obstacles_to_exact_mode(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, bool]:
+    """Equal bits also rest on the card's instructions, and have been shown on Hopper alone."""
+    is_other_gpu = device.type == "cuda" and not card_of(device).is_hopper
+    return {"a GPU other than a Hopper": is_other_gpu} | obstacles_to_shared_kernels(config, dtype, device)
 
 
 def refuse_inexact(obstacles: Mapping[str, bool]) -> None:

@@ -38,7 +38,11 @@ def fused_dtype(device, monkeypatch):
 
 
 def fuse_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(networks, "obstacles_to_shared_kernels", lambda *_: {})
+    monkeypatch.setattr(networks, "choose_layers", lambda *_: (True, ""))
+    interpret_products(monkeypatch)
+
+
+def interpret_products(monkeypatch):
     for name in ("mm", "addmm"):  # only CUDA's take an out_dtype
         plain = getattr(torch, name)
         monkeypatch.setattr(

@@ -8,10 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from rollout.config import TrainConfig
-from rollout.engine.exactness import obstacles_to_shared_kernels
 from rollout.engine.sizing import choose_device, choose_dtype
 from rollout.engine.text import TextCodec
 from trainer_adapters.native.building import BuiltModel, build_model
+from trainer_adapters.native.layer_choice import choose_layers
 from trainer_adapters.native.logprobs import TargetLogprobs
 from trainer_adapters.native.micro_batches import MicroBatch
 from trainer_adapters.native.plain_backbone import PlainBackbone
@@ -24,10 +24,7 @@ class Network(torch.nn.Module):
         super().__init__()
         model, device = built.model, choose_device(mesh.device_type)
         dtype = choose_dtype(config.model.dtype, device.type)
-        may_fuse = config.lora.rank == 0 and built.structure.anatomy is None
-        self.is_fused = may_fuse and not any(
-            obstacles_to_shared_kernels(model.config, dtype, device).values()
-        )
+        self.is_fused, self.layers_description = choose_layers(model.config, config, dtype, device)
         self.is_sharded = _needs_fsdp(mesh, self.is_fused)
         self.hidden_states: Callable[[MicroBatch], torch.Tensor]
         """What the head is given, before each target."""

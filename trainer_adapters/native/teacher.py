@@ -28,10 +28,10 @@ class Teacher:
             exact=False,
         )
         source = find_model(path, weights=load_format != "dummy")
-        self._network = load_policy(source, as_model, mesh, trainable=False)
-        self.is_hybrid = LINEAR_ATTENTION in layer_types_of(self._network.model.config)
+        self.network = load_policy(source, as_model, mesh, trainable=False)
+        self.is_hybrid = LINEAR_ATTENTION in layer_types_of(self.network.model.config)
         self._ranks = ranks
-        self._weights = HostCopy(self._network.parameters(), device)
+        self._weights = HostCopy(self.network.parameters(), device)
         self._weights.offload()
 
     @torch.no_grad()
@@ -40,7 +40,7 @@ class Teacher:
             self._weights.reload()
             for batch in batches:
                 self._ranks.check_for_stop()
-                batch.teacher_logprobs, _ = self._network(batch)
+                batch.teacher_logprobs, _ = self.network(batch)
                 with failing_together():
                     if not batch.teacher_logprobs.isfinite().all():
                         raise RolloutError(
@@ -48,6 +48,6 @@ class Teacher:
                             "and if model.dtype is float16, set it to bfloat16."
                         )
         finally:
-            reshard(self._network)
-            self._network.forget_copies()
+            reshard(self.network)
+            self.network.forget_copies()
             self._weights.offload()

@@ -15,7 +15,7 @@ from rollout.algorithm.hooks import Hook
 from rollout.algorithm.inputs import LossInputs
 from rollout.algorithm.objective import token_losses
 from rollout.config import TrainConfig
-from rollout.engine.exactness import obstacles_to_shared_kernels, refuse_inexact
+from rollout.engine.exactness import obstacles_to_exact_mode, refuse_inexact
 from rollout.engine.sizing import choose_dtype
 from rollout.errors import RolloutError
 from rollout.guard import DEFAULT_GAP_LIMITS, FEWEST_SAMPLE_TOKENS, FP8_GAP_LIMIT, LogprobGap, require_no_gap
@@ -56,7 +56,7 @@ class NativeTrainer:
         default_limit = FP8_GAP_LIMIT if uses_fp8 else DEFAULT_GAP_LIMITS[dtype]
         self._gap_limit = default_limit if limit is None else limit
         if config.exact:
-            refuse_inexact(obstacles_to_shared_kernels(model_config, dtype, device))
+            refuse_inexact(obstacles_to_exact_mode(model_config, dtype, device))
         if config.trainer.routing_replay:
             require_replayable_routing(model_config, engine.implementation)
         mesh = init_device_mesh(device.type, (self._ranks.count,))
@@ -86,6 +86,10 @@ class NativeTrainer:
         if config.trainer.offload is not False and device.type == "cuda":
             self._frozen.reserve()
         self._release_cached_memory()
+
+    def notes(self) -> list[str]:
+        networks = {"trainer": self._policy} | ({"teacher": self._teacher.network} if self._teacher else {})
+        return [f"The {name} runs on {network.layers_description}" for name, network in networks.items()]
 
     def watch_for_stop(self, should_stop: Callable[[], bool]) -> None:
         self._ranks.should_stop = should_stop
