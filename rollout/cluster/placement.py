@@ -45,7 +45,12 @@ class Bundles:
     actor_gpus: float
 
     def start_actor(self, actor_class: type, rank: int) -> Any:
-        return ray.remote(actor_class).options(**self.options(rank)).remote(self.device, self.threads)
+        options = self.options(rank)
+        if self.device == "cuda":
+            # Our actors use the first GPU that they see, so even where a cluster has switched it off,
+            # Ray must hide the others.
+            options["runtime_env"] = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0"}}
+        return ray.remote(actor_class).options(**options).remote(self.device, self.threads)
 
     def options(self, rank: int) -> dict[str, Any]:
         return {
