@@ -4,11 +4,22 @@ import pytest
 import torch
 
 from tests.agents.scripted import save_scripted_model
+from tests.cards import CARDS, imitate_older_card
 from tests.models import SMOLLM2, save_tiny_model
+from tests.nccl.ranks import nccl_settings, ray_with_two_gpus
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
+
+
+def pytest_addoption(parser):
+    parser.addoption("--card", type=int, choices=(80, 86, 89), help="run GPU tests as on this older card")
+
+
+def pytest_configure(config):
+    if capability := config.getoption("card"):
+        imitate_older_card(pytest.MonkeyPatch(), CARDS[capability])
 
 
 def pytest_collection_modifyitems(items):
@@ -20,6 +31,18 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def nccl(monkeypatch, tmp_path_factory, record_property):
+    with nccl_settings(monkeypatch, tmp_path_factory.mktemp("nccl"), record_property):
+        yield
+
+
+@pytest.fixture
+def two_ray_gpus(nccl, monkeypatch, tmp_path_factory):
+    with ray_with_two_gpus(monkeypatch, tmp_path_factory.mktemp("home")) as node:
+        yield node
 
 
 @pytest.fixture

@@ -40,7 +40,9 @@ def check_workers(config: TrainConfig) -> Iterator[Finding]:
     try:
         with ExitStack() as cleanup:
             colocation = _start(config, cleanup)
-            yield Finding(name, "ok", f"{config.workers} on {colocation.workers.device}")
+            yield Finding(
+                name, "ok", " ".join([f"{config.workers} on {colocation.workers.device}.", *colocation.notes])
+            )
             for name, check in CHECKS.items():
                 passed, detail, remedy = check(colocation, config)
                 yield judged(name, passed, detail, remedy)
@@ -90,13 +92,14 @@ def _placement(colocation: Colocation, config: TrainConfig) -> tuple[bool, str, 
     device_type = colocation.workers.device.type
     nodes = list(colocation.trainers.call(TrainerActor.node).values())
     devices = list(colocation.trainers.call(location, device_type).values())
-    if device_type == "cuda" and len(set(devices)) < len(devices):
-        return False, "two workers have the same GPU", "Let Ray set CUDA_VISIBLE_DEVICES for its actors."
     if split := split_replicas(nodes, config.tensor_parallel):
         remedy = "It works, slowly. Choose a tensor_parallel that divides each node's free GPUs."
         return False, f"replica {list_some(map(str, split))} spans nodes", remedy
     counts = [str(nodes.count(node)) for node in dict.fromkeys(nodes)]
-    return True, f"ranks by node: {' + '.join(counts)}; no replica spans nodes", ""
+    detail = f"ranks by node: {' + '.join(counts)}; no replica spans nodes"
+    if device_type == "cuda" and len(set(devices)) < len(devices):  # NCCL allows that only when told to
+        detail += f"; {len(devices)} workers take turns on {len(set(devices))} of the GPUs"
+    return True, detail, ""
 
 
 def _collectives(colocation: Colocation, _config: TrainConfig) -> tuple[bool, str, str]:

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import inspect
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -63,9 +64,6 @@ def main_ppo(tiny, tmp_path):
                 data.max_response_length=16 data.dataloader_num_workers=0
                 reward.custom_reward_function.path={common.__file__} reward.num_workers=1
                 transfer_queue.backend.SimpleStorage.num_data_storage_units=1""",
-            "+ray_kwargs.ray_init.": f"""
-                num_gpus={workers} include_dashboard=False object_store_memory={2**29}""",
-            "ray_kwargs.ray_init.": "num_cpus=12",
             "actor_rollout_ref.model.": f"path={model} use_remove_padding=False",
             "+actor_rollout_ref.model.": "override_config.attn_implementation=sdpa",
             "actor_rollout_ref.actor.": f"""
@@ -78,6 +76,10 @@ def main_ppo(tiny, tmp_path):
                 max_num_seqs=32 gpu_memory_utilization=0.1""",
             "+actor_rollout_ref.rollout.engine_kwargs.rollout.": "poison_on_wake=True bucket_mib=0.1",
         }
+        if "RAY_ADDRESS" not in os.environ:
+            grouped["ray_kwargs.ray_init."] = "num_cpus=12"
+            grouped["+ray_kwargs.ray_init."] = f"""
+                num_gpus={workers} include_dashboard=False object_store_memory={2**29}"""
         arguments = [prefix + each for prefix, text in grouped.items() for each in text.split()]
         log = tmp_path / "metrics.jsonl"
         variables |= loopback_environment(tmp_path) | (ON_THE_CPU if device == "cpu" else {})
@@ -135,6 +137,19 @@ def test_tensor_parallel(main_ppo, record_property):
     record_property("gaps", gaps := gaps_of(rows))
     assert len(gaps) == 4
     assert max(gaps) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.nccl
+@pytest.mark.parametrize(("strategy", "tensor_parallel"), [("fsdp", 1), ("fsdp2", 2)])
+def test_two_nccl_ranks(main_ppo, two_ray_gpus, strategy, tensor_parallel, record_property):
+    setting = f"actor_rollout_ref.rollout.tensor_model_parallel_size={tensor_parallel}"
+    rows = main_ppo(setting, "cuda", workers=2, strategy=strategy)
+    record_property("gaps", gaps := gaps_of(rows))
+    assert len(gaps) == 4
+    assert gaps[0] < 0.005
+    assert max(gaps) < 10 * gaps[0]
+    assert all(row["actor/grad_norm"] > 0 for row in rows if GAP in row)
 
 
 def test_without_the_sync_it_does_not(main_ppo, record_property):
