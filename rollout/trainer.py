@@ -42,6 +42,8 @@ class StepAbandoned(RolloutError):
 class Trainer(Protocol):
     """One rank. torch.distributed is ready before it is built, and every rank gets every call.
 
+    Its `config.model.path` is a folder on its own node, which for a hub model holds the run's commit.
+
     It may also have `watch_for_stop(should_stop)`. Once that function returns true on any rank, `train`
     may undo its step and raise `StepAbandoned` on all of them. For checkpoints that hold only the model,
     it needs `save_weights(folder)`. The sentences that its `notes()` returns are shown at the start.

@@ -3,7 +3,7 @@ device: auto  # auto, cpu or cuda
 exact: false  # log-probs do not depend on the batch, and equal the built-in trainer's bit for bit
 
 model:
-  path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder
+  path: HuggingFaceTB/SmolLM2-135M-Instruct  # a folder, or the hub's NAME or NAME@REVISION
   dtype: auto  # bfloat16 on a GPU and float32 on a CPU; or name one of those, or float16
   load_format: safetensors  # or dummy: random weights from config.json alone
 

@@ -15,7 +15,7 @@ scoring:
 
 # A transformers sequence classifier, for reward=classifier.
 classifier:
-  path: null  # a hub name or a folder
+  path: null  # a folder, or the hub's NAME or NAME@REVISION
   dtype: auto  # as model.dtype
   input: auto  # chat, pair (prompt and reply) or reply; auto: chat if it has a chat template, else pair
   label: null  # a name or an index; needed if it has several
@@ -26,7 +26,7 @@ classifier:
 
 # A chat model on our engine, for reward=judge.
 judge:
-  path: null  # a hub name or a folder
+  path: null  # a folder, or the hub's NAME or NAME@REVISION
   dtype: auto  # as model.dtype
   template: null  # Jinja, over prompt, reply, thinking, messages, answer and row; null asks for 0 to 10
   score_pattern: '(?i)\bscore\**:[\s*]*(-?\d+(?:\.\d+)?)'  # its last match counts

@@ -6,15 +6,15 @@ from pathlib import Path
 from rollout.bench.suite import Suite
 from rollout.cli.settings import CONFIG_FOLDER, load_config
 from rollout.config import BenchConfig, TrainConfig
+from rollout.weights.files import pin_model
 
 SHAPES = {folder.name: folder for folder in (CONFIG_FOLDER / "shapes").iterdir()}
 
 
 def bench(config: BenchConfig) -> None:
     model = config.model
-    folder = Path(model.path).expanduser()
-    if folder.is_dir() or model.path in SHAPES:
-        model = replace(model, path=str(folder.resolve() if folder.is_dir() else SHAPES[model.path]))
+    is_shape = model.path in SHAPES and not Path(model.path).is_dir()
+    model = replace(model, path=pin_model(SHAPES[model.path] if is_shape else model.path))
     recipe = load_config("train", TrainConfig, ["recipe=qwen3_1.7b_gsm8k"])
     device = config.device.partition(":")[0]
     training = replace(recipe, model=model, engine=config.engine, device=device, exact=config.exact)

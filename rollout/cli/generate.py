@@ -9,6 +9,7 @@ from pathlib import Path
 from rollout.cli.generate_file import generate_file
 from rollout.cluster.standalone import open_engine
 from rollout.config import GenerateConfig, PromptFileConfig
+from rollout.controller.pinned_models import PinnedModels
 from rollout.engine.requests import require_room
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
@@ -33,7 +34,7 @@ def generate(config: GenerateConfig, prompts: list[str], *, raw: bool, as_json: 
     for prompt in prompts:
         if file_format(Path(prompt)) and os.path.isfile(prompt):
             logger.warning("%s is taken as a prompt. To read its rows, write: %s", prompt, FILE_EXAMPLE)
-    _print_samples(config, prompts, raw, as_json)
+    _print_samples(PinnedModels().pin(config), prompts, raw, as_json)
 
 
 def _print_samples(config: GenerateConfig, prompts: list[str], raw: bool, as_json: bool) -> None:

@@ -15,6 +15,7 @@ from rollout.chat.transcripts import Transcriber
 from rollout.cluster.standalone import open_engine
 from rollout.config import GenerateConfig
 from rollout.controller.changes import DATA, changes_between
+from rollout.controller.pinned_models import HUB_MODELS, PinnedModels
 from rollout.controller.stopping import StopSignals
 from rollout.engine.interface import AnyEngine
 from rollout.engine.requests import derive_key
@@ -47,6 +48,9 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
     stored = stored_settings(path)
     started, seed = _time_and_seed(stored, path)
     seed = seed if config.seed is None else config.seed
+    models = PinnedModels()
+    models.recall(stored or {})
+    config = models.pin(config)
 
     folder = find_model(config.model.path, weights=False)
     model_config = read_config(folder)
@@ -63,7 +67,8 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
     context = min(config.engine.max_model_len or sys.maxsize, model_config.max_position_embeddings)
     limit = PromptLimit(config.data, context, params.max_tokens)
     survey = prompts.survey(limit)
-    settings = _settings(config, folder) | {
+    settings = _settings(config) | {
+        HUB_MODELS: models.names,
         "seed": seed,
         "--raw": raw,
         "--json": with_ids,
@@ -185,11 +190,9 @@ def _time_and_seed(stored: Row | None, path: Path) -> tuple[datetime, int]:
         ) from None
 
 
-def _settings(config: GenerateConfig, model_folder: Path) -> dict[str, Any]:
+def _settings(config: GenerateConfig) -> dict[str, Any]:
     """Those that decide the samples, as against where and how fast they are drawn."""
     model, data = asdict(config.model), asdict(config.data)
-    if Path(config.model.path).expanduser().is_dir():
-        model["path"] = str(model_folder.resolve())
     del data["path"]  # the files may move; their rows are compared by fingerprint
     engine = {"quantization": config.engine.quantization, "kv_cache_dtype": config.engine.kv_cache_dtype}
     sampling = asdict(config.sampling)

@@ -17,7 +17,8 @@ from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.changes import DATA, changes_between, require_allowed
 from rollout.controller.evaluation import EVAL_CONFIG_FILE, evaluate
 from rollout.controller.launch import prepare, train
-from rollout.controller.run_folder import CONFIG_FILE, locked_folder
+from rollout.controller.pinned_models import HUB_MODELS, PinnedModels
+from rollout.controller.run_folder import CONFIG_FILE, locked_folder, stored_run
 from rollout.controller.stopping import SIGNALS, StopSignals
 from rollout.errors import RolloutError, Stopped, list_some
 from rollout.models.registry import read_json
@@ -43,20 +44,22 @@ class Run:
 def sweep(combinations: Sequence[Combination], configs: Sequence[TrainConfig]) -> None:
     folder, runs = _place(combinations, configs)
     _say(f"Checking {len(runs)} runs")
+    models = _recall_models(folder, runs)
     for combination, run in zip(combinations, runs, strict=True):
         with combination.named_in_errors():
+            run.config = models.pin(run.config)
             _check(run)
 
     named_own_folders = len({config.output_dir for config in configs}) > 1
     resume = "run the same command" + ("" if named_own_folders else f" with output_dir={folder}")
     with locked_folder(folder):
         try:
-            _do_all(folder, runs)
+            _do_all(folder, runs, models)
         except Stopped as stop:
             stop.__notes__ = [*_notes(stop), f"To resume the sweep, {resume}"]
             raise
         finally:
-            _summarise(folder, runs)
+            _summarise(folder, runs, models)
     if failed := [run.label for run in runs if run.outcome == "failed"]:
         raise RolloutError(
             f"{len(failed)} of {len(runs)} runs failed: {list_some(failed)}. To try those again, {resume}"
@@ -79,6 +82,16 @@ def _place(combinations: Sequence[Combination], configs: Sequence[TrainConfig]) 
     ]
 
 
+def _recall_models(folder: Path, runs: Sequence[Run]) -> PinnedModels:
+    """Runs can be compared only if they share their commits, however late the sweep is resumed."""
+    models = PinnedModels()
+    if (folder / SWEEP_FILE).exists() and any(run.logs.metrics.rows() for run in runs):
+        models.recall(read_json(folder / SWEEP_FILE))
+    for run in runs:
+        models.recall(stored_run(run.logs.folder))
+    return models
+
+
 def _check(run: Run) -> None:
     """All that a single run checks before its workers start, and that its folder holds no other run."""
     config, task = prepare(run.config)
@@ -98,7 +111,7 @@ def _check(run: Run) -> None:
         )
 
 
-def _do_all(folder: Path, runs: Sequence[Run]) -> None:
+def _do_all(folder: Path, runs: Sequence[Run], models: PinnedModels) -> None:
     working_dir = os.getcwd()
     with StopSignals(), _noting_signals() as stop_if_signalled:
         for number, run in enumerate(runs, start=1):
@@ -106,7 +119,7 @@ def _do_all(folder: Path, runs: Sequence[Run]) -> None:
             os.chdir(working_dir)  # Ray unpacks a job's anew for each node, and nodes may share a disk
             _say(f"\nRun {number} of {len(runs)}: {run.label}")
             run.outcome = "unfinished"
-            _write_account(folder, runs)
+            _write_account(folder, runs, models)
             _do(run)
 
 
@@ -156,7 +169,7 @@ def _noting_signals() -> Iterator[Callable[[], None]]:
             signal.set_wakeup_fd(before)
 
 
-def _write_account(folder: Path, runs: Sequence[Run]) -> None:
+def _write_account(folder: Path, runs: Sequence[Run], models: PinnedModels) -> None:
     account = [
         {
             "folder": str(run.logs.folder.relative_to(folder)),
@@ -166,16 +179,18 @@ def _write_account(folder: Path, runs: Sequence[Run]) -> None:
         }
         for run in runs
     ]
-    replace_file(folder / SWEEP_FILE, json.dumps({"runs": account}, indent=2) + "\n")
+    replace_file(
+        folder / SWEEP_FILE, json.dumps({"runs": account, HUB_MODELS: models.names}, indent=2) + "\n"
+    )
 
 
-def _summarise(folder: Path, runs: Sequence[Run]) -> None:
+def _summarise(folder: Path, runs: Sequence[Run], models: PinnedModels) -> None:
     _say("")
     for run in runs:
         cause = f": {run.error.splitlines()[0]}" if run.error else ""
         _say(f"{run.outcome:<13}{run.label}{cause}")
     try:
-        _write_account(folder, runs)
+        _write_account(folder, runs, models)
         _say(f"The runs are compared in {write_comparison([folder], folder / 'report.html')}")
     except RolloutError as error:  # it must not hide how the sweep ended
         logger.warning("The report was not written: %s", error)

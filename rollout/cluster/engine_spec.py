@@ -34,8 +34,9 @@ def read_model(
     inspect.signature(Engine).bind(model, **keywords)
     if "tensor_parallel_group" in keywords:
         raise RolloutError("The workers form their own groups. Give tensor_parallel=N instead.")
+    model = files.pin_model(model)
     folder = files.find_model(model, weights=False)
-    spec = EngineSpec(files.name_for_any_process(model), keywords, files.read_description(folder))
+    spec = EngineSpec(model, keywords, files.read_description(folder))
     require_choice("load_format", spec.load_format, files.LOAD_FORMATS)
     config = read_config(folder)
     implementation = keywords.get("implementation", "auto")

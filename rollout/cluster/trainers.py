@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from rollout.errors import RolloutError, Stopped, list_some
 from rollout.trainer import StepAbandoned, load_trainer_class, train_share
 from rollout.trajectory import Share
 from rollout.user_code import UserCode
+from rollout.weights.files import find_model
 
 IDLE_TIMEOUT_S = 30.0
 ROOM_TIMEOUT_S = 30.0
@@ -39,6 +41,9 @@ class TrainerActor(Actor):
     def start(self, config: TrainConfig, rank: int, rendezvous: Rendezvous, stop: ClusterFlag) -> None:
         timeout_s = config.recovery.trainer_timeout_s + COLLECTIVE_MARGIN_S
         self.join_group(rendezvous, rank, config.workers, self.device, timeout_s)
+        # A user's trainer may hand model.path to from_pretrained, which takes no NAME@COMMIT.
+        folder = find_model(config.model.path, weights=config.model.load_format != "dummy")
+        config = replace(config, model=replace(config.model, path=str(folder)))
         self.trainer = self._trainer_class(config, self.device)
         if hasattr(self.trainer, "watch_for_stop"):
             self.trainer.watch_for_stop(stop.is_set)

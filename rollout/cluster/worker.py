@@ -39,6 +39,7 @@ class Worker(Actor):
         keywords: dict[str, Any] = spec.keywords | {"device": self.device, "tensor_parallel_group": group}
         with tempfile.TemporaryDirectory() as folder:
             for name, content in spec.description.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_bytes(content)
             self.engine = engine = Engine(folder if spec.load_format == "dummy" else spec.model, **keywords)
         self._slices = SliceRunner(engine)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.config import CheckpointConfig
-from rollout.controller.changes import DATA
+from rollout.controller.changes import DATA, is_unchanged
 from rollout.controller.checkpoints import Checkpoints
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_json
@@ -66,7 +66,7 @@ class BestModel:
         self.record = record
 
     def _take_over(self, record: dict[str, Any]) -> None:
-        if record.get("basis") == self._basis:
+        if is_unchanged(record.get("basis"), self._basis):
             self.record = record
             return
         earlier = len(list(self.path.parent.glob(f"{FOLDER}-earlier-*")))

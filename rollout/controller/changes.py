@@ -1,6 +1,7 @@
 """Which settings may differ when a run resumes."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from pathlib import Path
@@ -52,6 +53,7 @@ NEW_READING = (
     "This release reads data and settings more fully than the one that stored the run. "
     "See the prompts with `rollout data FILE model.path=MODEL`."
 )
+_PINNED_MODEL = re.compile(r"(?P<name>\w[\w./-]*)@[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -105,13 +107,21 @@ def with_later_keys(stored: Mapping[str, Any], config: Any) -> dict[str, Any]:
     return filled
 
 
+def is_unchanged(before: Any, now: Any) -> bool:
+    """Earlier releases stored a hub model's name without its commit."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        return before.keys() == now.keys() and all(is_unchanged(before[key], now[key]) for key in before)
+    pinned = _PINNED_MODEL.fullmatch(now) if isinstance(now, str) else None
+    return before == now or (pinned is not None and before == pinned["name"])
+
+
 def changes_between(
     stored: Mapping[str, Any], wanted: Mapping[str, Any], after_step: int, prefix: str = ""
 ) -> Iterator[Change]:
     """A key that only one of them has belongs to another release, and is no change."""
     for key in sorted(stored.keys() & wanted.keys()):
         before, now = stored[key], wanted[key]
-        if before == now or key == "allow_changes":
+        if is_unchanged(before, now) or key == "allow_changes":
             continue
         is_section = not prefix and key != "reward_options"  # whose keys are the user's, in any release
         if is_section and isinstance(before, dict) and isinstance(now, dict):

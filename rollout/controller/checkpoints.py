@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from rollout.controller.pinned_models import HUB_MODELS
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_json
 
@@ -53,9 +54,10 @@ def flush_to_disk(path: Path) -> None:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int | None) -> None:
+    def __init__(self, folder: Path, keep: int | None, hub_models: Mapping[str, str] | None = None) -> None:
         self.folder = folder
         self._keep = keep
+        self._hub_models = hub_models or {}
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
@@ -96,6 +98,7 @@ class Checkpoints:
                 content = {
                     "format_version": FORMAT_VERSION,
                     "state": asdict(state),
+                    HUB_MODELS: self._hub_models,
                     "files": _file_sizes(partial),
                 }
                 (partial / STATE_FILE).write_text(json.dumps(content, indent=2) + "\n")

@@ -8,8 +8,15 @@ from rollout.cluster.colocation import colocate
 from rollout.cluster.connection import ray_connection
 from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.controller import Controller
+from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.preflight import check_learning
-from rollout.controller.run_folder import began_with_plain_rows, find_run, first_started, open_run_folder
+from rollout.controller.run_folder import (
+    began_with_plain_rows,
+    find_run,
+    first_started,
+    open_run_folder,
+    stored_run,
+)
 from rollout.controller.stopping import StopSignals
 from rollout.controller.validation import describe_validation
 from rollout.engine.sizing import require_kv_tokens
@@ -23,16 +30,17 @@ from rollout.tasks.task import Task, load_task
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 from rollout.tracking.wandb_run import open_wandb
-from rollout.weights.files import find_model, name_for_any_process, weight_files
+from rollout.weights.files import find_model, weight_files
 
 Config = TypeVar("Config", bound=TrainConfig)
 
 
 def train(config: TrainConfig) -> None:
-    config, task = prepare(config)
+    models = PinnedModels()
+    config, task = prepare(config, models)
     with (
         StopSignals() as signals,
-        open_run_folder(config, task) as folder,
+        open_run_folder(config, task, models.names) as folder,
         ProgressDisplay(config.steps) as display,
     ):
         model_folder = folder.checkpoints.path(config.steps)
@@ -68,7 +76,7 @@ def train(config: TrainConfig) -> None:
         display.say(f"Saved the model to {model_folder}")
 
 
-def prepare(config: Config) -> tuple[Config, Task]:
+def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config, Task]:
     """The task, and the config with its open values settled and its paths valid in any process."""
     output_dir = find_run(config.output_dir)
     if {"runtime_resources", "working_dir_files"} <= set(output_dir.parts):
@@ -76,6 +84,9 @@ def prepare(config: Config) -> tuple[Config, Task]:
             f"output_dir={config.output_dir} is inside Ray's copy of the working directory, which is "
             "deleted after the job. Give an absolute path on storage that every node shares."
         )
+    models = models or PinnedModels()
+    models.recall(stored_run(output_dir))
+    config = models.pin(config)
     model_folder = find_model(config.model.path, weights=False)
     model_config = read_config(model_folder)
     ranks = TensorRanks(config.tensor_parallel)
@@ -92,14 +103,7 @@ def prepare(config: Config) -> tuple[Config, Task]:
 
     return replace(
         config,
-        model=replace(config.model, path=name_for_any_process(config.model.path)),
         engine=replace(config.engine, max_model_len=max_model_len),
         sampling=replace(config.sampling, max_tokens=task.max_tokens),
-        classifier=replace(config.classifier, path=_for_any_process(config.classifier.path)),
-        judge=replace(config.judge, path=_for_any_process(config.judge.path)),
         output_dir=str(output_dir),
     ), task
-
-
-def _for_any_process(model: str | None) -> str | None:
-    return name_for_any_process(model) if model else None

@@ -14,13 +14,13 @@ from rollout.models.registry import build_model, read_config
 from rollout.tasks import arithmetic
 from rollout.tasks.task import Task
 from rollout.trainer import load_trainer_class, require_replayable_routing, takes_shares
-from rollout.weights.files import find_model, name_for_any_process, weight_files
+from rollout.weights.files import find_model, weight_files
 
 Config = TypeVar("Config", bound=TrainConfig)
 
 
 def check_learning(config: Config, task: Task, text: TextCodec) -> Config:
-    """Returns the config with its learning rate settled, and its paths valid in any process."""
+    """Returns the config with its learning rate settled."""
     config = replace(config, trainer=_with_learning_rate(config))
     _check_trainer_class(config)
     algorithm, reward_names = config.algorithm, [source.name for source in task.rewards]
@@ -45,7 +45,7 @@ def check_learning(config: Config, task: Task, text: TextCodec) -> Config:
         _check_teacher(config.teacher.path, config.teacher.load_format, text, task.context_length)
     except RolloutError as error:
         raise RolloutError(f"teacher.path={config.teacher.path} cannot be used. {error}") from None
-    return replace(config, teacher=replace(config.teacher, path=name_for_any_process(config.teacher.path)))
+    return config
 
 
 def _with_learning_rate(config: TrainConfig) -> TrainerConfig:

@@ -4,7 +4,7 @@ import fcntl
 import json
 import logging
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
@@ -29,6 +29,7 @@ from rollout.controller.checkpoints import (
     RunState,
     require_known_format,
 )
+from rollout.controller.pinned_models import HUB_MODELS
 from rollout.errors import RolloutError
 from rollout.models.registry import read_json
 from rollout.tasks.task import Task
@@ -58,6 +59,18 @@ def began_with_plain_rows(output_dir: Path) -> bool:
     return path.is_file() and bool(read_json(path).get(PLAIN_ROWS, True))
 
 
+def stored_run(output_dir: Path) -> dict[str, Any]:
+    """The settings of the run to go on with. Empty if there is none, and step 0 alone is no progress."""
+    path = output_dir / CONFIG_FILE
+    checkpoints = Checkpoints(output_dir / "checkpoints", keep=None)
+    if not (path.exists() and (checkpoints.steps() or any(RunLogs(output_dir).metrics.rows()))):
+        return {}
+    stored = read_json(path)
+    require_known_format(stored, path)
+    del stored["format_version"]  # not a setting: a run goes on in the present format
+    return stored
+
+
 def stored_trainer_settings(output_dir: Path) -> dict[str, Any]:
     path = output_dir / CONFIG_FILE
     return read_json(path).get("trainer", {}) if path.is_file() else {}
@@ -77,9 +90,11 @@ def first_started(output_dir: Path) -> datetime:
 
 
 @contextmanager
-def open_run_folder(config: TrainConfig, task: Task) -> Iterator["RunFolder"]:
+def open_run_folder(
+    config: TrainConfig, task: Task, hub_models: Mapping[str, str] | None = None
+) -> Iterator["RunFolder"]:
     with locked_folder(Path(config.output_dir)):
-        yield RunFolder(config, task)
+        yield RunFolder(config, task, hub_models)
 
 
 @contextmanager
@@ -104,11 +119,11 @@ def locked_folder(path: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    def __init__(self, config: TrainConfig, task: Task) -> None:
-        """Changes nothing until the stored run is known to fit."""
+    def __init__(self, config: TrainConfig, task: Task, hub_models: Mapping[str, str] | None = None) -> None:
+        """Changes nothing until the stored run is known to fit. `hub_models` is `PinnedModels.names`."""
         self.path = Path(config.output_dir)
         self.logs = RunLogs(self.path)
-        self.checkpoints = Checkpoints(self.path / "checkpoints", config.checkpoint.keep)
+        self.checkpoints = Checkpoints(self.path / "checkpoints", config.checkpoint.keep, hub_models)
         config_file = self.path / CONFIG_FILE
         settings = {
             "format_version": FORMAT_VERSION,
@@ -123,11 +138,7 @@ class RunFolder:
                 f"{self.path} already holds a run, without its {config_file.name}. Choose another output_dir."
             )
 
-        lines, stored = self.logs.metrics.rows(), {}
-        if self.checkpoints.steps() or any(lines):  # step 0 alone is no progress
-            stored = read_json(config_file)
-            require_known_format(stored, config_file)
-            del stored["format_version"]  # not a setting: a run goes on in the present format
+        lines, stored = self.logs.metrics.rows(), stored_run(self.path)
         self.resumed: RunState | None = self.checkpoints.latest()
         step = self.resumed.step if self.resumed else -1
         settings = json.loads(json.dumps(settings))
@@ -165,6 +176,7 @@ class RunFolder:
         self.best = BestModel(config.checkpoint, self.checkpoints, settings)
         settings |= {
             "code_files": code_files,
+            HUB_MODELS: hub_models or {},
             "run_id": self.run_id,
             PLAIN_ROWS: task.lenient,
             "started": task.started.isoformat(),

@@ -32,7 +32,8 @@ from rollout.scheduler.scheduler import Counters, Scheduler
 from rollout.scheduler.sequence import Drawn
 from rollout.types import Group, Prompt, Sample, SamplingParams
 from rollout.weights.buffers import KeptBuffers
-from rollout.weights.files import LOAD_FORMATS, initial_tensors
+from rollout.weights.files import LOAD_FORMATS, initial_tensors, pin_model
+from rollout.weights.hub import HubModel
 from rollout.weights.update import NamedTensors, WeightUpdate
 
 LOCK_POLL_SECONDS = 0.1  # how long Ctrl-C may wait while another thread has the engine
@@ -41,8 +42,8 @@ LOCK_POLL_SECONDS = 0.1  # how long Ctrl-C may wait while another thread has the
 class Engine:
     """Generates groups of samples, and can give up its device between rollouts.
 
-    `model` is a hub name or a folder; docs/engine.md describes the keywords. Calls from several
-    threads take turns, and Ctrl-C in any call leaves the engine whole.
+    `model` is a folder, or NAME or NAME@REVISION on the hub; docs/engine.md describes the keywords. Calls
+    from several threads take turns, and Ctrl-C in any call leaves the engine whole.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Engine:
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device.type)
         ranks = TensorRanks.of(tensor_parallel_group)
+        model = pin_model(model)
         plan = Blueprint(
             model,
             self.device,
@@ -98,9 +100,11 @@ class Engine:
         """The one in use: native, or transformers."""
         tensors = initial_tensors(model, plan.config, load_format, self._layout, self.device)
         entropy = ranks.exchange(secrets.randbits(63), self.device)[0]
-        fingerprint = derive_key(repr(plan.limits)) >> 1  # fits an int64
+        fingerprint = derive_key(repr((plan.limits, HubModel.named(model)))) >> 1  # fits an int64
         if len(set(ranks.exchange(fingerprint, self.device))) > 1:
-            raise RolloutError("The tensor-parallel ranks differ in their settings or their GPUs' sizes.")
+            raise RolloutError(
+                "The tensor-parallel ranks differ in their settings, their GPUs' sizes or the model's commit."
+            )
 
         self._lock = threading.RLock()
         self._closed = False

@@ -11,57 +11,60 @@ from safetensors import SafetensorError, safe_open
 from rollout.errors import RolloutError, list_some
 from rollout.models.decoder import EMBEDDING
 from rollout.models.parameters import SCALES
-from rollout.models.registry import read_json
+from rollout.weights.file_names import TEMPLATE_FILES, shard_names, weight_entry_points
+from rollout.weights.hub import HubModel
 from rollout.weights.layout import Layout
 from rollout.weights.stored import StoredWeights
 
 LOAD_FORMATS = ("safetensors", "dummy")
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+DESCRIPTION_FILES = ("*.json", *TEMPLATE_FILES, "merges.txt", "tokenizer.model")
 
 
 def find_model(model: str | os.PathLike[str], *, weights: bool) -> Path:
     """The model's folder. From the hub, weights are fetched only when asked for."""
+    if on_hub := HubModel.named(model):
+        return on_hub.fetch(weights)
+    return _local_folder(model)
+
+
+def pin_model(model: str | os.PathLike[str]) -> str:
+    """A name that means the same files in any process, and later: NAME@COMMIT, or an absolute path."""
+    if on_hub := HubModel.named(model):
+        return str(on_hub.pinned())
+    return str(_local_folder(model).resolve())
+
+
+def _local_folder(model: str | os.PathLike[str]) -> Path:
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise RolloutError(f"The model must be a hub name or a folder, not {model!r}.")
     folder = Path(os.path.expanduser(model))  # os.path, unlike Path, raises nothing for an impossible name
     if os.path.isfile(folder):
         raise RolloutError(f"{folder} is a file. Give the model's folder, the one with config.json.")
     if not os.path.isdir(folder):
-        if not isinstance(model, str) or model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            raise RolloutError(f"The model folder {folder} does not exist. Check the path.")
-        folder = _download(
-            model, [*DESCRIPTION_FILES, "model*.safetensors"] if weights else DESCRIPTION_FILES
-        )
+        raise RolloutError(f"The model folder {folder} does not exist. Check the path.")
     if not os.path.isfile(folder / "config.json"):
         raise RolloutError(f"{folder} has no config.json. Give a model saved in Hugging Face format.")
     return folder
 
 
-def name_for_any_process(model: str | os.PathLike[str]) -> str:
-    """A hub name as it is, and a folder by its absolute path."""
-    folder = Path(model).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else str(model)
-
-
 def read_description(folder: Path) -> dict[str, bytes]:
-    """All of a model but its weights, by file name."""
-    return {path.name: path.read_bytes() for pattern in DESCRIPTION_FILES for path in folder.glob(pattern)}
+    """All of a model but its weights, by path within its folder."""
+    paths = (path for pattern in DESCRIPTION_FILES for path in folder.glob(pattern))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def weight_files(folder: Path) -> list[Path]:
     """Every shard, each known to open."""
-    if (folder / SINGLE_FILE).is_file():
-        names = [SINGLE_FILE]
-    elif (folder / INDEX_FILE).is_file():
-        names = sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))
-    else:
+    entry_points = weight_entry_points(folder)
+    entry_point = next((name for name in entry_points if (folder / name).is_file()), None)
+    if entry_point is None:
         raise RolloutError(
-            f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Save the weights as safetensors, "
+            f"{folder} has no {' or '.join(entry_points)}. Save the weights as safetensors, "
             "or set load_format to 'dummy' for random ones."
         )
+    names = shard_names(folder, entry_point)
     if missing := [name for name in names if not (folder / name).is_file()]:
-        raise RolloutError(f"{folder} lacks {list_some(missing)}, named in {INDEX_FILE}. Fetch it again.")
+        raise RolloutError(f"{folder} lacks {list_some(missing)}, named in {entry_point}. Fetch it again.")
     for name in names:
         try:
             with safe_open(folder / name, "pt"):
@@ -101,16 +104,3 @@ def random_tensors(layout: Layout, device: torch.device) -> Iterator[tuple[str, 
             )
             values = torch.empty(shard.shape, dtype=layout.dtype, device=device)
             yield name, values.normal_(mean, spread, generator=generator)
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # the hub client's errors depend on its HTTP library
-        reason = str(error).strip().partition("\n")[0]
-        raise RolloutError(
-            f"{name!r} is not a folder here, and the Hugging Face hub did not supply it ({reason}). "
-            "Check the name, or log in with `hf auth login` for a gated model."
-        ) from error

@@ -12,7 +12,9 @@ from safetensors import SafetensorError, safe_open
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import Checksums, differing
-from rollout.weights.files import INDEX_FILE, SINGLE_FILE, find_model
+from rollout.weights.file_names import INDEX_FILE, SINGLE_FILE
+from rollout.weights.files import find_model
+from rollout.weights.hub import HubModel
 from trainer_adapters.native.failures import READ_ADVICE, failing_together
 from trainer_adapters.native.lora import ADAPTER, base_weights, merged_weights, stored_name
 from trainer_adapters.native.saved_names import SavedNames
@@ -31,7 +33,7 @@ from trainer_adapters.shared import peft_internals
 ADAPTER_FILE = "adapter/adapter_model.safetensors"
 
 
-def save_policy(folder: Path, model: Any, source: Path, model_name: str) -> None:
+def save_policy(folder: Path, model: Any, source: Path) -> None:
     """A run resumes from these same files: they hold the fp32 weights exactly, so there is no second copy."""
     with failing_together():
         original = SourceModel(source, model)
@@ -43,8 +45,10 @@ def save_policy(folder: Path, model: Any, source: Path, model_name: str) -> None
         if dist.get_rank() > 0:
             return
         if adapter:
-            model.peft_config[ADAPTER].base_model_name_or_path = model_name
-            model.peft_config[ADAPTER].save_pretrained((folder / ADAPTER_FILE).parent)
+            settings, on_hub = model.peft_config[ADAPTER], HubModel.cached_in(source)
+            settings.base_model_name_or_path = on_hub.repo if on_hub else str(source)
+            settings.revision = on_hub.revision if on_hub else None
+            settings.save_pretrained((folder / ADAPTER_FILE).parent)
         original.copy_description(folder)
 
 

@@ -17,6 +17,7 @@ from rollout.models.general.transformers_internals import stored_buffers
 from rollout.models.parameters import SCALES
 from rollout.models.registry import WITH_VISION, read_json
 from rollout.ops import fp8
+from rollout.weights.file_names import TEMPLATE_FILES, is_accompanying
 from rollout.weights.files import weight_files
 from rollout.weights.layout import is_unused
 from trainer_adapters.native.saved_names import SavedNames
@@ -29,14 +30,9 @@ COPIED_FILES = (
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
-    "*.jinja",
-    "additional_chat_templates/*.jinja",
-    "chat_template.json",
+    *TEMPLATE_FILES,
     "vocab.json",
     "merges.txt",
-    "*processor_config.json",
-    "LICENSE*",
-    "NOTICE*",
 )
 # They describe the source's own weight files, or name kernels that transformers would download.
 DROPPED_SETTINGS = (
@@ -85,11 +81,17 @@ class SourceModel:
             logger.warning("%s has no weights, so the checkpoint's vision model is random.", self._folder)
         config = _in_float32(self._config) | {"dtype": "float32"}
         (destination / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        for pattern in COPIED_FILES:
-            for path in filter(Path.is_file, self._folder.glob(pattern)):
-                copy = destination / path.relative_to(self._folder)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
+        for name in self._files_to_copy():
+            (destination / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(self._folder / name, destination / name)
+
+    def _files_to_copy(self) -> set[Path]:
+        def matching(*patterns: str) -> set[Path]:
+            paths = (path for pattern in patterns for path in self._folder.glob(pattern))
+            return {path.relative_to(self._folder) for path in paths if path.is_file()}
+
+        accompanying = {name for name in matching("*", "*/*") if is_accompanying(name.as_posix())}
+        return matching(*COPIED_FILES) | accompanying
 
     def _read(self, name: str) -> torch.Tensor:
         with safe_open(self._file_of[name], "pt") as file:

@@ -156,7 +156,7 @@ class NativeTrainer:
         self._frozen.reload()
 
     def save_weights(self, folder: Path) -> None:
-        save_policy(folder, self._policy.model, self._source, self._config.model.path)
+        save_policy(folder, self._policy.model, self._source)
 
     def save(self, folder: Path) -> None:
         self.save_weights(folder)

@@ -1,4 +1,4 @@
-"""Every use that the general path makes of transformers' private parts. It is imported late, being slow."""
+"""Every use of transformers' private parts. It is imported late, being slow."""
 
 import copy
 import re
@@ -15,6 +15,21 @@ UNMASKED, MASKED, EAGER = "rollout_unmasked", "rollout_masked", "eager"
 ATTEND, MAKE_MASK = "rollout_attend", "rollout_make_mask"
 # Causal masks and index ranges, which checkpoints from older releases of transformers hold.
 OLD_BUFFERS = r"\.(attn|attention)\.(masked_)?bias$|\.position_ids$|\.inv_freq$"
+
+
+def fetch_if_present(repo: str, commit: str, name: str) -> bool:
+    """Whether the hub's cache now has the file. The hub is not asked about one that is known to be absent."""
+    from transformers.utils import cached_file
+
+    found = cached_file(
+        repo,
+        name,
+        revision=commit,
+        _commit_hash=commit,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_gated_repo=False,
+    )
+    return isinstance(found, str)
 
 
 def causal_lm_class(config: Any) -> Any | None:

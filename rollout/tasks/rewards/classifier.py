@@ -130,8 +130,8 @@ def _load_tokenizer(folder: Path, path: str) -> Any:
 
     if (tokenizer := load_tokenizer(folder)) is not None:
         return tokenizer
-    try:  # an encoder may have only a vocab.txt or an spm.model, which transformers fetches
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    try:  # an encoder may have only a vocab.txt or an spm.model
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise RolloutError(f"Cannot load the tokenizer of the classifier {path}: {error}") from None
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # it makes one up without files

@@ -1,0 +1,56 @@
+"""Which of a model's files hold its weights, and which go with them into a checkpoint."""
+
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from rollout.errors import RolloutError
+from rollout.models.registry import read_json
+
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+INDEX_SUFFIX = ".safetensors.index.json"
+TEMPLATE_FILES = ("*.jinja", "additional_chat_templates/*.jinja")
+# Those that loading a language model does not ask for, in their usual spellings.
+ACCOMPANYING_FILES = (
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    *(
+        spelling + suffix
+        for word in ("LICENSE", "LICENCE", "NOTICE", "COPYING")
+        for spelling in (word, word.capitalize(), word.lower())
+        for suffix in ("", ".txt", ".md")
+    ),
+    "LICENSE-MODEL",
+    "MODEL_LICENSE",
+    "USE_POLICY.md",
+)
+_LEGAL_TEXT = re.compile(r"(?<![a-z])(licen[cs]es?|notices?|copying|copyright|use_policy)(?![a-z])")
+_WEIGHTS_OR_CODE = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".py")
+
+
+def is_accompanying(name: str) -> bool:
+    """Whether a path within a model is a processor's file, a licence or a notice, or in a folder of those."""
+    if name == "chat_template.json" or ("/" not in name and fnmatchcase(name, "*processor_config.json")):
+        return True
+    name = name.lower()
+    return bool(_LEGAL_TEXT.search(name.partition("/")[0])) and not name.endswith(_WEIGHTS_OR_CODE)
+
+
+def weight_entry_points(folder: Path) -> tuple[str, ...]:
+    """The files that may hold or list the weights, in the order in which transformers tries them."""
+    config = folder / "config.json"
+    named = read_json(config).get("transformers_weights") if config.is_file() else None
+    if isinstance(named, str) and named.endswith((".safetensors", INDEX_SUFFIX)):  # and so never a pickle
+        return (named,)
+    return SINGLE_FILE, INDEX_FILE
+
+
+def shard_names(folder: Path, entry_point: str) -> list[str]:
+    if not entry_point.endswith(INDEX_SUFFIX):
+        return [entry_point]
+    weight_map = read_json(folder / entry_point).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise RolloutError(f"{folder / entry_point} has no weight_map of file names. Fetch it again.")
+    return sorted(set(weight_map.values()))
