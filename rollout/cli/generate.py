@@ -14,6 +14,7 @@ from rollout.engine.requests import require_room
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
+from rollout.models.rotary import longest_context
 from rollout.tasks.data.formats import file_format
 from rollout.tracking.terminal import printable
 from rollout.weights.files import find_model
@@ -46,9 +47,7 @@ def _print_samples(config: GenerateConfig, prompts: list[str], raw: bool, as_jso
     ids = [text.encode(prompt).tolist() for prompt in given]
     params = config.sampling.params(seed=config.seed)
     longest = max(map(len, ids))
-    context = config.engine.max_model_len or min(
-        longest + params.max_tokens, model_config.max_position_embeddings
-    )
+    context = config.engine.max_model_len or min(longest + params.max_tokens, longest_context(model_config))
     require_room(longest, context)
 
     with open_engine(config, max_model_len=context) as engine:

@@ -3,7 +3,6 @@
 import json
 import logging
 import secrets
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
@@ -22,6 +21,7 @@ from rollout.engine.requests import derive_key
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, Stopped, list_some
 from rollout.models.registry import read_config
+from rollout.models.rotary import context_length
 from rollout.tasks.data.formats import CODECS, FORMATS
 from rollout.tasks.prompt_file import PromptFile
 from rollout.tasks.prompts import PromptEncoder, PromptLimit
@@ -64,7 +64,7 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
         source, config.data, encoder.encode_without_template if raw else encoder.encode, path
     )
     params = config.sampling.params(seed=seed)
-    context = min(config.engine.max_model_len or sys.maxsize, model_config.max_position_embeddings)
+    context = context_length(model_config, config.engine.max_model_len, "engine.max_model_len")
     limit = PromptLimit(config.data, context, params.max_tokens)
     survey = prompts.survey(limit)
     settings = _settings(config) | {

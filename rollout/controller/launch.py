@@ -1,6 +1,5 @@
 """Checks all that can be checked cheaply, then starts the workers and runs the controller."""
 
-import sys
 from dataclasses import replace
 from typing import TypeVar
 
@@ -23,6 +22,7 @@ from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import build_model, read_config
+from rollout.models.rotary import context_length
 from rollout.models.sharding import TensorRanks
 from rollout.tasks.episodes.dialogue import start_dialogue
 from rollout.tasks.rewards.scoring import start_scoring
@@ -91,7 +91,7 @@ def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config,
     model_config = read_config(model_folder)
     ranks = TensorRanks(config.tensor_parallel)
     build_model(model_config, ranks, config.engine.quantization, config.engine.implementation)  # or refuses
-    context = min(config.engine.max_model_len or sys.maxsize, model_config.max_position_embeddings)
+    context = context_length(model_config, config.engine.max_model_len, "engine.max_model_len")
     text = TextCodec(model_folder, model_config)
     task = load_task(config, text, context, first_started(output_dir), began_with_plain_rows(output_dir))
     max_model_len = config.engine.max_model_len or task.context_length

@@ -11,6 +11,7 @@ from rollout.engine.exactness import refuse_inexact
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import build_model, read_config
+from rollout.models.rotary import longest_context
 from rollout.tasks import arithmetic
 from rollout.tasks.task import Task
 from rollout.trainer import load_trainer_class, require_replayable_routing, takes_shares
@@ -102,9 +103,9 @@ def _check_teacher(path: str, load_format: str, student: TextCodec, context_leng
         raise RolloutError(
             f"It scores {teacher.vocab_size} tokens, and the model draws {student.vocab_limit}."
         )
-    if model_config.max_position_embeddings < context_length:
+    if (longest := longest_context(model_config)) < context_length:
         raise RolloutError(
-            f"It reads at most {model_config.max_position_embeddings} tokens, and a prompt with its "
+            f"It reads at most {longest} tokens, and a prompt with its "
             f"reply may have {context_length}. Lower sampling.max_tokens or data.max_prompt_tokens."
         )
     if load_format != "dummy":

@@ -9,7 +9,7 @@ from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.speculation import most_verified_tokens
 from rollout.errors import RolloutError, format_bytes, require_choice, require_integer, require_number
 from rollout.models.description import chosen_share_of
-from rollout.models.rotary import require_fixed_rotation
+from rollout.models.rotary import context_length, require_fixed_rotation
 from rollout.ops.backend import AttentionShape, RecurrentShape
 from rollout.scheduler.limits import Blocks, Limits, most_pages_in_prefill, pages_for
 from rollout.scheduler.tables import MOST_SNAPSHOTS, PAGES_TO_SEAT
@@ -50,11 +50,9 @@ def choose_dtype(dtype: str | torch.dtype, device_type: str) -> torch.dtype:
 
 
 def choose_length(config: Any, max_model_len: int | None) -> int:
-    context = config.max_position_embeddings
-    length = context if max_model_len is None else max_model_len
-    require_integer("max_model_len (within the model's context)", length, 2, context)
+    length = context_length(config, max_model_len)
     require_fixed_rotation(config, length)
-    return int(length)
+    return length
 
 
 def choose_limits(

@@ -15,6 +15,7 @@ from rollout.engine.tokenizer_files import load_tokenizer
 from rollout.engine.vocabulary import Vocabulary
 from rollout.errors import RolloutError
 from rollout.models.registry import read_json
+from rollout.models.rotary import longest_context
 from rollout.types import Prompt
 
 MOST_CHARACTERS_PER_TOKEN = 32  # averaged over a whole context
@@ -32,7 +33,7 @@ class TextCodec:
         self.vocab_size: int = config.vocab_size
         self.vocab_limit = self.vocab_size
         """Ids from here on only pad the embedding table; they have no text and are never drawn."""
-        self._most_characters = config.max_position_embeddings * MOST_CHARACTERS_PER_TOKEN
+        self._most_characters = longest_context(config) * MOST_CHARACTERS_PER_TOKEN
         self.eos_ids = eos_ids_of(folder, config)
         if self.tokenizer is not None:
             self.vocab_limit = min(self.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)

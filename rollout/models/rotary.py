@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rollout.errors import RolloutError, require_choice
-from rollout.models.description import head_dim_of
+from rollout.errors import RolloutError, require_choice, require_integer
+from rollout.models.description import SLIDING_ATTENTION, head_dim_of
 from rollout.ops.backend import upload
 
 # "dynamic" changes nothing within the model's context, and `require_fixed_rotation` covers "longrope".
@@ -54,6 +54,36 @@ def rotation_of(config: Any, layer_type: str | None = None) -> Rotation:
         else:
             frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     return Rotation(tuple(frequencies.tolist()), float(gain))
+
+
+def longest_context(config: Any) -> int:
+    """The config's, or YaRN's: model cards say to add its block without raising max_position_embeddings."""
+    ropes = [rope for kind, rope in _settings_by_layer_type(config).items() if kind != SLIDING_ATTENTION]
+    return max(config.max_position_embeddings, min(map(_stretched_by_yarn, ropes), default=0))
+
+
+def context_length(config: Any, asked: int | None, setting: str = "max_model_len") -> int:
+    """What YaRN adds must be asked for, since the KV cache needs room for one request of this length."""
+    if asked is None:
+        return config.max_position_embeddings
+    require_integer(setting, asked, 2)
+    if asked > (longest := longest_context(config)):
+        remedy = "Lower it"
+        if any(map(_stretched_by_yarn, ropes := _settings_by_layer_type(config).values())):
+            remedy += ", or raise the YaRN factor in config.json if the model's card allows"
+        elif any(ropes):
+            remedy += (
+                ". If the model's card allows a longer one, add its YaRN block (rope_scaling) to "
+                "config.json, or raise max_position_embeddings there"
+            )
+        raise RolloutError(f"{setting}={asked} is past the model's context of {longest} tokens. {remedy}.")
+    return int(asked)
+
+
+def _stretched_by_yarn(rope: Mapping[str, Any]) -> int:
+    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        return 0
+    return int(rope["factor"] * rope["original_max_position_embeddings"])
 
 
 def longest_fixed_rotation(config: Any) -> int:

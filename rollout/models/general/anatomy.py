@@ -14,7 +14,7 @@ from rollout.models.general.head import Head, find_head
 from rollout.models.general.hollow import TOKENS, HollowModel, Trace, agree
 from rollout.models.general.shortcuts import Shortcuts, find_shortcuts
 from rollout.models.interface import AttentionLayer, Heads
-from rollout.models.rotary import longest_fixed_rotation
+from rollout.models.rotary import longest_context, longest_fixed_rotation
 
 NEEDED_SETTINGS = ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings")
 RECURRENT_LAYERS = re.compile("linear|mamba|conv|recurrent|hybrid")
@@ -77,10 +77,10 @@ def _examine(config: Any) -> Anatomy:
         buffers = dict(model.named_buffers())
         tokens = (torch.arange(TOKENS) * 7 + 5) % config.vocab_size
         masked = hollow.run(tokens, torch.arange(TOKENS), internals.MASKED, loudness=4)
-        layers, heads = _attention_layers(masked, config.max_position_embeddings), _heads(masked)
+        layers, heads = _attention_layers(masked, longest_context(config)), _heads(masked)
         _require_same_as_eager(masked, hollow.run(tokens, None, internals.EAGER, loudness=4))
         head = find_head(hollow)
-        last = min(config.max_position_embeddings, longest_fixed_rotation(config)) - 1
+        last = min(longest_context(config), longest_fixed_rotation(config)) - 1
         positions = torch.arange(TOKENS) * last // (TOKENS - 1)
         waits = _require_separate_tokens(hollow, tokens, positions)
         _require_no_state(model, buffers)

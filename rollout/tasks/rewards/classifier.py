@@ -13,6 +13,7 @@ from rollout.config import ClassifierConfig
 from rollout.engine.tokenizer_files import load_tokenizer
 from rollout.errors import RolloutError, require_integer
 from rollout.models.registry import read_json
+from rollout.models.rotary import longest_context
 from rollout.tasks.rewards.exchanges import Exchange, LiteralChat
 from rollout.tasks.rewards.model_reward import ModelReward
 from rollout.trajectory import Verdict
@@ -45,11 +46,13 @@ class ClassifierReward(ModelReward[Encoded]):
             raise RolloutError(f"{config.path} has no chat template. Set classifier.input=pair or reply.")
         self._chat = LiteralChat(tokenizer)
 
-        positions = getattr(model.get_text_config(), "max_position_embeddings", None) or -1
+        text_config = model.get_text_config()
+        positions = getattr(text_config, "max_position_embeddings", None) or -1
         positions = positions if positions > 0 else sys.maxsize  # some have only relative positions
         self._limit = int(min(positions, tokenizer.model_max_length))
         if config.max_model_len is not None:
-            require_integer("classifier.max_model_len", config.max_model_len, FEWEST_TOKENS, positions)
+            longest = positions if positions == sys.maxsize else longest_context(text_config)
+            require_integer("classifier.max_model_len", config.max_model_len, FEWEST_TOKENS, longest)
             self._limit = config.max_model_len
 
         self._label = _label_index(config.label, model.id2label)

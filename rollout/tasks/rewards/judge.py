@@ -13,7 +13,8 @@ from rollout.chat.transcripts import Transcriber
 from rollout.cluster.engine_spec import read_model
 from rollout.cluster.reward_models import RewardModels
 from rollout.config import JudgeConfig
-from rollout.errors import RolloutError, require_integer
+from rollout.errors import RolloutError
+from rollout.models.rotary import context_length
 from rollout.tasks.rewards.exchanges import Exchange, LiteralChat
 from rollout.tasks.rewards.model_reward import ModelReward
 from rollout.trajectory import Verdict
@@ -53,9 +54,7 @@ class JudgeReward(ModelReward[tuple[int, ...]]):
             raise RolloutError(f"judge.path: {error}") from None
         if text.tokenizer is None or not text.tokenizer.chat_template:
             raise RolloutError(f"The judge {config.path} has no chat template. Use a chat model.")
-        context = model.max_position_embeddings
-        self._context = context if config.max_model_len is None else config.max_model_len
-        require_integer("judge.max_model_len", self._context, 2, context)
+        self._context = context_length(model, config.max_model_len, "judge.max_model_len")
         options = {} if config.thinking is None else {"enable_thinking": config.thinking}
         self._chat = LiteralChat(text.tokenizer, add_generation_prompt=True, **options)
         self._format = ChatFormat(text)
