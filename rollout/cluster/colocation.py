@@ -1,6 +1,5 @@
 """A run's workers and trainers, which take turns on the same devices."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -129,7 +128,6 @@ class Colocation(Supervisor):
         self.trainers.call(TrainerActor.save, folder)
 
     def load(self, folder: Path) -> None:
-        self.trainers.require_access(folder, os.R_OK)
         self.trainers.call(TrainerActor.load, folder)
 
     def ready_to_save_after_failure(self) -> None:

@@ -1,6 +1,7 @@
 """The trainer actors of a run. They hold its only copy of the state, so losing one ends the job."""
 
 import os
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,6 +23,7 @@ from rollout.weights.files import find_model
 
 IDLE_TIMEOUT_S = 30.0
 ROOM_TIMEOUT_S = 30.0
+TOKEN_PREFIX = ".storage-check-"
 
 
 class TrainerActor(Actor):
@@ -55,8 +57,12 @@ class TrainerActor(Actor):
         if hasattr(self.trainer, "use_loss"):
             self.trainer.use_loss(code)
 
-    def can_access(self, folder: Path, mode: int) -> bool:
-        return os.access(folder, mode)
+    def read_token(self, path: Path) -> str | None:
+        """None unless it may also write beside it."""
+        try:
+            return path.read_text() if os.access(path.parent, os.W_OK) else None
+        except OSError:
+            return None
 
     def train(self, share: Share) -> dict[str, float]:
         return train_share(self.trainer, share)
@@ -115,7 +121,7 @@ class Trainers(Actors[TrainerActor]):
         """`config` has what could be settled only once the engines had started."""
         self._config = config
         self.wait(self._importing)
-        self.require_access(Path(self._config.output_dir), os.W_OK)
+        self.require_shared(Path(self._config.output_dir))
         rendezvous = meeting_point(self, self.ranks, self.deadline)
         self.wait(
             {
@@ -137,10 +143,25 @@ class Trainers(Actors[TrainerActor]):
     def save_weights(self, folder: Path) -> None:
         self.call(TrainerActor.save_weights, folder)
 
-    def require_access(self, folder: Path, mode: int) -> None:
-        if not all(self.call(TrainerActor.can_access, folder, mode).values()):
-            verb = "write to" if mode == os.W_OK else "read"
-            raise RolloutError(f"Not every trainer can {verb} {folder}. Put output_dir on shared storage.")
+    def require_shared(self, folder: Path) -> None:
+        """The same path on another disk would take a rank's shards without an error, until a resume."""
+        token = secrets.token_hex(8)
+        path = folder / f"{TOKEN_PREFIX}{token}"  # a new name, about which no node has anything cached
+        try:
+            path.write_text(token)
+            tokens = self.call(TrainerActor.read_token, path)
+        except OSError as error:
+            raise RolloutError(
+                f"Cannot write to {folder}: {error.strerror}. Choose another output_dir."
+            ) from error
+        finally:
+            for each in folder.glob(f"{TOKEN_PREFIX}*"):  # with any that a killed job left
+                each.unlink()
+        if apart := [str(rank) for rank, read in tokens.items() if read != token]:
+            raise RolloutError(
+                f"Trainer {list_some(apart)} does not see the files that this process writes to {folder}, or "
+                "cannot write there. Put output_dir on shared storage, which every node mounts at that path."
+            )
 
     def train(self, shares: list[Share], check_for_stop: Callable[[], None]) -> dict[str, float]:
         """A step that ends within its grace after a stop is returned like any other."""

@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -347,3 +348,23 @@ def test_restarts_are_bounded(job, monkeypatch):
     job.in_engine(strike, "step")
     with pytest.raises(RolloutError, match=r"Giving up after 2 restarts.*died.*to resume"):
         job.step()
+
+
+def test_the_same_path_on_another_disk_is_refused(job, tmp_path, monkeypatch):
+    here, elsewhere = tmp_path / "here", tmp_path / "elsewhere"
+    here.mkdir()
+    elsewhere.mkdir()
+    folder, ranks = Path("/proc/self/cwd"), job.trainers.ranks  # a path that each process resolves for itself
+    before = job.in_trainer(lambda _: os.getcwd())
+    monkeypatch.chdir(here)
+    try:
+        job.trainers.call(lambda _: os.chdir(here))
+        job.trainers.require_shared(folder)
+        job.in_trainer(lambda _: os.chdir(elsewhere))
+        with pytest.raises(
+            RolloutError, match=f"^Trainer {ranks[-1]} does not see the files.*shared storage"
+        ):
+            job.trainers.require_shared(folder)
+    finally:
+        job.trainers.call(lambda _: os.chdir(before))
+    assert [*here.iterdir(), *elsewhere.iterdir()] == []
