@@ -52,5 +52,7 @@ def shard_names(folder: Path, entry_point: str) -> list[str]:
         return [entry_point]
     weight_map = read_json(folder / entry_point).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise RolloutError(f"{folder / entry_point} has no weight_map of file names. Fetch it again.")
+        raise RolloutError(
+            f"Cannot read {folder / entry_point}: its weight_map names no files. Fetch it again."
+        )
     return sorted(set(weight_map.values()))
