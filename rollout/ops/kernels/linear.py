@@ -53,10 +53,8 @@ def tile_of(rows: int, weight: torch.Tensor, gated: bool) -> Tile:
         return Tile(lines, stages=1, held_steps=steps)
     # Stages take shared memory. A narrow matrix takes over half, so no two programs share a multiprocessor.
     if is_narrow(weight):
-        buffers = 5 if rows <= MOST_ROWS else 4
-    else:
-        buffers = 4 if rows == FEWEST_ROWS else 3
-    return Tile(lines, 1 + card.stages(buffers, stage_bytes))
+        return Tile(lines, 1 + card.stages(5 if rows <= MOST_ROWS else 4, stage_bytes))
+    return Tile(lines, 1 + card.stages(4 if rows == FEWEST_ROWS else 3, stage_bytes))
 
 
 def linear(
