@@ -62,9 +62,8 @@ class SamplingParams:
             self._convert("seed", _as_integer, -(2**63), 2**64 - 1)
         self._convert("stop", _as_stop_strings)
         self._convert("stop_token_ids", _as_token_ids)
-        self._convert("ignore_eos", lambda _, value: bool(value))
-        self._convert("prompt_logprobs", lambda _, value: bool(value))
-        self._convert("filtered_logprobs", lambda _, value: bool(int(value)))
+        for flag in ("ignore_eos", "prompt_logprobs", "filtered_logprobs"):
+            self._convert(flag, _as_flag)
 
     def _convert(self, name: str, convert: Callable[..., object], *bounds: float) -> None:
         """Keep a plain copy. The step loop serves every caller, so it must never meet one caller's object."""
@@ -117,6 +116,12 @@ class Group:
     prompt_logprobs: list[float] = field(default_factory=list)
     """If asked for, those of every prompt token but the first, at temperature 1."""
     prompt_top_logprobs: list[Alternatives] = field(default_factory=list)
+
+
+def _as_flag(name: str, value: Any) -> bool:
+    if value is not None and value not in (False, True):  # any text would count as true
+        raise ValueError(f"{reprlib.repr(value)} is neither True nor False")
+    return bool(value)
 
 
 def _as_integer(name: str, value: Any, low: int, high: float = math.inf) -> int:

@@ -75,10 +75,11 @@ def test_small_numpy_integers_do_not_wrap_around(engine):
     assert tokens_of([ended[small]]) == tokens_of([ended[plain]])
 
 
-@pytest.mark.parametrize("value", [None, "yes", float("nan"), [1, 0]])
-def test_what_is_no_flag_is_refused(value):
-    with pytest.raises(RolloutError, match=r"filtered_logprobs cannot be .* default is False"):
-        SamplingParams(filtered_logprobs=value)
+@pytest.mark.parametrize("flag", ["ignore_eos", "prompt_logprobs", "filtered_logprobs"])
+@pytest.mark.parametrize("value", ["false", "0", "", "yes", 2, float("nan"), [1, 0], np.zeros(2)])
+def test_what_is_no_flag_is_refused(flag, value):
+    with pytest.raises(RolloutError, match=rf"{flag} cannot be .* default is False"):
+        SamplingParams(**{flag: value})
 
 
 @pytest.mark.parametrize(
