@@ -30,7 +30,7 @@ from rollout.memory.device_memory import Tag
 from rollout.scheduler.scheduler import Counters
 from rollout.scheduler.sequence import Drawn
 from rollout.types import Group, Prompt, Sample, SamplingParams
-from rollout.weights.update import NamedTensors
+from rollout.weights.update import CANCELLED, NamedTensors
 
 Result = TypeVar("Result")
 
@@ -67,6 +67,7 @@ class RolloutWorkers:
         self._lock = threading.RLock()
         self._closed = False
         self._streamed: set[int] = set()
+        self._open_update: HostWeights | None = None
         self._located_trainers: Sequence[Any] | None = None
         self._trainer_locations: dict[int, str] = {}
         with ExitStack() as cleanup:
@@ -182,7 +183,9 @@ class RolloutWorkers:
 
     def sleep(self, level: Literal[1, 2] = 1) -> None:
         require_sleep_level(level)
-        self._dropping_kv(lambda: self._lifecycle.sleep(level))
+        with self._lock:
+            self._open_update = None
+            self._dropping_kv(lambda: self._lifecycle.sleep(level))
 
     def wake_up(self, tags: Iterable[Tag] | None = None) -> None:
         chosen = wake_tags(tags)
@@ -191,15 +194,20 @@ class RolloutWorkers:
 
     def update_weights(self, named_tensors: NamedTensors) -> int:
         """From this process, through Ray's object store. Returns the new version."""
-        update = self.begin_update()
-        update.write_all(named_tensors)
-        return update.commit()
+        with self._lock:  # or another thread's update would cancel this one
+            update = self.begin_update()
+            update.write_all(named_tensors)
+            return update.commit()
 
     def begin_update(self) -> HostWeights:
-        """An update that can be fed tensor by tensor. The workers get it at its `commit`."""
+        """An update that can be fed tensor by tensor. It cancels any that is unfinished.
+
+        The workers get it at its `commit`.
+        """
         with self._working():
             require_weights_awake(self._lifecycle.asleep)
-            return HostWeights(self._replicas, self._update)
+            self._open_update = HostWeights(self._replicas, self._require_open, self._commit)
+            return self._open_update
 
     def update_weights_from(
         self,
@@ -290,7 +298,18 @@ class RolloutWorkers:
     def _update(self, source: WeightSource, version: int | None) -> int:
         if version is not None:
             require_integer("version", version, 0)
-        return self._dropping_kv(lambda: self._lifecycle.update(source, version))
+        with self._lock:
+            self._open_update = None
+            return self._dropping_kv(lambda: self._lifecycle.update(source, version))
+
+    def _require_open(self, update: HostWeights) -> None:
+        if update is not self._open_update:
+            raise RolloutError(CANCELLED)
+
+    def _commit(self, update: HostWeights, version: int | None) -> int:
+        with self._lock:
+            self._require_open(update)
+            return self._update(update, version)
 
     def _dropping_kv(self, action: Callable[[], Result]) -> Result:
         with self._working():

@@ -1,6 +1,6 @@
 """The checked weight sync, at a trainer's end: through shared buckets, to the worker on its device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,7 +14,7 @@ from rollout.engine.sizing import choose_device
 from rollout.memory.cuda import CudaDriverError
 from rollout.weights.layout import Layout, SentChecksums
 from rollout.weights.transport import WeightSender
-from rollout.weights.update import NamedTensors, named_pairs
+from rollout.weights.update import NamedTensors, named_pairs, unsharded
 
 
 @dataclass
@@ -85,6 +85,5 @@ def _sender(bucket_bytes: int, device_type: str) -> WeightSender:
 
 
 def _whole(named_tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    pairs: Iterable[tuple[str, Any]] = named_pairs(named_tensors)
-    for name, tensor in pairs:
-        yield name, tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    for name, tensor in named_pairs(named_tensors):
+        yield name, unsharded(tensor)

@@ -17,7 +17,7 @@ from rollout.cluster.worker import Worker
 from rollout.errors import RolloutError
 from rollout.weights.layout import SentChecksums
 from rollout.weights.transport import WeightSender, dtype_in_transit
-from rollout.weights.update import Coverage, NamedTensors, named_pairs
+from rollout.weights.update import Coverage, NamedTensors, named_pairs, require_equal_where_tied, unsharded
 
 logger = logging.getLogger(__name__)
 COPY_BYTES = 2**25  # of a bucket that goes through Ray's object store
@@ -45,12 +45,18 @@ class InitialWeights:
 class HostWeights:
     """A copy in the driver's memory. All of it is judged before any worker's weights are touched."""
 
-    def __init__(self, replicas: Replicas, on_commit: Callable[["HostWeights", int | None], int]) -> None:
+    def __init__(
+        self,
+        replicas: Replicas,
+        require_open: Callable[["HostWeights"], None],
+        on_commit: Callable[["HostWeights", int | None], int],
+    ) -> None:
         layouts = [replicas.facts[rank].layout for rank in replicas.members[0]]
-        self._dtype = layouts[0].dtype
+        self._layout, self._dtype = layouts[0], layouts[0].dtype
         self._coverage = Coverage(layouts[0])
         self._checksums = [SentChecksums(layout) for layout in layouts]
         self._tensors: list[tuple[str, torch.Tensor]] = []
+        self._require_open = require_open
         self._on_commit = on_commit
 
     def write_all(self, named_tensors: NamedTensors) -> None:
@@ -58,18 +64,17 @@ class HostWeights:
             self.write(name, tensor)
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
-        if hasattr(tensor, "full_tensor"):  # a sharded DTensor
-            tensor = tensor.full_tensor()
-        if tensor.is_meta:
-            raise RolloutError(f"The weight update has no valid data for {name}.")
-        if self._coverage.add_whole(name, tensor):
+        self._require_open(self)
+        tensor = unsharded(tensor)
+        if self._coverage.add_values(name, tensor):
             for checksums in self._checksums:
                 checksums.add(name, tensor)
             dtype = dtype_in_transit(name, tensor, self._dtype)
-            self._tensors.append((name, tensor.detach().to("cpu", dtype, copy=True)))
+            self._tensors.append((name, tensor.to("cpu", dtype, copy=True)))
 
     def commit(self, version: int | None = None) -> int:
         self._coverage.require_all()
+        require_equal_where_tied(self._layout, self._tensors)
         return self._on_commit(self, version)
 
     def write_to(self, replicas: Replicas) -> ChecksumsByRank:

@@ -34,7 +34,7 @@ from rollout.types import Group, Prompt, Sample, SamplingParams
 from rollout.weights.buffers import KeptBuffers
 from rollout.weights.files import LOAD_FORMATS, initial_tensors, pin_model
 from rollout.weights.hub import HubModel
-from rollout.weights.update import NamedTensors, WeightUpdate
+from rollout.weights.update import CANCELLED, NamedTensors, WeightUpdate
 
 LOCK_POLL_SECONDS = 0.1  # how long Ctrl-C may wait while another thread has the engine
 
@@ -406,7 +406,7 @@ class Engine:
     def _before_write(self, update: WeightUpdate) -> None:
         with self._turn():
             if update is not self._update or self._closed:
-                raise RolloutError("This weight update has ended, or a sleep or another update cancelled it.")
+                raise RolloutError(CANCELLED)
             if self._weights_fault is None:
                 # From here to the commit nothing can generate, so no KV of the old weights survives.
                 self._drop_kv()

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from rollout.errors import RolloutError, list_some, require_integer
-from rollout.weights.layout import Layout, Source
+from rollout.weights.layout import Layout, Source, checkpoint_name
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
+CANCELLED = "This weight update has ended, or a sleep or another update cancelled it."
 
 
 class Coverage:
@@ -33,6 +34,12 @@ class Coverage:
         if source := self._layout.locate(name, tensor.shape, tensor.dtype):
             for span in self._layout.spans(source, tensor.dtype):
                 self.add(*span)
+        return source
+
+    def add_values(self, name: str, tensor: torch.Tensor) -> Source | None:
+        """As `add_whole`, for a tensor that is to be written."""
+        if (source := self.add_whole(name, tensor)) and tensor.is_meta:
+            raise RolloutError(f"The weight update has no valid data for {name}.")
         return source
 
     def require_all(self) -> None:
@@ -73,15 +80,14 @@ class WeightUpdate:
             # Not a stream, so it can be judged before the current weights are touched.
             coverage = Coverage(self._layout)
             for name, tensor in named_pairs(named_tensors):
-                coverage.add_whole(name, tensor)
+                coverage.add_values(name, tensor)
             coverage.require_all()
+            require_equal_where_tied(self._layout, named_pairs(named_tensors))
         for name, tensor in pairs:
             self.write(name, tensor)
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
-        if hasattr(tensor, "full_tensor"):  # a sharded DTensor
-            tensor = tensor.full_tensor()
-        self.write_piece(name, tensor.shape, 0, tensor.detach().reshape(-1))
+        self.write_piece(name, tensor.shape, 0, unsharded(tensor).reshape(-1))
 
     def write_piece(self, name: str, shape: Sequence[int], start: int, values: torch.Tensor) -> None:
         """Write flat `values` from element `start` of the tensor, whose whole shape is `shape`."""
@@ -117,12 +123,37 @@ class WeightUpdate:
             low, high = max(first, start), min(stop, end)
             overlap = shard.blocks(low, values[low - start : high - start]) if low < high else ()
             if not all(_same_bits(grid[place], block.to(grid)) for place, block in overlap):
-                raise RolloutError(
-                    f"{name} differs from {list_some(twins)}, but the model's config ties them. "
-                    "Tie them in the trainer, or set tie_word_embeddings to false."
-                )
+                raise _untied(name, list_some(twins))
         for place, block in shard.blocks(start, values):
             grid[place].copy_(block)
+
+
+def require_equal_where_tied(layout: Layout, pairs: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """As the engine would hold them."""
+    tied_names = {*layout.tied, *layout.tied.values()}
+    first_of: dict[str, tuple[str, torch.Tensor]] = {}
+    for given, tensor in pairs:
+        if (name := checkpoint_name(given)) in tied_names:
+            tensor = unsharded(tensor)
+            twin_name, twin = first_of.setdefault(layout.held_name(name), (name, tensor))
+            is_same_memory = (twin.device, twin.data_ptr()) == (tensor.device, tensor.data_ptr())
+            if not is_same_memory and not _same_bits(
+                twin.to(layout.dtype), tensor.to(twin.device, layout.dtype)
+            ):
+                raise _untied(name, twin_name)
+
+
+def _untied(name: str, twins: str) -> RolloutError:
+    return RolloutError(
+        f"{name} differs from {twins}, but the model's config ties them. "
+        "Tie them in the trainer, or set tie_word_embeddings to false."
+    )
+
+
+def unsharded(tensor: torch.Tensor) -> torch.Tensor:
+    """For a DTensor, every rank must call it."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def named_pairs(named_tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
@@ -139,4 +170,4 @@ def _as_pair(item: Any) -> tuple[str, torch.Tensor]:
 
 
 def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+    return torch.equal(first.contiguous().view(torch.uint8), second.contiguous().view(torch.uint8))

@@ -62,11 +62,10 @@ FAULTS = {
     rf"{NORM} has shape \(1,\)": lambda weights: list((weights | {NORM: torch.ones(1)}).items()),
     "torch.int8": lambda weights: list((weights | {NORM: torch.ones(64, dtype=torch.int8)}).items()),
     "pairs": lambda weights: [*weights.items(), weights[NORM]],
-}
-STREAM_FAULTS = FAULTS | {
-    "twice": lambda weights: [*weights.items(), (NORM, weights[NORM])],
     "ties them": lambda weights: list((weights | {"lm_head.weight": weights["lm_head.weight"] + 1}).items()),
+    "no valid data": lambda weights: list((weights | {NORM: weights[NORM].to("meta")}).items()),
 }
+STREAM_FAULTS = FAULTS | {"twice": lambda weights: [*weights.items(), (NORM, weights[NORM])]}
 
 
 @pytest.mark.parametrize("message", STREAM_FAULTS)

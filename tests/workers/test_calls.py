@@ -4,6 +4,7 @@ import os
 import re
 import signal
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import ray
@@ -52,6 +53,36 @@ def workers(shared_workers, folder):
 @pytest.fixture
 def engine(folder):
     return Engine(folder, device="cpu")
+
+
+@pytest.mark.parametrize("between", ["update", "begin", "sleep", "commit"])
+def test_an_update_that_was_overtaken_cannot_bring_old_weights_back(workers, engine, tiny, between):
+    old, new = (load_reference(tiny(seed=seed)).state_dict() for seed in (1, 2))
+    for generator in (engine, workers):
+        overtaken = generator.begin_update()
+        overtaken.write_all(old)
+        {
+            "update": partial(generator.update_weights, new),
+            "begin": generator.begin_update,
+            "sleep": generator.sleep,
+            "commit": overtaken.commit,
+        }[between]()
+        version = generator.weight_version
+        with pytest.raises(RolloutError, match="has ended, or a sleep or another update cancelled it"):
+            overtaken.commit()
+        assert generator.weight_version == version
+
+
+def test_tied_tensors_that_differ_leave_the_weights_as_they_were(workers, engine, folder):
+    weights = load_reference(folder).state_dict()
+    for generator in (engine, workers):
+        before = generator.weight_checksums()
+        with pytest.raises(RolloutError, match="ties them"):
+            generator.update_weights(
+                {name: each + (name != "lm_head.weight") for name, each in weights.items()}
+            )
+        assert generator.is_ready
+        assert generator.weight_checksums() == before
 
 
 def test_refusals_are_the_engines_own(workers, engine, folder):
