@@ -103,6 +103,11 @@ class Trajectory:
         return self.score is not None and self.score.reward is not None and len(self.tokens) > 0
 
     @property
+    def drawn_count(self) -> int:
+        """Of the model's own tokens, without observations."""
+        return int(self.tokens["loss_mask"].sum())
+
+    @property
     def turns(self) -> int:
         return sum(message["role"] == "assistant" for message in self.messages)
 

@@ -60,9 +60,10 @@ def summarise(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
             errors += 1
             continue
         failures += score.failure is not None
-        values["response/length_mean"].append(len(trajectory.tokens))
+        values["response/length_mean"].append(trajectory.drawn_count)
         values["response/truncated_fraction"].append(trajectory.ending == "length")
         if trajectory.is_episode:
+            values["episode/observation_tokens_mean"].append(len(trajectory.tokens) - trajectory.drawn_count)
             values["episode/turns_mean"].append(trajectory.turns)
             values["episode/tool_errors_mean"].append(trajectory.tool_errors)
             for ending in set(get_args(Ending)) - {"error"}:
@@ -94,7 +95,7 @@ def sample_rows(
                 "prompt": trajectory.prompt or example.prompt,
                 "answer": example.answer,
                 "response": trajectory.text,
-                "tokens": len(trajectory.tokens),
+                "tokens": trajectory.drawn_count,
                 "finish_reason": trajectory.finish_reason,
                 "reward": score.reward,
                 "rewards": {name: verdict.value for name, verdict in score.verdicts.items()},

@@ -7,12 +7,12 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from rollout import RolloutError, SamplingParams
+from rollout import RolloutError, Sample, SamplingParams
 from rollout.cli.config_files import config_yaml
 from rollout.cli.evaluate import load_eval_config
 from rollout.cli.main import main
 from rollout.controller.launch import prepare
-from rollout.controller.metrics import pass_rates, sample_rows
+from rollout.controller.metrics import pass_rates, sample_rows, summarise
 from rollout.controller.open_groups import TrajectoryGroup
 from rollout.tasks.data.examples import Example
 from rollout.tasks.rewards.passes import PassRule, pass_at_k, reported_ks
@@ -181,6 +181,19 @@ def test_an_eval_of_episodes_on_tensor_parallel_workers(tiny, tmp_path):
     assert metrics["val/episode/turns_mean"] == pytest.approx(4 / 3)
     assert metrics["val/reward/failures"] == 2
     assert metrics["val/pass@1"] == metrics["val/pass@2"] == pytest.approx(2 / 3)
+
+
+def test_an_episodes_length_is_what_the_model_wrote():
+    problem, turn = (
+        Problem(np.array([1]), Example("q", "7", "line 1")),
+        Sample([5, 6], [0, 0], [0, 0], "", "stop"),
+    )
+    episode = Trajectory(problem.prompt_ids, 200, is_episode=True, score=Score(1.0, {}))
+    episode = episode.after_drawing(turn).after_observing([], [9] * 135).after_drawing(turn)
+    groups = [TrajectoryGroup(problem, SamplingParams(), 0, [episode])]
+    metrics = summarise(groups)
+    assert (metrics["response/length_mean"], metrics["episode/observation_tokens_mean"]) == (4, 135)
+    assert [row["tokens"] for row in sample_rows(groups, "val", 0)] == [4]
 
 
 def test_a_sample_that_ended_in_an_error_is_saved_and_does_not_pass():
