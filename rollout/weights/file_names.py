@@ -8,6 +8,7 @@ from rollout.errors import RolloutError
 from rollout.models.registry import read_json
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 INDEX_SUFFIX = ".safetensors.index.json"
 TEMPLATE_FILES = ("*.jinja", "additional_chat_templates/*.jinja")
 # Those that loading a language model does not ask for, in their usual spellings.

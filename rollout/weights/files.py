@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from rollout.errors import RolloutError, list_some
 from rollout.models.decoder import EMBEDDING
 from rollout.models.parameters import SCALES
-from rollout.weights.file_names import TEMPLATE_FILES, shard_names, weight_entry_points
+from rollout.weights.file_names import ADAPTER_CONFIG, TEMPLATE_FILES, shard_names, weight_entry_points
 from rollout.weights.hub import HubModel
 from rollout.weights.layout import Layout
 from rollout.weights.stored import StoredWeights
@@ -55,6 +55,12 @@ def read_description(folder: Path) -> dict[str, bytes]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Every shard, each known to open."""
+    if (folder / ADAPTER_CONFIG).exists():
+        raise RolloutError(
+            f"{folder} has an adapter ({ADAPTER_CONFIG}), which transformers would apply and the engine "
+            "would not. Merge it with peft's merge_and_unload and save the result, or move it away to use "
+            "the base."
+        )
     entry_points = weight_entry_points(folder)
     entry_point = next((name for name in entry_points if (folder / name).is_file()), None)
     if entry_point is None:

@@ -18,7 +18,13 @@ import huggingface_hub
 
 from rollout.errors import RolloutError
 from rollout.models.general.transformers_internals import fetch_if_present
-from rollout.weights.file_names import ACCOMPANYING_FILES, is_accompanying, shard_names, weight_entry_points
+from rollout.weights.file_names import (
+    ACCOMPANYING_FILES,
+    ADAPTER_CONFIG,
+    is_accompanying,
+    shard_names,
+    weight_entry_points,
+)
 
 logger = logging.getLogger(__name__)
 PARALLEL_REQUESTS = 8
@@ -159,6 +165,7 @@ def _accompanying_files(repo: str, commit: str) -> list[str]:
 
 def _fetch_weights(repo: str, folder: Path) -> None:
     commit, entry_points = folder.name, weight_entry_points(folder)
+    fetch_if_present(repo, commit, ADAPTER_CONFIG)  # so that it is refused, and not ignored
     for entry_point in entry_points:
         if fetch_if_present(repo, commit, entry_point):
             return _download(repo, commit, shard_names(folder, entry_point))
