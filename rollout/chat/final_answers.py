@@ -1,11 +1,11 @@
 """Finds where a reply states its final answer."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from rollout.chat.accents import composed
 from rollout.chat.replies import DEFAULT_FORMAT, ReplyFormat
 
 ANSWER, END_ANSWER = "<answer>", "</answer>"
@@ -48,7 +48,7 @@ class FinalAnswer:
 
 def read_final_answer(reply: str, reply_format: ReplyFormat = DEFAULT_FORMAT) -> FinalAnswer:
     """`reply` begins with whatever of it the prompt held, such as an opening <think>."""
-    content = unicodedata.normalize("NFC", reply_format.graded_part(reply).content)
+    content = composed(reply_format.graded_part(reply).content)
     if signed := [text.strip() for text in _signed(content) if text.strip()]:
         return FinalAnswer(list(dict.fromkeys(signed)), "sign", content)
     if stated := _after_phrase(content):

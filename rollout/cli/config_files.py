@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from rollout.cli.keys import (
 from rollout.errors import RolloutError
 
 logger = logging.getLogger(__name__)
+MOST_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
 _ESCAPE = re.compile(rf"(?P<meant>{LATEX_COMMAND.pattern}|\\b)|\\.")  # \b is a regex's, not a backspace
 _PACKAGE_HEADER = re.compile(r"#[ \t]*@package[ \t]+(\S+)")
@@ -77,6 +79,7 @@ class ConfigFile:
         loader = get_yaml_loader()(self._content)
         loader.name = str(self.path)
         root = loader.get_single_node()
+        _require_few_values(root)
         if not isinstance(root, yaml.MappingNode):
             return root, None
         lists = [value for name, value in root.value if name.value == "defaults"]
@@ -94,6 +97,18 @@ class ConfigFile:
             if "double-quoted" in str(error):
                 hint = "\nPut text with backslashes in single quotes, where they are not escapes."
             raise RolloutError(f"Cannot read the config file {self.path}: {error}{hint}") from error
+
+
+def _require_few_values(root: yaml.Node | None) -> None:
+    """An alias counts as all that it stands for, so a few nested ones can stand for billions."""
+    waiting, count = [root], 1
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, yaml.CollectionNode):
+            parts = [*chain(*node.value)] if isinstance(node, yaml.MappingNode) else node.value
+            waiting += parts
+            if (count := count + len(parts)) > MOST_VALUES:
+                raise ValueError(f"with its aliases written out, it has more than {MOST_VALUES:,} values")
 
 
 def _as_text(node: yaml.Node) -> Any:

@@ -3,12 +3,12 @@
 import json
 import math
 import re
-import unicodedata
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from rollout.chat.accents import composed
 from rollout.errors import RolloutError
 
 MOST_DIGITS = 100  # beyond this, a number keeps its exponent
@@ -58,7 +58,7 @@ def table_cell(text: str, delimiter: str) -> str:
 def answer_text(value: Any) -> str | None:
     """None if there is no answer. A list or an object becomes JSON."""
     if type(value) is str:
-        return unicodedata.normalize("NFC", value).strip() or None
+        return composed(value).strip() or None
     if value is None or (isinstance(value, float | Decimal) and not _is_finite(value)):
         return None
     if isinstance(value, str | bytes | date | time | UUID):
@@ -118,7 +118,7 @@ def _text(value: Any) -> str:
     if isinstance(value, NumberCell):
         return _cell_number_text(value.strip())
     if isinstance(value, str):
-        return unicodedata.normalize("NFC", value)  # models write an accented letter as one character
+        return composed(value)
     if isinstance(value, bytes):
         try:
             return _text(value.decode())
