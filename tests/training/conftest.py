@@ -9,6 +9,7 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.trainer import ScoredGroup
 from tests.models import random_prompts, reference_logprobs
+from trainer_adapters.native import networks
 from trainer_adapters.native.trainer import NativeTrainer
 
 RATE = 1e-3
@@ -29,6 +30,30 @@ def build(tiny, device, monkeypatch):
 
     yield trainer
     dist.destroy_process_group()
+
+
+@pytest.fixture
+def fused_dtype(device, monkeypatch):
+    """On a CPU the fused kernels are interpreted, in float32."""
+    if device == "cuda":
+        return "bfloat16"
+    if torch.cuda.is_available():
+        pytest.skip("kernels are interpreted only where there is no GPU")
+    fuse_on_the_cpu(monkeypatch)
+    return "float32"
+
+
+def fuse_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(networks, "choose_layers", lambda *_: (True, ""))
+    interpret_products(monkeypatch)
+
+
+def interpret_products(monkeypatch):
+    for name in ("mm", "addmm"):  # only CUDA's take an out_dtype
+        plain = getattr(torch, name)
+        monkeypatch.setattr(
+            torch, name, lambda *given, plain=plain, out_dtype=None, **rest: plain(*given, **rest)
+        )
 
 
 def groups_from(model, seed=0):

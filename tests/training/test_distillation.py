@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import partial
 
 import pytest
 import torch
@@ -13,31 +12,68 @@ from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.trainer import share_of
 from tests.jobs import tiny_job, train
-from tests.models import TOKENIZER_SIZE, load_reference, reference_logprobs
+from tests.models import TOKENIZER_SIZE, load_reference
 from tests.training.conftest import groups_from
 from tests.training.test_gradients import train_and_keep_gradients
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_next"])
-def test_the_gradient_is_that_of_the_sampled_reverse_kl(build, tiny, architecture):
-    folder = tiny(architecture, seed=1, vocab_size=384)
-    student, teacher = load_reference(tiny()), load_reference(folder)
-    trainer = build("algorithm=distillation", f"teacher.path={folder}", "trainer.max_grad_norm=1e9")
-    groups, gaps, terms = groups_from(student), [], []
+def drawable_logprobs(model, prompt_ids, token_ids):
+    ids = torch.tensor([prompt_ids + token_ids[:-1]], device=model.device)
+    logits = model(ids).logits[0, len(prompt_ids) - 1 :, :TOKENIZER_SIZE].float()
+    return logits.log_softmax(-1)[range(len(logits)), token_ids]
+
+
+def sampled_reverse_kl(student, teacher, groups):
+    """Its mean, and the gradient by each parameter."""
+    gaps, terms = [], []
     for group in groups:
         for sample in group.samples:
-            ids = torch.tensor([group.prompt_ids + sample.token_ids[:-1]])
-            logits = student(ids).logits[0, len(group.prompt_ids) - 1 :]
-            logprobs = logits.log_softmax(-1)[range(len(logits)), sample.token_ids]
-            gaps.append(logprobs.detach() - reference_logprobs(teacher, group.prompt_ids, sample.token_ids))
-            terms.append(gaps[-1] * logprobs)
+            ours, theirs = (
+                drawable_logprobs(model, group.prompt_ids, sample.token_ids) for model in (student, teacher)
+            )
+            gaps.append((ours - theirs).detach())
+            terms.append(gaps[-1] * ours)
     torch.cat(terms).mean().backward()
-    expected = pytest.approx(torch.cat(gaps).mean().item(), abs=1e-4)
+    gradients = {name: parameter.grad.float().cpu() for name, parameter in student.named_parameters()}
+    return torch.cat(gaps).mean().item(), gradients
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher"), [("qwen3", "llama"), ("qwen3", "qwen3_next"), ("gemma3", "gemma3")]
+)
+def test_the_gradient_is_that_of_the_reverse_kl_over_the_ids_that_can_be_drawn(build, tiny, student, teacher):
+    folders = tiny(student, tokenizer=True), tiny(teacher, seed=1, vocab_size=384)
+    settings = [f"model.path={folders[0]}", f"teacher.path={folders[1]}", "trainer.max_grad_norm=1e9"]
+    trainer, groups = build("algorithm=distillation", *settings), groups_from(load_reference(folders[0]))
+    kl, gradients = sampled_reverse_kl(*map(load_reference, folders), groups)
+    expected = pytest.approx(kl, abs=1e-4)
     assert trainer.measure_teacher_kl(share_of(groups, trainer._config.algorithm)) == expected
     metrics, found = train_and_keep_gradients(trainer, groups)
     assert metrics["train/teacher_kl"] == expected
-    gradients = {name: parameter.grad for name, parameter in student.named_parameters()}
+    assert metrics["mismatch/logprob_abs_max"] < 1e-4
     torch.testing.assert_close(found, gradients, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.thorough
+def test_the_fused_head_leaves_out_the_same_ids(build, tiny, device, fused_dtype):
+    folders = tiny("llama", tokenizer=True), tiny("llama", seed=1, vocab_size=384)
+    settings = [f"model.path={folders[0]}", f"teacher.path={folders[1]}", "trainer.max_grad_norm=1e9"]
+    trainer = build(
+        "algorithm=distillation", *settings, f"model.dtype={fused_dtype}", "algorithm.importance_cap=null"
+    )
+    groups = groups_from(load_reference(folders[0]))[: 1 if device == "cpu" else None]
+    metrics, found = train_and_keep_gradients(trainer, groups)
+    _, expected = sampled_reverse_kl(*map(load_reference, folders), groups)
+    assert trainer._policy.is_fused
+    assert not found["lm_head.weight"][TOKENIZER_SIZE:].any()
+    assert metrics["mismatch/logprob_abs_mean"] < (1e-4 if device == "cpu" else 0.03)
+    if device == "cpu":
+        return torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+    _, rounded = sampled_reverse_kl(
+        *(load_reference(each, torch.bfloat16, device) for each in folders), groups
+    )
+    for name, exact in expected.items():
+        assert (found[name] - exact).norm() <= 1.5 * (rounded[name] - exact).norm(), name
 
 
 def test_a_teacher_that_does_not_fit_is_refused_before_a_model_loads(tiny, tmp_path):
@@ -60,10 +96,8 @@ def test_a_teacher_that_does_not_fit_is_refused_before_a_model_loads(tiny, tmp_p
 
 @pytest.mark.thorough
 def test_a_run_lowers_the_held_out_kl_and_keeps_its_best_model(tiny, tmp_path, device):
-    # A random model gives padding ids a large share, and as they are never drawn, the estimate would miss it.
-    unpadded = partial(tiny, vocab_size=TOKENIZER_SIZE)
-    teacher, run = unpadded("llama", seed=1, tokenizer=True), tmp_path / "run"
-    job = [*tiny_job(unpadded, tmp_path / "data.jsonl"), "algorithm=distillation", f"teacher.path={teacher}"]
+    teacher, run = tiny("llama", seed=1, tokenizer=True), tmp_path / "run"
+    job = [*tiny_job(tiny, tmp_path / "data.jsonl"), "algorithm=distillation", f"teacher.path={teacher}"]
     job += [f"device={device}", f"workers={2 if device == 'cpu' else 1}", "reward=null", "validation.n=16"]
     job += ["steps=6", "validation.every=3", "checkpoint.weights_every=4"]
     rows = train(run, *job, "checkpoint.best=val/teacher_kl", "checkpoint.best_is=lowest")

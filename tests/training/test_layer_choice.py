@@ -8,8 +8,7 @@ from rollout.cli.bench import SHAPES
 from rollout.models.registry import read_config
 from rollout.ops.kernels import causal_gradient
 from tests.models import load_reference
-from tests.training.conftest import groups_from
-from tests.training.test_gradients import interpret_products
+from tests.training.conftest import groups_from, interpret_products
 from trainer_adapters.native import layer_choice
 from trainer_adapters.native.fused import check
 

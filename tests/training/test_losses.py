@@ -214,7 +214,7 @@ def test_sliced_logprobs_entropies_and_their_gradients_equal_autograd(monkeypatc
     torch.manual_seed(0)
     inputs = torch.randn(10, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
     targets, upstream = torch.randint(50, [10]), [*torch.randn(2, 10)]
-    ours = logprobs.TargetLogprobs.apply(*inputs, targets, 0.7)
+    ours = logprobs.TargetLogprobs.apply(*inputs, targets, 0.7)[:2]
     distribution = torch.distributions.Categorical(logits=inputs[0] @ inputs[1].T / 0.7)
     plain = distribution.log_prob(targets), distribution.entropy()
     torch.testing.assert_close(ours, plain)
@@ -231,7 +231,7 @@ def test_a_head_with_a_bias_a_scale_and_a_cap_equals_autograd(monkeypatch, devic
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((10, 8), (50, 8), (50,))]
     hidden, head, bias = inputs
     targets, upstream = torch.randint(50, [10], device=device), [*torch.randn(2, 10, device=device)]
-    ours = logprobs.TargetLogprobs.apply(hidden, head, targets, 0.7, bias, 0.4, cap)
+    ours = logprobs.TargetLogprobs.apply(hidden, head, targets, 0.7, bias, 0.4, cap)[:2]
     logits = (hidden @ head.T + bias) * 0.4
     distribution = torch.distributions.Categorical(
         logits=(cap * (logits / cap).tanh() if cap else logits) / 0.7

@@ -4,12 +4,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.nn.functional import logsigmoid
 
 LOGITS_PER_SLICE = 2**28
+NEVER = -1e15  # a logit whose chance is 0, and whose square is still finite
 
 
 class TargetLogprobs(torch.autograd.Function):
-    """The logits are `cap * tanh(scale * (hidden @ head.T + bias) / cap) / temperature`."""
+    """The logits are `cap * tanh(scale * (hidden @ head.T + bias) / cap) / temperature`.
+
+    It returns each target's log-prob and entropy among the first `drawable_ids`, and the log of their mass.
+    """
 
     @staticmethod
     def forward(
@@ -21,18 +26,25 @@ class TargetLogprobs(torch.autograd.Function):
         bias: torch.Tensor | None = None,
         scale: float = 1.0,
         cap: float | None = None,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        drawable_ids: int | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         summarise = _kernels().summarise if hidden.is_cuda else _summarise
         # The same logits are bound * tanh(x / bound), where x is the product over this temperature.
         context.temperature = temperature / scale
         context.bound = None if cap is None else cap / temperature
         logprobs, totals, entropies = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
+        log_masses = torch.zeros_like(logprobs)
         for rows, logits in _sliced_logits(hidden, head, bias, context.temperature, context.bound):
+            padding = hide_padding(logits, drawable_ids)
             totals[rows], entropies[rows] = summarise(logits)
+            if padding is not None:
+                log_masses[rows] = logsigmoid(totals[rows] - padding)
             logprobs[rows] = logits.gather(1, targets[rows, None])[:, 0] - totals[rows]
         context.save_for_backward(hidden, head, bias, targets, totals, entropies)
         context.set_materialize_grads(False)  # most losses leave the entropies out
-        return logprobs, entropies
+        context.mark_non_differentiable(log_masses)
+        context.drawable_ids = drawable_ids
+        return logprobs, entropies, log_masses
 
     @staticmethod
     def backward(context: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -44,6 +56,7 @@ class TargetLogprobs(torch.autograd.Function):
         trains_bias = bias is not None and context.needs_input_grad[4]
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if trains_bias else None
         for rows, logits in _sliced_logits(hidden, head, bias, context.temperature, context.bound):
+            hide_padding(logits, context.drawable_ids)
             entropy = None if entropy_scales is None else (entropies[rows], entropy_scales[rows])
             logits_grad = gradient(logits, totals[rows], targets[rows], scales[rows], hidden.dtype, entropy)
             if context.bound is not None:  # tanh's slope is 1 - tanh squared
@@ -55,7 +68,16 @@ class TargetLogprobs(torch.autograd.Function):
                 bias_grad += logits_grad.sum(0, dtype=torch.float32)
         head_grad = None if head_grad is None else head_grad.to(head.dtype)
         bias_grad = None if bias_grad is None else bias_grad.to(bias.dtype)
-        return hidden_grad, head_grad, None, None, bias_grad, None, None
+        return hidden_grad, head_grad, None, None, bias_grad, None, None, None
+
+
+def hide_padding(logits: torch.Tensor, drawable_ids: int | None) -> torch.Tensor | None:
+    """Takes out the ids from `drawable_ids` on, in place. Returns their log-sum-exp, if there are any."""
+    if drawable_ids is None or drawable_ids >= logits.shape[1]:
+        return None
+    log_sums = logits[:, drawable_ids:].logsumexp(-1)
+    logits[:, drawable_ids:] = NEVER
+    return log_sums
 
 
 def scales_of(
@@ -63,7 +85,7 @@ def scales_of(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """What the derivatives of the log-probs and of the entropies are multiplied by."""
     by_logprobs, by_entropies = (
-        None if slopes is None else (slopes / temperature).contiguous() for slopes in upstream
+        None if slopes is None else (slopes / temperature).contiguous() for slopes in upstream[:2]
     )
     return torch.zeros_like(like) if by_logprobs is None else by_logprobs, by_entropies
 

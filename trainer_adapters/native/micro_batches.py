@@ -42,6 +42,11 @@ class MicroBatch:
     """The first so many keep only their input for the backward pass."""
     keeps_logits: bool = False
 
+    def keep_as_old(self, logprobs: torch.Tensor, log_masses: torch.Tensor) -> None:
+        """The engine's log-probs are over all ids, and are normalised over the same ones as these."""
+        self.old_logprobs = logprobs.detach()
+        self.rollout_logprobs = self.rollout_logprobs - log_masses
+
     def by_sample(self, values: torch.Tensor) -> list[torch.Tensor]:
         return list(values.cpu().split(self.sample_lengths)) if self.sample_lengths else []
 

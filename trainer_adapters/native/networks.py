@@ -46,20 +46,30 @@ class Network(torch.nn.Module):
 
 class Policy(Network):
     def __init__(
-        self, built: BuiltModel, folder: Path, config: TrainConfig, mesh: DeviceMesh, trainable: bool
+        self,
+        built: BuiltModel,
+        folder: Path,
+        config: TrainConfig,
+        mesh: DeviceMesh,
+        trainable: bool,
+        drawable_ids: int | None,
     ) -> None:
+        """With `drawable_ids`, its distributions are over that many ids, and not over the whole head."""
         super().__init__(built, config, mesh, trainable, replays=trainable and config.trainer.routing_replay)
         self.model = model = built.model
         self.temperature = config.sampling.temperature
         self._head = built.structure.head
+        self._drawable_ids = drawable_ids
         if self.is_fused:
             from trainer_adapters.native.fused.head import FusedHead
 
             vocab_limit = TextCodec(folder, model.config).vocab_limit if config.exact else None
-            self._fused_head = FusedHead(model.lm_head, self.matrices, self.temperature, vocab_limit)
+            self._fused_head = FusedHead(
+                model.lm_head, self.matrices, self.temperature, vocab_limit, drawable_ids
+            )
 
-    def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each target's log-prob, and the entropy of the distribution that it was drawn from."""
+    def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, ...]:
+        """For each target: its log-prob, the entropy there, and the log of the drawable ids' mass."""
         hidden = self.hidden_states(batch)
         if self.is_fused:
             return self._fused_head(hidden, batch)
@@ -72,6 +82,7 @@ class Policy(Network):
             linear.bias,
             head.scale,
             head.soft_cap,
+            self._drawable_ids,
         )
 
 
@@ -91,9 +102,11 @@ class Critic(Network):
         return self.hidden_states(batch).float() @ self.value_head.float()
 
 
-def load_policy(folder: Path, config: TrainConfig, mesh: DeviceMesh, *, trainable: bool) -> Policy:
+def load_policy(
+    folder: Path, config: TrainConfig, mesh: DeviceMesh, *, trainable: bool, drawable_ids: int | None
+) -> Policy:
     built = build_model(folder, config, mesh.device_type, trainable)
-    policy = Policy(built, folder, config, mesh, trainable)
+    policy = Policy(built, folder, config, mesh, trainable, drawable_ids)
     _place(policy, built, config, mesh)
     return policy
 

@@ -17,7 +17,9 @@ from trainer_adapters.native.ranks import Ranks
 
 
 class Teacher:
-    def __init__(self, config: TrainConfig, mesh: DeviceMesh, ranks: Ranks, device: torch.device) -> None:
+    def __init__(
+        self, config: TrainConfig, mesh: DeviceMesh, ranks: Ranks, device: torch.device, drawable_ids: int
+    ) -> None:
         path, load_format = config.teacher.path, config.teacher.load_format
         assert path is not None
         as_model = replace(
@@ -28,7 +30,7 @@ class Teacher:
             exact=False,
         )
         source = find_model(path, weights=load_format != "dummy")
-        self.network = load_policy(source, as_model, mesh, trainable=False)
+        self.network = load_policy(source, as_model, mesh, trainable=False, drawable_ids=drawable_ids)
         self.is_hybrid = LINEAR_ATTENTION in layer_types_of(self.network.model.config)
         self._ranks = ranks
         self._weights = HostCopy(self.network.parameters(), device)
@@ -40,7 +42,7 @@ class Teacher:
             self._weights.reload()
             for batch in batches:
                 self._ranks.check_for_stop()
-                batch.teacher_logprobs, _ = self.network(batch)
+                batch.teacher_logprobs, *_ = self.network(batch)
                 with failing_together():
                     if not batch.teacher_logprobs.isfinite().all():
                         raise RolloutError(

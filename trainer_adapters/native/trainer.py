@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from rollout.algorithm.objective import token_losses
 from rollout.config import TrainConfig
 from rollout.engine.exactness import obstacles_to_exact_mode, refuse_inexact
 from rollout.engine.sizing import choose_dtype
+from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.guard import DEFAULT_GAP_LIMITS, FEWEST_SAMPLE_TOKENS, FP8_GAP_LIMIT, LogprobGap, require_no_gap
 from rollout.models.general.transformers_internals import stored_buffers
@@ -60,15 +61,19 @@ class NativeTrainer:
         if config.trainer.routing_replay:
             require_replayable_routing(model_config, engine.implementation)
         mesh = init_device_mesh(device.type, (self._ranks.count,))
-        # First, so that it has left the device before the policy comes.
-        self._teacher = Teacher(config, mesh, self._ranks, device) if config.teacher.path else None
-        self._policy = policy = load_policy(source, config, mesh, trainable=True)
+        self._teacher, drawable_ids = None, None
+        if config.teacher.path:  # first, so that it has left the device before the policy comes
+            # The policy could lower its KL by moving mass to ids that only pad the head, and are never drawn.
+            drawable_ids = TextCodec(source, model_config).vocab_limit
+            self._teacher = Teacher(config, mesh, self._ranks, device, drawable_ids)
+        load = partial(load_policy, source, config, mesh, drawable_ids=drawable_ids)
+        self._policy = policy = load(trainable=True)
         self._costs = PassCosts(model_config, dtype, is_fused=policy.is_fused, is_sharded=policy.is_sharded)
         rate = config.trainer.peak_rate
         self._optimizer = Optimizer(policy.model, config.trainer, rate, dtype, policy.forget_copies)
         # With LoRA, the policy without its adapters is the reference.
         needs_copy = config.algorithm.has_reference and config.lora.rank == 0
-        self._reference = load_policy(source, config, mesh, trainable=False) if needs_copy else None
+        self._reference = load(trainable=False) if needs_copy else None
         self._critic = (
             CriticTrainer(source, config, mesh, self._ranks) if config.algorithm.has_critic else None
         )
@@ -225,13 +230,14 @@ class NativeTrainer:
             # The first update's own forward pass still sees the old weights.
             for batch in batches[len(updates[0].batches) :]:
                 ranks.check_for_stop()
-                batch.old_logprobs, _ = self._policy(batch)
+                logprobs, _, log_masses = self._policy(batch)
+                batch.keep_as_old(logprobs, log_masses)
             if algorithm.has_reference:
                 with adapters_off(self._policy):
                     for batch in batches:
                         ranks.check_for_stop()
                         freely_routed = replace(batch, replay=None)
-                        batch.reference_logprobs, _ = (self._reference or self._policy)(freely_routed)
+                        batch.reference_logprobs, *_ = (self._reference or self._policy)(freely_routed)
         metrics = self._critic.set_advantages(batches) if self._critic else {}
 
         def check_gap() -> None:  # every old log-prob is then known, and no weight has moved
@@ -260,9 +266,10 @@ class NativeTrainer:
                 raise diverged(self._config, self._dtype, name)
 
     def _losses(self, batch: MicroBatch) -> tuple[torch.Tensor, Diagnostics]:
-        logprobs, entropies = self._policy(batch)
+        logprobs, entropies, log_masses = self._policy(batch)
         if batch.old_logprobs is None:
-            batch.old_logprobs = logprobs.detach()
+            batch.keep_as_old(logprobs, log_masses)
+        assert batch.old_logprobs is not None
         inputs = LossInputs(
             logprobs=logprobs,
             entropies=entropies,

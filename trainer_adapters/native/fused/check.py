@@ -83,7 +83,7 @@ def _on_fused_layers(
 ) -> dict[str, torch.Tensor]:
     batch = collate(trajectories, 0, model.device)
     hidden = FusedBackbone(model.model, matrices)(batch)
-    logprobs, _ = FusedHead(model.lm_head, matrices, temperature=1.0, vocab_limit=None)(hidden, batch)
+    logprobs, *_ = FusedHead(model.lm_head, matrices, temperature=1.0)(hidden, batch)
     return _with_gradients(model, logprobs)
 
 

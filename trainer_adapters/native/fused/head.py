@@ -4,29 +4,40 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import logsigmoid
 
 from rollout.ops import exact_products
 from rollout.ops.kernels import sampling, training_logits
 from trainer_adapters.native.fused.projections import Gradients, Matrices
-from trainer_adapters.native.logprobs import LOGITS_PER_SLICE, scales_of
+from trainer_adapters.native.logprobs import LOGITS_PER_SLICE, hide_padding, scales_of
 from trainer_adapters.native.micro_batches import MicroBatch
 
 TILE_ROWS = 256  # slices are whole tiles of the product
 
 
 class FusedHead:
-    def __init__(self, module: Any, matrices: Matrices, temperature: float, vocab_limit: int | None) -> None:
+    """It gives what `TargetLogprobs` gives."""
+
+    def __init__(
+        self,
+        module: Any,
+        matrices: Matrices,
+        temperature: float,
+        vocab_limit: int | None = None,
+        drawable_ids: int | None = None,
+    ) -> None:
         """With the engine's `vocab_limit`, log-probs are summed in its order."""
         self.matrices = matrices
         self.temperature = temperature
         self._module = module
         self._vocab_limit = vocab_limit
+        self._drawable_ids = drawable_ids
 
     @property
     def weight(self) -> torch.Tensor:
         return self.matrices.stacked([self._module.weight])
 
-    def __call__(self, hidden: torch.Tensor, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+    def __call__(self, hidden: torch.Tensor, batch: MicroBatch) -> tuple[torch.Tensor, ...]:
         keeps_slopes = batch.keeps_logits and torch.is_grad_enabled()
         return _HeadNode.apply(self, batch.targets, keeps_slopes, hidden, self._module.weight)
 
@@ -36,7 +47,7 @@ class FusedHead:
 
     def score(
         self, hidden: torch.Tensor, targets: torch.Tensor, slopes: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | float]:
         """It fills `slopes` with each log-prob's derivative by its scaled logits."""
         if self._vocab_limit is None:
             logits = torch.mm(hidden, self.weight.T, out_dtype=torch.float32)  # unrounded, as in the engine
@@ -46,18 +57,23 @@ class FusedHead:
             logprobs = sampling.logprobs_of(logits, targets, temperatures, self._vocab_limit)
         if self.temperature != 1:
             logits.div_(self.temperature)
+        padding = hide_padding(logits, self._drawable_ids)
         totals, entropies = training_logits.summarise(logits)
+        log_masses = 0.0 if padding is None else logsigmoid(totals - padding)
         if self._vocab_limit is None:
             logprobs = logits.gather(1, targets[:, None])[:, 0] - totals
+        else:  # the engine's get the same term, and so keep their equal bits
+            logprobs -= log_masses
         if slopes is not None:
             training_logits.gradient_into(slopes, logits, totals, targets, torch.ones_like(totals))
-        return logprobs, entropies
+        return logprobs, entropies, log_masses
 
     def slopes_with_entropy(
         self, hidden: torch.Tensor, targets: torch.Tensor, scales: torch.Tensor, entropy_scales: torch.Tensor
     ) -> torch.Tensor:
         """The loss's derivative by the logits."""
         logits = torch.mm(hidden, self.weight.T, out_dtype=torch.float32).div_(self.temperature)
+        hide_padding(logits, self._drawable_ids)
         totals, entropies = training_logits.summarise(logits)
         entropy = entropies, entropy_scales
         return training_logits.gradient(logits, totals, targets, scales, hidden.dtype, entropy)
@@ -72,16 +88,21 @@ class _HeadNode(torch.autograd.Function):
         keeps_slopes: bool,
         hidden: torch.Tensor,
         parameter: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        logprobs, entropies = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+    ) -> tuple[torch.Tensor, ...]:
+        logprobs, entropies, log_masses = (
+            hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3)
+        )
         slopes = hidden.new_empty(len(hidden), len(parameter)) if keeps_slopes else None
         for rows in head.slices(len(hidden)):
             own_slopes = None if slopes is None else slopes[rows]
-            logprobs[rows], entropies[rows] = head.score(hidden[rows], targets[rows], own_slopes)
+            logprobs[rows], entropies[rows], log_masses[rows] = head.score(
+                hidden[rows], targets[rows], own_slopes
+            )
         context.head, context.parameter = head, parameter
         context.save_for_backward(hidden, targets, slopes)
         context.set_materialize_grads(False)  # most losses leave the entropies out
-        return logprobs, entropies
+        context.mark_non_differentiable(log_masses)
+        return logprobs, entropies, log_masses
 
     @staticmethod
     def backward(context: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
