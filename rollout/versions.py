@@ -21,7 +21,7 @@ LIBRARIES = {
 }
 TRAINERS = {
     "ms-swift": ">=4.6,<4.7",
-    "trl": ">=1.16,<1.17",
+    "trl": ">=1.20,<1.22",
     "verl": ">=0.9.1,<0.9.2",
 }
 TESTED = LIBRARIES | TRAINERS

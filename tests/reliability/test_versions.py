@@ -72,7 +72,7 @@ def test_the_doctor_names_what_is_outside_its_range(pretend, changes, failed):
         assert f"pip install '{name}{versions.TESTED[name]}'" in findings[name].remedy
 
 
-@pytest.mark.parametrize(("version", "warnings"), [("1.16.2", 0), ("1.17.1", 1)])
+@pytest.mark.parametrize(("version", "warnings"), [("1.21.2", 0), ("1.17.1", 1)])
 def test_an_untested_trainer_draws_a_warning(pretend, caplog, version, warnings):
     pretend({"trl": version})
     with caplog.at_level(logging.WARNING):

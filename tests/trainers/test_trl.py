@@ -7,16 +7,20 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate import Accelerator
 from datasets import Dataset
 from peft import LoraConfig
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
+from trl.distributed import DistributedBackend
 from trl.generation.vllm_generation import VLLMGeneration
 
 from rollout import RolloutError, SamplingParams, versions
 from tests.jobs import run
+from tests.models import EOS, TOKENIZER_SIZE
 from tests.trainers.common import (
     QUESTIONS,
     environment,
@@ -44,7 +48,7 @@ def reward(completions, **_):
 
 @pytest.fixture
 def build(tiny, tmp_path):
-    def trainer(device="cpu", peft_config=None, architecture="qwen3", **changes):
+    def trainer(device="cpu", peft_config=None, architecture="qwen3", folder=None, **changes):
         use_rollout_engine(poison_on_wake=True)
         settings = {
             "use_vllm": True,
@@ -65,9 +69,8 @@ def build(tiny, tmp_path):
         }
         rows = Dataset.from_list([{"prompt": messages(question)} for question in QUESTIONS])
         config = GRPOConfig(tmp_path, **settings | changes)
-        return GRPOTrainer(
-            str(model_folder(tiny, architecture)), reward, config, rows, peft_config=peft_config
-        )
+        folder = folder or model_folder(tiny, architecture)
+        return GRPOTrainer(str(folder), reward, config, rows, peft_config=peft_config)
 
     return trainer
 
@@ -91,12 +94,14 @@ def test_vllm_is_not_installed():
 @pytest.mark.parametrize("sleep", [True, False])
 def test_the_mismatch_stays_at_its_first_level(build, device, sleep, record_property):
     trainer = build(device, vllm_enable_sleep_mode=sleep)
+    engine, asleep = trainer.vllm_generation.rollout.engine, []
+    trainer.model.register_forward_pre_hook(lambda *_: asleep.append(engine.is_sleeping))
     record_property("gaps", gaps := gaps_of(trainer))
     assert_level(gaps, device)
+    assert set(asleep) == {sleep}
     row = trainer.state.log_history[-2]
     assert row["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=0.1)
     assert row["reward_std"] > 0
-    engine = trainer.vllm_generation.rollout.engine
     assert engine.counters.prefilled_tokens < 4 * 2 * 100  # once for each group, not for each sample
 
 
@@ -152,8 +157,31 @@ def test_a_sync_that_fails_midway_leaves_the_base_as_it_was(build, monkeypatch):
     torch.testing.assert_close(frozen_weights(trainer.model), before, atol=0, rtol=0)
 
 
+def test_a_model_whose_files_have_other_names_than_its_modules(build, tiny):
+    mixtral = tiny("mistral", model_type="mixtral", tokenizer=True, vocab_size=TOKENIZER_SIZE)
+    [gap] = gaps_of(build(folder=mixtral, max_steps=1))
+    assert gap < 1e-4
+
+
+def test_filters_do_not_shrink_the_importance_ratio(build):
+    trainer = build(max_steps=1, top_k=8, top_p=0.9, min_p=0.05)
+    [gap] = gaps_of(trainer)
+    assert gap < 1e-4
+    assert trainer.state.log_history[0]["sampling/importance_sampling_ratio/min"] == pytest.approx(
+        1, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_the_end_tokens_that_trl_passes_yield_to_ignore_eos(build, ignore_eos):
+    generation = build(max_completion_length=64, generation_kwargs={"ignore_eos": ignore_eos}).vllm_generation
+    _, samples, *_ = generation.generate([[token] for token in range(64)], None, 1)
+    assert any(EOS in sample for sample in samples)
+    assert any(EOS in sample[:-1] for sample in samples) == ignore_eos
+
+
 def test_a_setting_that_changes_no_result_warns_once(build, caplog):
-    assert_level(gaps_of(build(vllm_model_impl="transformers")))
+    gaps_of(build(max_steps=1, vllm_model_impl="transformers"))
     assert caplog.text.count("only speed or logging: vllm_model_impl.") == 1
 
 
@@ -167,14 +195,41 @@ def test_a_seeded_run_repeats(build):
     [
         {"vllm_mode": "server"},
         {"vllm_tensor_parallel_size": 2},
-        {"repetition_penalty": 1.1},
-        {"vllm_structured_outputs_regex": "a+"},
+        {"repetition_penalty": 1.1, "vllm_importance_sampling_correction": False},
+        {"vllm_structured_outputs_regex": "a+", "top_k": 8},
         {"generation_kwargs": {"presence_penalty": 1}},
     ],
 )
 def test_an_unsupported_setting_is_refused_by_name(build, changes):
     with pytest.raises(RolloutError, match=next(iter(changes))):
         build(**changes)
+
+
+def test_a_trainer_that_is_tensor_parallel_itself_is_refused(build, monkeypatch):
+    start = RolloutGeneration.start
+
+    def start_as_one_of_two(generation):
+        monkeypatch.setattr(Accelerator, "parallelism_config", SimpleNamespace(tp_size=2))
+        return start(generation)
+
+    monkeypatch.setattr(RolloutGeneration, "start", start_as_one_of_two)
+    with pytest.raises(RolloutError, match=r"parallelism_config\.tp_size=1"):
+        build()
+
+
+def test_lora_that_trl_would_merge_wrongly_or_not_at_all_is_refused(build, monkeypatch):
+    with pytest.raises(RolloutError, match="embed_tokens has an adapter, and the model ties"):
+        build(peft_config=LoraConfig(target_modules=["embed_tokens"]))
+    monkeypatch.setattr(DistributedBackend, "fsdp_version", property(lambda _: 1, lambda *_: None), False)
+    with pytest.raises(RolloutError, match="fsdp_version=2 with LoRA"):
+        build(peft_config=LoraConfig(target_modules="all-linear"))
+
+
+def test_another_trainer_does_not_turn_to_vllm(tiny, tmp_path):
+    use_rollout_engine()
+    config = RLOOConfig(tmp_path, use_vllm=True, use_cpu=True, bf16=False, report_to="none")
+    with pytest.raises(RolloutError, match="serves only GRPOTrainer"):
+        RLOOTrainer(str(model_folder(tiny)), reward, config, Dataset.from_list([{"prompt": "Hello"}]))
 
 
 def launch(launcher, model, folder, runs):
@@ -255,7 +310,7 @@ def test_images_and_unknown_options_are_refused(build):
 def test_a_release_without_a_private_name_is_refused_at_load(monkeypatch):
     monkeypatch.delattr(VLLMGeneration, "_iter_named_params")
     monkeypatch.delitem(sys.modules, "trainer_adapters.trl.internals")
-    with pytest.raises(RolloutError, match=r"_iter_named_params.*supports trl>=1\.16"):
+    with pytest.raises(RolloutError, match=r"_iter_named_params.*supports trl>=1\.20"):
         importlib.import_module("trainer_adapters.trl.internals")
 
 

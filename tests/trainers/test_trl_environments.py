@@ -37,7 +37,7 @@ def test_the_prompt_the_results_the_state_and_the_reward_are_trls(tmp_path, monk
     def recite(prompt_ids, *_, **__):
         prompts.append(prompt_ids)
         replies = [script.pop(0) + "<|im_end|>" for script in turns if script]
-        return tokenizer(replies, add_special_tokens=False)["input_ids"], None
+        return tokenizer(replies, add_special_tokens=False)["input_ids"], None, None
 
     settings = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 900}
     trainer = GRPOTrainer(

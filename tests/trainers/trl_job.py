@@ -1,4 +1,7 @@
-"""A user's script for TRL, for `torchrun` or `accelerate launch`. Takes MODEL FOLDER RUN..."""
+"""A user's script for TRL, for `torchrun` or `accelerate launch`. Takes MODEL FOLDER RUN...
+
+It trains in bfloat16 on the GPUs that it can see, and in float32 on the CPU if there are none.
+"""
 
 import os
 import sys
@@ -18,9 +21,11 @@ from tests.trainers.launches import allow_fsdp_on_cpu, is_sharded, write_report
 from trainer_adapters.trl import use_rollout_engine
 
 MODEL, FOLDER, *CHOSEN = sys.argv[1:]
+ON_GPU = torch.cuda.is_available()
 SETTINGS = {
     "use_vllm": True,
     "vllm_enable_sleep_mode": True,
+    "vllm_gpu_memory_utilization": 0.1,
     "max_steps": 3,
     "per_device_train_batch_size": 4,
     "num_generations": 8,  # so each prompt's samples span two processes
@@ -31,8 +36,8 @@ SETTINGS = {
     "learning_rate": 3e-3,
     "lr_scheduler_type": "constant",
     "gradient_checkpointing": False,
-    "bf16": False,
-    "use_cpu": True,
+    "bf16": ON_GPU,
+    "use_cpu": not ON_GPU,
     "logging_steps": 1,
     "save_strategy": "no",
     "report_to": "none",
@@ -65,6 +70,8 @@ def train(trainer):
         "drawn": trainer.drawn,
         "tensor_parallel": rollout.group.size() if rollout.group else 1,
         "sharded": is_sharded(trainer.model),
+        "device": trainer.model.device.type,
+        "backend": dist.get_backend(),
     }
 
 
@@ -153,7 +160,8 @@ RUNS = {
     "data_parallel_tools": lambda: tools(1),
 }
 
-allow_fsdp_on_cpu()
+if not ON_GPU:
+    allow_fsdp_on_cpu()
 use_rollout_engine(poison_on_wake=True)
 results = {name: RUNS[name]() for name in CHOSEN}
 write_report(FOLDER, results | {"NCCL_GRAPH_REGISTER": os.environ.get("NCCL_GRAPH_REGISTER")})

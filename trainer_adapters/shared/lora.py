@@ -19,7 +19,7 @@ class FrozenBase:
     def __init__(self, model: torch.nn.Module) -> None:
         self._originals: dict[torch.nn.Parameter, torch.Tensor] = {}
         self._merged_layers: set[Any] = set()
-        _refuse_adapters_on_tied_weights(model)
+        refuse_adapters_on_tied_weights(model)
         for layer in peft_internals.adapter_layers(model).values():
             peft_internals.intercept_merging(layer, self._change)
 
@@ -52,7 +52,7 @@ class FrozenBase:
             self.restore()
 
 
-def _refuse_adapters_on_tied_weights(model: torch.nn.Module) -> None:
+def refuse_adapters_on_tied_weights(model: torch.nn.Module) -> None:
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     tied = [
         name

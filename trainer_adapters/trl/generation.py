@@ -1,18 +1,18 @@
 """Takes the place of TRL's vLLM back end, which is the route that has importance sampling."""
 
 from contextlib import nullcontext
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, ClassVar
 
 import torch.distributed as dist
+from accelerate.utils import is_peft_model
 from torch.distributed.fsdp import FSDPModule
 
-from rollout import Engine, Sample, SamplingParams
+from rollout import Engine, SamplingParams
 from trainer_adapters.shared.engines import InProcessEngine, compute_dtype, start_engine
-from trainer_adapters.shared.lora import FrozenBase
+from trainer_adapters.shared.lora import refuse_adapters_on_tied_weights
 from trainer_adapters.shared.processes import (
     failing_together,
-    gather,
     require_nccl_can_sleep,
     require_whole_groups,
 )
@@ -32,39 +32,15 @@ class RolloutGeneration(Generation):
     options: ClassVar[dict[str, Any]] = {}
 
     def start(self) -> Engine:
-        refuse_unsupported(
-            {
-                "vllm_mode='colocate'": self.mode == "colocate",
-                "vllm_structured_outputs_regex=None": self.structured_outputs_regex is None,
-                "repetition_penalty=1.0": self.repetition_penalty == 1,
-                "a tokenizer as processing_class (no images)": not hasattr(
-                    self.processing_class, "tokenizer"
-                ),
-                **{
-                    f"no {key!r} in generation_kwargs": key in GENERATION_KEYS
-                    for key in self.generation_kwargs
-                },
-            }
-        )
-        if self.model_impl == "transformers" and self.accelerator.is_main_process:
-            warn_ignored(["vllm_model_impl"])
-        require_whole_groups(self.tensor_parallel_size, self.accelerator.num_processes)
+        self._check_settings()
         group = dist.new_subgroups(self.tensor_parallel_size)[0] if self.tensor_parallel_size > 1 else None
         if self.enable_sleep_mode:
             require_nccl_can_sleep(group)
-        # After a sleep each generation needs a sync, and every process helps to gather sharded weights.
-        needs_everyone = self.enable_sleep_mode and self.has_sharded_weights()
-        self._generating_together = dist.group.WORLD if needs_everyone else group
-        self._base = FrozenBase(self.model)
-        settings = {
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "top_k": self.top_k or 0,
-            "min_p": self.min_p or 0.0,
-            "max_tokens": self.max_completion_length,
-            "filtered_logprobs": True,  # TRL's correction expects the distribution that was sampled from
-        }
-        self._params = SamplingParams(**settings | self.generation_kwargs)
+        # The engine does not report which tokens the filters kept, so TRL normalises over the whole
+        # vocabulary. So does the engine: otherwise each token would shrink the importance ratio by the
+        # share of probability that was kept, and a long sample would have no gradient left.
+        self.return_sampling_mask = False
+        self._params = self._sampling_params()
         keywords = {
             "device": self.accelerator.device,
             "dtype": compute_dtype(self.model, self.accelerator),
@@ -89,11 +65,8 @@ class RolloutGeneration(Generation):
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # evaluation leaves some modules gathered, and TRL can read only shards
-        weights = self.trainer_weights()
-        try:
+        with self.trainer_weights() as weights:
             self.rollout.write(weights)
-        finally:
-            self._base.restore()  # TRL unmerges only if every tensor was read
         self.rollout.commit()
         self._needs_weights = False
 
@@ -101,29 +74,61 @@ class RolloutGeneration(Generation):
         self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
     ) -> tuple[Any, ...]:
         """TRL has already repeated each prompt, and the engine groups the repeats again."""
-        samples = self._take_turn(prompts, profiler) if self._anyone_has_prompts(prompts, images) else []
-        # Each token has a list of candidates, of which the first is the one drawn.
-        logprobs = [[[logprob] for logprob in sample.logprobs] for sample in samples]
-        candidates = [[[token] for token in sample.token_ids] for sample in samples]
-        return prompts, [sample.token_ids for sample in samples], logprobs, candidates
-
-    def help_others_finish(self) -> None:
-        while self._anyone_has_prompts([], images=None):
-            self._take_turn([])
-
-    def _anyone_has_prompts(self, prompts: list[list[int]], images: Any) -> bool:
-        """The processes that generate together meet here before each turn."""
-        with failing_together(self._generating_together):
-            refuse_unsupported({"prompts without images": not any(images or ())})
-        return any(gather(bool(prompts), self._generating_together))
-
-    def _take_turn(self, prompts: list[list[int]], profiler: Any = None) -> list[Sample]:
         if self._needs_weights:
             self.sync_weights()
+        with failing_together(self.rollout.group):
+            refuse_unsupported({"prompts without images": not any(images or ())})
         self.rollout.engine.wake_up()
         with profiler or nullcontext():
             samples = self.rollout.generate(prompts, [self._params] * len(prompts))
-        if self.enable_sleep_mode:
+        # Each token has a list of candidates, of which the first is the one drawn.
+        logprobs = [[[logprob] for logprob in sample.logprobs] for sample in samples]
+        candidates = [[[token] for token in sample.token_ids] for sample in samples]
+        sampling_mask = None
+        return prompts, [sample.token_ids for sample in samples], logprobs, candidates, sampling_mask
+
+    def sleep(self) -> None:
+        if self.enable_sleep_mode and not self._needs_weights:
             self.rollout.engine.sleep(2)
             self._needs_weights = True
-        return samples
+
+    def _check_settings(self) -> None:
+        parallelism = self.accelerator.parallelism_config
+        refuse_unsupported(
+            {
+                "vllm_mode='colocate'": self.mode == "colocate",
+                "vllm_structured_outputs_regex=None": self.structured_outputs_regex is None,
+                "repetition_penalty=1.0": self.repetition_penalty == 1,
+                "a tokenizer as processing_class (no images)": not hasattr(
+                    self.processing_class, "tokenizer"
+                ),
+                # The ranks that split the trainer's model need equal samples, and each draws its own.
+                "parallelism_config.tp_size=1": parallelism is None or parallelism.tp_size == 1,
+                # Under FSDP1, TRL does not merge the adapters.
+                "fsdp_version=2 with LoRA": not (self.is_under_fsdp1() and is_peft_model(self.model)),
+                **{
+                    f"no {key!r} in generation_kwargs": key in GENERATION_KEYS
+                    for key in self.generation_kwargs
+                },
+            }
+        )
+        refuse_adapters_on_tied_weights(self.model)
+        require_whole_groups(self.tensor_parallel_size, self.accelerator.num_processes)
+        if self.model_impl == "transformers" and self.accelerator.is_main_process:
+            warn_ignored(["vllm_model_impl"])
+
+    def _sampling_params(self) -> SamplingParams:
+        settings = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k or 0,
+            "min_p": self.min_p or 0.0,
+            "max_tokens": self.max_completion_length,
+        }
+        params = SamplingParams(**settings | self.generation_kwargs)
+        if not params.ignore_eos:
+            return params
+        # TRL passes the end tokens as `stop_token_ids`, where they would stop a sample all the same.
+        declared = self.model.generation_config.eos_token_id
+        ends = {self.processing_class.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
+        return replace(params, stop_token_ids=[token for token in params.stop_token_ids if token not in ends])

@@ -1,18 +1,22 @@
 """The names in TRL that the adapter rests on, and that TRL does not promise to keep."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from transformers import core_model_loading
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import grpo_trainer
 
+from rollout import RolloutError
 from trainer_adapters.shared.support import require_names
 
+require_names("transformers", core_model_loading, ["revert_weight_conversion"])
 require_names("trl", grpo_trainer, ["VLLMGeneration"])
-require_names("trl", grpo_trainer.GRPOTrainer, ["_tool_call_loop"])
+require_names("trl", grpo_trainer.GRPOTrainer, ["_generate"])
 require_names("trl", VLLMGeneration, ["_init_vllm", "_iter_named_params", "sync_weights", "generate"])
 
 
@@ -23,34 +27,51 @@ class Generation(VLLMGeneration):
         """Returns the engine."""
         raise NotImplementedError
 
-    def help_others_finish(self) -> None:
-        """Called when this process has made its last tool turn, while others may have more."""
+    def sleep(self) -> None:
+        """Called when a rollout has made its last turn, and maybe more than once."""
         raise NotImplementedError
 
-    def has_sharded_weights(self) -> bool:
-        return bool(self._dist.is_fsdp or self._dist.is_zero3)
+    def is_under_fsdp1(self) -> bool:
+        return bool(self._dist.fsdp_version == 1)
 
-    def trainer_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Gathered from any shards, with LoRA merged until the last has been read."""
-        return self._iter_named_params()
+    @contextmanager
+    def trainer_weights(self) -> Iterator[Iterable[tuple[str, torch.Tensor]]]:
+        """Gathered from any shards, with LoRA merged into copies, and under the modules' own names.
+
+        For vLLM's sake TRL would convert them to the names in the model's files, which differ for Mixtral.
+        """
+        revert = core_model_loading.revert_weight_conversion
+        core_model_loading.revert_weight_conversion = lambda _model, tensors: tensors
+        try:
+            yield self._iter_named_params()
+        finally:
+            core_model_loading.revert_weight_conversion = revert
 
     def _init_vllm(self) -> None:
         # TRL's tool loop reads `max_model_len` from here.
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=self.start()))
 
 
-_tool_call_loop = grpo_trainer.GRPOTrainer._tool_call_loop
+_generate = grpo_trainer.GRPOTrainer._generate
 
 
-@wraps(_tool_call_loop)
-def _tool_call_loop_in_step(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
-    """TRL lets each process leave the loop as soon as its own samples call no more tools."""
-    result = _tool_call_loop(trainer, *arguments, **keywords)
+@wraps(_generate)
+def _generate_then_sleep(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    """TRL 1.20 does not tell its back end that a rollout has ended."""
+    result = _generate(trainer, *arguments, **keywords)
     if isinstance(generation := getattr(trainer, "vllm_generation", None), Generation):
-        generation.help_others_finish()
+        generation.sleep()
     return result
+
+
+def _refuse_other_trainers(self: VLLMGeneration) -> None:
+    raise RolloutError(
+        "use_rollout_engine() serves only GRPOTrainer and its subclasses, and this trainer would start vLLM. "
+        "Set use_vllm=False, or leave out the call to use vLLM itself."
+    )
 
 
 def replace_vllm(generation: type[Generation]) -> None:
     grpo_trainer.VLLMGeneration = generation
-    grpo_trainer.GRPOTrainer._tool_call_loop = _tool_call_loop_in_step
+    grpo_trainer.GRPOTrainer._generate = _generate_then_sleep
+    VLLMGeneration._init_vllm = _refuse_other_trainers
