@@ -232,9 +232,9 @@ def test_another_trainer_does_not_turn_to_vllm(tiny, tmp_path):
         RLOOTrainer(str(model_folder(tiny)), reward, config, Dataset.from_list([{"prompt": "Hello"}]))
 
 
-def launch(launcher, model, folder, runs):
+def launch(launcher, model, folder, runs, device="cpu"):
     """Each run's reports, by process."""
-    variables = environment(CUDA_VISIBLE_DEVICES="")
+    variables = environment(CUDA_VISIBLE_DEVICES="") if device == "cpu" else environment()
     variables.pop("NCCL_GRAPH_REGISTER", None)  # this process has imported the adapter too
     run([*launcher, Path(__file__).with_name("trl_job.py"), model, folder, *runs], env=variables)
     reports = read_reports(folder)
@@ -246,9 +246,9 @@ def logged(reports, key):
     return [row[key] for row in reports[0]["log"] if key in row]
 
 
-def assert_trained(reports, steps, tensor_parallel, sharded=False):
+def assert_trained(reports, steps, tensor_parallel, sharded=False, largest_gap=1e-4):
     assert len(logged(reports, GAP)) == steps
-    assert max(logged(reports, GAP) + logged(reports, f"eval_{GAP}")) < 1e-4
+    assert max(logged(reports, GAP) + logged(reports, f"eval_{GAP}")) < largest_gap
     assert [norm > 0 for norm in logged(reports, "grad_norm")] == [True] * steps
     for report in reports:
         assert (report["tensor_parallel"], report["sharded"]) == (tensor_parallel, sharded)
@@ -274,17 +274,32 @@ def test_torchrun_with_ddp(tiny, tmp_path):
         assert "Put NCCL_GRAPH_REGISTER=0 before the launch command" in refusals["nccl"]
 
 
-def test_accelerate_launch_with_fsdp2(tiny, tmp_path):
+def accelerate_with_fsdp2():
     options = f"""--num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {free_port()}
         --use_fsdp --fsdp_version 2 --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP"""
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", *options.split()]
+    return [sys.executable, "-m", "accelerate.commands.launch", *options.split()]
+
+
+def test_accelerate_launch_with_fsdp2(tiny, tmp_path):
     runs = ["tensor_parallel", "lora", "data_parallel_tools"]
-    results = launch(launcher, model_folder(tiny), tmp_path, runs)
+    results = launch(accelerate_with_fsdp2(), model_folder(tiny), tmp_path, runs)
     assert_trained(results["tensor_parallel"], steps=3, tensor_parallel=2, sharded=True)
     assert len(logged(results["tensor_parallel"], f"eval_{GAP}")) == 1
     assert_trained(results["lora"], steps=3, tensor_parallel=2, sharded=True)
     assert_trained(results["data_parallel_tools"], steps=2, tensor_parallel=1, sharded=True)
     assert all(logged(results["data_parallel_tools"], "tools/call_frequency"))
+
+
+@pytest.mark.gpu
+@pytest.mark.nccl
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+def test_two_nccl_ranks(tiny, tmp_path, nccl, sharded, record_property):
+    launcher, runs = accelerate_with_fsdp2() if sharded else torchrun(), ["data_parallel", "tensor_parallel"]
+    results = launch(launcher, model_folder(tiny), tmp_path, runs, "cuda")
+    for tensor_parallel, reports in enumerate(results.values(), start=1):
+        record_property("gaps", logged(reports, GAP))
+        assert [report["device"] for report in reports] == ["cuda", "cuda"]
+        assert_trained(reports, 3, tensor_parallel, sharded, largest_gap=0.03)
 
 
 def test_the_nccl_setting_is_not_made_once_it_could_have_no_effect(monkeypatch):
