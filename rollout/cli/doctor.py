@@ -41,7 +41,7 @@ def doctor(device_name: str, overrides: Sequence[str] = (), deadline_s: float = 
     for name, check in checks.items():
         for finding in _findings(name, check):
             remedy = f"\n{'':<9}{finding.remedy}" if finding.remedy else ""
-            print(printable(f"{finding.status:<9}{finding.name:<23}{finding.detail}{remedy}"), flush=True)
+            print(printable(f"{finding.status:<9}{finding.name:<22} {finding.detail}{remedy}"), flush=True)
             if finding.status == "FAILED":
                 failed.append(finding.name)
     if failed:

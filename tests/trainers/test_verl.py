@@ -76,12 +76,14 @@ def main_ppo(tiny, tmp_path):
                 max_num_seqs=32 gpu_memory_utilization=0.1""",
             "+actor_rollout_ref.rollout.engine_kwargs.rollout.": "poison_on_wake=True bucket_mib=0.1",
         }
-        if "RAY_ADDRESS" not in os.environ:
+        log = tmp_path / "metrics.jsonl"
+        if "RAY_ADDRESS" in os.environ:  # that Ray's actors do not inherit the job's variables
+            grouped["+ray_kwargs.ray_init."] = f"runtime_env.env_vars.VERL_FILE_LOGGER_PATH={log}"
+        else:
             grouped["ray_kwargs.ray_init."] = "num_cpus=12"
             grouped["+ray_kwargs.ray_init."] = f"""
                 num_gpus={workers} include_dashboard=False object_store_memory={2**29}"""
         arguments = [prefix + each for prefix, text in grouped.items() for each in text.split()]
-        log = tmp_path / "metrics.jsonl"
         variables |= loopback_environment(tmp_path) | (ON_THE_CPU if device == "cpu" else {})
         variables |= {
             "VERL_FILE_LOGGER_PATH": str(log),

@@ -162,6 +162,8 @@ RUNS = {
 
 if not ON_GPU:
     allow_fsdp_on_cpu()
+elif torch.cuda.device_count() == 1:  # the processes share it, as if each had a host of its own
+    os.environ["LOCAL_RANK"] = "0"
 use_rollout_engine(poison_on_wake=True)
 results = {name: RUNS[name]() for name in CHOSEN}
 write_report(FOLDER, results | {"NCCL_GRAPH_REGISTER": os.environ.get("NCCL_GRAPH_REGISTER")})
