@@ -16,6 +16,7 @@ from rollout.cluster.ray_internals import expect_blocking_calls
 from rollout.cluster.weight_links import Receipt, WeightLink
 from rollout.engine.requests import derive_key
 from rollout.engine.threaded import EngineThread
+from rollout.models.rotary import longest_context
 from trainer_adapters.shared.engines import require_sound, save_description
 from trainer_adapters.shared.support import refuse_unsupported
 from trainer_adapters.verl import settings
@@ -28,7 +29,7 @@ class Server:
         model = omega_conf_to_dataclass(model_config)
         settings.check(config, model)
         expect_blocking_calls()
-        keywords = settings.engine_keywords(config, model.hf_config.get_text_config().max_position_embeddings)
+        keywords = settings.engine_keywords(config, longest_context(model.hf_config.get_text_config()))
         device = keywords.get("device", "auto").partition(":")[0]
         with tempfile.TemporaryDirectory() as folder:
             save_description(model.hf_config, model.generation_config, model.tokenizer, Path(folder))
