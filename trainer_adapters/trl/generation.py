@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 from accelerate.utils import is_peft_model
-from torch.distributed.fsdp import FSDPModule
 
 from rollout import Engine, SamplingParams
 from trainer_adapters.shared.engines import InProcessEngine, compute_dtype, start_engine
@@ -62,9 +61,6 @@ class RolloutGeneration(Generation):
 
     def sync_weights(self) -> None:
         self.rollout.engine.wake_up(["weights"])
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # evaluation leaves some modules gathered, and TRL can read only shards
         with self.trainer_weights() as weights:
             self.rollout.write(weights)
         self.rollout.commit()

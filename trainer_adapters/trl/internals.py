@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from transformers import core_model_loading
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import grpo_trainer
@@ -43,13 +44,28 @@ class Generation(VLLMGeneration):
         revert = core_model_loading.revert_weight_conversion
         core_model_loading.revert_weight_conversion = lambda _model, tensors: tensors
         try:
-            yield self._iter_named_params()
+            with _readable_as_shards(self.model):
+                yield self._iter_named_params()
         finally:
             core_model_loading.revert_weight_conversion = revert
 
     def _init_vllm(self) -> None:
         # TRL's tool loop reads `max_model_len` from here.
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=self.start()))
+
+
+@contextmanager
+def _readable_as_shards(model: torch.nn.Module) -> Iterator[None]:
+    """Under FSDP2, TRL can read only shards, and evaluation leaves some modules gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    # TRL never calls the head, so torch 2.11 takes its group to be in mid-pass, and keeps that gathered.
+    torch.Tensor.full_tensor = torch.Tensor.detach  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del torch.Tensor.full_tensor  # type: ignore[attr-defined]
 
 
 _generate = grpo_trainer.GRPOTrainer._generate
