@@ -263,6 +263,7 @@ def test_torchrun_with_ddp(tiny, tmp_path):
     assert_trained(results["own_seed"], steps=1, tensor_parallel=1)
     assert_trained(results["tools"], steps=2, tensor_parallel=2)
     assert all(logged(results["tools"], "tools/call_frequency"))
+    assert [report["syncs"] for report in results["tools"]] == [2, 2]  # one for each step, not for each turn
     for first, again in zip(results["tensor_parallel"], results["tensor_parallel_again"], strict=True):
         assert first["drawn"][:3] == again["drawn"]
 

@@ -68,6 +68,7 @@ def train(trainer):
     return {
         "log": trainer.state.log_history,
         "drawn": trainer.drawn,
+        "syncs": rollout.engine.weight_version,
         "tensor_parallel": rollout.group.size() if rollout.group else 1,
         "sharded": is_sharded(trainer.model),
         "device": trainer.model.device.type,
