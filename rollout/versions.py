@@ -16,7 +16,7 @@ LIBRARIES = {
     "flashinfer-python": "==0.7.6.post1",
     "peft": ">=0.18,<0.23",
     "ray": ">=2.61,<2.62",
-    "torch": ">=2.11,<2.14",
+    "torch": ">=2.11,<2.15",
     "transformers": ">=5.10,<5.28",
 }
 TRAINERS = {

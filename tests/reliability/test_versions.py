@@ -55,7 +55,7 @@ def test_the_suites_run_inside_the_ranges(trainer):
     [
         ({}, []),
         ({"torch": "2.11.0+cu130", "cuda-bindings": "12.9.11", "verl": "0.9.1"}, []),
-        ({"torch": "2.14.1", "cuda-bindings": "13.6.0"}, ["cuda-bindings", "torch"]),
+        ({"torch": "2.17.0", "cuda-bindings": "13.6.0"}, ["cuda-bindings", "torch"]),
         ({"transformers": "5.9.0", "ray": None}, ["ray", "transformers"]),
         ({"trl": "1.17.1"}, ["trl"]),
         ({"ms-swift": "4.6.0", "trl": "0.29.1"}, []),
