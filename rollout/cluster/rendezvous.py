@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.cluster.calls import Actors, Deadline
+from rollout.memory.host import anonymous_file
 from rollout.models.sharding import NCCL_SLEEP_SETTING
 
 Rendezvous = str | tuple[str, int]  # a file, or a host and port
@@ -24,7 +25,7 @@ class GroupMember:
         """For rank 0, before anyone joins."""
         if on_one_node:
             # An anonymous file needs no port, and unlike the TCP store it asks DNS nothing.
-            path = f"/proc/{os.getpid()}/fd/{os.memfd_create('rollout-rendezvous')}"
+            path = f"/proc/{os.getpid()}/fd/{anonymous_file('rollout-rendezvous')}"
             self._store: dist.Store = dist.FileStore(path, size)
             return path
         host = ray.util.get_node_ip_address()

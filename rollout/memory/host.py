@@ -1,9 +1,21 @@
 """Regions of host memory. Unmapping really loses their contents, as it does on a GPU."""
 
+import ctypes
 import mmap
+import os
 from contextlib import suppress
 
 import torch
+
+CLOSE_ON_EXEC = 1
+
+
+def anonymous_file(name: str) -> int:
+    """The descriptor of a file in memory. It is asked of libc, as conda's Python lacks `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class HostRegion:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from rollout.memory.cuda import allocate_shared, open_shared
+from rollout.memory.host import anonymous_file
 from rollout.models.parameters import SCALES
 from rollout.ops.fp8 import FP8
 from rollout.weights.update import WeightUpdate
@@ -53,7 +54,7 @@ class WeightSender:
             self.handle = BucketHandle(size, cuda_ipc=cuda_ipc)
         else:
             # An anonymous file ignores a container's small /dev/shm, and cannot be left behind.
-            self._file = open(os.memfd_create("rollout-weights"), "r+b")  # noqa: SIM115
+            self._file = open(anonymous_file("rollout-weights"), "r+b")  # noqa: SIM115
             self._file.truncate(size)
             self.handle = BucketHandle(size, shared_memory=f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
             self._buckets = open_buckets(self.handle, device)
