@@ -17,7 +17,7 @@ Schemas = Sequence[Mapping[str, Any]]
 MOST_BROKEN_CALLS = 32  # each may cost a pass over the rest of the text
 
 _CALL_KEYS = ("name", "arguments", "parameters", "type", "id", "function")
-_JSON_TYPES: dict[type, set[str]] = {
+JSON_TYPES: dict[type, set[str]] = {
     type(None): {"null"},
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -172,35 +172,40 @@ def not_json(error: Exception) -> BrokenCall:
 
 
 def _read_tags(name: str, text: str, tools: Schemas) -> ToolCall | BrokenCall:
-    function = next((tool["function"] for tool in tools if tool["function"]["name"] == name), None)
-    parameters = _at(function, "parameters")
     arguments = {}
     for part in text.split("<parameter=")[1:]:
         key, _, rest = part.partition(">")
         value, closed, _ = rest.partition("</parameter>")
         if not closed:
             return BrokenCall(f"the parameter {key[:100]!r} is not closed")
-        types = _types(_at(parameters, "properties", key), parameters)
-        arguments[key] = _typed(value.removeprefix("\n").removesuffix("\n"), types)
+        arguments[key] = typed_argument(value.removeprefix("\n").removesuffix("\n"), name, key, tools)
     return ToolCall(name, arguments)
 
 
-def _typed(text: str, types: set[str]) -> Any:
-    """The tag form has no quotes, so only the schema tells 2.50 from "2.50"."""
+def parameters_of(name: str, tools: Schemas) -> Any:
+    return next(
+        (tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name), None
+    )
+
+
+def typed_argument(text: str, name: str, key: str, tools: Schemas) -> Any:
+    """A value between tags has no quotes, so only the schema tells 2.50 from "2.50"."""
+    parameters = parameters_of(name, tools)
+    types = types_of(_at(parameters, "properties", key), parameters)
     if types != {"string"}:
-        for value in _readings(text):
+        for value in readings(text):
             if (
                 isinstance(value, float)
                 and value.is_integer()
                 and types & {"integer", "number"} == {"integer"}
             ):
                 return text if "string" in types else int(value)
-            if "string" not in types or types & _JSON_TYPES.get(type(value), set()):
+            if "string" not in types or types & JSON_TYPES.get(type(value), set()):
                 return value
     return text
 
 
-def _readings(text: str) -> Iterator[Any]:
+def readings(text: str) -> Iterator[Any]:
     """As JSON, and as Python, in which templates print None, True and lists."""
     with suppress(ValueError, RecursionError):
         yield DECODER.decode(text)
@@ -212,7 +217,7 @@ def _readings(text: str) -> Iterator[Any]:
             yield DECODER.decode(json.dumps(value))
 
 
-def _types(schema: Any, root: Any) -> set[str]:
+def types_of(schema: Any, root: Any) -> set[str]:
     """The JSON types that a schema allows. Empty if it does not say."""
     types: set[str] = set()
     waiting, seen = [schema], set()
@@ -223,7 +228,7 @@ def _types(schema: Any, root: Any) -> set[str]:
         seen.add(id(schema))
         types.update(name for name in _listed(schema.get("type")) if isinstance(name, str))
         for value in _listed(schema.get("enum")) + _listed(schema.get("const")):
-            types |= _JSON_TYPES.get(type(value), {"string"})
+            types |= JSON_TYPES.get(type(value), {"string"})
         if schema.get("nullable"):  # how transformers writes an optional argument
             types.add("null")
         for key in ("anyOf", "oneOf", "allOf"):

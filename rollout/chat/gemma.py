@@ -46,9 +46,6 @@ class Gemma(ReplyFormat):
             plain.insert(1 if plain[0].get("role") == "system" else 0, offer)
         return alternating(plain)
 
-    def template_messages(self, messages: Messages) -> Messages:
-        return alternating(messages)
-
 
 def _fenced_calls(text: str, start: int) -> tuple[Calls, int]:
     try:

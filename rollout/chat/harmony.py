@@ -1,12 +1,11 @@
 """gpt-oss's format, harmony: a reply is several messages, each with a channel and perhaps a recipient."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
-from rollout.chat.calls import DECODER, BrokenCall, Calls, Schemas, ToolCall, not_json, printable_name
-from rollout.chat.histories import Message, Messages, with_results
+from rollout.chat.calls import DECODER, BrokenCall, Calls, Schemas, ToolCall, not_json
+from rollout.chat.histories import Messages
 from rollout.chat.replies import Reply, ReplyFormat, graded_part, without_unfinished
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
@@ -51,11 +50,9 @@ class _Part:
 class Harmony(ReplyFormat):
     # <|call|> and <|return|> end a sample, and are left out of its text like any other EOS.
     MARKS = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
-    THOUGHT_TAGS: ClassVar[Mapping[str, str]] = {ANALYSIS: END}
     TURN_ENDS = (END, CALL, RETURN)
-    HAS_ONE_CALL_PER_MESSAGE = True
 
-    end_of_calls: str | None = CALL
+    thought_tags: tuple[tuple[str, str], ...] = ((ANALYSIS, END),)
 
     def split(self, text: str, tools: Schemas, opened: str = "", is_whole: bool = True) -> Reply:
         reasoning: list[str] = []
@@ -83,25 +80,18 @@ class Harmony(ReplyFormat):
         reasoning = _joined([part.body for part in said if part.is_reasoning])
         return Reply(reasoning, final.content, calls + final.calls)
 
-    def result_fields(self, call: ToolCall | BrokenCall, turn: int, index: int) -> dict[str, str]:
-        return {"name": printable_name(call)}
-
     def template_messages(self, messages: Messages) -> Messages:
-        shown: list[Message] = []
-        for message, results in with_results(messages):
-            if reasoning := message.pop("reasoning_content", None):
-                message["thinking"] = reasoning
-            if "tool_calls" not in message:
-                shown.append(message)
-                continue
-            # Beside a call, the template writes either text as analysis, and refuses to have both.
-            thinking = _joined([message.get("thinking") or "", message.get("content") or ""])
-            # It also shows only a message's first call, and names each result after the latest.
-            for index, call in enumerate(message["tool_calls"]):
-                calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-                shown.append(calling | {"thinking": thinking} if index == 0 else calling)
-                shown += results[index : index + 1]
-        return shown
+        """Beside a call, the template writes thinking or content as analysis, and refuses to have both."""
+        return [
+            {
+                **each,
+                "content": "",
+                "thinking": _joined([each.get("thinking") or "", each.get("content") or ""]),
+            }
+            if each.get("tool_calls")
+            else each
+            for each in messages
+        ]
 
     def template_tools(self, tools: Schemas) -> Schemas:
         """The template fails on a tool without a description."""

@@ -1,6 +1,7 @@
 """Arranges a chat's earlier messages for templates that are strict about their order."""
 
 import itertools
+import json
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,56 @@ from rollout.errors import RolloutError
 
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def completed(messages: Messages) -> Messages:
+    """With each fact wherever a template may look: reasoning under all its keys, and calls' ids and names."""
+    shown = [dict(message) for message in messages]
+    for place, message in enumerate(shown):
+        texts = [text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text]
+        if texts and message.get("role") == "assistant":
+            message |= dict.fromkeys(REASONING_KEYS, texts[0])
+        if calls := message.pop("tool_calls", None):  # templates take even an empty list for a call
+            following = shown[place + 1 : place + 1 + len(calls)]
+            results = list(itertools.takewhile(lambda each: each.get("role") == "tool", following))
+            message["tool_calls"] = _linked(calls, results, place)
+    return shown
+
+
+def _linked(calls: Messages, results: list[dict[str, Any]], place: int) -> Messages:
+    """The calls, each with an id. Each result is given the id and the name of its call, if it lacks them."""
+    ids = dict(enumerate(result.get("tool_call_id") for result in results))
+    linked = [
+        {**call, "id": call.get("id") or ids.get(index) or f"{place}.{index}"}
+        for index, call in enumerate(calls)
+    ]
+    by_id = {str(call["id"]): call for call in linked}
+    for call, result in zip(linked, results, strict=False):
+        call_id = str(result.setdefault("tool_call_id", call["id"]))
+        answered = call if call_id == str(call["id"]) else by_id.get(call_id, call)
+        result.setdefault("name", answered["function"]["name"])
+    return linked
+
+
+def one_call_each(messages: Messages) -> Messages:
+    """A message with several calls becomes one for each, followed by its result."""
+    shown: list[Message] = []
+    for message, results in with_results(messages):
+        if "tool_calls" not in message:
+            shown.append(message)
+        for index, call in enumerate(message.get("tool_calls", ())):
+            text = message if index == 0 else {"role": "assistant", "content": ""}
+            shown += [{**text, "tool_calls": [call]}, *results[index : index + 1]]
+    return shown
+
+
+def with_arguments_as_text(message: Message) -> Message:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def with_results(messages: Messages) -> Iterator[tuple[dict[str, Any], list[Message]]]:
@@ -18,10 +69,7 @@ def with_results(messages: Messages) -> Iterator[tuple[dict[str, Any], list[Mess
         if message.get("role") == "tool" and groups and "tool_calls" in groups[-1][0]:
             groups[-1][1].append(message)
             continue
-        copy = dict(message)
-        if not copy.get("tool_calls"):  # templates take even an empty list for a call
-            copy.pop("tool_calls", None)
-        groups.append((copy, []))
+        groups.append((dict(message), []))
     for message, results in groups:
         yield message, _in_order(results, message["tool_calls"]) if results else []
 
@@ -49,9 +97,6 @@ def _in_order(results: Messages, calls: Messages) -> list[Message]:
             f"An assistant message has {len(calls)} tool calls, and {len(results)} results follow it. "
             "This model needs one tool message for each call."
         )
-    has_ids = all(call.get("id") for call in calls) and any(result.get("tool_call_id") for result in results)
-    if not has_ids:
-        return list(results)
     by_id: defaultdict[str, deque[Message]] = defaultdict(deque)
     for result in results:
         by_id[str(result.get("tool_call_id"))].append(result)

@@ -3,9 +3,8 @@
 import hashlib
 import re
 import secrets
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from rollout.chat.calls import (
     CALL,
@@ -19,7 +18,7 @@ from rollout.chat.calls import (
     printable_name,
     take_marked_calls,
 )
-from rollout.chat.histories import Message, Messages, alternating, with_results
+from rollout.chat.histories import REASONING_KEYS, Message, Messages, alternating, with_results
 from rollout.chat.replies import ReplyFormat
 
 TOOL_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -36,9 +35,9 @@ class Mistral(ReplyFormat):
     """The default tags are read too: the first Magistral writes <think>, and some templates have no tools."""
 
     MARKS = (*ReplyFormat.MARKS, TOOL_CALLS, CALL_ID, ARGS, THINK, END_THINK)
-    THOUGHT_TAGS: ClassVar[Mapping[str, str]] = {THINK: END_THINK, **ReplyFormat.THOUGHT_TAGS}
     CALL_OPENERS = (*ReplyFormat.CALL_OPENERS, TOOL_CALLS)
 
+    thought_tags: tuple[tuple[str, str], ...] = ((THINK, END_THINK), *ReplyFormat.thought_tags)
     template_has_thinking: bool = True
     template_has_system_turn: bool = True
 
@@ -57,17 +56,15 @@ class Mistral(ReplyFormat):
 
     def template_messages(self, messages: Messages) -> Messages:
         shown: list[Message] = []
-        for place, (message, results) in enumerate(with_results(messages)):
+        for message, results in with_results(messages):
             # Templates read reasoning under different keys, and all write it so.
-            if self.template_has_thinking and (reasoning := message.pop("reasoning_content", None)):
+            if self.template_has_thinking and (reasoning := message.get("reasoning_content")):
+                message = {key: value for key, value in message.items() if key not in REASONING_KEYS}
                 message["content"] = f"{THINK}{reasoning}{END_THINK}{message.get('content') or ''}"
-            calls = [
-                {**call, "id": _valid_id(str(call.get("id") or f"{place}.{index}"))}
-                for index, call in enumerate(message.get("tool_calls", ()))
-            ]
+            calls = [{**call, "id": _valid_id(str(call["id"]))} for call in message.get("tool_calls", ())]
             shown.append(message | {"tool_calls": calls} if calls else message)
             for call, result in zip(calls, results, strict=False):
-                shown.append({"name": call["function"]["name"], **result, "tool_call_id": call["id"]})
+                shown.append({**result, "tool_call_id": call["id"]})
         merged = alternating(shown)
         return merged if self.template_has_system_turn else _with_system_in_last_question(merged)
 

@@ -1,5 +1,7 @@
 """Renders prompts and observations with a model's chat template, and sees that it drops nothing."""
 
+import copy
+import itertools
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -8,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rollout.chat.calls import UNKNOWN_NAME
-from rollout.chat.formats import format_of
-from rollout.chat.hermes import TOOLS_PROMPT as TOOLS_PROMPT
+from rollout.chat import hermes, histories, probes
+from rollout.chat.formats import learn_traits
 from rollout.chat.histories import Messages as Messages
 from rollout.chat.replies import THINK, Schemas
 from rollout.chat.turn_marks import TurnMarks
@@ -18,26 +19,43 @@ from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 
 _PROBE = "\ue000"  # a private-use character, which no template has
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}},
-}
 _ANY_MODELS_MARK = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>")
 _CONTINUE = {"add_generation_prompt": False, "continue_final_message": True}
 _AS_IT_IS = {"chat_template": "{{ messages[0].content }}"}
 _THOUGHT_TAG_TOKENS = 32  # enough for a tag that is spelled in bytes, and some spaces
-_marks_of = lru_cache(maxsize=4)(TurnMarks)  # the server makes a ChatFormat for each request
+_marks_of = lru_cache(maxsize=4)(TurnMarks)
 
 
 class ChatFormat:
     def __init__(self, text: TextCodec, options: Mapping[str, Any] | None = None) -> None:
         self.codec = text
-        self.reply_format = format_of(text)
         self._options = dict(options or {})
+        self._traits = learn_traits(text, self._options)
+        self.reply_format = self._traits.reply_format
         self._dropped_by_shape: dict[object, list[int]] = {}
+        self._shown_after_reply: set[object] = set()
 
     def with_options(self, options: Mapping[str, Any]) -> "ChatFormat":
-        return ChatFormat(self.codec, self._options | dict(options))
+        """Without new probes, since each row or request may have options of its own."""
+        chat = copy.copy(self)
+        chat._options = self._options | dict(options)
+        chat._dropped_by_shape, chat._shown_after_reply = {}, set()
+        for cached in ("_sample_prompt", "_reply_header"):
+            vars(chat).pop(cached, None)
+        return chat
+
+    def require_readable_calls(self) -> None:
+        if problem := self._traits.tool_problem:
+            raise RolloutError(f"The model's chat template {problem}. Use another template, or no tools.")
+
+    def require_episodes(self, tools: Schemas) -> None:
+        """Tries all that an episode will ask of the template."""
+        if tools:
+            self.require_readable_calls()
+        self.prompt_ids([probes.QUESTION], tools)
+        observations = [{"role": "tool", "content": "?"}] * 2 if tools else [probes.QUESTION]
+        for is_first in (True, False):
+            self._require_shown(observations, is_first)
 
     def prompt_ids(self, messages: Messages, tools: Schemas = (), begun: bool = False) -> np.ndarray:
         """With `begun`, the last message is the start of the reply, and the model goes on from it."""
@@ -75,8 +93,10 @@ class ChatFormat:
         first_mark = self._marks.pattern.match(opening)
         if not self._reply_header:
             return bool(first_mark)
-        if self._reply_header in text:
-            last_turn = text.rpartition(self._reply_header)[2]
+        earlier, header, last_turn = text.rpartition(self._reply_header)
+        # A question that only quotes the header has no turn before it, or starts with words of its own.
+        is_framed = first_mark or (self._may_open_with_text and last_turn.strip() in self._sample_prompt)
+        if header and is_framed and self._marks.pattern.search(earlier):
             if self._marks.ends_a_turn(last_turn):
                 raise RolloutError(
                     "Its prompt is already in the chat template, but goes on past the start of the "
@@ -96,7 +116,7 @@ class ChatFormat:
 
     def opened_thought(self, prompt_ids: Sequence[int]) -> str:
         """The tag with which the prompt has opened the reply's reasoning, if it has."""
-        for tag in self.reply_format.THOUGHT_TAGS:
+        for tag, _ in self.reply_format.thought_tags:
             if tag == THINK:
                 is_open = self._marks.thinking_is_open(prompt_ids)
             else:
@@ -106,66 +126,76 @@ class ChatFormat:
                 return tag
         return ""
 
-    def observation_ids(self, observations: Messages, last_token: int) -> list[int]:
+    def observation_ids(self, observations: Messages, last_token: int, is_first: bool = True) -> list[int]:
         """All that the template puts between a reply that ends in `last_token` and the next reply."""
+        self._require_shown(observations, is_first)
         # A turn mark's spelling in an observation stays text, and cannot end the turn.
         fence = secrets.token_hex(16)
         shown = [{**message, "content": self._fenced(message["content"], fence)} for message in observations]
-        end_of_calls = self.reply_format.end_of_calls
-        if end_of_calls and self._knows_tools and any(message["role"] == "tool" for message in shown):
-            pieces = self._after_calls(shown, end_of_calls).split(fence)
-        else:
-            chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": fence}, *shown]
-            _, *pieces = self.codec.render(*self._for_template(chat, ())).split(fence)
-        if len(pieces) != 1 + sum(message["content"].count(fence) for message in shown):
-            raise RolloutError("The model's chat template drops messages, so it cannot run episodes.")
-        ids = self._ids_of_fenced(pieces)
+        text = self._after_reply(shown, is_first)
+        ids = self._ids_of_fenced(text.split(fence))
         # A drawn token cannot be replaced, so gpt-oss's <|return|> stands for the template's <|end|>.
         turn_ends = set(map(self.codec.token_id, self.reply_format.TURN_ENDS))
         if ids and {ids[0], last_token} <= turn_ends:
             return ids[1:]
-        return ids[1:] if ids[:1] == [last_token] and last_token in self.codec.eos_ids else ids
+        # The model has itself written the end of its turn, and any marks that lead up to it.
+        end = self.codec.turn_end_pattern.search(text)
+        is_drawn = end and last_token in self.codec.eos_ids and self.codec.token_id(end[0]) == last_token
+        if end and is_drawn and not self._marks.pattern.sub("", text[: end.start()]).strip():
+            return ids[ids.index(last_token) + 1 :]
+        return ids
 
-    def with_marks_as_text(self, observation: str, encode: Callable[[str], np.ndarray]) -> np.ndarray:
-        """`encode` builds a prompt around an observation, in which a turn mark's spelling stays text."""
+    def with_marks_as_text(self, added: Messages, encode: Callable[[Messages], np.ndarray]) -> np.ndarray:
+        """`encode` builds a prompt around `added`, in which a turn mark's spelling stays text."""
         fence = secrets.token_hex(16)
-        fenced = self._fenced(observation, fence)
-        if fenced == observation:
-            return encode(observation)
+        fenced = [{**message, "content": self._fenced(message["content"], fence)} for message in added]
+        if fenced == added:
+            return encode(added)
         rendered = self.codec.tokenizer.decode(encode(fenced), clean_up_tokenization_spaces=False)
         return np.array(self._ids_of_fenced(rendered.split(fence)), np.int32)
 
     def tokenize(self, text: str) -> list[int]:
         return self.codec.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _after_calls(self, results: Messages, end_of_calls: str) -> str:
-        """From the mark that ends a turn's calls to the start of the next reply."""
-        batches = (
-            [[result] for result in results] if self.reply_format.HAS_ONE_CALL_PER_MESSAGE else [results]
-        )
-        text = end_of_calls
-        for batch in batches:
-            calls = [
-                {
-                    "id": result.get("tool_call_id"),
-                    "type": "function",
-                    "function": {"name": result.get("name", UNKNOWN_NAME), "arguments": {"x": _PROBE}},
-                }
-                for result in batch
-            ]
-            chat: Messages = [
-                {"role": "user", "content": "?"},
-                {"role": "assistant", "content": "", "tool_calls": calls},
-            ]
-            messages, options = self._for_template([*chat, *batch], ())
-            rendered = self.codec.render(messages, options | {"add_generation_prompt": batch is batches[-1]})
-            after = rendered.partition(_PROBE)[2].partition(end_of_calls)[2]
-            if not after:
+    def _require_shown(self, observations: Messages, is_first: bool) -> None:
+        roles = [message["role"] for message in observations]
+        if (shape := (is_first, *roles)) in self._shown_after_reply:
+            return
+        probed = [{"role": role, "content": f"probe-{index}."} for index, role in enumerate(roles)]
+        text = self._after_reply(probed, is_first)
+        for message in probed:
+            if message["content"] not in text:
                 raise RolloutError(
-                    f"The model's chat template does not write tool calls, {end_of_calls!r} and then their "
-                    "results, so it cannot run episodes with tools."
+                    f"The model's chat template does not show a message with the role {message['role']!r} "
+                    "after a reply, so the model would never see it."
                 )
-            text += after
+        self._shown_after_reply.add(shape)
+
+    def _after_reply(self, observations: Messages, is_first: bool) -> str:
+        """From the end of a reply's text, or of its calls, to the start of the next reply."""
+        anchor = secrets.token_hex(16)
+        results = list(itertools.takewhile(lambda message: message["role"] == "tool", observations))
+        if not (results and self._traits.writes_calls):
+            chat = [probes.QUESTION, {"role": "assistant", "content": anchor}, *observations]
+            return self.codec.render(*self._for_template(chat, ())).partition(anchor)[2]
+        # Templates find a result's name and place by its call, and some write the first results otherwise.
+        earlier = [] if is_first else probes.calls_with([{"role": "tool", "content": "?"}], [{"text": "?"}])
+        batches = [[each] for each in results] if self._traits.has_one_call_per_message else [results]
+        text = ""
+        for batch in batches:
+            is_last = batch is batches[-1]
+            chat = [probes.QUESTION, *earlier, *probes.calls_with(batch, [{"text": anchor}] * len(batch))]
+            chat += observations[len(results) :] if is_last else []
+            messages, options = self._for_template(chat, probes.TOOLS)
+            after = self.codec.render(messages, options | {"add_generation_prompt": is_last}).rpartition(
+                anchor
+            )[2]
+            if not (end := self.codec.turn_end_pattern.search(after)):
+                raise RolloutError(
+                    "The model's chat template has no mark between tool calls and their results, "
+                    "at which the model could stop."
+                )
+            text += after[end.end() if text else end.start() :]
         return text
 
     def _fenced(self, text: str, fence: str) -> str:
@@ -192,36 +222,62 @@ class ChatFormat:
         without_header = self._options | {"add_generation_prompt": False}
         question = self.codec.render([{"role": "user", "content": _PROBE}], without_header)
         header = self._sample_prompt.removeprefix(question) or question.rpartition(_PROBE)[2]
-        header = header.rpartition(_PROBE)[2].partition(THINK)[0].strip()
+        header = header.rpartition(_PROBE)[2]
+        for tag, _ in self.reply_format.thought_tags:
+            header = header.partition(tag)[0]
+        header = header.strip()
         return header if self._marks.pattern.search(header) else ""
 
     @cached_property
-    def _knows_tools(self) -> bool:
-        options = self._options | {"tools": [_PROBE_TOOL]}
-        return _PROBE in self.codec.render([{"role": "user", "content": "?"}], options)
+    def _may_open_with_text(self) -> bool:
+        """As DeepSeek's prompts do, whose system text has no mark before it."""
+        prompt = self.codec.try_render([{"role": "system", "content": "?"}, probes.QUESTION], self._options)
+        opening = (prompt or self._sample_prompt).removeprefix(self.codec.tokenizer.bos_token or "")
+        return not self._marks.pattern.match(opening.lstrip())
 
     def _for_template(self, messages: Messages, tools: Schemas) -> tuple[Messages, dict[str, Any]]:
-        """If the template does not list tools, we do, and earlier calls then take our format too."""
-        has_calls = any(message.get("role") == "tool" or message.get("tool_calls") for message in messages)
-        options = self._options
-        if (tools or has_calls) and not self._knows_tools:
-            messages = self.reply_format.as_plain_messages(messages, tools)
-        elif tools:
+        """The one way from messages and tools to what the template is given."""
+        traits, options, messages = self._traits, self._options, histories.completed(messages)
+        if tools and traits.lists_tools:
             options = options | {"tools": self.reply_format.template_tools(tools)}
-        return self.reply_format.template_messages(messages), options
+        if tools or any(message.get("role") == "tool" or "tool_calls" in message for message in messages):
+            has_system = messages[0].get("role") == "system"
+            messages = self._with_tools_shown(messages, tools)
+            if not (traits.takes_system or has_system) and messages[0].get("role") == "system":
+                messages = histories.alternating([{**messages[0], "role": "user"}, *messages[1:]])
+        messages = self.reply_format.template_messages(messages)
+        return histories.alternating(messages) if traits.roles_alternate else messages, options
+
+    def _with_tools_shown(self, messages: Messages, tools: Schemas) -> Messages:
+        """What the template would drop of tools, calls and results becomes text."""
+        traits = self._traits
+        if not (traits.writes_calls or traits.lists_tools):
+            return self.reply_format.as_plain_messages(messages, tools)
+        if not traits.writes_calls:
+            if any("tool_calls" in message for message in messages):
+                self.require_readable_calls()
+            return [hermes.with_calls_as_text(message) for message in messages]
+        if traits.has_one_call_per_message:
+            messages = histories.one_call_each(messages)
+        if traits.takes_arguments_as_text:
+            messages = [histories.with_arguments_as_text(message) for message in messages]
+        if traits.lists_tools:
+            return messages
+        form = self.reply_format.call_form
+        return hermes.with_offer(messages, tools, form.example if form else hermes.EXAMPLE)
 
     def _dropped(self, messages: Messages) -> list[int]:
         """Templates pass over roles that they do not know. What they keep of replies is their own choice."""
         roles = tuple(message.get("role") for message in messages)
-        if {*roles[1:]} <= {"user", "assistant"} and roles[:1] == ("user",):
+        if {*roles[1:]} <= {"user", "assistant"} and roles[:1] == ("user",) and _PROBE in self._sample_prompt:
             return []
         if roles not in self._dropped_by_shape:
-            probes = {index: f"{_PROBE}{index}." for index, role in enumerate(roles) if role != "assistant"}
+            texts = {index: f"{_PROBE}{index}." for index, role in enumerate(roles) if role != "assistant"}
             probed = [
-                {**message, "content": probes[index]} if index in probes else message
+                {**message, "content": texts[index]} if index in texts else message
                 for index, message in enumerate(messages)
             ]
             rendered = self.codec.render(probed, self._options)
             shown = set(re.findall(rf"{_PROBE}\d+\.", rendered))
-            self._dropped_by_shape[roles] = [index for index, probe in probes.items() if probe not in shown]
+            self._dropped_by_shape[roles] = [index for index, text in texts.items() if text not in shown]
         return self._dropped_by_shape[roles]

@@ -22,9 +22,11 @@ class Transcriber:
         specials = self._codec.vocabulary.specials
         # Beside the tags that we read, any pair such as <code> and </code>, which a user's reward may.
         closing = [text for text in specials.values() if text[0] == "<" and _CLOSING_TAG.fullmatch(text)]
-        tags = {*chat.reply_format.MARKS, ANSWER, END_ANSWER, *closing}
+        tags = {ANSWER, END_ANSWER, *closing}
         tags |= {text.replace("/", "", 1) for text in closing}
         self._tag_tokens = {token for token, text in specials.items() if text in tags}
+        self._tag_tokens |= self._codec.vocabulary.specials_in(chat.reply_format.marks)
+        self._tag_tokens -= set(map(self._codec.token_id, self._codec.turn_ends))
         self._kept = (*(specials[token] for token in self._tag_tokens), *stop)
         shown = self._codec.vocabulary.specials_in(self._kept)
         self._only_for_stops = [specials[token] for token in shown - self._tag_tokens]

@@ -240,5 +240,8 @@ def _after_response(trajectory: Trajectory, response: Response, dialogue: Dialog
     if answered.ending:
         return answered
     last_token = int(trajectory.tokens["token_ids"][-1])
-    token_ids = dialogue.chat.observation_ids(response.observations, last_token)
+    try:
+        token_ids = dialogue.chat.observation_ids(response.observations, last_token, trajectory.turns == 1)
+    except RolloutError as error:  # an environment gave messages that the template cannot show
+        return replace(answered, ending="environment_error", failure=str(error))
     return answered.after_observing(response.observations, token_ids)

@@ -1,5 +1,6 @@
 """Tries what training will need, before any model loads."""
 
+import logging
 from dataclasses import replace
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from rollout.tasks.task import Task
 from rollout.trainer import load_trainer_class, require_replayable_routing, takes_shares
 from rollout.weights.files import find_model, weight_files
 
+logger = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=TrainConfig)
 
 
@@ -43,9 +45,16 @@ def check_learning(config: Config, task: Task, text: TextCodec) -> Config:
     if config.teacher.path is None:
         return config
     try:
-        _check_teacher(config.teacher.path, config.teacher.load_format, text, task.context_length)
+        teacher = _check_teacher(config.teacher.path, config.teacher.load_format, text, task.context_length)
     except RolloutError as error:
         raise RolloutError(f"teacher.path={config.teacher.path} cannot be used. {error}") from None
+    ends = [teacher.vocabulary.decode([token]) for token in sorted(teacher.eos_ids - text.eos_ids)]
+    if unheeded := [end for end in ends if end and end not in config.sampling.stop]:
+        logger.warning(
+            "The teacher ends a reply with %s, at which the model does not stop. It will learn to write "
+            "that and run on, unless you add it to sampling.stop.",
+            " or ".join(map(repr, unheeded)),
+        )
     return config
 
 
@@ -86,7 +95,7 @@ def _check_trainer_class(config: TrainConfig) -> None:
         )
 
 
-def _check_teacher(path: str, load_format: str, student: TextCodec, context_length: int) -> None:
+def _check_teacher(path: str, load_format: str, student: TextCodec, context_length: int) -> TextCodec:
     folder = find_model(path, weights=False)
     model_config = read_config(folder)
     build_model(model_config)  # or refuses
@@ -110,3 +119,4 @@ def _check_teacher(path: str, load_format: str, student: TextCodec, context_leng
         )
     if load_format != "dummy":
         weight_files(find_model(path, weights=True))
+    return teacher

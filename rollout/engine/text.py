@@ -12,6 +12,7 @@ import torch
 
 from rollout.engine.continuation import Continuation, StopWatcher, TokenIds
 from rollout.engine.tokenizer_files import load_tokenizer
+from rollout.engine.turn_ends import find_turn_ends
 from rollout.engine.vocabulary import Vocabulary
 from rollout.errors import RolloutError
 from rollout.models.registry import read_json
@@ -20,8 +21,6 @@ from rollout.types import Prompt
 
 MOST_CHARACTERS_PER_TOKEN = 32  # averaged over a whole context
 CHARACTERS_PER_PIECE = 2**15
-# The tokens that end a turn of gpt-oss or Gemma, by a mark of its template. Some configs omit them.
-TURN_ENDS = {"<|channel|>": ("<|call|>", "<|return|>"), "<start_of_turn>": ("<end_of_turn>",)}
 _ASKS_THE_TIME = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 
 
@@ -35,13 +34,28 @@ class TextCodec:
         """Ids from here on only pad the embedding table; they have no text and are never drawn."""
         self._most_characters = longest_context(config) * MOST_CHARACTERS_PER_TOKEN
         self.eos_ids = eos_ids_of(folder, config)
+        self.turn_ends: list[str] = []
+        """The marks with which the chat template ends the model's turn. Those that are tokens are EOS too."""
+        self.turn_end_pattern = re.compile("(?!)")
+        """Finds those, and any other EOS."""
         if self.tokenizer is not None:
             self.vocab_limit = min(self.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
-            self.vocabulary = Vocabulary(self.tokenizer)
             self.eos_ids |= {self.tokenizer.eos_token_id} - {None}
-            for mark, ends in TURN_ENDS.items():
-                if mark in self.template_source:
-                    self.eos_ids |= {token for token in map(self.token_id, ends) if token is not None}
+            self._add_turn_ends()
+            self.vocabulary = Vocabulary(self.tokenizer, self.turn_ends)
+
+    def _add_turn_ends(self) -> None:
+        def render(messages: Sequence[Any], starts_reply: bool) -> str:
+            return self.try_render(messages, {"add_generation_prompt": starts_reply})
+
+        named = sorted(token for token in self.eos_ids if token in range(self.vocab_limit))
+        known = [text for text in self.tokenizer.convert_ids_to_tokens(named) if text]
+        added, source = self.tokenizer.added_tokens_decoder.values(), self.template_source
+        specials = [token.content for token in added if token.special and token.content in source]
+        found = find_turn_ends(render, specials + known, known)
+        self.turn_ends = [end for end in found if end in known or end != self.tokenizer.bos_token]
+        self.eos_ids |= {token for token in map(self.token_id, self.turn_ends) if token is not None}
+        self.turn_end_pattern = re.compile("|".join(map(re.escape, self.turn_ends + known)) or "(?!)")
 
     @property
     def template_source(self) -> str:
@@ -142,6 +156,13 @@ class TextCodec:
             )
         except Exception as error:  # a template can raise anything
             raise RolloutError(f"The model's chat template refused these messages: {error}") from error
+
+    def try_render(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
+        """For probes: empty if there is no template, or it refuses them."""
+        try:
+            return self.render(messages, options)
+        except RolloutError:
+            return ""
 
     def pin_time(self, moment: datetime) -> None:
         """A template that prints the date, as Llama 3.2's does, prints this one from now on."""

@@ -10,13 +10,16 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, turn_ends: Sequence[str] = ()) -> None:
+        """The `turn_ends` count as special, so that they are no part of a reply's text."""
         from transformers.convert_slow_tokenizer import bytes_to_unicode  # slow to import
 
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
         self.specials: dict[int, str] = {
-            token: entry.content for token, entry in added.items() if entry.special
+            token: entry.content
+            for token, entry in added.items()
+            if entry.special or entry.content in turn_ends
         }
         self._fallback_bytes: dict[int, int] = {}
         if tokenizer.convert_tokens_to_string(["<0x41>"]) == "A":  # SentencePiece's byte fallback

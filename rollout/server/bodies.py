@@ -3,11 +3,12 @@
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rollout.errors import RolloutError
 from rollout.server.errors import ApiError
 from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS, require_few_entries, require_few_values
+from rollout.tasks.data.conversations import read_messages, read_tools
 from rollout.types import MAX_STOPS, MAX_TOP_LOGPROBS
 
 Item = TypeVar("Item")
@@ -141,18 +142,17 @@ class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[TextPart] | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
     tool_calls: Items[PastCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
+    def as_stored(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True)
-        message["role"] = "system" if self.role == "developer" else self.role
-        if isinstance(self.content, list):
-            message["content"] = "\n".join(part.text for part in self.content)
         if self.role == "assistant":
             message.setdefault("content", "")
-        for call in message.get("tool_calls", ()):  # templates expect an object
+        for call in message.get("tool_calls", ()):
             try:
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
             except (ValueError, RecursionError):
@@ -160,16 +160,21 @@ class Message(Lenient):
         return message
 
 
-class Function(Strict):
+class Function(Lenient):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: Literal[False] | None = None
 
 
 class Tool(Strict):
     type: Literal["function"]
     function: Function
+
+
+def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """It stays as it was sent, since templates print all its keys, in their order."""
+    Tool.model_validate(tool)
+    return {name: value for name, value in tool.items() if value is not None}
 
 
 class TextFormat(Strict):
@@ -181,7 +186,12 @@ class ChatBody(TextBody):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] | None = None
+    tools: (
+        Annotated[
+            Items[Annotated[dict[str, Any], AfterValidator(_checked_tool)]], Field(max_length=MAX_TOOLS)
+        ]
+        | None
+    ) = None
     tool_choice: Literal["auto", "none"] | None = None
     parallel_tool_calls: bool | None = None
     response_format: TextFormat | None = None
@@ -208,14 +218,17 @@ class ChatBody(TextBody):
     def template_messages(self) -> list[dict[str, Any]]:
         calls = [call for message in self.messages for call in message.tool_calls or ()]
         require_few_values(call.function.arguments.encode() for call in calls)  # JSON within the JSON
-        return [message.for_template() for message in self.messages]
+        stored = [message.as_stored() for message in self.messages]
+        try:
+            return read_messages(stored)
+        except RolloutError as error:
+            raise RolloutError(f"The request {error}") from None
 
     def template_options(self) -> dict[str, Any]:
         return {name: value for name, value in (self.chat_template_kwargs or {}).items() if value is not None}
 
     def offered_tools(self) -> list[dict[str, Any]]:
-        tools = [] if self.tool_choice == "none" else self.tools or []
-        return [tool.model_dump(exclude_none=True) for tool in tools]
+        return [] if self.tool_choice == "none" else read_tools(self.tools)
 
 
 class TokenSampling(Sampling, OnlyDefaults):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from rollout.chat.options import RENDERING_OPTIONS
@@ -34,6 +34,10 @@ class OrderDesk:
     codec: TextCodec
     context: int
 
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        return ChatFormat(self.codec)
+
     def completion(self, body: CompletionBody) -> Order:
         scores_prompt = bool(body.echo and body.logprobs is not None)
         only_echoes = bool(body.echo and body.max_tokens == 0)
@@ -64,7 +68,9 @@ class OrderDesk:
             )
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        order, chat, tools = Order(body), ChatFormat(self.codec, options), body.offered_tools()
+        order, chat, tools = Order(body), self._chat.with_options(options), body.offered_tools()
+        if tools:
+            chat.require_readable_calls()
         ids = chat.prompt_ids(body.template_messages(), tools).tolist()
         changes = {"top_logprobs": body.top_logprobs or 0}
         changes |= {} if body.max_completion_tokens is None else {"max_tokens": body.max_completion_tokens}
@@ -73,7 +79,7 @@ class OrderDesk:
         params = self._params(body, len(ids), longest, changes)
         size.add(params, repeated_tokens=0)
         own = {"reply_format": chat.reply_format, "tools": tools, "opened_thought": chat.opened_thought(ids)}
-        self._add(order, ids, params, bool(body.logprobs), ChatChoice, own, keep=chat.reply_format.MARKS)
+        self._add(order, ids, params, bool(body.logprobs), ChatChoice, own, keep=chat.reply_format.marks)
         return order
 
     def tokens(self, body: TokensBody) -> Order:

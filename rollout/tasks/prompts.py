@@ -118,6 +118,25 @@ def prompt_encoder(config: TrainConfig, text: TextCodec, chat: ChatFormat, tools
     return PromptEncoder(text, chat, system_prompt, tools)
 
 
+def check_template(config: TrainConfig, chat: ChatFormat, tools: Schemas, has_episodes: bool) -> None:
+    codec, path = chat.codec, config.model.path
+    if has_episodes and not codec.tokenizer.chat_template:
+        raise RolloutError(f"{path} has no chat template, which episodes need. Use a chat model.")
+    if has_episodes:
+        try:
+            chat.require_episodes(tools)
+        except RolloutError as error:
+            raise RolloutError(f"{path} cannot run these episodes. {error}") from None
+    for end in codec.turn_ends:
+        if codec.token_id(end) is None and end not in config.sampling.stop:
+            logger.warning(
+                "The chat template of %s ends a turn with %r, which is not one token, so a sample does not "
+                "stop there. Add it to sampling.stop.",
+                path,
+                end,
+            )
+
+
 def _names(tools: Schemas) -> list[str]:
     return [tool["function"]["name"] for tool in tools]
 

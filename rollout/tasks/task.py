@@ -23,7 +23,7 @@ from rollout.tasks.episodes.outline import Outline
 from rollout.tasks.episodes.processes import Host
 from rollout.tasks.episodes.sources import find_episode_code, start_host, tool_schemas
 from rollout.tasks.episodes.trial import try_episode
-from rollout.tasks.prompts import PromptEncoder, PromptLimit, prompt_encoder
+from rollout.tasks.prompts import PromptEncoder, PromptLimit, check_template, prompt_encoder
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, gsm8k
 from rollout.tasks.rewards.passes import PassRule, find_pass_rule
 from rollout.tasks.rewards.sources import RewardSource, find_rewards
@@ -136,10 +136,7 @@ def _load_task(
         rewards += find_rewards(["environment"], [0.0])
     chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, host) if host else []
     encoder = prompt_encoder(config, text, chat, tools)
-    if episode_code and not text.tokenizer.chat_template:
-        raise RolloutError(
-            f"{config.model.path} has no chat template, which episodes need. Use a chat model."
-        )
+    check_template(config, chat, tools, has_episodes=bool(episode_code))
     text.pin_time(started)
     default_tokens = arithmetic.MAX_TOKENS if data.train == arithmetic.NAME else FILE_MAX_TOKENS
     max_tokens = config.sampling.max_tokens or default_tokens

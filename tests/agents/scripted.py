@@ -10,7 +10,6 @@ from tests.models import TOKENIZER_SIZE, byte_tokenizer, load_reference, save_ti
 TEMPLATE = (
     "{% if tools %}<tool_call>{{ tools[0].function.name }}\n\n{% endif %}"
     "{% for each in messages %}<s>{{ each.role }}:{{ each.content }}"
-    "{% for call in each.tool_calls or [] %}{{ call.function.arguments.expression }}{% endfor %}"
     "</s>|{% endfor %}<s>assistant:"
 )
 TWELVE = TOKENIZER_SIZE  # the tokenizer's one token for "12", which the model writes as two

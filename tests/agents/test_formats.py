@@ -148,7 +148,7 @@ PIECES = {
 def test_what_is_streamed_is_never_taken_back(reply_format, data):
     text = "".join(data.draw(st.lists(st.sampled_from(SHARED_PIECES + 2 * PIECES[reply_format]), max_size=8)))
     tools = data.draw(st.sampled_from([TOOLS, []]))
-    opened = data.draw(st.sampled_from(["", "", *reply_format.THOUGHT_TAGS]))
+    opened = data.draw(st.sampled_from(["", "", *dict(reply_format.thought_tags)]))
     later = reply_format.split(text, tools, opened)
     for end in reversed(range(len(text) + 1)):
         earlier = reply_format.split(text[:end], tools, opened, is_whole=False)

@@ -82,7 +82,8 @@ def test_tool_calls(server, stream):
         extra_body={"return_token_ids": True},
     )
     assert server.engine._text.tokenizer.decode(later.prompt_token_ids).endswith(
-        "So.12*3</s>|<s>tool:36</s>|<s>assistant:"
+        'So.\n<tool_call>\n{"name": "calculator", "arguments": {"expression": "12*3"}}\n</tool_call>'
+        "</s>|<s>tool:36</s>|<s>assistant:"
     )
 
 

@@ -69,6 +69,7 @@ def read_tools(stored: Any) -> list[dict[str, Any]]:
     for tool in _as_list(stored):
         if (function := _named_function(tool)) is None:
             raise RolloutError(f"has a tool that is not a JSON schema with a name: {reprlib.repr(tool)}.")
+        function = {name: value for name, value in function.items() if value is not None}
         if "parameters" in function:
             function = function | {"parameters": unflattened(function["parameters"])}
         if "function" in tool:

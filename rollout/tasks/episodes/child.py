@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from rollout.tasks.episodes.event_loop import EventLoop
-from rollout.tasks.episodes.observations import as_observation
+from rollout.tasks.episodes.observations import Observation, as_messages, as_observation
 from rollout.tasks.episodes.outline import Loaded, Outline
 from rollout.tasks.episodes.processes import BrokenContract
 from rollout.tasks.episodes.state import public_state
@@ -51,7 +51,7 @@ class Child:
                 "gave an object with no step(text). A class whose methods are tools goes in episodes.tools"
             )
 
-    def reset(self, row: dict[str, Any]) -> str | None:
+    def reset(self, row: dict[str, Any]) -> Observation | None:
         if not callable(reset := getattr(self._instance, "reset", None)):
             return None
         parameters = inspect.signature(reset).parameters
@@ -59,16 +59,14 @@ class Child:
         columns = {name: value for name, value in row.items() if takes_any or name in parameters}
         observation = self._hook(reset, f"the row's columns ({', '.join(row)}) by name", [], columns)
         # It is not cut, since it is the question.
+        if messages := as_messages(observation):
+            return [each | {"content": _encodable(each["content"])} for each in messages]
         return None if observation is None else _encodable(as_observation(observation))
 
-    def step(self, text: str) -> tuple[str, float, bool]:
+    def step(self, text: str) -> tuple[Observation, float, bool]:
         match result := self._hook(self._instance.step, "(text)", [text], {}):
             case (observation, reward, done):
-                return (
-                    self._observation("" if observation is None else observation),
-                    _finite(reward),
-                    bool(done),
-                )
+                return self._step_observation(observation), _finite(reward), bool(done)
         raise BrokenContract(f"must return (observation, reward, done), not {reprlib.repr(result)}")
 
     def get_reward(self) -> float:
@@ -94,6 +92,13 @@ class Child:
         except TypeError as error:
             raise BrokenContract(f"cannot be called with {form}: {error}") from None
         return self.loop.call(partial(function, *values, **keywords))
+
+    def _step_observation(self, value: Any) -> Observation:
+        if not (messages := as_messages(value)):
+            return self._observation("" if value is None else value)
+        if any(each["role"] == "assistant" for each in messages):
+            raise BrokenContract("returned a message of the assistant. Return only the new messages")
+        return [each | {"content": self._observation(each["content"])} for each in messages]
 
     def _observation(self, value: Any) -> str:
         text = as_observation(value)

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rollout.chat.arguments import with_declared_types
 from rollout.chat.replies import BrokenCall, Schemas, ToolCall, for_default_reader
 from rollout.chat.templates import ChatFormat
 from rollout.chat.transcripts import reply_opening
@@ -15,6 +16,7 @@ from rollout.config import TrainConfig
 from rollout.tasks.data.examples import Example
 from rollout.tasks.episodes.first_prompts import FirstPrompt, first_prompt
 from rollout.tasks.episodes.instance import Instance
+from rollout.tasks.episodes.observations import Observation
 from rollout.tasks.episodes.processes import CallFailed, CallLost, Host, Process
 from rollout.tasks.episodes.sources import BUILT_IN_ENVIRONMENTS, start_host
 from rollout.tasks.prompts import prompt_encoder
@@ -32,7 +34,7 @@ class Response:
     reward: float = 0.0
     tool_errors: int = 0
     failure: str | None = None
-    first_observation: str | None = None
+    first_observation: Observation | None = None
     """From `begin`."""
     state: dict[str, Any] = field(default_factory=dict)
     """From `end`."""
@@ -71,7 +73,9 @@ class Dialogue:
     def begin(self, episode: object, example: Example) -> Future[Response]:
         return _in_thread(lambda: self._begin(episode, example))
 
-    def first_prompt(self, example: Example, observation: str | None, max_tokens: int) -> FirstPrompt | None:
+    def first_prompt(
+        self, example: Example, observation: Observation | None, max_tokens: int
+    ) -> FirstPrompt | None:
         """Apart from `begin`, as threads cannot share a tokenizer."""
         return first_prompt(example, observation, max_tokens, self._encoder, self._host.outline)
 
@@ -108,7 +112,8 @@ class Dialogue:
             observation, reward, done = self._instances[episode].step(text)
         except CallFailed as error:
             return Response.of_failure(error)
-        response = Response([{"role": "user", "content": observation}], reward=reward)
+        messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+        response = Response(messages, reward=reward)
         return replace(response, ending="finished" if done else "max_turns" if is_last else None)
 
     def _end(self, instance: Instance, has_failed: bool) -> Response:
@@ -136,7 +141,7 @@ class Dialogue:
         observations, errors = [], 0
         for index, call in enumerate(calls):
             try:
-                content = self._call(episode, call)
+                content = self._call(episode, with_declared_types(call, self._tools))
             except CallFailed as error:
                 if isinstance(error, CallLost) and self._is_method(call):
                     return replace(Response.of_failure(error), tool_errors=errors + 1)

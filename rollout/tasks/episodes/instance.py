@@ -3,6 +3,7 @@
 from typing import Any
 
 from rollout.tasks.data.examples import Example
+from rollout.tasks.episodes.observations import Observation
 from rollout.tasks.episodes.processes import CallFailed, Host
 
 
@@ -14,13 +15,13 @@ class Instance:
         self._outline = host.outline
         self._timeout_s = timeout_s
 
-    def reset(self, example: Example) -> str | None:
+    def reset(self, example: Example) -> Observation | None:
         """Makes the instance, and returns its first observation."""
         row = {"prompt": example.prompt, "answer": example.answer, "answer_text": example.answer}
         self._ask("create", row | dict(example.row), hook="__init__")
         return self._ask("reset", dict(example.row))
 
-    def step(self, text: str) -> tuple[str, float, bool]:
+    def step(self, text: str) -> tuple[Observation, float, bool]:
         return self._ask("step", text)
 
     def final_reward(self) -> float:

@@ -1,4 +1,4 @@
-"""Turns what a tool or an environment returns into the text that the model reads."""
+"""Turns what a tool or an environment returns into the text or messages that the model reads."""
 
 import dataclasses
 import json
@@ -9,6 +9,34 @@ from decimal import Decimal
 from enum import Enum
 from numbers import Real
 from typing import Any
+
+Observation = str | list[dict[str, str]]
+
+
+def as_messages(value: Any) -> list[dict[str, str]] | None:
+    """None unless it is a chat message, or a list of them."""
+    plain = _plain(value) if isinstance(value, list | tuple | Mapping) else None
+    items = plain if isinstance(plain, list) else [plain]
+    if not (items and all(_is_message(item) for item in items)):
+        return None
+    return [
+        {key: item[key] for key in ("role", "name", "tool_call_id") if isinstance(item.get(key), str)}
+        | {"content": _text_of(item["content"])}
+        for item in items
+    ]
+
+
+def _is_message(item: Any) -> bool:
+    """A game's state may have a "role" too."""
+    roles = ("system", "user", "assistant", "tool")
+    return isinstance(item, dict) and item.get("role") in roles and "content" in item
+
+
+def _text_of(content: Any) -> str:
+    parts = content if isinstance(content, list) else []
+    if parts and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        return "".join(part["text"] for part in parts)
+    return as_observation("" if content is None else content)
 
 
 def as_observation(value: Any) -> str:
