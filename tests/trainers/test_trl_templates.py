@@ -149,6 +149,19 @@ def test_an_episode_has_the_templates_own_tokens_between_turns_or_is_refused(nam
     assert ids == expected + chat.tokenize(turns[-1])
     assert episode.tokens["loss_mask"].sum() == sum(len(chat.tokenize(turn)) for turn in turns)
 
+    # The same from a client, and then an environment's observation.
+    history = [QUESTION, *calls_and_results(ROUNDS[0], 0), said("assistant", "Done.", tool_calls=[])]
+    text = decode(chat.prompt_ids([*history, said("user", "On")], task.tools))
+    assert all(part in text for part in ("12*3", "100+1", "36", "101", "Done."))
+    text = chat.codec.render([QUESTION, said("assistant", "Done."), said("user", "On")], {})
+    after = chat.tokenize(text.partition("Done.")[2])
+    stop = (
+        0
+        if name.startswith("gptoss")
+        else next(i for i, each in enumerate(after) if each in chat.codec.eos_ids)
+    )
+    assert chat.observation_ids([said("user", "On")], after[stop]) == after[stop + 1 :]
+
 
 @pytest.mark.parametrize(
     ("name", "ends"),
