@@ -182,7 +182,11 @@ def test_a_class_of_tools_keeps_state_within_an_episode(model, tmp_path):
     job = rows_in(tmp_path, {"prompt": "Count.", "target": 5, "level": 1})
     job += [f"episodes.tools=[calculator,{CODE}:Tally]", "reward=environment", "episodes.timeout_s=2"]
     scripts = [
-        [tool_call("step", amount=2) + tool_call("step", amount="x"), tool_call("step", amount=3), "Done"],
+        [
+            tool_call("step", amount="2") + tool_call("step", amount="x") + tool_call("step"),
+            tool_call("step", amount=3),
+            "Done",
+        ],
         [
             tool_call("step", amount=1)
             + tool_call("close", gate="A")
@@ -200,7 +204,7 @@ def test_a_class_of_tools_keeps_state_within_an_episode(model, tmp_path):
 
     assert [tool["function"]["name"] for tool in task.tools] == ["calculator", "close", "step"]
     assert list(task.tools[2]["function"]["parameters"]["properties"]) == ["amount"]
-    assert results(right) == ["2", "Error: step raised TypeError", "5"]
+    assert results(right) == ["2", "Error: amount must be of typ", "Error: step raised TypeError", "5"]
     assert results(wrong) == ["1", "A is shut at 1", "6"]
     assert (right.prompt, right.environment_reward, wrong.environment_reward) == ("Count. Reach 5.", 1, 0)
     assert right.as_sample().environment_state == {

@@ -16,7 +16,7 @@ Observation = str | list[dict[str, str]]
 def as_messages(value: Any) -> list[dict[str, str]] | None:
     """None unless it is a chat message, or a list of them."""
     plain = _plain(value) if isinstance(value, list | tuple | Mapping) else None
-    items = plain if isinstance(plain, list) else [plain]
+    items: list[Any] = plain if isinstance(plain, list) else [plain]
     if not (items and all(_is_message(item) for item in items)):
         return None
     return [
