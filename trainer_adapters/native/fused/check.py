@@ -18,7 +18,12 @@ from trainer_adapters.native.fused.head import FusedHead
 from trainer_adapters.native.fused.projections import Matrices
 from trainer_adapters.native.micro_batches import collate
 
-SMALL_SIZES = {"num_hidden_layers": 1, "intermediate_size": 256, "vocab_size": 512, "pad_token_id": None}
+SMALL_SIZES: dict[str, Any] = {
+    "num_hidden_layers": 1,
+    "intermediate_size": 256,
+    "vocab_size": 512,
+    "pad_token_id": None,
+}
 # Two samples share the prompt. They end inside a tile and past one.
 PROMPT_TOKENS, SAMPLE_TOKENS = 70, (66, 5)
 # Times the error of transformers' own layers in the same dtype. Sound kernels stay under 2.
