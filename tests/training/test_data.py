@@ -112,7 +112,7 @@ def test_a_numeric_answer_is_never_rounded(tmp_path, written, expected):
         ("a.jsonl", '{"question": "q", "answer": 1, "answer": 2}', "line 1.*'answer' appears twice"),
         ("a.jsonl", '{"question": "q", "images": ["cat.png"]}', "line 1 has images"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
-        ("a.json", '[{"question": "q"}, {"question": " "}]', "item 2 needs text"),
+        ("a.json", '[{"question": "q"}, {"question": " "}]', "item 2 needs text.* under 'question',"),
         ("a.parquet", "PAR1 and no more", "not a whole Parquet file"),
         ("a.xlsx", "", "Save it as one"),
     ],

@@ -196,7 +196,7 @@ def test_a_quoted_tsv_reads_back(tmp_path, pair, quoting):
     assert read(tmp_path / "a.tsv") == [pair, ("q", "2")]
 
 
-def test_a_quote_never_swallows_rows_silently(tmp_path, caplog):
+def test_a_quote_never_swallows_rows_silently(tmp_path):
     text = 'question\tanswer\nq\t0\n"open\t1\nr\t2\n5 feet 3"\t3\n'
     with pytest.raises(RolloutError, match="line 3 opens a quote"):
         read_text(tmp_path / "a.tsv", text)
@@ -204,8 +204,71 @@ def test_a_quote_never_swallows_rows_silently(tmp_path, caplog):
         read_text(tmp_path / "a.tsv", 'question\tanswer\n"a ""b"""\t1\nq\t"cut')
     with pytest.raises(RolloutError, match="line 2 has a quote that is not closed"):
         read_text(tmp_path / "a.tsv", '"question"\t"answer"\n"q"\t"cut')
-    assert len(read_text(tmp_path / "a.csv", text.replace("\t", ","))) == 2  # CSV has one standard
-    assert "line 3 opens a quote" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'question,answer\nq,0\n"open,1\nr,2\n5 feet 3",3\n',
+        'question,answer\n"a, b",0\n"Well, what is 1 + 1?,2\n\nr,2\n5 feet 3",3\n"two\nlines",4\n',
+        'question,answer\n"a ""b""",0\nq,"1\nr,2\nHow long?,12"\n',
+        '"question","answer"\nq,0\n"open,1\n5 feet 3",3\n',
+        'question, answer\nq, 0\n"open, 1\nr, 2\n5 feet 3", 3\n',
+        'id;question;answer;note\n1;q;0;\n2;"open;1;\n3;short\n4;r;2;\n5;5 feet 3";3;\n',
+        'question,answer\nq,0\n"open,1\nr,2\n"a, b",3\n',
+        'question,answer\nq,0\n"open,1\nr,2\n',
+        'question,answer\nq,0\n"Half of $1,000?,500\n5 feet 3",3\n',
+    ],
+)
+def test_a_stray_quote_in_a_csv_file_is_refused_with_its_line(tmp_path, text):
+    with pytest.raises(RolloutError, match=r"line 3 (opens|has) a quote"):
+        read_text(tmp_path / "a.csv", text)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("Hello, world\nWhat is 2 + 2?", "4"),
+        ("Add up:\na,b\n1,2\n3,4", "10"),
+        ('Say "a,b"\nor c', "1"),
+        ("How many?", "First, 2 * 500.\nThen, stop.\n#### 1,000"),
+    ],
+)
+def test_a_cell_of_several_lines_is_not_taken_for_rows(tmp_path, caplog, pair):
+    with (tmp_path / "a.csv").open("w") as file:
+        csv.writer(file).writerows([("question", "answer"), pair, ("q", "2")])
+    assert read(tmp_path / "a.csv") == [pair, ("q", "2")]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Question, answer and source",
+        "Question, answer",
+        "Question,Answer",
+        "Question",
+        "One row each: problem, solution, answer\nMade by Ann, 2024\n",
+        "Quiz,question,answer key,,",
+        "Read it, answer it",
+    ],
+)
+def test_a_title_is_not_taken_for_the_header(tmp_path, title, delimiter):
+    table = "question,answer\nq,1\nproblem,2\n".replace(",", delimiter)
+    if title == "Question,Answer" and delimiter != ",":  # nothing tells it from a header
+        with pytest.raises(RolloutError, match="line 2 has 1 cells"):
+            read_text(tmp_path / "a.csv", f"{title}\n{table}")
+    else:
+        assert read_text(tmp_path / "a.csv", f"{title}\n{table}") == [("q", "1"), ("problem", "2")]
+
+
+def test_a_row_is_not_taken_for_the_header(tmp_path):
+    text = "question,answer\nup,down\ninput,output\nproblem,solution\n"
+    assert len(read_text(tmp_path / "a.csv", text)) == 3
+    assert len(read_text(tmp_path / "a.csv", text.replace("question,", "question, "))) == 3
+    with pytest.raises(RolloutError, match="line 1 and line 4 both look like the header"):
+        read_text(tmp_path / "a.csv", text.replace("question,answer", "prompt,opposite"))
 
 
 @pytest.mark.parametrize("cell", ["nan", "#DIV/0!", "#N/A"])

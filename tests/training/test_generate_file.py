@@ -49,8 +49,8 @@ def test_lines_join_back_to_rows_that_are_rendered_as_in_training(command, tiny,
     ]
     assert first["columns"] == {"messages": chats[0], "system": "Own.", "score": None, "answer": 1}
     assert (overlong["samples"], overlong["skipped"]) == ([], "overlong")
-    task = task_of(tiny, *rows, "data.train=in.parquet", "data.val=in.parquet")
-    prompts = [problem.prompt_ids.tolist() for problem in task.train]
+    task = task_of(tiny, *rows, "data.val=in.parquet")
+    prompts = [problem.prompt_ids.tolist() for problem in task.val]
     with Engine(tiny(tokenizer=True), device="cpu") as engine:
         groups = engine.generate(prompts, SamplingParams(temperature=0, max_tokens=12))
     for line, group in zip([first, last], groups, strict=True):
@@ -129,9 +129,9 @@ def test_json_reads_the_same_in_chunks_of_any_size(tmp_path, monkeypatch, chunk)
     path = tmp_path / "rows.jsonl"
     text = '\n{"a": 1} {"a":\n\n [2,\n true]}\r\n\n{"a": "b"}\n'
     path.write_text(text)
-    rows = [(origin.rpartition(" ")[2], row["a"]) for origin, row in formats.read_rows(path, bool)]
+    rows = [(origin.rpartition(" ")[2], row["a"]) for origin, row in formats.read_rows(path, bool, bool)]
     assert rows == [("2", 1), ("2", [2, True]), ("7", "b")]
     for ending, stop in [('{"a":\n1,,\n}\n', "line 9, column 3"), ('{"a":\n', "line 9, column 1")]:
         path.write_text(text + ending)
         with pytest.raises(RolloutError, match=f"line 8 is not valid JSON.*{stop}"):
-            list(formats.read_rows(path, bool))
+            list(formats.read_rows(path, bool, bool))

@@ -18,6 +18,14 @@ _NAMES_MEDIA = re.compile(
     r"|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|svg|mp[34]|m4a|mov|avi|mkv|webm|wav|flac|ogg)$",
     re.IGNORECASE,
 )
+# How a data URL, a file in base64 and a file's own bytes begin, the last also as Python prints them.
+_MEDIA_TEXT = re.compile(
+    r"data:(image|audio|video)/[\w.+-]+[;,]|(iVBORw0KGg|/9j/[A-Za-z0-9+/]{20}|R0lGOD[dl]h|UklGR[A-Za-z0-9+/]{20})"
+    r"|(\{'bytes': )?b['\"](\\x89PNG|\\xff\\xd8|GIF8|RIFF)"
+)
+_MEDIA_BYTES = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF|II\*\0|MM\0\*|OggS|fLaC|ID3[\2-\4]|\0...ftyp", re.S
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +47,31 @@ def read_context(columns: Mapping[str, Any]) -> Context:
     except RolloutError as error:
         raise RolloutError(f"{error} {_way_round('tools')}") from None
     return Context(_system_text(columns), tools, _template_options(columns))
+
+
+def refuse_media(name: str, value: Any) -> None:
+    """For a column of any name, so only the data itself counts, and a file's name does not."""
+    if _holds_media(value):
+        raise RolloutError(
+            f"has a picture, sound or video in {name!r}, and only text is supported. {_way_round(repr(name))}"
+        )
+
+
+def _holds_media(value: Any) -> bool:
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            if value.keys() == {"bytes", "path"} and any(value.values()):  # as `datasets` stores media
+                return True
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+        elif (isinstance(value, str) and _MEDIA_TEXT.match(value)) or (
+            isinstance(value, bytes) and _MEDIA_BYTES.match(value)
+        ):
+            return True
+    return False
 
 
 def _way_round(key: str) -> str:

@@ -20,6 +20,8 @@ TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
 _NO_VALUE = r"nan|NaN|#N/A|#DIV/0!|#VALUE!|#REF!|#NAME\?|#NUM!"  # what pandas and spreadsheets leave in a gap
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 _LINE = re.compile(r".*\n|.+")
+_THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
+IsColumn = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class _Table:
     header_line: int
     has_quoted_header: bool
 
+    def is_header(self, cells: list[str]) -> bool:
+        return [name.casefold() for name in _names(cells)] == [name.casefold() for name in self.header]
+
     def records(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
         """The first line and the cells of each row below the header."""
         reader = csv.reader(
@@ -40,11 +45,11 @@ class _Table:
             strict=True,
             skipinitialspace=True,
         )
-        line, width = self.header_line + 1, len(self.header)
+        line, width, last_name = self.header_line + 1, len(self.header), self.header[-1].casefold()
         try:
             for cells in reader:
                 content = "".join(cells)
-                is_header = self.header[-1] in content and _names(cells) == self.header  # of a joined file
+                is_header = last_name in content.casefold() and self.is_header(cells)  # of a joined file
                 if content.strip() and not is_header:
                     if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
                         raise RolloutError(
@@ -61,11 +66,12 @@ class _Table:
 
 
 def delimited_rows(
-    path: Path, text: str, is_prompt_column: Callable[[str], bool], usual_delimiter: str
+    path: Path, text: str, is_prompt_column: IsColumn, is_answer_column: IsColumn, usual_delimiter: str
 ) -> Iterator[tuple[str, dict[str, str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    table = _find_table(path, text, is_prompt_column, usual_delimiter)
-    quoted = _has_quoting(table)
+    table = _find_table(path, text, is_prompt_column, is_answer_column, usual_delimiter)
+    if quoted := _has_quoting(table):
+        _require_no_swallowed_rows(table)
     _warn_of_gaps(table)
     prompt_columns = [index for index, name in enumerate(table.header) if name and is_prompt_column(name)]
     line, total_line, place = 0, None, f"{path}, line "
@@ -92,9 +98,14 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def _find_table(
-    path: Path, text: str, is_prompt_column: Callable[[str], bool], usual_delimiter: str
+    path: Path, text: str, is_prompt_column: IsColumn, is_answer_column: IsColumn, usual_delimiter: str
 ) -> _Table:
-    """The header is the first line that names a prompt column. Whatever is above it is a title."""
+    """The header is a line that names a prompt column. Whatever is above it is a title.
+
+    A title may have such a word between its commas too. So of several such lines, one that also names an
+    answer column is preferred, then one that is not spaced like prose, and then the first.
+    """
+    best, best_rank, has_rows = None, (False, False), False
     for number, line in enumerate(itertools.islice(_lines(text), MOST_TITLE_LINES), start=1):
         splits = {
             delimiter: _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
@@ -102,15 +113,32 @@ def _find_table(
         }
         if delimiters := [key for key, names in splits.items() if any(map(is_prompt_column, names))]:
             delimiter = max(delimiters, key=lambda key: len(splits[key]))
-            named = [name.casefold() for name in splits[delimiter] if name]
-            if repeated := [name for name in named if named.count(name) > 1]:
-                raise RolloutError(
-                    f"{path}, line {number} has two columns named {repeated[0]!r}. Rename one."
-                )
-            return _Table(path, text, splits[delimiter], delimiter, number, has_quoted_header='"' in line)
-    raise RolloutError(
-        f"{path} has no header line with a prompt column. Add one, or name it with data.prompt_key."
-    )
+            rank = any(map(is_answer_column, splits[delimiter])), f"{delimiter} " not in line
+            is_repeat = best and delimiter == best.delimiter and best.is_header(splits[delimiter])
+            is_row = has_rows and best_rank[0]
+            if best is None or (rank > best_rank and not (is_repeat or is_row)):
+                if best and has_rows:
+                    raise RolloutError(
+                        f"{path}, line {best.header_line} and line {number} both look like the header. "
+                        "Delete any title, or name the columns with data.prompt_key and data.answer_key."
+                    )
+                best = _Table(path, text, splits[delimiter], delimiter, number, has_quoted_header='"' in line)
+                best_rank = rank
+                continue
+        if best and line.count('"') % 2:  # the next lines are inside a cell
+            break
+        if best and len(splits[best.delimiter]) == len(best.header) and f"{best.delimiter} " not in line:
+            has_rows = True
+    if best is None:
+        raise RolloutError(
+            f"{path} has no header line with a prompt column. Add one, or name it with data.prompt_key."
+        )
+    named = [name.casefold() for name in best.header if name]
+    if repeated := [name for name in named if named.count(name) > 1]:
+        raise RolloutError(
+            f"{path}, line {best.header_line} has two columns named {repeated[0]!r}. Rename one."
+        )
+    return best
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -122,45 +150,76 @@ def _names(cells: list[str]) -> list[str]:
 
 def _has_quoting(table: _Table) -> bool:
     """Spreadsheets and pandas quote the cells of a TSV file as in CSV. For other writers a quote is text."""
-    if table.has_quoted_header or not (stray_lines := _stray_quote_lines(table)):
+    if table.delimiter != "\t" or table.has_quoted_header or not _has_stray_quotes(table):
         return True
     try:
-        swallowing = [
-            line
-            for line, cells in table.records(quoted=True)
-            if line in stray_lines and any("\n" in cell for cell in cells)
-        ]
+        list(table.records(quoted=True))
     except RolloutError:
-        return table.delimiter != "\t"
-    if swallowing:
-        doubt = f"{table.path}, line {swallowing[0]} opens a quote that takes in lines which look like rows."
-        if table.delimiter == "\t" and len(table.header) > 1:
-            raise RolloutError(
-                f"{doubt} If they are rows, put quotes around that cell and double the one inside it. "
-                "If they are one cell, save the file as CSV or JSONL."
-            )
-        logger.warning("%s They are read as one cell. If they are rows, quote that cell properly.", doubt)
+        return False
     return True
 
 
-def _stray_quote_lines(table: _Table) -> set[int]:
-    """The lines with a cell that starts with a stray quote. Empty unless each line would be a whole row."""
-    delimiter = re.escape(table.delimiter)
-    stray_quote = rf'(?:^|{delimiter}) *+"(?![^"{delimiter}\n]*+"(?:{delimiter}|$))'
-    if '"' not in table.text or not re.search(stray_quote, table.text, re.MULTILINE):  # saves a pass
-        return set()
-    lines = set()
+def _has_stray_quotes(table: _Table) -> bool:
+    """Whether each line is a whole row if quotes are text, and a cell then starts with a lone quote."""
+    if '"' not in table.text:  # saves a pass
+        return False
+    found = False
     try:
-        for line, cells in table.records(quoted=False):
+        for _, cells in table.records(quoted=False):
             for cell in cells:
-                if _QUOTED_CELL.fullmatch(cell):
-                    if '"' in cell[1:-1]:  # only a writer that quotes doubles them
-                        return set()
-                elif cell.startswith('"'):
-                    lines.add(line)
+                if not _QUOTED_CELL.fullmatch(cell):
+                    found = found or cell.startswith('"')
+                elif '"' in cell[1:-1]:  # only a writer that quotes doubles them
+                    return False
     except RolloutError:
-        return set()
-    return lines
+        return False
+    return found
+
+
+def _require_no_swallowed_rows(table: _Table) -> None:
+    """A stray quote takes in the lines up to the next one, and the file may still be valid CSV."""
+    if '"' not in table.text:  # saves a pass
+        return
+    lines, delimiter = table.text.split("\n"), table.delimiter
+    spans: list[tuple[int, list[str]]] = []
+    is_spaced = f"{delimiter} " in lines[table.header_line - 1]
+    for line, cells in table.records(quoted=True):
+        if breaks := sum(cell.count("\n") for cell in cells):
+            spans.append((line, lines[line - 1 : line + breaks]))
+        elif not is_spaced and '"' not in lines[line - 1]:
+            is_spaced = f"{delimiter} " in lines[line - 1]
+    doubtful = [line for line, span in spans if _look_like_rows(span, table, is_spaced)]
+    if not doubtful:
+        return
+    doubt = f"{table.path}, line {doubtful[0]} opens a quote that takes in lines which look like rows."
+    # Any line is like a row of one column. And where many cells are quoted, a stray quote soon meets the
+    # opening quote of one, which is an error.
+    if len(table.header) == 1 or len(spans) > 10 * len(doubtful):
+        logger.warning("%s They are read as one cell. If they are rows, quote that cell properly.", doubt)
+        return
+    raise RolloutError(
+        f"{doubt} If they are rows, put quotes around that cell and double the one inside it. "
+        "If they are one cell, save the file as JSONL."
+    )
+
+
+def _look_like_rows(lines: list[str], table: _Table, is_spaced: bool) -> bool:
+    """Unless the file has spaces after its delimiters, a comma before a space is taken for prose."""
+    text = "".join(lines)
+    if '""' in text or (table.has_quoted_header and text.count('"') > 2):  # its writer knew how to quote
+        return False
+    width, delimiter = len(table.header), table.delimiter
+
+    def is_row(line: str) -> bool:
+        filled = line.rstrip(f"{delimiter} ")  # its last cells may be empty, or padding
+        fewest = 1 + _THOUSANDS_COMMA.sub("", filled).count(delimiter) - filled.count(f"{delimiter} ")
+        most = 1 + line.count(delimiter) - (0 if is_spaced else filled.count(f"{delimiter} "))
+        return fewest <= width <= most
+
+    rows = [is_row(line) for line in lines if line.strip(f"{delimiter} ")]
+    inside, quote, after = lines[-1].rpartition('"')
+    ends_as_a_row = is_row(_THOUSANDS_COMMA.sub("", inside) + quote + after)  # as against "#### 1,000"
+    return rows[0] and ends_as_a_row and 2 * sum(rows) > len(rows)
 
 
 def _warn_of_gaps(table: _Table) -> None:

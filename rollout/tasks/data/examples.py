@@ -11,14 +11,15 @@ from typing import Any
 from rollout.errors import RolloutError
 from rollout.tasks.data.cells import answer_text
 from rollout.tasks.data.columns import ANSWER_KEYS as ANSWER_KEYS
+from rollout.tasks.data.columns import BOOKKEEPING_KEYS, Columns, find_columns, plain_name, wanted_prompt_keys
 from rollout.tasks.data.columns import PROMPT_KEYS as PROMPT_KEYS
-from rollout.tasks.data.columns import find_columns, plain_name, wanted_prompt_keys
-from rollout.tasks.data.context import CONTEXT_KEYS, NO_CONTEXT, Context, read_context
+from rollout.tasks.data.context import CONTEXT_KEYS, NO_CONTEXT, Context, read_context, refuse_media
 from rollout.tasks.data.context import MEDIA_KEYS as MEDIA_KEYS
 from rollout.tasks.data.conversations import Messages as Messages
 from rollout.tasks.data.conversations import as_chat, read_messages, without_nulls
 from rollout.tasks.data.conversations import unflattened as unflattened
 from rollout.tasks.data.formats import file_format, read_rows
+from rollout.tasks.data.questions import whole_question
 from rollout.tasks.data.sources import find_files
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,9 @@ class RowReader:
     """Of a row that would be refused, read only the prompt and the answer, or else nothing, and warn."""
     has_reset: bool = False
     """An environment's `reset` makes the prompt from the row, so a row without one gets an empty one."""
+    reads_extra_columns: bool = True
+    """False for a run that began before choices, passages, final_answer and stray pictures were looked at."""
+    _named: set[str] = field(default_factory=set, compare=False)
 
     def read(self, source: str) -> Iterator[Example]:
         is_empty = True
@@ -75,7 +79,11 @@ class RowReader:
         from_arrow = file_format(path) in ("parquet", "arrow")
         plain_reader = replace(self, ignore_columns=(*CONTEXT_KEYS, "history"), last_reply="reference")
         has_warned = False
-        for origin, row in read_rows(path, lambda name: plain_name(name) in prompt_keys):
+        answer_keys = [plain_name(self.answer_key)] if self.answer_key else ANSWER_KEYS
+        rows = read_rows(
+            path, lambda name: plain_name(name) in prompt_keys, lambda name: plain_name(name) in answer_keys
+        )
+        for origin, row in rows:
             try:
                 yield self._example(row, origin, from_arrow)
             except RolloutError as error:
@@ -91,19 +99,27 @@ class RowReader:
     def _example(self, row: Any, origin: str, from_arrow: bool) -> Example:
         if not isinstance(row, dict):
             raise RolloutError("is not a JSON object. Give one JSON object per line.")
-        columns = find_columns(tuple(row), self.prompt_key, self.answer_key, self.ignore_columns)
+        columns = find_columns(
+            tuple(row), self.prompt_key, self.answer_key, self.ignore_columns, self.reads_extra_columns
+        )
         prompt_key, stored_prompt = columns.first(row, columns.prompt_keys)
         prompt = _read_prompt(stored_prompt, from_arrow)
+        _, stored_answer = columns.first(row, columns.answer_keys)
+        added: list[str] = []
+        # A reset gets every column, and decides for itself what the model sees.
+        if columns.question_parts and isinstance(prompt, str) and not self.has_reset:
+            parts = {key: row[columns.name_of[key]] for key in columns.question_parts}
+            prompt, stored_answer, added = whole_question(prompt, stored_answer, parts)
         if columns.adds_to_prompt and not isinstance(prompt, list):
             prompt = _with_input_and_history(prompt, prompt_key, columns.values(row))
+            added += ["input"] * (prompt_key == "instruction") + ["history"] * isinstance(prompt, list)
         if not prompt and self.has_reset and not (self.prompt_key or stored_prompt):
             prompt = ""
         elif not prompt:
-            keys = " or ".join(map(repr, wanted_prompt_keys(self.prompt_key)))
+            keys = " or ".join(map(repr, [prompt_key] if prompt_key else wanted_prompt_keys(self.prompt_key)))
             raise RolloutError(
                 f"needs text or chat messages under {keys}, or data.prompt_key. Its keys are {list(row)}."
             )
-        _, stored_answer = columns.first(row, columns.answer_keys)
         answer = answer_text(stored_answer)
         if self.answer_key and answer is None:
             raise RolloutError(
@@ -121,8 +137,33 @@ class RowReader:
             given = {key: row[columns.name_of[key]] for key in columns.context_keys}
             context = read_context(without_nulls(given) if from_arrow else given)
             _require_one_system_text(prompt, context)
+        if columns.unread and not self.has_reset:
+            self._name_unread(row, origin, columns, added)
         keeps_type = "reward_model" in columns.name_of or isinstance(stored_answer, (dict, list))
         return Example(prompt, answer, origin, row, stored_answer if keeps_type else None, context)
+
+    def _name_unread(self, row: Mapping[str, Any], origin: str, columns: Columns, added: list[str]) -> None:
+        """Each column is named once, at the first row that has something in it."""
+        new = []
+        for name in columns.unread:
+            if self.reads_extra_columns:
+                refuse_media(name, row[name])
+            if name in self._named or row[name] in (None, "", [], {}, "[]"):
+                continue
+            if plain_name(name) not in (*BOOKKEEPING_KEYS, *added):
+                new.append(name)
+        if new:
+            self._named.update(new)
+            answer_key, _ = columns.first(row, columns.answer_keys)
+            logger.warning(
+                "%s: the prompt is read from %r%s. The model is not shown %s. If it needs one of those, put "
+                "that into the prompt; if one is the answer, set data.answer_key; or else list them in "
+                "data.ignore_columns.",
+                origin,
+                columns.prompt_keys[0],
+                f", and the answer from {answer_key!r}" if answer_key else "",
+                ", ".join(map(repr, new)),
+            )
 
     def _is_begun(self, reply: Mapping[str, Any], prompt_key: str | None, answer: str | None) -> bool:
         """As in TRL, a `prompt` is all for the model, whereas `messages` end with the reference."""

@@ -56,7 +56,10 @@ def file_format(path: Path) -> str | None:
     return FORMATS.get(path.suffix.lower())
 
 
-def read_rows(path: Path, is_prompt_column: Callable[[str], bool]) -> Rows:
+def read_rows(
+    path: Path, is_prompt_column: Callable[[str], bool], is_answer_column: Callable[[str], bool]
+) -> Rows:
+    """The header of a CSV file is known by such columns."""
     kind = file_format(path)
     if kind is None:
         raise RolloutError(
@@ -72,7 +75,7 @@ def read_rows(path: Path, is_prompt_column: Callable[[str], bool]) -> Rows:
         elif kind in ("csv", "tsv"):
             usual_delimiter = "\t" if kind == "tsv" else ","
             yield from delimited_rows(
-                path, _decoded(path, _read_bytes(path)), is_prompt_column, usual_delimiter
+                path, _decoded(path, _read_bytes(path)), is_prompt_column, is_answer_column, usual_delimiter
             )
         else:
             with io.BytesIO(_read_bytes(path)) if path.suffix.lower() in CODECS else path.open("rb") as file:
