@@ -47,6 +47,16 @@ def write_sevens(path, rows=40):
     return path
 
 
+def train_on_all(path):
+    """The settings that train on every row of a JSONL file. Its first row, asked otherwise, is held out."""
+    row = json.loads(path.read_text().partition("\n")[0])
+    key = next((key for key in ("prompt", "messages", "question") if key in row), "held_out")
+    row[key] = [{"role": "user", "content": "?"}] if isinstance(row.get(key), list) else "?"
+    val = path.with_name(f"held_out_of_{path.name}")
+    val.write_text(json.dumps(row))
+    return [f"data.train={path}", f"data.val={val}"]
+
+
 def tiny_job(tiny, data_file):
     return [
         f"model.path={tiny(tokenizer=True)}",

@@ -17,6 +17,7 @@ from rollout.controller.run_folder import (
     stored_run,
 )
 from rollout.controller.stopping import StopSignals
+from rollout.controller.stored_split import earlier_split
 from rollout.controller.validation import describe_validation
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
@@ -93,7 +94,10 @@ def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config,
     build_model(model_config, ranks, config.engine.quantization, config.engine.implementation)  # or refuses
     context = context_length(model_config, config.engine.max_model_len, "engine.max_model_len")
     text = TextCodec(model_folder, model_config)
-    task = load_task(config, text, context, first_started(output_dir), began_with_plain_rows(output_dir))
+    split = earlier_split(config, output_dir, resumes=bool(stored_run(output_dir)))
+    task = load_task(
+        config, text, context, first_started(output_dir), began_with_plain_rows(output_dir), split
+    )
     max_model_len = config.engine.max_model_len or task.context_length
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
     if not isinstance(config, EvalConfig):

@@ -30,6 +30,7 @@ from rollout.controller.checkpoints import (
     require_known_format,
 )
 from rollout.controller.pinned_models import HUB_MODELS
+from rollout.controller.stored_split import write_split
 from rollout.errors import RolloutError
 from rollout.models.registry import read_json
 from rollout.tasks.task import Task
@@ -182,6 +183,7 @@ class RunFolder:
             "started": task.started.isoformat(),
             "changes": [asdict(change) for change in self._changes],
         }
+        write_split(self.path, task.split)
         replace_file(config_file, json.dumps(settings, indent=2) + "\n")
         # Steps after the checkpoint are run again, and write their lines again.
         for log in (self.logs.metrics, self.logs.timeline, self.logs.samples):

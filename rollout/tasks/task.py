@@ -23,11 +23,12 @@ from rollout.tasks.episodes.outline import Outline
 from rollout.tasks.episodes.processes import Host
 from rollout.tasks.episodes.sources import find_episode_code, start_host, tool_schemas
 from rollout.tasks.episodes.trial import try_episode
+from rollout.tasks.held_out import Split
 from rollout.tasks.prompts import PromptEncoder, PromptLimit, check_template, prompt_encoder
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, gsm8k
 from rollout.tasks.rewards.passes import PassRule, find_pass_rule
 from rollout.tasks.rewards.sources import RewardSource, find_rewards
-from rollout.tasks.splits import Sets, read_sets, row_reader
+from rollout.tasks.splits import Sets, UnstoredSplit, read_sets, row_reader
 from rollout.user_code import UserCode
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class Task:
     pass_rule: PassRule | None = None
     loss_code: UserCode | None = None
     advantage_code: UserCode | None = None
+    split: Split = field(default_factory=Split)
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
     @property
@@ -112,10 +114,12 @@ def load_task(
     context_length: int,
     started: datetime | None = None,
     lenient: bool = False,
+    earlier_split: Split | UnstoredSplit | None = None,
 ) -> Task:
+    started = started or datetime.now()
     codes = find_episode_code(config)
     with closing(start_host(config, codes)) if codes else nullcontext() as host:
-        return _load_task(config, text, context_length, started or datetime.now(), lenient, codes, host)
+        return _load_task(config, text, context_length, started, lenient, earlier_split, codes, host)
 
 
 def _load_task(
@@ -124,6 +128,7 @@ def _load_task(
     context_length: int,
     started: datetime,
     lenient: bool,
+    earlier_split: Split | UnstoredSplit | None,
     episode_code: list[UserCode],
     host: Host | None,
 ) -> Task:
@@ -150,12 +155,19 @@ def _load_task(
         return problems
 
     reader = row_reader(data, lenient, has_reset="reset" in outline.hooks)
-    train_sets, val_sets = read_sets(data, reader, not isinstance(config, EvalConfig))
+    train_sets, val_sets, split = read_sets(
+        data,
+        reader,
+        earlier_split,
+        not isinstance(config, EvalConfig),
+        has_environment=bool(outline.class_name),
+    )
     limit = PromptLimit(limits, context_length, max_tokens)
     train = problems_of(train_sets, limit)
     if val_max_tokens:
         limit = PromptLimit(limits, context_length, val_max_tokens, "validation.max_tokens")
     val = problems_of(val_sets, limit)
+    train, split = _without_held_out_tokens(train, val, split)
     if host and outline.class_name:
         examples = [problem.example for problem in train or val]
         budget = max_tokens if train else val_max_tokens or max_tokens
@@ -174,7 +186,27 @@ def _load_task(
         pass_rule,
         loss_code=find_hook_code("loss", config.algorithm) if train else None,
         advantage_code=find_hook_code("advantage", config.algorithm) if train else None,
+        split=split.training_on(split.keys(problem.example for problem in train)),
     )
+
+
+def _without_held_out_tokens(
+    train: list[Problem], val: list[Problem], split: Split
+) -> tuple[list[Problem], Split]:
+    """Rows that are written differently can give the same tokens, as when one is already in the template."""
+    held_out = set() if split.by_columns else {problem.prompt_ids.tobytes() for problem in val}
+    twins = split.keys(problem.example for problem in train if problem.prompt_ids.tobytes() in held_out)
+    if not (twins := twins - split.trained):
+        return train, split
+    kept = [problem for problem in train if split.key(problem.example) not in twins]
+    if not kept:
+        raise RolloutError(
+            "Every prompt of data.train has the tokens of a held-out one. Give another data.val."
+        )
+    logger.warning(
+        "%d training rows have the tokens of a held-out prompt, and are left out.", len(train) - len(kept)
+    )
+    return kept, split.holding_out(twins)
 
 
 def _require_fitting_settings(config: TrainConfig, outline: Outline) -> None:

@@ -13,7 +13,7 @@ import pytest
 from rollout import RolloutError
 from rollout.tasks.rewards.scoring import start_scoring
 from tests.agents.playing import episodes_of, play, tool_call
-from tests.jobs import ROLLOUT, train
+from tests.jobs import ROLLOUT, train, train_on_all
 from tests.models import EOS
 
 CODE = Path(__file__).with_name("sample_environments.py")
@@ -26,7 +26,7 @@ def model(tiny):
 
 def rows_in(folder, *rows):
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return [f"data.{split}={folder}/rows.jsonl" for split in ("train", "val")]
+    return train_on_all(folder / "rows.jsonl")
 
 
 def environment(name, **options):
@@ -119,7 +119,7 @@ def test_a_stop_signal_closes_the_open_episodes(model, tmp_path):
     job = rows_in(tmp_path, {"prompt": "a", "answer": "trial"}, {"prompt": "b"})
     job += [f"model.path={model}", "device=cpu", f"output_dir={tmp_path}/run", "reward=environment"]
     job += [f"episodes.environment={tmp_path}/slow.py:Slow", f"episodes.options.folder={tmp_path}"]
-    job += ["episodes.timeout_s=600", "validation.n=2", f"sampling.stop=[{','.join('abcdefghijklmnopqrst')}]"]
+    job += ["episodes.timeout_s=600", "validation.n=4", f"sampling.stop=[{','.join('abcdefghijklmnopqrst')}]"]
     with subprocess.Popen([*ROLLOUT, "train", *job], cwd=Path(__file__).parents[2]) as process:
         wait_until(lambda: process.poll() or sum("step" in log for log in logs_in(tmp_path)) == 5)
         process.send_signal(signal.SIGTERM)

@@ -17,6 +17,7 @@ from rollout.controller.open_groups import OpenGroups
 from rollout.tasks.episodes.dialogue import start_dialogue
 from rollout.types import OBSERVED
 from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, Reciting, ids_of, samples_of
+from tests.jobs import train_on_all
 from tests.models import EOS, load_reference, reference_logprobs
 from tests.programs import assert_ends, lingering
 from tests.reliability.live import live_job, strike
@@ -67,7 +68,7 @@ class Counting:
 def settings(model, folder, *rows):
     (folder / "code.py").write_text(CODE)
     (folder / "rows.jsonl").write_text("\n".join(json.dumps({"question": q, "answer": a}) for q, a in rows))
-    files = [f"data.{split}={folder}/rows.jsonl" for split in ("train", "val")]
+    files = train_on_all(folder / "rows.jsonl")
     return [f"model.path={model}", "device=cpu", *files]
 
 
@@ -125,7 +126,7 @@ def test_the_trainer_agrees_on_every_drawn_token_and_a_lost_engine_changes_nothi
         expected = job.step()
         assert expected["mismatch/logprob_abs_max"] < 1e-4
         assert expected["train/tokens"] == 4 * (len(ids_of(CALL + ANSWER)) + 2)
-        assert (expected["reward/mean"], expected["val/episode/turns_mean"]) == (1, 2)
+        assert (expected["reward/mean"], expected["episode/turns_mean"]) == (1, 2)
         job.rewind()
         job.in_engine(strike, "step", 9, len(CALL) + 5)  # in the second turn
         assert job.step() == pytest.approx(expected, abs=1e-4)

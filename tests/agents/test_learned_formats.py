@@ -22,6 +22,7 @@ from rollout.server.orders import OrderDesk
 from rollout.tasks.rewards.built_in import gsm8k
 from tests.agents.test_format_templates import call, chat_of, play, said
 from tests.agents.test_transcripts import drawn, task_of
+from tests.jobs import train_on_all
 from tests.models import byte_tokenizer, save_tiny_model
 
 HERMES = "<tool_call>{{ call.function | tojson }}</tool_call>"
@@ -264,10 +265,10 @@ def test_the_server_and_training_give_the_same_prompt(tmp_path):
         said("tool", "ONE", tool_call_id="a"),
     ]
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": messages, "tools": tools, "answer": 1}))
-    files = [f"data.{split}={tmp_path}/rows.jsonl" for split in ("train", "val")]
+    files = train_on_all(tmp_path / "rows.jsonl")
     _, task = prepare(load_config("train", TrainConfig, [f"model.path={model}", "device=cpu", *files]))
     ids = served_ids(task.chat, messages=messages, tools=tools)
-    assert ids == task.val[0].prompt_ids.tolist()
+    assert ids == task.train[0].prompt_ids.tolist()
     text = task.chat.codec.tokenizer.decode(ids)
     assert json.dumps(tools) in text
     places = [text.index(word) for word in ("EARLIER", "WHY", "FIRST", "book: ONE", "SECOND", "book: TWO")]

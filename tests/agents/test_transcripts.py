@@ -16,6 +16,7 @@ from rollout.models.registry import read_config
 from rollout.tasks.episodes.dialogue import start_dialogue
 from rollout.tasks.rewards.scoring import start_scoring
 from tests.agents.scripted import TEMPLATE, Reciting, samples_of
+from tests.jobs import train_on_all
 from tests.models import byte_tokenizer, save_tiny_model
 from tests.reliability.live import live_job
 
@@ -67,7 +68,7 @@ def test_tags_are_given_back(codec, written, stop, read):
 
 def task_of(model, folder, prompt, *overrides):
     (folder / "rows.jsonl").write_text(json.dumps({"prompt": prompt, "answer": 36}))
-    files = [f"data.{split}={folder}/rows.jsonl" for split in ("train", "val")]
+    files = train_on_all(folder / "rows.jsonl")
     return prepare(load_config("train", TrainConfig, [f"model.path={model}", *files, *overrides]))
 
 
@@ -116,7 +117,7 @@ def test_a_users_reward_sees_the_closing_tag_that_stopped_the_real_engine(script
     )
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "hi", "answer": 1}))
     job = [f"model.path={scripted}", "device=cpu", f"reward={tmp_path}/mine.py:closed", "scoring.workers=1"]
-    job += [f"data.{split}={tmp_path}/rows.jsonl" for split in ("train", "val")]
+    job += train_on_all(tmp_path / "rows.jsonl")
     job += ["sampling.stop=['</think>']", "sampling.top_k=1", "sampling.n=2", "prompts_per_step=1"]
     with live_job(tmp_path, job) as live:
         assert live.step()["reward/mean"] == 1

@@ -17,7 +17,7 @@ def test_the_trainer_agrees_on_an_episode_with_a_tool_turn(scripted, tmp_path):
         1
     ]
     assert row["train/tokens"] == 4 * (len(ids_of(CALL + ANSWER)) + 2)
-    assert (row["reward/mean"], row["val/episode/turns_mean"]) == (1, 2)
+    assert (row["reward/mean"], row["episode/turns_mean"]) == (1, 2)
     assert row["mismatch/logprob_abs_max"] < 0.03
 
 

@@ -8,6 +8,7 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from tests.agents import sample_environments
 from tests.agents.playing import episodes_of, play
+from tests.jobs import train_on_all
 from tests.models import byte_tokenizer, save_tiny_model
 
 ROW = {"prompt": [{"role": "user", "content": "Count."}], "target": 5}
@@ -51,7 +52,7 @@ def test_the_prompt_the_results_the_state_and_the_reward_are_trls(tmp_path, monk
     trainer.train()
 
     (tmp_path / "rows.jsonl").write_text(json.dumps(ROW))
-    job = [f"data.{split}={tmp_path}/rows.jsonl" for split in ("train", "val")]
+    job = train_on_all(tmp_path / "rows.jsonl")
     job += [f"episodes.tools=[{sample_environments.__file__}:Tally]", "reward=environment"]
     turns = scripts()
     with episodes_of(model, *job, "sampling.max_tokens=900") as (config, task, dialogue):

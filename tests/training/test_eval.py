@@ -168,6 +168,7 @@ def test_an_eval_repeats_a_runs_validation_on_other_workers(tiny, tmp_path, caps
 @pytest.mark.thorough
 def test_an_eval_of_episodes_on_tensor_parallel_workers(tiny, tmp_path):
     job = episode_settings(tiny(tokenizer=True), tmp_path, ("a", "2"), ("b", "1"), ("broken", "99"))
+    job += [f"data.val={tmp_path}/rows.jsonl"]
     job += [f"episodes.environment={tmp_path}/code.py:Counting", "reward=environment", "episodes.max_open=4"]
     job += [f"sampling.stop=[{','.join('abcdefghijklmnopqrst')}]", "scoring.max_failed_fraction=1"]
     job += [

@@ -94,7 +94,7 @@ def test_sets_are_mixed_and_each_holds_rows_out(tiny, tmp_path):
     assert set(epoch) == set(task.train)
     assert {(problem.dataset, problem.example.answer) for problem in epoch[:10]} == {("a", "1"), ("b", "2")}
 
-    task = task_of(tiny, f"data.train={first}", f"data.val=[{first},{second}]", "data.val_size=25")
+    task = task_of(tiny, f"data.val=[{first},{second}]", "data.val_size=25")
     assert Counter(problem.dataset for problem in task.val) == {"a": 20, "b": 25}
     named = task_of(tiny, f"data.train.x={first}")
     assert named.fingerprint() == task_of(tiny, f"data.train={first}").fingerprint()

@@ -18,6 +18,7 @@ from rollout.controller.checkpoints import RunState
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
 from rollout.tasks.data.examples import read_examples
+from tests.jobs import train_on_all
 from tests.training.test_data import save
 
 FUNCTION = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
@@ -240,9 +241,7 @@ def test_a_base_model_gets_the_system_text_and_the_tools_too(tiny, tmp_path):
     rows = save(
         tmp_path / "rows.jsonl", [{"prompt": "q", "system": "Be brief.", "tools": [TOOL], "answer": 4}]
     )
-    _, task = job(
-        tiny, f"model.path={model}", f"data.train={rows}", f"data.val={rows}", "sampling.max_tokens=8"
-    )
+    _, task = job(tiny, f"model.path={model}", *train_on_all(rows), "sampling.max_tokens=8")
     text = AutoTokenizer.from_pretrained(model).decode(task.train[0].prompt_ids)
     assert text == f"<s>Be brief.\n\n{offer([TOOL])}\n\nq"
 
@@ -267,7 +266,7 @@ def test_a_run_from_when_rows_were_read_more_plainly_resumes_with_a_warning(tiny
     ]
     plain = [{"prompt": f"q{number}", "answer": 1} for number in range(4)]
     rows, run = save(tmp_path / "rows.jsonl", plain), tmp_path / "run"
-    settings = [f"data.train={rows}", f"data.val={rows}", f"output_dir={run}", "data.max_prompt_tokens=40"]
+    settings = [*train_on_all(rows), f"output_dir={run}", "data.max_prompt_tokens=40"]
     run.mkdir()
     with RunFolder(*job(tiny, *settings)).checkpoints.writing(RunState(1, 0, 0, {})):
         pass

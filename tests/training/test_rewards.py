@@ -15,6 +15,7 @@ from rollout.tasks.rewards import built_in
 from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
 from rollout.trajectory import Score
 from rollout.types import Episode
+from tests.jobs import train_on_all
 from tests.programs import assert_ends, lingering
 
 CHAT = [{"role": "user", "content": "3 + 4?"}]
@@ -183,7 +184,7 @@ def scoring_for(tiny, tmp_path_factory):
         data = folder / f"{shape}.jsonl"
         data.write_text(json.dumps(ROWS[shape]))
         names = [each if each in built_in.BUILT_IN else f"{folder}/{each}" for each in rewards]
-        settings = [f"model.path={tiny(tokenizer=True)}", f"data.train={data}", f"data.val={data}"]
+        settings = [f"model.path={tiny(tokenizer=True)}", *train_on_all(data)]
         settings += [f"reward=[{','.join(names)}]", "scoring.workers=1", *overrides]
         config, task = prepare(load_config("train", TrainConfig, settings))
         with start_scoring(config, task) as scoring:
@@ -329,7 +330,7 @@ def test_distillation_needs_no_reward_no_answers_and_no_scorer(tiny, tmp_path, r
     monkeypatch.delattr("rollout.tasks.rewards.scoring.ScorerPool")
     data, model = tmp_path / "rows.jsonl", tiny(tokenizer=True)
     data.write_text(json.dumps({"prompt": "3 + 4?"}))
-    settings = [f"model.path={model}", f"data.train={data}", f"data.val={data}", f"reward={reward}"]
+    settings = [f"model.path={model}", *train_on_all(data), f"reward={reward}"]
     with pytest.raises(RolloutError, match=r"Only algorithm\.advantage=none"):
         load_config("train", TrainConfig, settings)
     settings += ["algorithm=distillation", f"teacher.path={model}", "validation.n=2"]

@@ -5,7 +5,7 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.tasks.rewards.built_in import gsm8k
-from tests.jobs import write_sevens
+from tests.jobs import train_on_all, write_sevens
 
 ROWS = '{"question": "Caf\u00e9\u2028?", "answer": 12345678901234567.5}\n{"prompt": "b", "answer": "2"}\n'
 
@@ -67,11 +67,11 @@ def test_held_out_prompts_are_never_trained_on_and_an_epoch_covers_the_rest(tiny
 
 def test_overlong_prompts_are_refused_or_dropped_and_counted(tiny, tmp_path, caplog):
     path = write_sevens(tmp_path / "rows.jsonl", rows=20)  # ten prompts have 5 tokens, and ten have 6
-    settings = f"data.train={path}", f"data.val={path}", "data.max_prompt_tokens=5"
+    settings = *train_on_all(path), "data.max_prompt_tokens=5"
     with pytest.raises(RolloutError, match=r"line 11: a prompt of 6 tokens.*10 of 20.*data\.overlong=drop"):
         task_of(tiny, *settings)
     task = task_of(tiny, *settings, "data.overlong=drop")
     assert [each.example.prompt for each in task.train] == [f"Q{row}?" for row in range(10)]
-    assert caplog.text.count("10 of 20 are too long. They are left out.") == 2
+    assert caplog.text.count("10 of 20 are too long. They are left out.") == 1
     with pytest.raises(RolloutError, match="20 of 20"):
         task_of(tiny, *settings, "data.overlong=drop", "data.max_prompt_tokens=2")
