@@ -21,6 +21,8 @@ _PHRASE = re.compile(
     r"(?:\banswer[*_ ]*+(?:is\b[*_ ]*+:?|[:\uff1a]|(?=\n))|答案[是为]?[:\uff1a]?)(?:\*\*|__)?\s*+",
     re.IGNORECASE,
 )
+# All that stands between two phrases, where the second does not correct the first.
+_GUESS = re.compile(r"([^\w\n]{0,4}\d\S{0,40}?(?: [^\W\d]{1,20})?)[.\n][\s*]*+(?:[Tt]he )?")
 _SENTENCE_END = re.compile(r"\.(?:\s|\Z)|\u3002|\n")
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 _STARTS_WORKING = re.compile(r"=|[^\W\d_]{2,}+\W++[^\W\d_]{2,}+\W++[^\W\d_]{2}")
@@ -44,22 +46,29 @@ class FinalAnswer:
     """A sign is \\boxed{}, <answer> or ####, and a phrase is "Answer:" or "the answer is"."""
     content: str
     """All of the reply but its thinking and its tool calls."""
+    before: str = ""
+    after: str = ""
+    """The text on either side of the last box, or before the phrase, which may deny what is marked."""
 
 
 def read_final_answer(reply: str, reply_format: ReplyFormat = DEFAULT_FORMAT) -> FinalAnswer:
     """`reply` begins with whatever of it the prompt held, such as an opening <think>."""
     content = composed(reply_format.graded_part(reply).content)
     if signed := [text.strip() for text in _signed(content) if text.strip()]:
-        return FinalAnswer(list(dict.fromkeys(signed)), "sign", content)
-    if stated := _after_phrase(content):
-        return FinalAnswer([stated], "phrase", content)
+        before, is_boxed, after = content.rpartition(f"{BOX}{signed[-1]}}}")
+        return FinalAnswer(list(dict.fromkeys(signed)), "sign", content, before, after if is_boxed else "")
+    *_, earlier, phrase = None, None, *_PHRASE.finditer(content)
+    if phrase and (stated := _after_phrase(content[phrase.end() :])):
+        guess = earlier and _GUESS.fullmatch(content, earlier.end(), phrase.start())
+        statements = [guess[1], stated] if guess else [stated]
+        return FinalAnswer(statements, "phrase", content, content[: phrase.end()])
     return FinalAnswer([content] if content else [], "none", content)
 
 
 def readings_of(reply: str, reply_format: ReplyFormat = DEFAULT_FORMAT) -> list[FinalAnswer]:
     """Its marked answers together, and the last alone if it corrects them or concludes from them."""
     final = read_final_answer(reply, reply_format)
-    if len(final.statements) < 2:
+    if len(final.statements) < 2 or final.mark != "sign":
         return [final]
     text = final.content
     signs = [sign.start() for sign in _SIGN.finditer(text)]
@@ -108,20 +117,18 @@ def _after_hashes(text: str) -> Iterator[str]:
             yield mark[1]
 
 
-def _after_phrase(text: str) -> str | None:
-    *_, phrase = None, *_PHRASE.finditer(text)
-    if phrase is None:
-        return None
-    after = text[phrase.end() :]
+def _after_phrase(after: str) -> str | None:
     if display := _DISPLAY.match(after):
         stated, rest = display[0], after[display.end() :]
     else:
         stated, *following = _SENTENCE_END.split(after, maxsplit=1)
         rest = "".join(following)
+    if re.match(r"\s*+(?:or|plus|minus)\b", rest, re.IGNORECASE):  # the statement is not over
+        return None
     if re.search(r"\d", rest):  # then the phrase may only have opened the working
         is_brief = len(stated) <= LONGEST_STATEMENT_IN_PASSING and not _STARTS_WORKING.search(stated)
         is_list_item = stated.strip() == "1" and _SENTENCE_END.match(after, len(stated)) and "\n2." in rest
-        is_doubted = re.match(r"\s*+(?:or|maybe|perhaps|wait|but|no|actually)\b", rest, re.IGNORECASE)
+        is_doubted = re.match(r"\s*+(?:maybe|perhaps|wait|but|no|actually)\b", rest, re.IGNORECASE)
         if not is_brief or is_list_item or is_doubted or stated.rstrip("* ").endswith((":", ",")):
             return None
     return stated.strip("* \t") or None

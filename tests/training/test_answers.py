@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rollout import RolloutError
 from rollout.tasks.data.examples import Example
-from rollout.tasks.rewards.built_in import exact, final_answer, final_number, gsm8k, math, well_formed
+from rollout.tasks.rewards.built_in import exact, final_answer, gsm8k, math, well_formed
 from rollout.tasks.rewards.references import reference_of
 from rollout.tasks.rewards.trial import MOST_ANSWERS, unearnable_notes, why_unearnable
 
@@ -87,7 +87,7 @@ NUMERIC = [
     (r"\boxed{5!}", None, "5"),
     (r"\boxed{\frac{1}{0}}", None, "1 0"),
     (r"\boxed{5 \text{ million}}", "5000000", "5000"),
-    ("#### $4 million", "4", "4000"),
+    ("#### $4 million", "4000000", "4 4000"),
     # Hedges
     (r"\boxed{3 \text{ or } 4}", None, "3 4"),
     (r"\boxed{3 \text{ or 4}}", None, "3 4"),
@@ -142,7 +142,7 @@ NUMERIC = [
     # Lists of acceptable answers
     (r"\boxed{5}", '["4", "5"]', '["4","6"]'),
     (r"\boxed{5}", "[5]", "[6]"),
-    (r"\boxed{4} \boxed{5}", None, '["4","5"]'),
+    (r"\boxed{4} \boxed{5}", '["4","5"]', '["4","6"]'),
 ]
 
 
@@ -239,7 +239,7 @@ def test_exact_answers(response, right, wrong):
 
 @pytest.mark.parametrize("response", ["<think>Riga", "<answer>Riga</answer><answer>Rome</answer>", "", "[]"])
 def test_no_answer_and_two_answers_are_not_exact(response):
-    assert exact(response, '["Riga", "Rome", ""]') == 0
+    assert exact(response, '["Riga", "Rīga", ""]') == 0
 
 
 @pytest.mark.parametrize("reward", [gsm8k, math, exact])
@@ -258,13 +258,8 @@ def test_gsm8k_takes_brackets_after_a_number_for_an_aside():
     assert (gsm8k("#### 72 (48 + 24)", "72"), gsm8k("#### 72 (2) + 1", "72")) == (1, 0)
 
 
-def test_the_final_answer_and_number_can_be_had_alone():
-    response = r"<think>\boxed{1}</think>So \boxed{1{,}200.5}."
-    assert (final_answer(response), final_number(response), final_number("3 or 4")) == (
-        "1{,}200.5",
-        1200.5,
-        None,
-    )
+def test_the_final_answer_can_be_had_alone():
+    assert final_answer(r"<think>\boxed{1}</think>So \boxed{1{,}200.5}.") == "1{,}200.5"
 
 
 @pytest.mark.parametrize(
@@ -369,6 +364,8 @@ def test_a_hedge_earns_nothing(values, joint, frame):
         "answer: ",
         "1 or ",
         "a",
+        "not 1",
+        "1 cats, ",
     ],
 )
 def test_a_huge_degenerate_reply_is_read(piece):

@@ -4,10 +4,19 @@ import re
 import unicodedata
 from dataclasses import dataclass, field
 
-SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+from rollout.tasks.rewards.units import UNITS
+
+SCALES = {
+    "dozen": 12,
+    "hundred": 10**2,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
 CURRENCIES = "$€£¥₹₽₩₺₪¢"
 # A single letter is no word, as it may be a variable.
-UNIT_SYMBOLS = {
+_UNIT_SYMBOLS = {
     "mm",
     "cm",
     "dm",
@@ -24,6 +33,7 @@ UNIT_SYMBOLS = {
     "lb",
     "lbs",
     "mph",
+    "kgs",
 }
 _SHORT_WORDS = {
     *("am", "an", "as", "at", "be", "by", "do", "go", "he", "if", "in", "is", "it", "me", "my", "no", "of"),
@@ -41,6 +51,8 @@ _CHARACTERS = str.maketrans(
     | dict.fromkeys("\u00a0\u2009\u202f~", " ")
     | {"\u00d7": r" \times ", "\u00b7": r" \cdot ", "\u2044": "/", "π": r"\pi ", "∞": r"\infty "}
     | {"±": r"\pm ", "℃": "°C", "\u3002": ". ", "\u3001": ", "}
+    | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "\u222a": r"\cup ", "∈": r"\in "}
+    | dict.fromkeys("✅✓✔∎", "")
 )
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _TEXT = re.compile(r"\\(?:text(?:rm|bf|it|normal)?|math(?:rm|it)|mbox)\s*+\{((?:[^{}]|\{[^{}]*+\})*+)\}")
@@ -55,7 +67,12 @@ _REWRITES = [
         (r"\\(?:begin|end)\{(?:align|equation|gather)(?:ed|\*)?\}|&(?==)", ""),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\(?:approx|simeq)", "≈"),
-        (r"\\mu ?(?=\\text|\\mathrm)", ""),  # a unit's prefix
+        (r"\\([lg]eq)slant", r"\\\1"),
+        (r"(?<![\d)])!=|=/=", r"\\ne "),
+        (r"<<[^<>]*+>>", ""),  # GSM8K's notes for a calculator
+        (r" ?(?:[=-]>|[→⇒]|\\(?:Rightarrow|implies|therefore))", ": "),
+        (r"\\mu ?\\(?:text|mathrm)\{ ?", r"\\text{µ"),  # a unit's prefix
+        (r"(?<=\d) \(([mgsL](?:\^\{?[23]\}?)?)\)", r" \\text{\1}"),
         (r"(?<=\d)\{,\}(?!\d{3}(?!\d))|(?<=\b0)\{,\}", "."),  # a decimal comma
         (r"\{,\}", ","),
         (r"(?:\{\})?\^(?:\\circ|\{\s*+\\circ\s*+\})|\\degree", "°"),
@@ -77,12 +94,16 @@ _TOKEN = re.compile(
 _NEXT_IS_WORD = re.compile(r" [a-zA-Z]{2}")
 _NEXT_IS_NUMBER = re.compile(r"\.? \d")
 _REST_OF_COMPOUND = re.compile(r"-[a-z]{5}")  # t-shirts
+_RULES_OUT = re.compile(r"(?:[,(]|and) ?not \Z")  # "15, not 12"
+_BARE_NUMBER = re.compile(r"-?[\d.,/]++")
 _HYPHEN = re.compile(r"(?<=[a-zA-Z])-(?=\w)")
 
 
 @dataclass
 class Formula:
     text: str
+    start: int
+    end: int
     before: list[str] = field(default_factory=list)
     """The words since the last formula, in lower case, with "." for the end of a sentence."""
     after: list[str] = field(default_factory=list)
@@ -90,6 +111,8 @@ class Formula:
 
 def plain(text: str) -> str:
     """With one spelling for what has several, and without currencies, spacing and math delimiters."""
+    if text.isascii() and text.isdigit():  # as most answers are
+        return text
     text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda part: _as_fraction(part[0]), text).translate(_CHARACTERS)
     for pattern, replacement in _REWRITES:
@@ -111,7 +134,8 @@ def formulas(text: str) -> list[Formula]:
         nonlocal words
         if formula := _trimmed(text[start:end]):
             before, words = words, []
-            found.append(Formula(formula, before, words))
+            position = text.find(formula, start)
+            found.append(Formula(formula, position, position + len(formula), before, words))
 
     for token in _TOKEN.finditer(text):
         if token["brace"]:
@@ -129,14 +153,18 @@ def conclusions(text: str, is_stated: bool, needs_digit: bool = False) -> list[F
 
     That is the last one, unless the text `is_stated` as an answer and opens with it: "72 clips in 2 days".
     """
-    if not is_stated:
-        text = re.sub(r"(?m)^ ?- ", "", text)  # a list's bullet is no minus
     groups: list[list[Formula]] = []
     for formula in formulas(text):
-        is_ruled_out = formula.before[-1:] == ["not"] or (is_stated and formula.before[-1:] == ["than"])
+        is_ruled_out = (
+            groups
+            and formula.before[-1:] == ["not"]
+            and _RULES_OUT.search(text, max(0, formula.start - 10), formula.start)
+        )
         if is_ruled_out or (needs_digit and not re.search(r"\d", formula.text)):
             continue
-        if groups and _are_joined(groups[-1][-1], formula, is_stated):
+        if groups and (
+            _are_joined(groups[-1][-1], formula, is_stated) or _are_listed(text, groups[-1][-1], formula)
+        ):
             groups[-1].append(formula)
         elif not (groups and re.fullmatch("[a-zA-Z]", formula.text) and formula.before[-1:] != ["is"]):
             groups.append([formula])
@@ -165,11 +193,23 @@ def _are_joined(first: Formula, second: Formula, is_stated: bool) -> bool:
     return bool(between) and between[0] in _HEDGES and len(between) <= 4
 
 
+def _are_listed(text: str, first: Formula, second: Formula) -> bool:
+    """Whether they are two guesses in the same words, as in "10 cats, 11 cats" or on two lines."""
+    if not (_BARE_NUMBER.fullmatch(first.text) and _BARE_NUMBER.fullmatch(second.text)):
+        return False
+    if re.search(r"[=≈:*/(]", text[first.end : second.start]):
+        return False
+    between, before, after = (
+        [word for word in words if word != "."] for words in (second.before, first.before, second.after)
+    )
+    return between in ([], after, after + before)
+
+
 def _is_word(token: re.Match[str]) -> bool:
     text, start, word = token.string, token.start(), token["word"]
     if text[start - 1 : start] in ("_", "^") or not (word or token["text"]):
         return False
-    if token["text"] or word in UNIT_SYMBOLS or not word.isascii():
+    if token["text"] or word in _UNIT_SYMBOLS or (len(word) > 3 and word in UNITS) or not word.isascii():
         return True
     if text[start - 1 : start].isdigit() or word.lower() in _PARTS_OF_NUMBERS:
         return False
@@ -177,7 +217,7 @@ def _is_word(token: re.Match[str]) -> bool:
         return word == "sec" and not text[token.end() : token.end() + 2].strip(" .,")
     if len(word) == 1:
         is_contraction = token[0][1:2] in ("'", "\u2019")
-        is_article = word in "aAI" and _NEXT_IS_WORD.match(text, token.end())
+        is_article = token[0] in ("a", "A", "I") and _NEXT_IS_WORD.match(text, token.end())
         return bool(is_contraction or is_article or _REST_OF_COMPOUND.match(text, token.end()))
     if _NEXT_IS_NUMBER.match(text, token.end()):  # a product would have its number first
         return True
@@ -186,8 +226,8 @@ def _is_word(token: re.Match[str]) -> bool:
 
 def _trimmed(formula: str) -> str:
     """Without the punctuation that belongs to the sentence. Empty if that is all."""
-    formula = re.sub(r" \([^\w()]*+\)", "", formula)  # brackets around nothing
-    formula = formula.lstrip(" ,;:*\"')]#>=≈/").rstrip(' ,;:.*"([#/-')
+    formula = re.sub(r" \([^\w()]*+\)[ ,.]*+\Z", "", formula)  # brackets around nothing
+    formula = formula.lstrip(" ,;:*\"')]#=≈/").rstrip(' ,;:.*"([#/-')
     if formula.count("(") + formula.count("[") < formula.count(")") + formula.count("]"):
         formula = formula.rstrip(" )]")
     elif formula.count("(") > formula.count(")") + formula.count("]"):

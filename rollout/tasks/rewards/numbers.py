@@ -30,27 +30,23 @@ _UNIT = re.compile(
     r"(?: ?°[CF]?|st|nd|rd|th| ?[mgshlL](?:/[sh])?(?:\^\{?[23]\}?)?"
     r"| (?:[NJWVK]|\\Omega|[a-z]?[A-Z][A-Za-z]{1,3}|[kmM][NJWV]))?"
 )
-_OPERAND_OF = re.compile(r"(?:\^|\\sqrt|sqrt|\\log|\\ln) ?[{(]?\Z")
-_FACTOR_OF = re.compile(r" ?(?:\\(?:pi|sqrt)|\^[{\d]|pi\b)")
 
 
 @dataclass(frozen=True)
 class Number:
     face: Fraction
-    """What stands before a percent sign, or a word such as million."""
-    scale: Fraction = Fraction(1)
+    """What stands before a percent sign."""
+    is_percent: bool = False
     is_decimal: bool = False
     """Written with a point, so perhaps rounded."""
 
     @property
     def value(self) -> Fraction:
-        return self.face * self.scale
+        return self.face / 100 if self.is_percent else self.face
 
     def equals(self, other: "Number") -> bool:
-        """60% is both 0.6 and 60, and 4 million is also 4, since datasets store either."""
-        pairs = [(self.value, other.value)]
-        if 1 in (self.scale, other.scale):
-            pairs.append((self.face, other.face))
+        """60% is both 0.6 and 60, since datasets store either."""
+        pairs = [(self.value, other.value), (self.face, other.face)]
         return any(
             ours == theirs
             or (self.is_decimal and _is_rounded(ours, theirs))
@@ -68,13 +64,11 @@ def as_number(formula: str) -> Number | None:
     return number_of(found) if found and _UNIT.fullmatch(formula, found.end()) else None
 
 
-def last_number(formula: str) -> Number | None:
-    """Unless it is only a part of a value, as in 8\\pi or 2^8."""
-    formula = re.sub(r"(?<=\bm)\^\{?[23]\}?", "", formula)
-    *_, found = None, *NUMBER.finditer(formula)
-    if found is None or _FACTOR_OF.match(formula, found.end()):
-        return None
-    return None if _OPERAND_OF.search(formula[: found.start()][-10:]) else number_of(found)
+def unit_of(formula: str) -> str:
+    """What `as_number` passes over at the end of an equation or a number."""
+    value = formula.rpartition("=")[2].strip()
+    found = NUMBER.match(value)
+    return value[found.end() :] if found and _UNIT.fullmatch(value, found.end()) else ""
 
 
 def number_of(found: re.Match[str]) -> Number | None:
@@ -94,9 +88,9 @@ def number_of(found: re.Match[str]) -> Number | None:
         value += int(whole)
     power = found["power"] or found["bare_power"] or "100"
     value *= Fraction(10) ** int(found["exponent"] or re.sub(r"[^-\d]", "", power[2:]))
-    scale = Fraction(SCALES.get((found["scale"] or "").lower(), 1), 100 if found["percent"] else 1)
+    value *= SCALES.get((found["scale"] or "").lower(), 1)
     is_decimal = "." in (found["decimal"] or "") and not found["divisor"]
-    return Number(-value if found["minus"] else value, scale, is_decimal)
+    return Number(-value if found["minus"] else value, bool(found["percent"]), is_decimal)
 
 
 def _value(digits: str) -> Fraction:

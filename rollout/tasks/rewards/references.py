@@ -12,6 +12,11 @@ Reference = str | Sequence[str]
 
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 _LIST_OF_QUOTED = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[,\s]*+)++\]", re.DOTALL)
+# As Search-R1 stores them, in JSON or as pandas writes them into a CSV file.
+_TARGETS = re.compile(
+    rf"""\{{\s*+["']targets?["']:\s*+(?:array\()?(\[.*\]|{_QUOTED.pattern})(?:,\s*+dtype=\w++\))?\s*+\}}""",
+    re.DOTALL,
+)
 
 
 def reference_of(example: Example) -> Reference:
@@ -28,7 +33,10 @@ def acceptable_answers(reference: Reference, is_list: bool = False) -> list[str]
     """
     if not isinstance(reference, str):
         return list(reference)
-    items = _items(reference.strip(), is_list) if reference.lstrip().startswith("[") else []
+    text = reference.strip()
+    if targets := _TARGETS.fullmatch(text):
+        text, is_list = targets[1] if targets[1].startswith("[") else f"[{targets[1]}]", True
+    items = _items(text, is_list) if text.startswith("[") else []
     return [*(item for item in items if item.strip()), reference]
 
 

@@ -99,7 +99,8 @@ def _in_default_format(case: Case) -> Case:
 def against_answer(reward: str, case: Case) -> list[Verdict]:
     reference = reference_of(case.example)
     grade = AGAINST_ANSWER[reward]
-    return [Verdict(grade(reply, reference, case.reply_format)) for reply in case.whole_replies()]
+    question = " ".join(str(turn["content"]) for turn in case.example.messages if turn["role"] == "user")
+    return [Verdict(grade(reply, reference, case.reply_format, question)) for reply in case.whole_replies()]
 
 
 async def _finish(

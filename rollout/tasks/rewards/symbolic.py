@@ -13,18 +13,31 @@ from functools import cache, lru_cache
 from typing import Any
 
 from rollout.tasks.rewards.numbers import NUMBER, number_of
+from rollout.tasks.rewards.substitution import agree, as_intervals
 
 DECIMAL_PLACES, SIGNIFICANT_DIGITS = 6, 15  # math-verify's own, which suit values near 1
 _FOREIGN_PARTS = "exponent", "power", "percent", "period", "scale", "whole_before_slash"
+_COMMAND = r"\\(?:begin|end|text|math[a-z]++|operatorname)\{[^{}]*+\}|\\[a-zA-Z]++|\\."
+_NAME = re.compile(
+    rf"{_COMMAND}|(?P<letter>[a-zA-Z])(?P<index>_\w|_\{{\w++\}})?"
+    r"(?P<primes>'++|\^\{(?: ?\\prime)++\}|\^\\prime)?"
+)
 
 
 def are_equivalent(given: str, expected: str) -> bool:
     """Both are `notation.plain`."""
-    if _verify(_spelled_out(given), _spelled_out(expected)):
-        return True
-    if _is_scaled(given) == _is_scaled(expected):
-        return False
-    return _verify(_spelled_out(given, at_face_value=True), _spelled_out(expected, at_face_value=True))
+    given, expected = _with_safe_names(given, expected)
+    if _is_interval(expected):
+        given = as_intervals(given) or given
+    elif _is_interval(given):
+        expected = as_intervals(expected) or expected
+    readings = [False] if _has_percent(given) == _has_percent(expected) else [False, True]
+    pairs = (
+        (_spelled_out(given, at_face_value), _spelled_out(expected, at_face_value))
+        for at_face_value in readings
+    )
+    # Numbers go in first, which spares most wrong answers the slow simplification.
+    return any(agree(*pair, _expression) and _verify(*pair) for pair in pairs)
 
 
 def can_read(formula: str) -> bool:
@@ -42,7 +55,31 @@ def _verify(given: str, expected: str) -> bool:
     return verify(gold, target, places, SIGNIFICANT_DIGITS + zeros, timeout_seconds=None)
 
 
-@lru_cache(maxsize=64)  # a group's samples share their answer
+def _expression(formula: str) -> Any:
+    return next((reading for reading in _parse(formula) if not isinstance(reading, str)), None)
+
+
+def _with_safe_names(*formulas: str) -> list[str]:
+    """math-verify takes I for the imaginary unit, R for r, and y' for y."""
+    letters = [set(re.findall(r"[a-zA-Z]", re.sub(_COMMAND, "", formula))) for formula in formulas]
+    capitals = {"I"} | {
+        letter for used in letters for letter in used if letter.isupper() and letter.lower() in used
+    }
+
+    def rename(found: re.Match[str]) -> str:
+        letter, primes, index = found["letter"], found["primes"] or "", found["index"] or ""
+        if not letter or not (primes or letter in capitals):
+            return found[0]
+        return f"Q_{{{ord(letter)}{primes.count(chr(39)) + primes.count('prime')}{index.strip('_{}')}}}"
+
+    return [_NAME.sub(rename, formula) for formula in formulas]
+
+
+def _is_interval(formula: str) -> bool:
+    return re.match(r"(?:[a-zA-Z] ?\\in ?)?[(\[].*,.*[)\]]\Z", formula) is not None
+
+
+@lru_cache(maxsize=256)  # a group's samples share their answer
 def _parse(formula: str) -> list[Any]:
     from math_verify import parse
 
@@ -72,8 +109,8 @@ def _leading_zeros(expression: Any) -> int:
     return zeros
 
 
-def _is_scaled(formula: str) -> bool:
-    return any(found["percent"] or found["scale"] for found in NUMBER.finditer(formula))
+def _has_percent(formula: str) -> bool:
+    return any(found["percent"] for found in NUMBER.finditer(formula))
 
 
 def _spelled_out(formula: str, at_face_value: bool = False) -> str:
@@ -88,5 +125,6 @@ def _spelled_out(formula: str, at_face_value: bool = False) -> str:
         return f"{sign}\\frac{{{abs(value.numerator)}}}{{{value.denominator}}}"
 
     formula = re.sub(r"(?<![\\a-zA-Z])pi\b", r"\\pi", formula.replace("**", "^"))
+    formula = formula.replace(r"\mathbb{R}", r"(-\infty, \infty)")
     formula = NUMBER.sub(spell, formula).replace("°", r"^\circ").replace("≈", "=")
     return formula.replace(" ", ", ") if re.fullmatch(r"[\d ]+", formula) else formula  # or 3 4 would be 7
