@@ -19,7 +19,7 @@ ROWS = '{"question": "Caf\u00e9\u2028?", "answer": 12345678901234567.5}\n{"promp
         ("It costs $1,200.00.", "1200", 1),
         ("She is left with -$5", "-5", 1),
         ("#### Step 1\nx = 4\n#### 9", "9", 1),
-        ("The numbers are 3,4,5", "5", 1),
+        ("The numbers are 3,4,5", "5", 0),
         ("Half is .5", "0.5", 1),
         ("10-5", "-5", 0),
         ("It is 72, or 73", "72", 0),

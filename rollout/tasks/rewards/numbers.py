@@ -58,7 +58,7 @@ class Number:
 def as_number(formula: str) -> Number | None:
     """If it is one number, with at most a unit."""
     formula = formula.strip().removeprefix("+")
-    if formula[:1] + formula[-1:] in ("()", "{}") and "," not in formula:
+    if formula[:1] + formula[-1:] in ("()", "[]", "{}") and "," not in formula:
         formula = formula[1:-1].strip()
     found = NUMBER.match(formula)
     return number_of(found) if found and _UNIT.fullmatch(formula, found.end()) else None

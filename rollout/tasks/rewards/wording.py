@@ -108,7 +108,8 @@ _COMPUTED_FURTHER = re.compile(
     r"\b(?:times (?:the|that|this|itself)|to the (?:\w+ )?(?:power|\w+th|second|third)(?: of\b|\Z)"
     r"|in (?:base|binary|octal|hex\w*|reverse|(?:hundred|thousand|\w+illion)s)|(?:added|raised) to"
     r"|(?:plus|minus|times|by) \d)\b"
-    r"|\A(?:(?:in|de)creased|reduced|short of|out of|away from|off|m(?:in|ax)imum\Z)\b|[十百千万亿倍半]|以[上下]|多\Z"
+    r"|\A(?:(?:in|de)creased|reduced|short of|out of|away from|off|m(?:in|ax)imum\Z)\b"
+    r"|[十百千万亿倍半]|以[上下]|多\Z"
 )
 _GOES_ON_FROM_A_BOX = re.compile(rf"(?:\^\{{?\d|[-+*/] ?\d|\\times|(?:{'|'.join(SCALES)})\b)[^=\n]*+(?!=)")
 _COMPARED = re.compile(r"(?:more|less|fewer|greater|smaller|larger|higher|lower) than\b")
