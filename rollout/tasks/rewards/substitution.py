@@ -89,7 +89,9 @@ class _Comparison:
 
     def _is_rearranged(self, given: list[str], expected: list[str], relations: list[str]) -> bool:
         """Whether one relation is a multiple of the other, or is the other solved for a variable."""
-        sides = [self._parse(side) for side in (*given, *expected)] if len(relations) == 1 else [None]
+        if len(relations) != 1:
+            return False
+        sides = [self._parse(side) for side in (*given, *expected)]
         if any(side is None for side in sides) or not any(side.free_symbols for side in sides):
             return False
         ratios = []
@@ -196,7 +198,7 @@ def _items(formula: str) -> list[str]:
     brackets, entries = _entries(formula.strip())
     items = []
     for item in entries if brackets == r"\{\}" else _split(formula, _COMMA)[0]:
-        signs = ("+-", "-+") if re.search(r"\\(?:pm|mp)", item) else ("+-",)
+        signs = [("+", "-"), ("-", "+")] if re.search(r"\\(?:pm|mp)", item) else [("+", "-")]
         items += [item.replace(r"\pm", plus).replace(r"\mp", minus) for plus, minus in signs]
     return [item for item in items if item]
 

@@ -18,6 +18,7 @@ from rollout.tasks.rewards.substitution import agree, as_intervals
 DECIMAL_PLACES, SIGNIFICANT_DIGITS = 6, 15  # math-verify's own, which suit values near 1
 _FOREIGN_PARTS = "exponent", "power", "percent", "period", "scale", "whole_before_slash"
 _COMMAND = r"\\(?:begin|end|text|math[a-z]++|operatorname)\{[^{}]*+\}|\\[a-zA-Z]++|\\."
+_GAMMA = re.compile(r"\\gamma(?![a-z_])")
 _NAME = re.compile(
     rf"{_COMMAND}|(?P<letter>[a-zA-Z])(?P<index>_\w|_\{{\w++\}})?"
     r"(?P<primes>'++|\^\{(?: ?\\prime)++\}|\^\\prime)?"
@@ -60,7 +61,7 @@ def _expression(formula: str) -> Any:
 
 
 def _with_safe_names(*formulas: str) -> list[str]:
-    """math-verify takes I for the imaginary unit, R for r, and y' for y."""
+    """math-verify takes I for the imaginary unit, R for r, y' for y, and gamma for a function."""
     letters = [set(re.findall(r"[a-zA-Z]", re.sub(_COMMAND, "", formula))) for formula in formulas]
     capitals = {"I"} | {
         letter for used in letters for letter in used if letter.isupper() and letter.lower() in used
@@ -72,7 +73,7 @@ def _with_safe_names(*formulas: str) -> list[str]:
             return found[0]
         return f"Q_{{{ord(letter)}{primes.count(chr(39)) + primes.count('prime')}{index.strip('_{}')}}}"
 
-    return [_NAME.sub(rename, formula) for formula in formulas]
+    return [_GAMMA.sub("Q_{0}", _NAME.sub(rename, formula)) for formula in formulas]
 
 
 def _is_interval(formula: str) -> bool:
