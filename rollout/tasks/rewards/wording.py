@@ -59,6 +59,7 @@ _FILLERS = _words(
     then thus therefore hence so indeed actually clearly definitely finally currently already again all
     each additional extra another remaining altogether initially originally usd eur gbp rs inr"""
 )
+_SHORT_SCALE = re.compile(r"\d\s*(?:[KMB]\s+(?:[a-z]{3,}s|people)|m\s+(?:dollars|euros|people))\b")
 _PREPOSITIONS = _words("after at by during for in into on per with within")
 _AUXILIARIES = _words("can could must shall should will would to of up down out back off away going even")
 
@@ -75,9 +76,8 @@ _NUMBER_WORDS = frozenset({*SCALES, *(f"{scale}s" for scale in SCALES)}) | _word
     """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
     seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety tens half halves thirds
     fourths fifths sixths sevenths eighths ninths tenths twelfths hundredths thousandths millionths grand mil
-    thou mn mln bn
-    lakh lakhs crore crores quadrillion infinity pi mille millones millions milliard millionen
-    tausend тысяч тысячи миллионов"""
+    gross thou mn mln bn lakh lakhs crore crores quadrillion infinity pi mille millones millions milliard
+    millionen tausend тысяч тысячи миллионов"""
 )
 _OPERATIONS = _words(
     """plus minus negative negated twice thrice double doubled triple tripled quadrupled halved squared cubed
@@ -105,7 +105,8 @@ _TAKEN_BACK = re.compile(
     r"|(?:is|was|be) (?:wrong|incorrect|false|too)|not (?:the answer|right|correct|it))\b"
 )
 _COMPUTED_FURTHER = re.compile(
-    r"\b(?:times (?:the|that|this|itself)|to the (?:\w+ )?(?:power|\w+th|second|third)(?: of\b|\Z)"
+    r"\b(?:times (?:\w+ than |as \w+ as )?(?:that|this|itself)|times the|"
+    r"to the (?:\w+ )?(?:power|\w+th|second|third)(?: of\b|\Z)"
     r"|in (?:base|binary|octal|hex\w*|reverse|(?:hundred|thousand|\w+illion)s)|(?:added|raised) to"
     r"|(?:plus|minus|times|by) \d)\b"
     r"|\A(?:(?:in|de)creased|reduced|short of|out of|away from|off|m(?:in|ax)imum\Z)\b"
@@ -122,6 +123,8 @@ def are_stated(text: str, values: Sequence[Formula]) -> bool:
     """Whether a `plain` text gives these formulas, which follow one another, just as they are written."""
     if values[0].text == text:
         return True
+    if _SHORT_SCALE.search(text, values[-1].start, values[-1].end + 30):  # "12 K views" are no kelvins
+        return False
     for first, second in pairwise(values):
         if any(map(_changes_a_value, _tokens(text[first.end : second.start]))):
             return False
