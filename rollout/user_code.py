@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from rollout.errors import RolloutError, list_some
+from rollout.secret_values import mask
 
 MODULE_PREFIX = "rollout_user_"
 
@@ -29,10 +30,6 @@ class UserCode:
     @property
     def name(self) -> str:
         return self.setting.rpartition(":")[2]
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.source).hexdigest()
 
     def load(
         self, build_classes: bool = False, keywords: Mapping[str, Any] | None = None
@@ -101,7 +98,7 @@ def describe(error: BaseException) -> str:
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [each for each in frames if each[0].f_globals.get("__name__", "").startswith(MODULE_PREFIX)]
     frame, line = (own or frames)[-1]
-    message = " ".join(str(error).split())[:300]
+    message = " ".join(mask(str(error)).split())[:300]  # masked first, as the cut may fall inside a key
     return f"{type(error).__name__}: {message} ({Path(frame.f_code.co_filename).name}, line {line})"
 
 

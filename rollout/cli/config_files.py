@@ -24,6 +24,7 @@ from rollout.cli.keys import (
     set_key_of,
 )
 from rollout.errors import RolloutError
+from rollout.secret_values import hidden_options, hide
 
 logger = logging.getLogger(__name__)
 MOST_VALUES = 100_000
@@ -179,7 +180,7 @@ def _place(node: yaml.Node, key: str) -> str:
 
 
 def config_yaml(config: Any) -> str:
-    settings = map_texts(escape_all_dollars, asdict(config))
+    settings = hide(map_texts(escape_all_dollars, asdict(config)), hidden_options(asdict(config)))
     return yaml.dump(settings, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 

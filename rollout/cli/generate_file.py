@@ -1,6 +1,5 @@
 """`rollout generate data.path=FILE output=FILE`: samples for every row, as JSONL."""
 
-import json
 import logging
 import secrets
 from collections.abc import Iterator
@@ -13,8 +12,11 @@ from rollout.chat.templates import ChatFormat
 from rollout.chat.transcripts import Transcriber
 from rollout.cluster.standalone import open_engine
 from rollout.config import GenerateConfig
-from rollout.controller.changes import DATA, changes_between
-from rollout.controller.pinned_models import HUB_MODELS, PinnedModels
+from rollout.controller.changes import DATA
+from rollout.controller.checkpoints import FORMAT_VERSION
+from rollout.controller.migrations import upgrade
+from rollout.controller.pinned_models import PinnedModels
+from rollout.controller.record import Record, models_of
 from rollout.controller.stopping import StopSignals
 from rollout.engine.interface import AnyEngine
 from rollout.engine.requests import derive_key
@@ -68,20 +70,20 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
     limit = PromptLimit(config.data, context, params.max_tokens)
     survey = prompts.survey(limit)
     settings = _settings(config) | {
-        HUB_MODELS: models.names,
         "seed": seed,
         "--raw": raw,
         "--json": with_ids,
         DATA: survey.fingerprint,
         "started": started.isoformat(),
     }
+    record = Record(settings, models_of(config, models.names))
 
     with open_generations(path) as output:
         if stored := stored_settings(path):  # again, now that no other job can write
-            _require_same(stored, settings, path)
+            _require_same(stored, record, path)
             output.resume()
         else:
-            output.begin(settings)
+            output.begin({"format_version": FORMAT_VERSION} | record.content)
         if output.rows >= survey.rows:
             return ProgressDisplay(0).say(f"{path} already has all {survey.rows} rows.")
         max_model_len = config.engine.max_model_len or survey.longest_prompt + params.max_tokens
@@ -199,8 +201,8 @@ def _settings(config: GenerateConfig) -> dict[str, Any]:
     return {"model": model, "engine": engine, "exact": config.exact, "sampling": sampling, "data": data}
 
 
-def _require_same(stored: Row, settings: Row, path: Path) -> None:
-    changes = changes_between(stored, json.loads(json.dumps(settings)), after_step=0)
+def _require_same(stored: Row, record: Record, path: Path) -> None:
+    changes = record.changes_since(upgrade(stored))
     if differences := [
         "the input's rows differ" if change.setting == DATA else str(change) for change in changes
     ]:

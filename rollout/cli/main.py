@@ -5,7 +5,9 @@ import logging
 import re
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,10 +23,11 @@ from rollout.cli.settings import compose_config, load_config
 from rollout.cli.sweep_values import combinations, suggesting_multirun
 from rollout.config import BenchConfig, EvalConfig, GenerateConfig, ServeConfig, TrainConfig
 from rollout.errors import RolloutError, Stopped
+from rollout.secret_values import mask
 from rollout.tracking.comparison import is_run, write_comparison
 from rollout.tracking.logs import RunLogs
 from rollout.tracking.report import write_report
-from rollout.tracking.terminal import PrintableFormatter, printable
+from rollout.tracking.terminal import MaskingStream, PrintableFormatter, printable
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")
 _HIDDEN = "(hidden)"
@@ -32,6 +35,12 @@ _KEY_FROM_ENVIRONMENT = "${oc.env:ROLLOUT_API_KEY}  # (hidden)"  # read back, a 
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    sys.excepthook = lambda *error: sys.stderr.write(mask("".join(traceback.format_exception(*error))))
+    with redirect_stdout(MaskingStream(sys.stdout)), redirect_stderr(MaskingStream(sys.stderr)):
+        return _run(arguments)
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="rollout", description="Colocated RL training and generation.")
     parser.add_argument("command", choices=COMMANDS, help="add --help after one to see its options")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

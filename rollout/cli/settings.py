@@ -15,6 +15,7 @@ from omegaconf.errors import (
 )
 
 from rollout.cli.config_tree import CONFIG_FOLDER, GROUPS, ConfigTree, Layer, UserConfigs
+from rollout.cli.environment import register_hidden_options
 from rollout.cli.escapes import escape_latex_dollars
 from rollout.cli.keys import (
     FREE_FORM,
@@ -71,6 +72,7 @@ def merge_layers(tree: ConfigTree, layers: Sequence[Layer]) -> Any:
             merged.merge_with({name: {} for name in variables})
         for settings in _with_sets_joined(given, types):
             merged.merge_with(_nested(settings, types))
+        register_hidden_options(merged)
         config = OmegaConf.to_object(merged)
     except OmegaConfBaseException as error:
         # OmegaConf names no key where a list meets a mapping, which only free-form ones allow.

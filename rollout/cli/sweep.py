@@ -9,24 +9,28 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollout.cli.sweep_values import Combination
 from rollout.config import EvalConfig, TrainConfig
-from rollout.controller.changes import DATA, changes_between, require_allowed
 from rollout.controller.evaluation import EVAL_CONFIG_FILE, evaluate
 from rollout.controller.launch import prepare, train
-from rollout.controller.pinned_models import HUB_MODELS, PinnedModels
-from rollout.controller.run_folder import CONFIG_FILE, locked_folder, stored_run
+from rollout.controller.migrations import upgrade
+from rollout.controller.pinned_models import COMMITS, MADE_FROM, PinnedModels
+from rollout.controller.record import Record
+from rollout.controller.run_folder import CONFIG_FILE, allowed_changes, locked_folder, stored_run
 from rollout.controller.stopping import SIGNALS, StopSignals
 from rollout.errors import RolloutError, Stopped, list_some
 from rollout.models.registry import read_json
+from rollout.secret_values import mask
 from rollout.tracking.comparison import SWEEP_FILE, write_comparison
 from rollout.tracking.logs import RunLogs, replace_file
 from rollout.tracking.terminal import printable
 
 logger = logging.getLogger(__name__)
+# The rows are compared by content, and the engine's length follows from them.
+NO_PART_OF_A_RESULT = ("output_dir", "samples", "data.train", "data.val", "engine.max_model_len")
 
 
 @dataclass
@@ -35,6 +39,8 @@ class Run:
     config: TrainConfig
     outcome: str = "not reached"
     error: str | None = None
+    outdated_by: str | None = None
+    """What has changed in the files that its evaluation was made from."""
 
     @property
     def logs(self) -> RunLogs:
@@ -72,6 +78,10 @@ def _place(combinations: Sequence[Combination], configs: Sequence[TrainConfig]) 
     common = Path(os.path.commonpath(folders))
     if (common / CONFIG_FILE).exists() or (common / EVAL_CONFIG_FILE).exists():
         raise RolloutError(f"{common} holds a single run. Give the sweep another output_dir.")
+    if (common / "report.html").exists() and not (common / SWEEP_FILE).exists():
+        raise RolloutError(
+            f"The sweep would replace {common}/report.html. Move it, or choose another output_dir."
+        )
     if len(set(folders)) < len(folders) or common in folders:
         folders = [
             path / combination.folder_name for path, combination in zip(folders, combinations, strict=True)
@@ -99,16 +109,18 @@ def _check(run: Run) -> None:
     steps = logs.metrics.rows()
     if not (steps if is_eval else any(steps)):  # in training, step 0 alone is no progress
         return
-    stored = read_json(logs.folder / (EVAL_CONFIG_FILE if is_eval else CONFIG_FILE))
-    wanted = json.loads(json.dumps(asdict(config) | {DATA: task.fingerprint()}))
-    changes = list(changes_between(stored, wanted, after_step=0))
+    record = Record.of_job(config, task)
     if not is_eval:
-        return require_allowed(changes, logs.folder, config.allow_changes)
-    if differences := [str(change) for change in changes if not change.is_among(("output_dir", "samples"))]:
+        allowed_changes(config, record, 0)
+        return
+    changes = record.changes_since(upgrade(read_json(logs.folder / EVAL_CONFIG_FILE)))
+    changes = [change for change in changes if not change.is_among(NO_PART_OF_A_RESULT)]
+    if differences := [str(change) for change in changes if not change.is_of_content]:
         raise RolloutError(
             f"{logs.folder} holds results for other settings: {list_some(differences)}. "
             "Choose another output_dir."
         )
+    run.outdated_by = list_some(map(str, changes))
 
 
 def _do_all(folder: Path, runs: Sequence[Run], models: PinnedModels) -> None:
@@ -126,6 +138,11 @@ def _do_all(folder: Path, runs: Sequence[Run], models: PinnedModels) -> None:
 def _do(run: Run) -> None:
     """A failure ends only this run."""
     try:
+        if run.outdated_by:
+            kept = run.logs.keep_after(-1, EVAL_CONFIG_FILE)
+            run.logs.metrics.path.unlink()
+            run.logs.timeline.drop_after(-1)
+            _say(f"It is evaluated again, as {run.outdated_by}. The earlier results are in {kept}")
         if not isinstance(run.config, EvalConfig):
             train(run.config)
         elif run.logs.metrics.rows():
@@ -175,12 +192,13 @@ def _write_account(folder: Path, runs: Sequence[Run], models: PinnedModels) -> N
             "folder": str(run.logs.folder.relative_to(folder)),
             "label": run.label,
             "outcome": run.outcome,
-            "error": run.error,
+            "error": mask(run.error),
         }
         for run in runs
     ]
     replace_file(
-        folder / SWEEP_FILE, json.dumps({"runs": account, HUB_MODELS: models.names}, indent=2) + "\n"
+        folder / SWEEP_FILE,
+        json.dumps({"runs": account, MADE_FROM: {COMMITS: models.names}}, indent=2) + "\n",
     )
 
 

@@ -9,33 +9,76 @@ from pathlib import Path
 from typing import Any
 
 from rollout.config import CheckpointConfig
-from rollout.controller.changes import DATA, is_unchanged
+from rollout.controller.changes import REWARD_CODE, VAL_ROWS
 from rollout.controller.checkpoints import Checkpoints
+from rollout.controller.migrations import upgrade_best
+from rollout.controller.pinned_models import MADE_FROM
+from rollout.controller.record import Record
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_json
+from rollout.tracking.logs import free_name, replace_file
 
 logger = logging.getLogger(__name__)
 FOLDER = "best"
 RECORD_FILE = "best.json"
 # Values that were measured under other such settings cannot be compared.
-BASIS = (DATA, "model", "teacher", "sampling", "reward", "reward_weights", "reward_options")
+BASIS = (
+    VAL_ROWS,
+    REWARD_CODE,
+    "model",
+    "teacher",
+    "classifier",
+    "judge",
+    "sampling",
+    "validation",
+    "episodes",
+    "reward",
+    "reward_weights",
+    "reward_options",
+    "scoring.on_failure",
+    "scoring.completions",
+    "scoring.format_pattern",
+    "checkpoint.best",
+    "checkpoint.best_is",
+)
+# These are within those sections, but set only the pace.
+PACE = (
+    "validation.every",
+    "classifier.batch_tokens",
+    "judge.tensor_parallel",
+    "episodes.timeout_s",
+    "episodes.max_open",
+)
 
 
 class BestModel:
-    def __init__(
-        self, config: CheckpointConfig, checkpoints: Checkpoints, settings: Mapping[str, Any]
-    ) -> None:
-        """`settings` are the run's, as they are stored."""
+    def __init__(self, config: CheckpointConfig, checkpoints: Checkpoints, run: Record) -> None:
         self._config = config
         self._checkpoints = checkpoints
-        self._basis = {key: settings.get(key) for key in BASIS} | {"best": [config.best, config.best_is]}
-        for section in ("classifier", "judge"):
-            self._basis[section] = settings.get(section, {}).get("path")
-        self._basis["validation"] = settings["validation"] | {"every": None}
+        self._run = run
         self.path = checkpoints.folder / FOLDER
         self.record: dict[str, Any] | None = None
-        if config.best and self.path.exists():
-            self._take_over(read_json(self.path / RECORD_FILE))
+
+    def take_over(self, stored_run: Mapping[str, Any]) -> None:
+        """Goes on from the best of an earlier start, if its value still means the same."""
+        if not (self._config.best and self.path.exists()):
+            return
+        best = upgrade_best(read_json(self.path / RECORD_FILE), stored_run)
+        changes = self._run.changes_since(best["record"])
+        reasons = [str(change) for change in changes if change.is_among(BASIS) and not change.is_among(PACE)]
+        # An earlier format's record lacks parts, and may hold a key.
+        is_completed = VAL_ROWS not in best["record"][MADE_FROM] and not reasons
+        best["record"] = self._run.content if is_completed else self._run.hide(best["record"])
+        replace_file(self.path / RECORD_FILE, json.dumps(best, indent=2) + "\n")
+        if not reasons:
+            self.record = best
+            return
+        moved = self.path.rename(free_name(self.path.with_name(f"{FOLDER}-earlier")))
+        logger.warning(
+            "The best model so far was chosen under other settings (%s), and is now in %s.",
+            list_some(reasons),
+            moved,
+        )
 
     def is_beaten(self, metrics: Mapping[str, float]) -> bool:
         metric = self._config.best
@@ -59,16 +102,8 @@ class BestModel:
     def writing(self, step: int, metrics: Mapping[str, float]) -> Iterator[Path]:
         metric = self._config.best
         assert metric is not None
-        record = {"step": step, "metric": metric, "value": metrics[metric], "basis": self._basis}
+        record = {"step": step, "metric": metric, "value": metrics[metric], "record": self._run.content}
         with self._checkpoints.writing_model(FOLDER) as folder:
             yield folder
             (folder / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n")
         self.record = record
-
-    def _take_over(self, record: dict[str, Any]) -> None:
-        if is_unchanged(record.get("basis"), self._basis):
-            self.record = record
-            return
-        earlier = len(list(self.path.parent.glob(f"{FOLDER}-earlier-*")))
-        moved = self.path.rename(self.path.with_name(f"{FOLDER}-earlier-{earlier + 1}"))
-        logger.warning("The best model so far was chosen under other settings, and is now in %s.", moved)

@@ -1,15 +1,19 @@
 """Which settings may differ when a run resumes."""
 
-import json
+import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rollout.controller.pinned_models import MODEL_SECTIONS
 from rollout.errors import RolloutError, list_some
 
 DATA = "data_fingerprint"
+VAL_ROWS = "val_rows"
+REWARD_CODE, ALGORITHM_CODE = "reward_code", "algorithm_code"  # the first includes tools and environments
+CODE = (REWARD_CODE, ALGORITHM_CODE)
 # Where, how fast and for how long a run goes, as against what it learns from and how.
 FREE = (
     "steps",
@@ -43,16 +47,12 @@ FREE = (
     "trainer.memory_gib",
     "data.train",  # the files may move; their rows are compared by fingerprint
     "data.val",
+    VAL_ROWS,  # which DATA covers
 )
 # A checkpoint means nothing without these.
-FIXED = ("model.path", "model.load_format", "lora", "trainer.class_path")
+FIXED = ("model.path", "model.weights", "model.load_format", "lora", "trainer.class_path")
 # Samples that were begun under other values of these cannot go on.
 SHAPE_SAMPLES = (DATA, "seed", "prompts_per_step", "sampling", "partial", "episodes.tools", "model.dtype")
-TYPED_TEXT = ("sampling.stop", "data.system_prompt", "data.chat_template_options", "scoring.format_pattern")
-NEW_READING = (
-    "This release reads data and settings more fully than the one that stored the run. "
-    "See the prompts with `rollout data FILE model.path=MODEL`."
-)
 _PINNED_MODEL = re.compile(r"(?P<name>\w[\w./-]*)@[0-9a-f]{40}")
 
 
@@ -66,45 +66,34 @@ class Change:
     def __str__(self) -> str:
         if self.setting == DATA:
             return "the prompts or answers differ, or other columns that a reward may read"
+        if self.setting == VAL_ROWS:
+            return "the held-out rows differ"
+        section, _, key = self.setting.partition(".")
+        if section in CODE:
+            return f"the code of {key} has changed"
+        if self.is_of_content:
+            files = "weights" if key == "weights" else "configs, tokenizer or chat templates"
+            return f"{section}.path holds other {files} than before"
+        if self.before == self.now:
+            return f"{self.setting} gets another value from {self.now}"
         return f"{self.setting} was {self.before!r} and is now {self.now!r}"
 
     def is_among(self, names: tuple[str, ...]) -> bool:
-        return self.setting in names or self.setting.partition(".")[0] in names
+        return any(f"{self.setting}.".startswith(f"{name}.") for name in names)
 
     @property
-    def may_be_a_new_reading(self) -> bool:
-        """Whether the same files and command can give it, in a release that reads them otherwise."""
-        return self.setting == DATA or (
-            self.setting in TYPED_TEXT and _without_escapes(self.before) == _without_escapes(self.now)
-        )
+    def is_of_content(self) -> bool:
+        """Whether it lies in the files, and not in the settings that name them."""
+        section, _, key = self.setting.partition(".")
+        is_a_model = section in MODEL_SECTIONS and key in ("weights", "description")
+        return is_a_model or self.is_among((DATA, VAL_ROWS, *CODE))
 
     @property
     def fits_the_checkpoint(self) -> bool:
+        if self.setting == "model.path" and os.path.isabs(self.before):
+            return True  # model.weights decides, or else the user, if the earlier weights are not on record
         adds_or_drops_critic = self.setting == "algorithm.advantage" and "gae" in (self.before, self.now)
         return not (self.is_among(FIXED) or adds_or_drops_critic)
-
-
-def _without_escapes(value: Any) -> str:
-    """The same for a control character, and for the backslash and letter that stand for it."""
-    text = json.dumps(value)
-    for code, letter in {"u0007": "a", "u000b": "v", "u001b": "e"}.items():
-        text = text.replace(code, letter)
-    return text.replace("\\", "").replace('"', "")
-
-
-def with_later_keys(stored: Mapping[str, Any], config: Any) -> dict[str, Any]:
-    """A key that a stored run lacks is from a later release. Its default is what that run did."""
-    filled = dict(stored)
-    for field in fields(config) if stored else ():
-        section = getattr(config, field.name)
-        if is_dataclass(section) and field.name in stored:
-            if field.name != "data":  # its effects are in the fingerprint
-                filled[field.name] = with_later_keys(stored[field.name], section)
-        elif field.name not in stored:
-            default = field.default if field.default_factory is MISSING else field.default_factory()
-            if default is not MISSING:
-                filled[field.name] = vars(default) if is_dataclass(default) else default
-    return filled
 
 
 def is_unchanged(before: Any, now: Any) -> bool:
@@ -137,7 +126,8 @@ def require_allowed(changes: list[Change], run: Path, allow_changes: bool) -> No
             "Give the same ones to resume it, or start from its weights with model.path=ITS_CHECKPOINT "
             "and another output_dir."
         )
-    unasked = [str(change) for change in changes if not (allow_changes or change.is_among(FREE))]
+    # Code may change unasked, as mending it may be why the run stopped.
+    unasked = [str(change) for change in changes if not (allow_changes or change.is_among(FREE + CODE))]
     if unasked:
         raise RolloutError(
             f"{run} holds a run with other settings: {list_some(unasked)}. Give the same ones to resume it, "

@@ -1,21 +1,24 @@
 """A run's checkpoints. Each is written under another name, and gets its own only once it is on disk."""
 
 import json
+import logging
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rollout.controller.pinned_models import HUB_MODELS
+from rollout.controller.pinned_models import MADE_FROM
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_json
+from rollout.tracking.logs import free_name
 
-FORMAT_VERSION = 2
+logger = logging.getLogger(__name__)
+FORMAT_VERSION = 3
 STATE_FILE = "run_state.json"
 UNFINISHED = ".unfinished-"
 REPLACED = ".replaced-"
@@ -54,10 +57,10 @@ def flush_to_disk(path: Path) -> None:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int | None, hub_models: Mapping[str, str] | None = None) -> None:
+    def __init__(self, folder: Path, keep: int | None, made_from: Mapping[str, Any] | None = None) -> None:
         self.folder = folder
         self._keep = keep
-        self._hub_models = hub_models or {}
+        self._made_from = made_from or {}
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
@@ -98,7 +101,7 @@ class Checkpoints:
                 content = {
                     "format_version": FORMAT_VERSION,
                     "state": asdict(state),
-                    HUB_MODELS: self._hub_models,
+                    MADE_FROM: self._made_from,
                     "files": _file_sizes(partial),
                 }
                 (partial / STATE_FILE).write_text(json.dumps(content, indent=2) + "\n")
@@ -129,6 +132,7 @@ class Checkpoints:
             for path in (*partial.rglob("*"), partial):
                 flush_to_disk(path)
             if destination.exists():
+                _move_out_others(destination, _file_sizes(partial))
                 destination.rename(self.folder / f"{REPLACED}{destination.name}")
             partial.rename(destination)
             flush_to_disk(self.folder)
@@ -147,13 +151,29 @@ class Checkpoints:
 
     def remove_oldest(self) -> None:
         for step in self.steps()[: -self._keep] if self._keep else ():
-            self.path(step).rename(self.folder / f"{UNFINISHED}removing-{step}")  # never half a checkpoint
+            try:
+                written = [STATE_FILE, *read_json(self.path(step) / STATE_FILE)["files"]]
+            except (RolloutError, KeyError, TypeError):  # nothing says that this run wrote it
+                continue
+            if not self.path(step).is_symlink():
+                _move_out_others(self.path(step), written)
+                self.path(step).rename(self.folder / f"{UNFINISHED}removing-{step}")  # never half of one
         self.remove_unfinished()
 
     def remove_unfinished(self) -> None:
         self._settle_replaced()
         for path in self.folder.glob(f"{UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _move_out_others(checkpoint: Path, written: Collection[str]) -> None:
+    """A user may have put files in it, such as an evaluation or a converted model."""
+    if others := _file_sizes(checkpoint).keys() - written:
+        kept = free_name(checkpoint.with_name(f"kept-from-{checkpoint.name}"))
+        for name in others:
+            (kept / name).parent.mkdir(parents=True, exist_ok=True)
+            (checkpoint / name).rename(kept / name)
+        logger.warning("%s held files that this run did not write. They are now in %s.", checkpoint, kept)
 
 
 def _file_sizes(folder: Path) -> dict[str, int]:

@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections import Counter
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -14,8 +14,10 @@ from rollout.cluster.connection import ray_connection
 from rollout.cluster.lifecycle import Supervisor
 from rollout.cluster.reward_models import RewardModels
 from rollout.config import EvalConfig, SamplesConfig
-from rollout.controller.changes import DATA
+from rollout.controller.checkpoints import FORMAT_VERSION
 from rollout.controller.launch import prepare
+from rollout.controller.pinned_models import PinnedModels
+from rollout.controller.record import Record
 from rollout.controller.run_folder import CONFIG_FILE, locked_folder
 from rollout.controller.sampler import Sampler
 from rollout.controller.stopping import StopSignals
@@ -33,7 +35,9 @@ EVAL_CONFIG_FILE = "eval_config.json"
 
 
 def evaluate(config: EvalConfig) -> None:
-    config, task = prepare(replace(config, output_dir=_own_folder(config), samples=SamplesConfig(None)))
+    models = PinnedModels()
+    config = replace(config, output_dir=_own_folder(config), samples=SamplesConfig(None))
+    config, task = prepare(config, models)
     logs = RunLogs(Path(config.output_dir))
     with (
         StopSignals(),
@@ -42,10 +46,12 @@ def evaluate(config: EvalConfig) -> None:
     ):
         if logs.metrics.path.exists():
             raise RolloutError(f"{logs.folder} already holds results. Choose another output_dir.")
+        logs.require_room(range(1), is_new=not (logs.folder / EVAL_CONFIG_FILE).exists())
         held_out = " that training holds out of data.train" if config.data.val is None else ""
         display.say(f"Evaluating {config.model.path} on {len(task.val)} prompts{held_out}")
         display.say(describe_validation(config, task))
-        settings = asdict(config) | {DATA: task.fingerprint(), "started": task.started.isoformat()}
+        settings = {"format_version": FORMAT_VERSION} | Record.of_job(config, task, models.names).content
+        settings["started"] = task.started.isoformat()
         replace_file(logs.folder / EVAL_CONFIG_FILE, json.dumps(settings, indent=2) + "\n")
         with ray_connection(config.ray.address, config.workers), start_scoring(config, task) as scoring:
             for note in scoring.notes:

@@ -45,9 +45,14 @@ def train(config: TrainConfig) -> None:
         ProgressDisplay(config.steps) as display,
     ):
         model_folder = folder.checkpoints.path(config.steps)
-        if folder.resumed and folder.resumed.step == config.steps and folder.last_step_is_recorded:
+        if folder.is_finished and folder.resumed:
             return display.say(
                 f"This run has finished, and its model is in {model_folder}. Raise steps to go on."
+            )
+        if folder.is_finished:
+            return display.say(
+                f"This run has finished, though {model_folder} is no longer there. Its results are kept. "
+                "To train again, choose another output_dir."
             )
         display.say(
             f"Training {config.model.path} on {len(task.train)} prompts, with {len(task.val)} held out. "

@@ -1,7 +1,8 @@
 """Holds each hub model of a job at one commit, for all of its processes and through every resume."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,8 +16,8 @@ from rollout.weights.hub import HubModel
 
 logger = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=GenerationConfig)
-HUB_MODELS = "hub_models"
-"""The key of `PinnedModels.names` in a job's stored settings."""
+MADE_FROM, COMMITS = "made_from", "commits"
+"""Where a stored record has `PinnedModels.names`."""
 MODEL_SECTIONS = ("model", "teacher", "classifier", "judge")
 
 
@@ -27,23 +28,18 @@ class PinnedModels:
         self._unrecorded: set[str] = set()
 
     def recall(self, stored: Mapping[str, Any]) -> None:
-        """Takes over the commits in the settings that a job stored."""
-        if HUB_MODELS in stored:
-            self.names |= stored[HUB_MODELS]
+        """Takes over the commits in the record that a job stored."""
+        if (commits := stored.get(MADE_FROM, {}).get(COMMITS)) is not None:
+            self.names |= commits
         else:
             self._unrecorded |= {stored[section]["path"] for section in MODEL_SECTIONS if section in stored}
 
     def pin(self, config: Config) -> Config:
         """With each of its models under a name that means the same files in any process."""
         pinned = {}
-        for name in MODEL_SECTIONS:
-            section = getattr(config, name, None)
-            is_unused = name == "teacher" and isinstance(config, EvalConfig)
-            if section is not None and section.path and not is_unused:
-                try:
-                    pinned[name] = replace(section, path=self._pin(section.path))
-                except RolloutError as error:
-                    raise RolloutError(f"{name}.path={section.path} cannot be used. {error}") from None
+        for name, section in model_sections(config).items():
+            with naming_the_setting(name, section.path):
+                pinned[name] = replace(section, path=self._pin(section.path))
         return replace(config, **pinned)
 
     def _pin(self, name: str) -> str:
@@ -52,6 +48,21 @@ class PinnedModels:
         if name not in self.names:
             self.names[name] = _last_fetched(name) if name in self._unrecorded else pin_model(name)
         return self.names[name]
+
+
+def model_sections(config: GenerationConfig) -> dict[str, Any]:
+    """Those whose model the job loads."""
+    unused = ("teacher",) if isinstance(config, EvalConfig) else ()
+    sections = {name: getattr(config, name, None) for name in MODEL_SECTIONS if name not in unused}
+    return {name: section for name, section in sections.items() if section and section.path}
+
+
+@contextmanager
+def naming_the_setting(section: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except RolloutError as error:
+        raise RolloutError(f"{section}.path={path} cannot be used. {error}") from None
 
 
 def _last_fetched(repo: str) -> str:

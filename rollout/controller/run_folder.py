@@ -6,30 +6,22 @@ import logging
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from rollout.config import TrainConfig
 from rollout.controller.best_model import BestModel
-from rollout.controller.changes import (
-    DATA,
-    FREE,
-    NEW_READING,
-    SHAPE_SAMPLES,
-    Change,
-    changes_between,
-    require_allowed,
-    with_later_keys,
-)
+from rollout.controller.changes import FREE, SHAPE_SAMPLES, Change, require_allowed
 from rollout.controller.checkpoints import (
     FORMAT_VERSION,
     Checkpoints,
     RunState,
     require_known_format,
 )
-from rollout.controller.pinned_models import HUB_MODELS
+from rollout.controller.migrations import NEW_READING, new_readings, upgrade, with_later_keys
+from rollout.controller.record import Record
 from rollout.controller.stored_split import write_split
 from rollout.errors import RolloutError
 from rollout.models.registry import read_json
@@ -92,10 +84,10 @@ def first_started(output_dir: Path) -> datetime:
 
 @contextmanager
 def open_run_folder(
-    config: TrainConfig, task: Task, hub_models: Mapping[str, str] | None = None
+    config: TrainConfig, task: Task, commits: Mapping[str, str] | None = None
 ) -> Iterator["RunFolder"]:
     with locked_folder(Path(config.output_dir)):
-        yield RunFolder(config, task, hub_models)
+        yield RunFolder(config, task, commits)
 
 
 @contextmanager
@@ -119,19 +111,22 @@ def locked_folder(path: Path) -> Iterator[None]:
         yield
 
 
+def allowed_changes(config: TrainConfig, record: Record, step: int) -> tuple[list[Change], list[Change]]:
+    """All since the run in output_dir last started, and those of them that are only a new reading."""
+    path = Path(config.output_dir)
+    stored = upgrade(stored_run(path))
+    changes = record.changes_since(with_later_keys(stored, config), after_step=step)
+    reread = [] if PLAIN_ROWS in stored else new_readings(changes, stored, path / CONFIG_FILE)
+    require_allowed([change for change in changes if change not in reread], path, config.allow_changes)
+    return changes, reread
+
+
 class RunFolder:
-    def __init__(self, config: TrainConfig, task: Task, hub_models: Mapping[str, str] | None = None) -> None:
-        """Changes nothing until the stored run is known to fit. `hub_models` is `PinnedModels.names`."""
+    def __init__(self, config: TrainConfig, task: Task, commits: Mapping[str, str] | None = None) -> None:
+        """Changes nothing until the stored run is known to fit. `commits` is `PinnedModels.names`."""
         self.path = Path(config.output_dir)
         self.logs = RunLogs(self.path)
-        self.checkpoints = Checkpoints(self.path / "checkpoints", config.checkpoint.keep, hub_models)
         config_file = self.path / CONFIG_FILE
-        settings = {
-            "format_version": FORMAT_VERSION,
-            **asdict(config),
-            DATA: task.fingerprint(),
-        }
-        code_files = {code.setting: code.digest for code in task.user_code if code.path}
         if not config_file.exists() and (
             self.logs.metrics.path.exists() or (self.path / "checkpoints").exists()
         ):
@@ -139,23 +134,39 @@ class RunFolder:
                 f"{self.path} already holds a run, without its {config_file.name}. Choose another output_dir."
             )
 
-        lines, stored = self.logs.metrics.rows(), stored_run(self.path)
+        record = Record.of_job(config, task, commits)
+        self.checkpoints = Checkpoints(self.path / "checkpoints", config.checkpoint.keep, record.made_from)
+        self.best = BestModel(config.checkpoint, self.checkpoints, record)
+
+        lines, stored = self.logs.metrics.rows(), upgrade(stored_run(self.path))
         self.resumed: RunState | None = self.checkpoints.latest()
         step = self.resumed.step if self.resumed else -1
-        settings = json.loads(json.dumps(settings))
-        changes = list(changes_between(with_later_keys(stored, config), settings, after_step=max(step, 0)))
-        reread = [change for change in changes if PLAIN_ROWS not in stored and change.may_be_a_new_reading]
-        require_allowed(
-            [change for change in changes if change not in reread], self.path, config.allow_changes
-        )
+        changes, reread = allowed_changes(config, record, max(step, 0))
+        had_finished = bool(stored) and stored["steps"] in lines
+        if had_finished and self.resumed is None:
+            step = stored["steps"]
+            if config.steps > step:
+                raise RolloutError(
+                    f"The run in {self.path} finished at step {step}, and {self.checkpoints.path(step)} has "
+                    "gone. Put it back to go on, or choose another output_dir."
+                )
         if step > config.steps:
             raise RolloutError(
                 f"{self.path} is already at step {step}, past steps={config.steps}. Raise steps."
             )
+        self.last_step_is_recorded = step in lines
+        self.is_finished = step == config.steps and self.last_step_is_recorded
+        self.run_id: str = stored.get("run_id") or secrets.token_hex(6)
+        self._changes = [_hidden(Change(**change), record) for change in stored.get("changes", [])] + changes
+        if self.is_finished:  # so its record goes on saying what it was made from
+            for change in changes:
+                if not change.is_among(FREE):
+                    logger.warning("Since this run finished, %s. Its results are from before that.", change)
+            return
+
+        self.logs.require_room(range(step, config.steps + 1), is_new=not config_file.exists())
         if self.resumed is None and any(lines):
             logger.warning("The run in %s saved no checkpoint, so it starts again from step 0.", self.path)
-        self.last_step_is_recorded = step in lines
-
         for change in changes:
             if change in reread:
                 logger.warning("From step %d on, %s. %s", change.after_step + 1, change, NEW_READING)
@@ -163,26 +174,24 @@ class RunFolder:
                 logger.warning("%s, so the learning rate goes on as in a run of that length.", change)
             elif not change.is_among(FREE):
                 logger.warning("From step %d on, %s.", change.after_step + 1, change)
-        self._changes = [Change(**change) for change in stored.get("changes", [])] + changes
         if self.resumed and stored["partial"]["extra_prompts"] and not self.open_groups_still_fit:
             logger.warning(
                 "The unfinished groups of step %d were begun with other settings, and are dropped.", step
             )
-        for setting, digest in stored.get("code_files", {}).items():
-            if digest != code_files.get(setting):  # allowed, as mending it may be why the run stopped
-                logger.warning("The file of %s has changed since this run last started.", setting)
-        self.run_id: str = stored.get("run_id") or secrets.token_hex(6)
 
         self.checkpoints.remove_unfinished()
-        self.best = BestModel(config.checkpoint, self.checkpoints, settings)
+        self.best.take_over(stored)
+        settings = {"format_version": FORMAT_VERSION} | record.content
         settings |= {
-            "code_files": code_files,
-            HUB_MODELS: hub_models or {},
             "run_id": self.run_id,
             PLAIN_ROWS: task.lenient,
             "started": task.started.isoformat(),
             "changes": [asdict(change) for change in self._changes],
         }
+        # A step that was saved is a result, even if its checkpoint has since been moved away.
+        if any(each > max(step, 0) and (had_finished or "time/save" in lines[each]) for each in lines):
+            kept = self.logs.keep_after(step)
+            logger.warning("Steps that had been saved are run again. Their logs are kept in %s.", kept)
         write_split(self.path, task.split)
         replace_file(config_file, json.dumps(settings, indent=2) + "\n")
         # Steps after the checkpoint are run again, and write their lines again.
@@ -207,3 +216,8 @@ class RunFolder:
             f"To resume, run the same command with output_dir={self.path}"
         )
         return f"{advice} (and allow_changes=true, if you change a setting)" if after_failure else advice
+
+
+def _hidden(change: Change, record: Record) -> Change:
+    before, now = (record.hide(value, change.setting) for value in (change.before, change.now))
+    return replace(change, before=before, now=now)

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from rollout.controller.open_groups import OpenGroups, TrajectoryGroup
 from rollout.errors import RolloutError
+from rollout.secret_values import mask
 from rollout.tasks.task import Problem
 from rollout.trajectory import PROGRESS, lists_of, tokens_of
 from rollout.types import SamplingParams
@@ -33,7 +34,7 @@ def write_groups(checkpoint: Path, groups: Mapping[int, TrajectoryGroup]) -> Non
         }
         for number, group in groups.items()
     ]
-    (checkpoint / FILE_NAME).write_text(json.dumps(rows))
+    (checkpoint / FILE_NAME).write_text(json.dumps(mask(rows)))
     experts = {
         f"{number}/{index}": trajectory.experts
         for number, group in groups.items()

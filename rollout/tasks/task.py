@@ -64,11 +64,6 @@ class Task:
     split: Split = field(default_factory=Split)
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
-    @property
-    def user_code(self) -> list[UserCode]:
-        codes = [*(source.code for source in self.rewards), self.loss_code, self.advantage_code]
-        return [code for code in codes if code] + self.episode_code
-
     @cached_property
     def longest(self) -> Problem:
         return max(self.train + self.val, key=lambda problem: len(problem.prompt_ids))

@@ -17,7 +17,7 @@ SWEEP_FILE = "sweep.json"
 CONFIG_FILES = ("run_config.json", "eval_config.json")
 # What a config file records beside the settings, and what differs between any two runs.
 NOT_COMPARED = ("format_version", "began_with_plain_rows", "changes", "run_id", "started", "output_dir")
-DIGESTS = ("data_fingerprint", "code_files")
+DIGESTS = ("data_fingerprint", "code_files", "made_from")
 RESULTS = ("val/reward/mean", "val/teacher_kl", "reward/mean", "train/teacher_kl")
 ABSENT = "-"
 
@@ -35,6 +35,8 @@ class Run:
         self.rows = list(RunLogs(self.folder).metrics.rows().values())
         files = [self.folder / name for name in CONFIG_FILES if (self.folder / name).is_file()]
         stored = _read_object(files[0]) if files else {}
+        # Each digest of a value from the environment has a salt of its own.
+        stored.get("made_from", {}).pop("environment", None)
         self.settings = dict(_flattened({key: stored[key] for key in stored if key not in NOT_COMPARED}))
 
 
@@ -115,7 +117,7 @@ def _label(runs: Sequence[Run], differing: Sequence[str]) -> None:
     def labels(keys: Sequence[str]) -> list[str]:
         return [" ".join(f"{key}={run.settings.get(key, ABSENT)}" for key in keys) for run in runs]
 
-    chosen = [key for key in differing if key not in DIGESTS]
+    chosen = [key for key in differing if key.partition(".")[0] not in DIGESTS]
     distinct = len(set(labels(chosen)))
     # The engine's length follows from other settings, and an algorithm's name says more than its values.
     for key in sorted(

@@ -3,11 +3,12 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, list_some
 
 SPLITS = ("train", "val")
 Row = dict[str, Any]
@@ -19,6 +20,35 @@ class RunLogs:
         self.metrics = StepLog(folder / "metrics.jsonl")
         self.timeline = StepLog(folder / "timeline.jsonl")
         self.samples = SampleFiles(folder / "samples")
+        self.report = folder / "report.html"
+
+    def require_room(self, steps: range, is_new: bool) -> None:
+        """Refuses a folder in which the job would replace or delete a file that it did not write."""
+        taken = [path for path in (self.timeline.path, self.report) if is_new and path.exists()]
+        for split in SPLITS:
+            for step, path in self.samples.named_like_ours(split).items():
+                is_from_a_job = _holds_samples(path, split, step)
+                if (is_new and is_from_a_job) or (step in steps and not is_from_a_job):
+                    taken.append(path)
+        if taken:
+            raise RolloutError(
+                f"This job did not write {list_some(map(str, taken))}, and would write files of the same "
+                "names. Move yours, or choose another output_dir."
+            )
+
+    def keep_after(self, step: int, *other_files: str) -> Path:
+        """Copies the logs into a new folder, and moves the samples of later steps there."""
+        kept = RunLogs(free_name(self.folder / "earlier"))
+        others = [self.folder / name for name in other_files]
+        try:
+            (kept.folder / "samples").mkdir(parents=True)
+            for path in filter(Path.exists, [self.metrics.path, self.timeline.path, self.report, *others]):
+                shutil.copy2(path, kept.folder)
+            for path in self.samples.after(step):
+                shutil.move(path, kept.folder / "samples")
+        except OSError as error:
+            raise RolloutError(f"Cannot keep the earlier results in {kept.folder}: {error}.") from error
+        return kept.folder
 
 
 class StepLog:
@@ -59,23 +89,46 @@ class SampleFiles:
         self._folder = folder
 
     def write(self, split: str, step: int, rows: Iterable[Row]) -> None:
-        replace_file(self._path(split, step), _as_lines(rows))
+        replace_file(self._path(split, step), _as_lines({"step": step, "split": split} | row for row in rows))
 
     def read(self, split: str, step: int) -> list[Row]:
         return list(_read_lines(self._path(split, step)))
 
     def steps(self, split: str) -> list[int]:
+        files = self.named_like_ours(split)
+        return sorted(step for step, path in files.items() if _holds_samples(path, split, step))
+
+    def named_like_ours(self, split: str) -> dict[int, Path]:
         matches = (re.fullmatch(rf"{split}-(\d+)\.jsonl", path.name) for path in self._folder.glob("*"))
-        return sorted(int(match[1]) for match in matches if match)
+        paths = {int(match[1]): self._path(split, int(match[1])) for match in matches if match}
+        return {step: path for step, path in paths.items() if path.exists()}
+
+    def after(self, step: int) -> list[Path]:
+        return [self._path(split, each) for split in SPLITS for each in self.steps(split) if each > step]
 
     def drop_after(self, step: int) -> None:
-        for split in SPLITS:
-            for each in self.steps(split):
-                if each > step:
-                    self._path(split, each).unlink()
+        for path in self.after(step):
+            path.unlink()
 
     def _path(self, split: str, step: int) -> Path:
         return self._folder / f"{split}-{step:06}.jsonl"
+
+
+def _holds_samples(path: Path, split: str, step: int) -> bool:
+    """Whether it starts as the file that a job writes under that name."""
+    start = json.dumps({"step": step, "split": split}).removesuffix("}").encode()
+    try:
+        with path.open("rb") as file:
+            return file.read(len(start)) == start
+    except OSError:
+        return False
+
+
+def free_name(path: Path) -> Path:
+    """PATH-N, with a number past those of its kind, so that their order is that of their making."""
+    matches = (re.fullmatch(rf"{re.escape(path.name)}-(\d+)", each.name) for each in path.parent.iterdir())
+    number = max((int(match[1]) for match in matches if match), default=0) + 1
+    return path.with_name(f"{path.name}-{number}")
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -36,7 +36,7 @@ def write_report(logs: RunLogs, path: Path | None = None) -> Path:
         group: [draw(title, {key: points_of(key, rows) for key in keys}) for title, keys in members.items()]
         for group, members in group_metrics(names).items()
     }
-    path = path or logs.folder / "report.html"
+    path = path or logs.report
     try:
         write_page(
             path,

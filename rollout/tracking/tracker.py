@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from rollout.errors import RolloutError
+from rollout.secret_values import mask
 from rollout.tracking.logs import Row, RunLogs
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.report import write_report
@@ -47,8 +48,8 @@ class Tracker:
     def add_samples(self, split: str, step: int, rows: list[Row]) -> None:
         """Written at once, so that they are there to look at if the step then fails."""
         if rows:
-            self._samples[split] = rows
-            self._logs.samples.write(split, step, rows)
+            self._samples[split] = mask(rows)
+            self._logs.samples.write(split, step, self._samples[split])
 
     def results(self) -> dict[str, float]:
         """The step's metrics so far, apart from times."""

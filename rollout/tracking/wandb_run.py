@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.config import TrainConfig
+from rollout.secret_values import hidden_options, hide, mask
 from rollout.tracking.logs import Row
 from rollout.tracking.terminal import as_text, printable
 
@@ -72,6 +74,7 @@ class WandbRun:
         import wandb
 
         chosen, folder = self._config.wandb, Path(self._config.output_dir)
+        settings = asdict(self._config)
         options: dict[str, Any] = {
             "id": self._id,
             "resume": "allow",
@@ -79,8 +82,12 @@ class WandbRun:
             "entity": chosen.entity,
             "name": chosen.name or folder.name,
             "dir": folder,
-            "config": asdict(self._config),
-            "settings": {"console": "off", "quiet": True},  # it would wrap the progress bar's output
+            "config": hide(settings, hidden_options(settings)),
+            "settings": {
+                "console": "off",  # it would wrap the progress bar's output
+                "quiet": True,
+                "x_disable_meta": mask(sys.argv) != sys.argv,  # the shell has put a key in the command
+            },
         }
         sync = f"`wandb sync {folder / 'wandb/offline-run-*'}`"
         try:

@@ -1,7 +1,9 @@
 """A checkpoint's tensors, under the names and in the shapes that a model's modules have."""
 
+import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ import torch
 from safetensors import safe_open
 
 from rollout.errors import RolloutError
+from rollout.memory.checksums import checksums_of
 from rollout.models.general.transformers_internals import Conversions, empty_model
 from rollout.models.registry import ARCHITECTURES
 from rollout.weights import mxfp4
@@ -28,8 +31,10 @@ class StoredWeights:
         """Reads only the files' headers."""
         self._file_of: dict[str, Path] = {}
         shapes: dict[str, torch.Tensor] = {}
+        self._checksums: dict[str, int] = {}
         for path in files:
             with safe_open(path, "pt") as file:
+                self._checksums |= stored_checksums(file)
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     if self._file_of.setdefault(name, path) != path:
                         raise RolloutError(
@@ -52,12 +57,34 @@ class StoredWeights:
         """By default, all of them."""
         # The last file stays open, as its header can have thousands of entries.
         opened = lru_cache(1)(lambda path: safe_open(path, "pt"))
+
+        def read_source(source: str) -> torch.Tensor:
+            tensor = opened(self._file_of[source]).get_tensor(source)
+            require_intact(source, tensor, self._checksums, self._file_of[source])
+            return tensor
+
         made: dict[str, torch.Tensor] = {}
         for name in self.outline if names is None else names:
             if name not in made:
                 sources, make = self._recipe_of[name]
-                made = make([opened(self._file_of[source]).get_tensor(source) for source in sources])
+                made = make([read_source(source) for source in sources])
             yield name, made.pop(name)
+
+
+def stored_checksums(file: Any) -> dict[str, int]:
+    """Those that our trainer puts in the header of a safetensors file. Other files have none."""
+    with suppress(KeyError, ValueError, AttributeError):
+        checksums = json.loads((file.metadata() or {})["checksums"])
+        return {name: checksum for name, checksum in checksums.items() if isinstance(checksum, int)}
+    return {}
+
+
+def require_intact(name: str, tensor: torch.Tensor, checksums: Mapping[str, int], path: Path) -> None:
+    if name in checksums and checksums_of({name: tensor})[name] != checksums[name]:
+        raise RolloutError(
+            f"{path} is damaged: {name} does not have the checksum that it was saved with. Copy it again. "
+            "If you changed it on purpose, save it without the checksums in its metadata."
+        )
 
 
 def _native_recipes(names: list[str]) -> Iterator[Recipe]:

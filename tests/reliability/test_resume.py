@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import subprocess
-from unittest.mock import ANY
 
 import pytest
 
@@ -130,15 +129,12 @@ def test_a_change_that_the_checkpoint_cannot_take_is_refused_even_if_allowed(ref
 
 def test_a_finished_run_is_left_alone(job, stored, monkeypatch, capsys):
     monkeypatch.setattr(launch, "colocate", lambda *_: pytest.fail("the workers were started"))
-    before = contents(stored)
     with (stored / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "rew')
+    before = contents(stored)
     assert main(["train", *job, f"output_dir={stored}"]) == 0
     assert "has finished" in capsys.readouterr().out
-    after, config_file = contents(stored), stored / "run_config.json"
-    moved = json.loads(before.pop(config_file)) | {"output_dir": str(stored), "changes": ANY}
-    assert json.loads(after.pop(config_file)) == moved
-    assert after == before
+    assert contents(stored) == before
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "run_state.json"])

@@ -2,6 +2,7 @@
 
 Each run saved step 2 and logged up to step 4, so what must follow the checkpoint is on record.
 All use the model and rows of format-1. Two workers saved those of format-2, and one resumes them here.
+That of format-3 has its own reward and held-out rows.
 """
 
 import json
@@ -19,12 +20,14 @@ STORED = Path(__file__).parent / "stored"
 COMMON = ["model.path=model", "data.train=rows.jsonl", "device=cpu", "steps=4", "samples.prompts=1"]
 COMMON += ["prompts_per_step=3", "sampling.n=8", "trainer.learning_rate=1e-2"]
 PARTIAL = ["partial.extra_prompts=3", "sampling.max_tokens=100", "sampling.stop=[a,b,c,d,e]"]
+OPTIONS = ["reward_options.scale=${oc.env:SCALE}", "reward_options.token=${oc.env:TOKEN}"]
 RUNS = {
     "grpo": ["sampling.max_tokens=24"],
     "ppo": ["algorithm=ppo", "lora.rank=2", *PARTIAL],
     "split": ["algorithm=ppo", "sampling.max_tokens=24"],  # saved in small files, as a large model is
+    "own": ["sampling.max_tokens=24", "data.val=val.jsonl", "reward=reward.py", *OPTIONS],
 }
-STORED_RUNS = [(1, "grpo"), (1, "ppo"), (1, "split"), (2, "grpo"), (2, "ppo")]
+STORED_RUNS = [(1, "grpo"), (1, "ppo"), (1, "split"), (2, "grpo"), (2, "ppo"), (3, "own")]
 
 
 def responses(run):
@@ -37,11 +40,14 @@ def test_every_format_has_stored_runs():
 
 
 @pytest.mark.parametrize(("version", "name"), STORED_RUNS)
-def test_a_stored_run_goes_on_as_it_did(tmp_path, version, name):
+def test_a_stored_run_goes_on_as_it_did(tmp_path, monkeypatch, version, name):
+    monkeypatch.setenv("SCALE", "2")
+    monkeypatch.setenv("TOKEN", "a renewed key")
     stored, folder = STORED / f"format-{version}", tmp_path.resolve()
     shutil.copytree(stored / name, folder / name)
     shutil.copytree(STORED / "format-1/model", folder / "model")
-    shutil.copy(STORED / "format-1/rows.jsonl", folder)
+    for file in ("format-1/rows.jsonl", "format-3/val.jsonl", "format-3/reward.py"):
+        shutil.copy(STORED / file, folder)
     config = folder / name / "run_config.json"
     config.write_text(config.read_text().replace('"/stored/', f'"{folder}/'))  # where it was made
 

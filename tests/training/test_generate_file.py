@@ -1,6 +1,7 @@
 """`rollout generate` on a data file."""
 
 import json
+import shutil
 import signal
 import subprocess
 import time
@@ -121,6 +122,18 @@ def test_no_other_file_is_continued_or_overwritten(command, tmp_path, capsys):
         assert "Another job is writing" in refusal()
     (tmp_path / "out.jsonl").write_text("my notes")
     assert "line 1 is not what rollout generate wrote" in refusal()
+
+
+def test_a_file_is_continued_by_the_same_weights_wherever_they_are(command, tiny, tmp_path, capsys):
+    model = shutil.copytree(tiny(tokenizer=True), tmp_path / "model")
+    assert main([*command, "model.path=model"]) == 0
+    whole = (output := tmp_path / "out.jsonl").read_bytes()
+    output.write_bytes(whole[: len(whole) // 2])
+    shutil.copy(tiny(tokenizer=True, seed=1) / "model.safetensors", model)
+    assert main([*command, "model.path=model"]) == 2
+    assert "model.path holds other weights" in capsys.readouterr().err
+    assert main(command) == 0
+    assert output.read_bytes() == whole
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 2**20])

@@ -221,8 +221,8 @@ def test_every_model_of_a_run_resumes_at_its_commit(hub, job, first, second, tmp
     job += ["classifier.path=owner/classifier", "judge.path=owner/judge"]
     with open_run(*job)[1].checkpoints.writing(RunState(1, 0, 0, {})):
         pass
-    recorded = json.loads((tmp_path / "run/checkpoints/step-1/run_state.json").read_text())["hub_models"]
-    assert sorted(recorded.values()) == sorted(pinned.values())
+    recorded = json.loads((tmp_path / "run/checkpoints/step-1/run_state.json").read_text())["made_from"]
+    assert sorted(recorded["commits"].values()) == sorted(pinned.values())
 
     [moved] = {hub.push(f"owner/{key}", second) for key in folders}
     for change in ([], [f"model.path={pinned['model']}"], []):
@@ -232,13 +232,22 @@ def test_every_model_of_a_run_resumes_at_its_commit(hub, job, first, second, tmp
         open_run(*job, f"model.path={NAME}@main", "allow_changes=true")
 
 
+def test_a_run_of_a_hub_model_goes_on_from_a_copy_of_it(hub, job, first, second):
+    hub.push(NAME, first)
+    with open_run(*job)[1].checkpoints.writing(RunState(1, 0, 0, {})):
+        pass
+    with pytest.raises(RolloutError, match="other weights"):
+        open_run(*job, f"model.path={second}", "allow_changes=true")
+    assert open_run(*job, f"model.path={first}")[1].resumed.step == 1
+
+
 def test_a_run_that_recorded_no_commit_resumes_at_the_cached_one(hub, job, first, second, tmp_path, caplog):
     pinned = f"{NAME}@{hub.push(NAME, first)}"
     job += ["checkpoint.best=val/reward/mean"]
     _, run = open_run(*job)
     with run.checkpoints.writing(RunState(1, 0, 0, {})), run.best.writing(1, {"val/reward/mean": 0.5}):
         pass
-    edit_json(run.path / "run_config.json", lambda stored: stored.pop("hub_models"))
+    edit_json(run.path / "run_config.json", lambda stored: stored.pop("made_from"))
     for path in (run.path / "run_config.json", run.best.path / "best.json"):
         path.write_text(path.read_text().replace(pinned, NAME))
     hub.push(NAME, second)
@@ -279,7 +288,7 @@ def test_a_file_of_samples_is_continued_at_its_commit(hub, job, first, second, t
 def test_no_process_of_a_resumed_run_follows_main(hub, job, first, second, tmp_path):
     commit = hub.push(NAME, copy_with(first, tmp_path / "model", ["LICENSE"]))
     job += ["algorithm.kl_coef=0.1", "trainer.learning_rate=1e-7", "steps=1"]
-    _, run = open_run(*job)
+    _, run = open_run(*job, "steps=2")
     (run.path / "metrics.jsonl").write_text('{"step": 1}\n')  # it began, and saved no checkpoint
     hub.push(NAME, second)
     shutil.rmtree(tmp_path / "cache")

@@ -276,8 +276,8 @@ def test_a_run_from_when_rows_were_read_more_plainly_resumes_with_a_warning(tiny
 
     stored = json.loads((run / "run_config.json").read_text())
     del stored["began_with_plain_rows"]
-    (run / "run_config.json").write_text(json.dumps(stored))
     save(rows, [row | extra for row, extra in zip(plain, extras, strict=True)])
+    (run / "run_config.json").write_text(json.dumps(stored))  # later, or the rows would count as edited
     for warnings in (1, 0):
         caplog.clear()
         config, task = job(tiny, *settings)

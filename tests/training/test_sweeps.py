@@ -1,7 +1,9 @@
 """`--multirun`: its grammar, its checks, and how it ends and goes on."""
 
 import json
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import yaml
@@ -9,6 +11,9 @@ import yaml
 from rollout import RolloutError
 from rollout.cli import sweep
 from rollout.cli.main import main
+from rollout.controller.launch import prepare
+from rollout.controller.record import Record
+from rollout.tracking.logs import RunLogs, replace_file
 from tests.jobs import read_metrics, tiny_job
 
 REWARD = """
@@ -146,6 +151,26 @@ def test_the_same_command_resumes_a_sweep(job, tmp_path, capsys):
     assert "This run has finished" in capsys.readouterr().out
     assert [row["step"] for row in read_metrics(tmp_path / "all/steps=2")] == [0, 1, 2]
     assert "not yet" not in (tmp_path / "all/report.html").read_text()
+
+
+def test_an_eval_is_done_again_when_its_files_have_changed(job, tiny, tmp_path, monkeypatch, capsys):
+    def evaluate(config):
+        logs, record = RunLogs(Path(config.output_dir)), Record.of_job(*prepare(config))
+        replace_file(logs.folder / "eval_config.json", json.dumps(record.content))
+        logs.metrics.append({"step": 0, "val/reward/mean": next(results)})
+
+    results, run = iter([0.1, 0.2, 0.3]), tmp_path / "all/seed=0"
+    monkeypatch.setattr(sweep, "evaluate", evaluate)
+    model = shutil.copytree(tiny(tokenizer=True), tmp_path / "model")
+    command = ["eval", "-m", *job, "model.path=model", "reward=reward.py", "seed=choice(0)"]
+    for source in (REWARD, REWARD, f"{REWARD}\nMENDED = True"):
+        (tmp_path / "reward.py").write_text(source)
+        assert main(command) == 0
+    shutil.copy(tiny(tokenizer=True, seed=1) / "model.safetensors", model)
+    assert main(command) == 0
+    kept = [read_metrics(folder) for folder in (run / "earlier-1", run / "earlier-2", run)]
+    assert kept == [[{"step": 0, "val/reward/mean": value}] for value in (0.1, 0.2, 0.3)]
+    assert "again, as the code of reward.py:compute_score has changed" in capsys.readouterr().out
 
 
 @pytest.mark.thorough

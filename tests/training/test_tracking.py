@@ -26,10 +26,12 @@ from rollout.tracking.charts import line_chart
 from tests.jobs import ROLLOUT, read_metrics, run, tiny_job
 
 MARKUP = "</pre><script>document.title='ran'</script><img src=x onerror=alert(1)>{{ 7*7 }}\x1b[2J"
+KEYS = ["first-key-of-the-judge", "renewed-key-0123", "given-by-the-shell-4567"]
 REWARD = """
-def compute_score(solution_str, ground_truth, **_):
+def compute_score(solution_str, ground_truth, token, **_):
     if sum(solution_str.encode()) % 4 == 0:
-        raise ValueError(ground_truth)
+        print("Calling with", token, flush=True)
+        raise ValueError(f"401 for ?key={token}: {ground_truth}")
     return {"score": sum(map(str.isdigit, solution_str)), "length": len(solution_str)}
 """
 LOGGING = """
@@ -59,10 +61,24 @@ def finished(tiny, tmp_path_factory):
     settings = ["device=cpu", "steps=4", "workers=2", "lora.rank=4", "algorithm=gspo", "sampling.n=4"]
     settings += ["reward=reward.py", "scoring.workers=1", "wandb.project=test", "wandb.mode=offline"]
     command = [*ROLLOUT, "train", *job, *settings, "scoring.max_failed_fraction=0.9", "output_dir=run"]
+    command += ["reward_options.token=${oc.env:JUDGE}", "checkpoint.best=val/reward/mean"]
+    first, renewed = ({**os.environ, "JUDGE": key, "OTHER_API_KEY": KEYS[2]} for key in KEYS[:2])
+    command += [f"reward_options.other={KEYS[2]}"]
     (folder / "reward.py").write_text(BREAKING)
-    stopped = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    stopped = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=first)
     (folder / "reward.py").write_text(REWARD)
-    return folder / "run", stopped, run(command, cwd=folder)
+    return folder / "run", stopped, run(command, cwd=folder, env=renewed)
+
+
+@pytest.mark.thorough
+def test_a_key_from_the_environment_is_in_no_file_and_no_output(finished):
+    folder, stopped, resumed = finished
+    contents = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    contents |= {"stopped": (stopped.stdout + stopped.stderr).encode(), "resumed": resumed.encode()}
+    assert [name for name, content in contents.items() for key in KEYS if key.encode() in content] == []
+    assert "Calling with ${oc.env:JUDGE}" in resumed
+    for pattern in ("run_config.json", "samples/train-000004.jsonl", "wandb/*/*.wandb", "report.html"):
+        assert b"${oc.env:JUDGE}" in contents[max(folder.glob(pattern))]
 
 
 @pytest.mark.thorough

@@ -276,9 +276,26 @@ def test_unused_tensors_in_fp8_are_dequantised_with_the_rest(build, tiny, tmp_pa
     load_with_vision(saved)
 
 
-def test_the_weights_are_saved_even_if_the_source_has_gone(build, with_vision, tmp_path, caplog):
+def test_a_save_needs_nothing_of_the_source(build, with_vision, tmp_path):
+    def saved_files(folder):
+        trainer.save_weights(folder)
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
     trainer = build(f"model.path={with_vision}")
+    expected = saved_files(tmp_path / "expected")
+    weights = with_vision / "model.safetensors"
+    weights.write_bytes(bytes(weights.stat().st_size))  # in place, which a mapped file would follow
     shutil.rmtree(with_vision)
-    trainer.save(tmp_path / "saved")
-    assert "text model alone" in caplog.text
-    assert_holds(trainer, load_reference(tmp_path / "saved"))
+    assert saved_files(tmp_path / "saved") == expected
+    load_with_vision(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("place", [0.3, 0.95])
+def test_a_checkpoint_with_a_hole_is_refused_as_a_model(build, tmp_path, place):
+    build().save_weights(saved := tmp_path / "saved")
+    with (saved / "model.safetensors").open("r+b") as file:
+        file.seek(int((saved / "model.safetensors").stat().st_size * place))
+        file.write(bytes(512))
+    for load in (lambda: Engine(saved, device="cpu"), lambda: build(f"model.path={saved}")):
+        with pytest.raises(RolloutError, match=r"model\.safetensors is damaged: .* checksum"):
+            load()

@@ -33,10 +33,9 @@ from trainer_adapters.shared import peft_internals
 ADAPTER_FILE = "adapter/adapter_model.safetensors"
 
 
-def save_policy(folder: Path, model: Any, source: Path) -> None:
+def save_policy(folder: Path, model: Any, original: SourceModel) -> None:
     """A run resumes from these same files: they hold the fp32 weights exactly, so there is no second copy."""
     with failing_together():
-        original = SourceModel(source, model)
         outline = {name: tensor.to("meta") for name, tensor in _saved_tensors(_shapes(model), original)}
     write_tensors(folder / SINGLE_FILE, _saved_tensors(merged_weights(model), original), outline)
     if adapter := _adapter(model, original.names):
@@ -45,8 +44,8 @@ def save_policy(folder: Path, model: Any, source: Path) -> None:
         if dist.get_rank() > 0:
             return
         if adapter:
-            settings, on_hub = model.peft_config[ADAPTER], HubModel.cached_in(source)
-            settings.base_model_name_or_path = on_hub.repo if on_hub else str(source)
+            settings, on_hub = model.peft_config[ADAPTER], HubModel.cached_in(original.folder)
+            settings.base_model_name_or_path = on_hub.repo if on_hub else str(original.folder)
             settings.revision = on_hub.revision if on_hub else None
             settings.save_pretrained((folder / ADAPTER_FILE).parent)
         original.copy_description(folder)

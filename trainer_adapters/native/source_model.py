@@ -2,13 +2,13 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModel
 
@@ -20,6 +20,7 @@ from rollout.ops import fp8
 from rollout.weights.file_names import TEMPLATE_FILES, is_accompanying
 from rollout.weights.files import weight_files
 from rollout.weights.layout import is_unused
+from rollout.weights.stored import require_intact, stored_checksums
 from trainer_adapters.native.saved_names import SavedNames
 
 logger = logging.getLogger(__name__)
@@ -45,66 +46,73 @@ DROPPED_SETTINGS = (
 
 class SourceModel:
     def __init__(self, folder: Path, model: Any) -> None:
-        """`model` is the text model that is trained."""
-        self._folder = folder
-        try:
-            self._config = read_json(folder / "config.json")
-        except RolloutError as error:  # which must not cost the run its weights
-            logger.warning("%s The checkpoint has the text model alone.", error)
-            self._config = model.config.to_diff_dict()
+        """Reads all that a save needs, as the folder may go or change. `model` is the trained text model."""
+        self.folder = folder
+        self._model = model
+        self._config = read_json(folder / "config.json")
         has_vision = self._config["model_type"] in WITH_VISION or "text_config" in self._config
         text_class = type(model).__name__
         if not self._config.get("architectures"):
             whole_class = text_class.replace("ForCausalLM", "ForConditionalGeneration")
             self._config["architectures"] = [whole_class if has_vision else text_class]
-        self._file_of = _files_by_tensor(folder)
-        self.names = replace(SavedNames.among(self._file_of), has_vision=has_vision)
-        self._buffers = stored_buffers(model)
+        file_of = _files_by_tensor(folder)
+        self.names = replace(SavedNames.among(file_of), has_vision=has_vision)
+        self._random_config = None
+        if has_vision and not file_of:
+            self._random_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        writes = dist.get_rank() == 0
+        self._files = {name: (folder / name).read_bytes() for name in self._files_to_copy() if writes}
+        self._unused = {
+            name: _read(path, name) for name, path in file_of.items() if writes and is_unused(name)
+        }
 
     def untrained_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Buffers, and those for images and speculation, as they are. FP8 is dequantised, like the rest."""
-        for name, buffer in self._buffers.items():
+        for name, buffer in stored_buffers(self._model).items():
             yield from self.names.split(name, buffer)
-        if self.names.has_vision and not self._file_of:
+        if self._random_config:
             yield from self._random_vision_tensors()
-        for name in self._file_of:
-            if is_unused(name) and not name.endswith(SCALES):
-                tensor = self._read(name)
-                if name + SCALES in self._file_of:
-                    scales = fp8.scales_by_row(self._read(name + SCALES), tensor.shape[-2])
+        for name, tensor in self._unused.items():
+            if not name.endswith(SCALES):
+                if name + SCALES in self._unused:
+                    scales = fp8.scales_by_row(self._unused[name + SCALES], tensor.shape[-2])
                     tensor = fp8.dequantise(tensor, scales)
                 yield name, tensor
 
     def copy_description(self, destination: Path) -> None:
         """The config as the source spells it, which older readers understand, and the files around it."""
-        if self.names.has_vision and not self._file_of:
-            logger.warning("%s has no weights, so the checkpoint's vision model is random.", self._folder)
+        if self._random_config:
+            logger.warning("%s has no weights, so the checkpoint's vision model is random.", self.folder)
         config = _in_float32(self._config) | {"dtype": "float32"}
         (destination / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        for name in self._files_to_copy():
+        for name, content in self._files.items():
             (destination / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(self._folder / name, destination / name)
+            (destination / name).write_bytes(content)
 
     def _files_to_copy(self) -> set[Path]:
         def matching(*patterns: str) -> set[Path]:
-            paths = (path for pattern in patterns for path in self._folder.glob(pattern))
-            return {path.relative_to(self._folder) for path in paths if path.is_file()}
+            paths = (path for pattern in patterns for path in self.folder.glob(pattern))
+            return {path.relative_to(self.folder) for path in paths if path.is_file()}
 
         accompanying = {name for name in matching("*", "*/*") if is_accompanying(name.as_posix())}
         return matching(*COPIED_FILES) | accompanying
 
-    def _read(self, name: str) -> torch.Tensor:
-        with safe_open(self._file_of[name], "pt") as file:
-            return file.get_tensor(name)
-
     def _random_vision_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
         with torch.device("meta"):
-            whole = AutoModel.from_config(config, attn_implementation="eager", trust_remote_code=False)
+            whole = AutoModel.from_config(
+                self._random_config, attn_implementation="eager", trust_remote_code=False
+            )
         generator = torch.Generator().manual_seed(0)
         for name, tensor in whole.state_dict(prefix="model.").items():
             if is_unused(name):
                 yield name, torch.randn(tensor.shape, generator=generator) * RANDOM_SPREAD
+
+
+def _read(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, "pt") as file:
+        tensor = file.get_tensor(name).clone()  # or it would be a view of the file
+        require_intact(name, tensor, stored_checksums(file), path)
+    return tensor
 
 
 def _files_by_tensor(folder: Path) -> dict[str, Path]:

@@ -28,7 +28,7 @@ from rollout.user_code import UserCode
 from rollout.weights.files import find_model
 from trainer_adapters.native.checkpoint import restore_policy, save_policy
 from trainer_adapters.native.critic import CriticTrainer
-from trainer_adapters.native.failures import failing_together
+from trainer_adapters.native.failures import READ_ADVICE, failing_together
 from trainer_adapters.native.lora import adapters_off, merged_weights
 from trainer_adapters.native.memory_plan import MemoryPlan, PassCosts, bytes_of, room_for_passes
 from trainer_adapters.native.micro_batches import MicroBatch, short_probe
@@ -38,6 +38,7 @@ from trainer_adapters.native.optimizer import Optimizer, scheduled_share
 from trainer_adapters.native.overflow import diverged, explain_gradient
 from trainer_adapters.native.ranks import Ranks
 from trainer_adapters.native.routing import differing_share, require_experts, routers_of
+from trainer_adapters.native.source_model import SourceModel
 from trainer_adapters.native.teacher import Teacher
 from trainer_adapters.native.updates import Diagnostics, Update, UpdateOverflowed, run_updates
 
@@ -51,7 +52,7 @@ class NativeTrainer:
         self._device = device
         self._ranks = Ranks(device)
         self._dtype = dtype = choose_dtype(config.model.dtype, device.type)
-        self._source = source = find_model(config.model.path, weights=config.model.load_format != "dummy")
+        source = find_model(config.model.path, weights=config.model.load_format != "dummy")
         model_config, engine, limit = read_config(source), config.engine, config.guard.logprob_gap
         uses_fp8 = is_quantised(model_config, engine.quantization) or engine.kv_cache_dtype == "fp8"
         default_limit = FP8_GAP_LIMIT if uses_fp8 else DEFAULT_GAP_LIMITS[dtype]
@@ -68,6 +69,8 @@ class NativeTrainer:
             self._teacher = Teacher(config, mesh, self._ranks, device, drawable_ids)
         load = partial(load_policy, source, config, mesh, drawable_ids=drawable_ids)
         self._policy = policy = load(trainable=True)
+        with failing_together(READ_ADVICE):
+            self._source = SourceModel(source, policy.model)
         self._costs = PassCosts(model_config, dtype, is_fused=policy.is_fused, is_sharded=policy.is_sharded)
         rate = config.trainer.peak_rate
         self._optimizer = Optimizer(policy.model, config.trainer, rate, dtype, policy.forget_copies)
