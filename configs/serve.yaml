@@ -12,6 +12,7 @@ max_body_mib: 8
 max_queued_samples: 4096  # running or waiting; more get a 429
 max_logprobs: 500000  # in one answer, counting those of echoed prompts and of alternatives
 client_timeout_seconds: 30  # a client that sends or reads nothing for this long is dropped
+max_connections: 8192  # past it, the one that has been idle longest is dropped; if none is idle, a 503
 
 sampling:  # the defaults of requests
   max_tokens: null  # null: 16 for a completion, and the rest of the context for a chat

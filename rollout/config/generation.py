@@ -122,6 +122,7 @@ class ServeConfig(StandaloneConfig):
     max_queued_samples: int
     max_logprobs: int = 500_000
     client_timeout_seconds: float = 30.0
+    max_connections: int = 8192
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,6 +130,7 @@ class ServeConfig(StandaloneConfig):
         require_number("max_body_mib", self.max_body_mib, 0.001, 1024)
         require_integer("max_queued_samples", self.max_queued_samples, 1)
         require_integer("max_logprobs", self.max_logprobs, 1)
+        require_integer("max_connections", self.max_connections, 1)
         require_number("client_timeout_seconds", self.client_timeout_seconds, 0.001)
 
 

@@ -35,7 +35,9 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 def error_response(error: Exception) -> Response:
     api_error = as_api_error(error)
-    return json_response(api_error.body, api_error.status)
+    response = json_response(api_error.body, api_error.status)
+    response.headers.update(api_error.headers)
+    return response
 
 
 def _identity(body: GenerationBody) -> Json:
@@ -92,7 +94,7 @@ class Answer(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         order = self._order
         try:
-            with self._service.running(order.prompts, order.params, bool(order.body.stream)) as job:
+            async with self._service.running(order.prompts, order.params, bool(order.body.stream)) as job:
                 if not order.body.stream:
                     return await self._send_whole(send, job)
                 async for part in self._parts(job):

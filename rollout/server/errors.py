@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from rollout.errors import RolloutError
 
 logger = logging.getLogger(__name__)
+RETRY_AFTER_SECONDS = 2
 TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -21,6 +22,7 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status in (429, 503) else {}
         kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}

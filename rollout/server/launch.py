@@ -3,6 +3,8 @@
 import socket
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import uvicorn
 
@@ -14,6 +16,7 @@ from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
 from rollout.server.access import is_loopback
+from rollout.server.connections import Connection, Connections, room_for_connections
 from rollout.server.routes import Routes
 from rollout.server.service import Service
 from rollout.tracking.terminal import printable
@@ -45,16 +48,27 @@ def listen(config: ServeConfig) -> socket.socket:
         )
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        return socket.create_server((config.host, config.port), family=family)
+        listener = socket.create_server((config.host, config.port), family=family)
     except OSError as error:
         raise RolloutError(f"Cannot listen on {config.host}:{config.port}: {error.strerror}.") from None
+    # Connections inherit it. Without it, an answer's body waits until its head has been acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def create_server(config: ServeConfig, service: Service) -> uvicorn.Server:
     folder = find_model(config.model.path, weights=False)
     codec = TextCodec(folder, read_config(folder), most_tokens=service.engine.max_model_len)
     app = Routes(config, service, codec).app()
+    most = min(config.max_connections, room_for_connections())
+    protocol: Any = partial(Connection, Connections(most, config.client_timeout_seconds))
     options = uvicorn.Config(
-        app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=SHUTDOWN_SECONDS
+        app,
+        http=protocol,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     return uvicorn.Server(options)

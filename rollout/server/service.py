@@ -73,15 +73,14 @@ class Service:
         self._jobs: set[Job] = set()
         self._control = asyncio.Lock()
         self._is_pausing = False
+        self._updates = 0
+        self._update_ended = asyncio.Event()
 
     @contextmanager
     def reserving(self, samples: int) -> Iterator[None]:
         """A place in the queue, or the reason why there is none."""
-        if self._is_pausing or not self.engine.is_ready:
-            state = "has no valid weights: call /update_weights"
-            if self._is_pausing or self.engine.is_sleeping:
-                state = "is asleep or being updated"
-            raise ApiError(503, f"The engine {state}.", "engine_unavailable")
+        if not self._updates:
+            self._require_available()
         if samples > self._most_samples:
             raise ApiError(400, f"A request may have {self._most_samples} samples, and this has {samples}.")
         if self.queued_samples + samples > self._most_samples:
@@ -94,14 +93,19 @@ class Service:
         finally:
             self.queued_samples -= samples
 
-    @contextmanager
-    def running(self, prompts: list[list[int]], params: list[SamplingParams], streams: bool) -> Iterator[Job]:
+    @asynccontextmanager
+    async def running(
+        self, prompts: list[list[int]], params: list[SamplingParams], streams: bool
+    ) -> AsyncIterator[Job]:
         """The job's places are free once the engine has finished it, however slowly its client reads.
 
-        If the block ends sooner, the job is aborted.
+        It waits for an update that is under way. If the block ends sooner, the job is aborted.
         """
         with ExitStack() as places:
             places.enter_context(self.reserving(sum(setting.n for setting in params)))
+            while self._updates and not self._is_available:
+                await self._update_ended.wait()
+            self._require_available()
             self._jobs.add(job := Job(self._thread, prompts, params, streams, on_finished=places.close))
             try:
                 yield job
@@ -128,13 +132,29 @@ class Service:
         await self._call(self.engine.reset_prefix_cache)
 
     async def update_weights(self, folder: Path) -> int:
-        tensors = await asyncio.to_thread(read_checkpoint, folder, self.engine)
-        async with self._paused():
-            await self._drain()
-            return await self._call(lambda: self.engine.update_weights(tensors))
+        self._updates += 1
+        try:
+            tensors = await asyncio.to_thread(read_checkpoint, folder, self.engine)
+            async with self._paused():
+                await self._drain()
+                return await self._call(lambda: self.engine.update_weights(tensors))
+        finally:
+            self._updates -= 1
+            self._update_ended.set()
+            self._update_ended.clear()
 
     def close(self) -> None:
         self._thread.close()
+
+    @property
+    def _is_available(self) -> bool:
+        return self.engine.is_ready and not self._is_pausing
+
+    def _require_available(self) -> None:
+        if not self._is_available:
+            is_asleep = self._is_pausing or self.engine.is_sleeping
+            state = "is asleep" if is_asleep else "has no valid weights: call /update_weights"
+            raise ApiError(503, f"The engine {state}.", "engine_unavailable")
 
     @asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:
