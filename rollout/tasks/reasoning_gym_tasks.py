@@ -2,7 +2,11 @@
 
 import dataclasses
 import difflib
+import os
+import pickle
 import random
+import subprocess
+import sys
 from functools import cache
 from typing import Any
 
@@ -13,19 +17,24 @@ from rollout.dataset_names import REASONING_GYM
 from rollout.errors import RolloutError, require_integer
 from rollout.tasks.data.cells import answer_text
 from rollout.tasks.data.examples import Example
+from rollout.tasks.rewards.confinement import run_confined
 from rollout.user_code import describe
 
 DEFAULT_OPTIONS = {"size": 2000, "seed": 0}  # the package's own seed would differ in every process
 FORM = f"{REASONING_GYM}TASK:OPTION=VALUE:OPTION=VALUE"
+SCORERS_PACKAGES = ("reasoning_gym", "sympy", "mpmath", "numpy")
 
 
 def examples(source: str) -> list[Example]:
-    dataset, made = _dataset(source), []
-    for index in range(len(dataset)):
-        origin = f"{source}, item {index}"
-        entry = _entry(dataset, index, origin)
-        row = {"data_source": source, "extra_info": entry}
-        made.append(Example(entry["question"], answer_text(entry["answer"]), origin, row))
+    """Made in a process with a fixed hash seed, since some tasks draw from sets of strings."""
+    command = [sys.executable, "-m", __name__, source]
+    maker = subprocess.run(command, env=os.environ | {"PYTHONHASHSEED": "0"}, stdout=subprocess.PIPE)
+    if maker.returncode:
+        raise RolloutError(
+            f"The process that made the rows of {source} ended with status {maker.returncode}."
+        )
+    if isinstance(made := pickle.loads(maker.stdout), RolloutError):
+        raise made
     return made
 
 
@@ -40,13 +49,27 @@ def compute_score(
 
     reply = graded_part(solution_str).content
     answer = extract_answer(reply)
-    try:
-        return float(dataset.score_answer(reply.strip() if answer is None else answer, extra_info))
-    except Exception:
-        # Some scorers raise on a reply that they cannot parse. One that fails on the right answer is broken.
-        if dataset.score_answer(extra_info["answer"], extra_info) == 1:
-            return 0.0
-        raise
+
+    def score(text: str | None) -> float | None:
+        # Many scorers hand the text to eval, some of them through sympy.
+        return run_confined(lambda: dataset.score_answer(text, extra_info), SCORERS_PACKAGES)
+
+    if (value := score(reply.strip() if answer is None else answer)) is not None:
+        return value
+    # Some scorers raise on a reply that they cannot parse. One that fails on the right answer is broken.
+    if extra_info["answer"] is not None and score(extra_info["answer"]) is None:
+        raise RolloutError(f"The scorer of {data_source} fails on the row's own answer.")
+    return 0.0
+
+
+def _make_examples(source: str) -> list[Example]:
+    dataset, made = _dataset(source), []
+    for index in range(len(dataset)):
+        origin = f"{source}, item {index}"
+        entry = _entry(dataset, index, origin)
+        row = {"data_source": source, "extra_info": entry}
+        made.append(Example(entry["question"], answer_text(entry["answer"]), origin, row))
+    return made
 
 
 @cache
@@ -74,14 +97,11 @@ def _dataset(source: str) -> Any:
 
 
 def _entry(dataset: Any, index: int, origin: str) -> dict[str, Any]:
-    state = random.getstate()
     random.seed(dataset.seed + index)  # a few tasks also draw from the global generator
     try:
         return dataset[index]
     except Exception as error:
         raise RolloutError(f"{origin} could not be made: {describe(error)}. Check the options.") from None
-    finally:
-        random.setstate(state)
 
 
 def _option(setting: str, source: str) -> tuple[str, Any]:
@@ -92,3 +112,12 @@ def _option(setting: str, source: str) -> tuple[str, Any]:
         return name, yaml.safe_load(value)
     except yaml.YAMLError:
         raise RolloutError(f"{source}: the value of {name} is not valid YAML. Write {FORM}.") from None
+
+
+if __name__ == "__main__":
+    with open(os.dup(1), "wb") as output:
+        os.dup2(2, 1)  # a task may print
+        try:
+            pickle.dump(_make_examples(sys.argv[1]), output)
+        except RolloutError as refusal:
+            pickle.dump(refusal, output)

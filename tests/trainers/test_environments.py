@@ -39,10 +39,25 @@ def test_rows_and_scores_are_the_packages_own(name):
         assert score(example, f"so {right}?") == dataset.score_answer(f"so {right}?", entry) < 1
 
 
-def test_a_task_that_uses_the_global_generator_gives_the_same_rows_again():
-    assert examples("reasoning_gym:list_functions:size=40") == examples(
-        "reasoning_gym:list_functions:size=40"
-    )
+@pytest.mark.parametrize("name", ["list_functions", "word_ladder", "ransom_note"])
+def test_a_task_gives_the_same_rows_in_every_process(name, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "1")
+    first = examples(f"reasoning_gym:{name}:size=8")
+    monkeypatch.setenv("PYTHONHASHSEED", "2")
+    assert examples(f"reasoning_gym:{name}:size=8") == first
+
+
+@pytest.mark.parametrize("name", ["n_queens", "countdown", "simple_integration"])
+def test_code_in_an_answer_does_nothing_and_a_right_answer_still_earns(name, tmp_path):
+    [example] = examples(f"reasoning_gym:{name}:size=1")
+    code = f"open('{tmp_path}/ran', 'w').close()"
+    assert score(example, f"<answer>{code}</answer>") < 0.1
+    assert not (tmp_path / "ran").exists()
+    reasoning_gym.get_score_answer_fn(name)(code, example.row["extra_info"])
+    assert (tmp_path / "ran").exists()
+    assert score(example, f"<answer>{example.answer}</answer>") == 1
+    if name == "simple_integration":  # sympy imports more of itself to simplify this
+        assert score(example, f"<answer>({example.answer}) * (sin(y)**2 + cos(y)**2)</answer>") == 1
 
 
 def test_a_reply_that_the_scorer_cannot_parse_is_wrong():
