@@ -7,8 +7,8 @@ import psutil
 
 
 def lingering(pid_file):
-    """A shell command, whose child is the one that lingers."""
-    return f"sleep 60 & echo $! > {pid_file}"
+    """A shell command, whose child lingers in a session of its own and with an empty environment."""
+    return f"env -i setsid sleep 60 & echo $! > {pid_file}; sleep 0.1"
 
 
 def assert_ends(pid_file):

@@ -6,7 +6,7 @@ episodes:
   max_turns: 8  # of the model; sampling.max_tokens covers them all, with the observations
   timeout_s: 60  # for one call of a tool, or of a method such as step
   max_observation_characters: 8000
-  max_open: 512  # instances of the class at a time; other episodes wait their turn
+  max_open: 512  # instances of the class at a time, and calls of tools that are functions; others wait
 
 partial:
   extra_prompts: 0  # started beyond prompts_per_step; above 0, unfinished groups go on in later steps

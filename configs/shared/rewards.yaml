@@ -8,8 +8,8 @@ scoring:
   workers: null  # processes; null: one for each of Ray's CPUs, at most 8
   async_calls: 32  # of an async function, at once in each process
   timeout_s: 60  # for one call
-  on_failure: skip  # leave the sample out; or stop the run; or a number, to be its reward
-  max_failed_fraction: 0.5  # of a batch; more ends the run
+  on_failure: lowest  # 0, or its group's lowest if less; or skip the sample; or stop the run; or a number
+  max_failed_fraction: 0.5  # of a batch, not counting failures that a reply is shown to cause; more ends the run
   completions: auto  # how a TRL or ms-swift function gets them: auto, text or messages
   format_pattern: '<think>.*</think>\s*<answer>.*</answer>'  # of the format reward
 

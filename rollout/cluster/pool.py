@@ -26,7 +26,10 @@ class _Job:
 
 
 class ScorerPool:
-    """The actor class has `start(*settings)`, and `run(contents)` with a result for each."""
+    """The actor class has `start(*settings)`, and `run(contents)` with a result for each.
+
+    An actor that gives a `Failure` as a result is replaced too, which ends whatever that job left running.
+    """
 
     def __init__(self, config: TrainConfig, actor_class: type, *settings: Any) -> None:
         self._config = config
@@ -49,13 +52,13 @@ class ScorerPool:
             thread.start()
         return result
 
-    def submit(self, content: Any, batch_key: Hashable | None = None) -> Future[Any]:
+    def submit(self, content: Any, batch_key: Hashable | None = None, is_urgent: bool = False) -> Future[Any]:
         """The result may be a `Failure`. Jobs with the same key may go to an actor together."""
         job = _Job(content, batch_key)
         with self._changed:
             if self._ended:
                 raise self._ended
-            self._waiting.append(job)
+            self._waiting.insert(0 if is_urgent else len(self._waiting), job)
             self._changed.notify()
         return job.result
 
@@ -87,8 +90,14 @@ class ScorerPool:
         return result
 
     def _serve(self, place: int) -> None:
-        while jobs := self._take():
+        while True:
+            was_idle = not self._waiting
+            if not (jobs := self._take()):
+                return
             try:
+                # No job is to blame if the actor was lost while it had none.
+                if was_idle and isinstance(self._call(place, []), Failure):
+                    self._replace(place)
                 self._run(place, jobs)
             except Exception as error:  # whoever waits for a result must hear of it
                 problem = (
@@ -97,20 +106,26 @@ class ScorerPool:
                 self._end(problem, *jobs)
 
     def _run(self, place: int, jobs: list[_Job]) -> None:
+        results = self._call(place, jobs)
+        if isinstance(results, Failure) and len(jobs) > 1:
+            with self._changed:  # one by one, to find which of them it was
+                self._waiting.extendleft(replace(job, batch_key=None) for job in jobs)
+                self._changed.notify_all()
+            return self._replace(place)
+        results = [results] if isinstance(results, Failure) else results
+        for job, result in zip(jobs, results, strict=True):
+            job.result.set_result(result)
+        if any(isinstance(result, Failure) for result in results):
+            self._replace(place)
+
+    def _call(self, place: int, jobs: list[_Job]) -> list[Any] | Failure:
         call: Call[list[Any]] = Call(self._actors[place].run.remote([job.content for job in jobs]), "run")
         deadline = Deadline(self._config.scoring.timeout_s, "scoring.timeout_s")
         [(_, results)] = answers({place: call}, deadline, grace_s=GRACE_S)
-        if not isinstance(results, Failure):
-            for job, result in zip(jobs, results, strict=True):
-                job.result.set_result(result)
-            return
+        return results
+
+    def _replace(self, place: int) -> None:
         ray.kill(self._actors[place])
-        with self._changed:
-            if len(jobs) == 1:
-                jobs[0].result.set_result(results)
-            else:  # one by one, to find which of them it was
-                self._waiting.extendleft(replace(job, batch_key=None) for job in jobs)
-                self._changed.notify_all()
         self._spawn(place)
 
     def _take(self) -> list[_Job]:

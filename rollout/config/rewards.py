@@ -24,8 +24,8 @@ class ScoringConfig:
             require_integer("scoring.workers", self.workers, 1, 1024)
         require_integer("scoring.async_calls", self.async_calls, 1)
         require_number("scoring.timeout_s", self.timeout_s, 0.1, 1e7)
-        if self.on_failure not in ("skip", "stop"):
-            require_number("scoring.on_failure (unless skip or stop)", self.on_failure, -1e9, 1e9)
+        if self.on_failure not in ("lowest", "skip", "stop"):
+            require_number("scoring.on_failure (unless lowest, skip or stop)", self.on_failure, -1e9, 1e9)
         require_number("scoring.max_failed_fraction", self.max_failed_fraction, 0, 1)
         require_choice("scoring.completions", self.completions, ["auto", "text", "messages"])
         _compiled("scoring.format_pattern", self.format_pattern)

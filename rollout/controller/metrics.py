@@ -56,10 +56,10 @@ def summarise(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
     values: defaultdict[str, list[float]] = defaultdict(list)
     errors = failures = 0
     for trajectory in (trajectory for group in groups for trajectory in group.trajectories):
+        errors += trajectory.ending == "error"
         if (score := trajectory.score) is None:
-            errors += 1
             continue
-        failures += score.failure is not None
+        failures += score.failure is not None and trajectory.ending != "error"
         values["response/length_mean"].append(trajectory.drawn_count)
         values["response/truncated_fraction"].append(trajectory.ending == "length")
         if trajectory.is_episode:

@@ -10,6 +10,7 @@ from rollout.controller.metrics import record
 from rollout.controller.open_groups import TrajectoryGroup
 from rollout.controller.sampler import Sampler
 from rollout.engine.requests import derive_key
+from rollout.tasks.rewards.failures import count_every_sample
 from rollout.tasks.rewards.passes import PassRule
 from rollout.tasks.task import Task
 from rollout.tracking.tracker import Tracker
@@ -27,10 +28,21 @@ def validate(
     on_progress: Callable[[int], None] = lambda groups: None,
 ) -> list[TrajectoryGroup]:
     groups = sampler.sample(task.val, _seeded_params(config, task), "validate", on_progress)
+    groups = with_every_sample_counted(groups, task)
     if task.pass_rule and task.pass_rule.threshold == 1 and config.validation.n > 1:
         _warn_of_larger_rewards(groups, task.pass_rule)
     record(tracker, groups, "val", step, config.samples.prompts, task.pass_rule)
     return groups
+
+
+def with_every_sample_counted(groups: list[TrajectoryGroup], task: Task) -> list[TrajectoryGroup]:
+    weights = {source.name: source.weight for source in task.rewards}
+    scores = count_every_sample([[each.score for each in group.trajectories] for group in groups], weights)
+    counted = []
+    for group, own in zip(groups, scores, strict=True):
+        pairs = zip(group.trajectories, own, strict=True)
+        counted.append(replace(group, trajectories=[replace(each, score=score) for each, score in pairs]))
+    return counted
 
 
 def describe_validation(config: TrainConfig, task: Task) -> str:

@@ -86,6 +86,19 @@ class Crowded:
         self._mark.unlink()
 
 
+def crowd(folder: str) -> int:
+    """Counts the calls that are under way.
+
+    Args:
+        folder: Where each leaves a mark.
+    """
+    (mark := Path(folder) / f"{os.getpid()}.open").touch()
+    time.sleep(0.25)
+    count = len(list(mark.parent.glob("*.open")))
+    mark.unlink()
+    return count
+
+
 class Tally:
     """Written for TRL's environment_factory."""
 

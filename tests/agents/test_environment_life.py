@@ -137,6 +137,15 @@ def test_no_more_than_max_open_episodes_have_an_instance(model, tmp_path):
     assert sorted(seeds) == list(range(8))
 
 
+def test_nor_are_more_calls_of_a_function_under_way(model, tmp_path):
+    job = [*rows_in(tmp_path, {"prompt": "a", "answer": "7"}), f"episodes.tools=[{CODE}:crowd]"]
+    with episodes_of(model, *job, "episodes.max_open=3", "episodes.timeout_s=1") as (_, task, dialogue):
+        text = tool_call("crowd", folder=str(tmp_path))
+        calls = [dialogue.respond(episode, task.train[0].example, [1], 1, text) for episode in range(18)]
+        # The last waits for longer than timeout_s, which its wait does not count against.
+        assert {call.result().observations[0]["content"] for call in calls} <= {"1", "2", "3"}
+
+
 def test_each_sample_has_its_own_first_observation_within_its_budget(model, tmp_path):
     rows = (
         {"level": 1},
@@ -238,7 +247,7 @@ def test_a_crashed_episode_is_a_failure_though_another_reward_scores_it(model, t
     with start_scoring(config, task) as scoring:
         pending = scoring.begin(task.train[0].example, [episode.as_sample() for episode in group], 0)
         [[whole, crashed]] = scoring.finish([pending], lambda: None)
-    assert (whole.reward, crashed.reward) == (1, None)
+    assert (whole.reward, crashed.reward) == (1, 0)
     assert "write ended its process" in crashed.failure
 
 

@@ -47,5 +47,5 @@ def test_a_classifier_and_a_judge_share_the_card_with_an_engine_at_80_percent(ti
         logit = reference.of_chat(row["prompt"], row["response"]).item()
         assert row["rewards"] == {
             "classifier": pytest.approx(logit, abs=1e-3),
-            "judge": judged(row["response"]),
+            "judge": judged(row["response"]) or 0,
         }

@@ -40,7 +40,7 @@ def refusal(tiny, tmp_path, capsys, monkeypatch):
         ("reward=bleu", "gsm8k"),
         ("reward=absent.py:score", "absent.py: No such file"),
         ("reward_weights=[1,2]", "1 rewards and 2 reward_weights"),
-        ("scoring.on_failure=zero", "unless skip or stop"),
+        ("scoring.on_failure=zero", "unless lowest, skip or stop"),
         ("algorithm.gamma=0.9", "Set algorithm=ppo"),
         ("lora.alpha=8", "need lora.rank"),
         ("wandb.mode=offline", "wandb.project"),

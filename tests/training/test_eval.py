@@ -14,9 +14,11 @@ from rollout.cli.main import main
 from rollout.controller.launch import prepare
 from rollout.controller.metrics import pass_rates, sample_rows, summarise
 from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.validation import with_every_sample_counted
 from rollout.tasks.data.examples import Example
 from rollout.tasks.rewards.passes import PassRule, pass_at_k, reported_ks
-from rollout.tasks.task import Problem
+from rollout.tasks.rewards.sources import find_rewards
+from rollout.tasks.task import Problem, Task
 from rollout.trajectory import Score, Trajectory, Verdict
 from tests.agents.test_episodes import settings as episode_settings
 from tests.jobs import ROLLOUT, read_metrics, run, train, write_sevens
@@ -195,6 +197,25 @@ def test_an_episodes_length_is_what_the_model_wrote():
     metrics = summarise(groups)
     assert (metrics["response/length_mean"], metrics["episode/observation_tokens_mean"]) == (4, 135)
     assert [row["tokens"] for row in sample_rows(groups, "val", 0)] == [4]
+
+
+@pytest.mark.parametrize(("wrong", "mean"), [(0.0, 0.25), (-1.0, -0.5)])
+def test_no_failed_sample_leaves_a_held_out_mean(wrong, mean):
+    problem = Problem(np.array([1]), Example("q", "7", "line 1"))
+    scores = [
+        Score(each, {"math": Verdict(each, details={"acc": float(each == 1)})}) for each in (1.0, wrong)
+    ]
+    scores.append(Score(None, {"math": Verdict(failure="hung")}, "math hung"))
+    trajectories = [Trajectory(problem.prompt_ids, 4, ending="finished", score=score) for score in scores]
+    trajectories.append(Trajectory(problem.prompt_ids, 4, ending="error"))
+    group = TrajectoryGroup(problem, SamplingParams(n=4), 0, trajectories)
+    metrics = summarise(with_every_sample_counted([group], Task([], [], find_rewards(["math"], None), 4)))
+    assert metrics["reward/mean"] == metrics["reward/math/mean"] == mean
+    assert (metrics["reward/math/acc"], metrics["reward/failures"], metrics["response/errors"]) == (
+        0.25,
+        1,
+        1,
+    )
 
 
 def test_a_sample_that_ended_in_an_error_is_saved_and_does_not_pass():

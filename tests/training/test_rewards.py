@@ -1,7 +1,10 @@
 """Built-in rewards, and users' functions in real scorers on Ray."""
 
 import json
+import os
 import re
+import signal
+import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -15,7 +18,8 @@ from rollout.tasks.rewards import built_in
 from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
 from rollout.trajectory import Score
 from rollout.types import Episode
-from tests.jobs import train_on_all
+from tests.agents.servers import wait_until
+from tests.jobs import ROLLOUT, tiny_job, train_on_all
 from tests.programs import assert_ends, lingering
 
 CHAT = [{"role": "user", "content": "3 + 4?"}]
@@ -81,6 +85,21 @@ def moody(solution_str, **_):
 async def moody_async(solution_str, **_):
     result = eval(solution_str)
     return await result if asyncio.iscoroutine(result) else result
+
+
+def ranked(completions, **_):
+    values = [eval(each) for each in completions]
+    return [value - max(values) for value in values]
+
+
+def served(solution_str, ground_truth, flag):
+    if solution_str == "no code":
+        return 0
+    if os.path.exists(flag) or ground_truth == "unknown":
+        if os.path.isfile(flag):  # a folder lasts
+            os.remove(flag)
+        raise ConnectionError("no service")
+    return int(solution_str)
 
 
 waiting = []
@@ -189,12 +208,12 @@ def scoring_for(tiny, tmp_path_factory):
         config, task = prepare(load_config("train", TrainConfig, settings))
         with start_scoring(config, task) as scoring:
 
-            def score(*responses):
+            def score(*responses, row=0):
                 samples = [
                     Sample([0], [0.0], [0], given, "stop") if isinstance(given, str) else given
                     for given in responses
                 ]
-                return scoring.finish([scoring.begin(task.train[0].example, samples, 5)], lambda: None)[0]
+                return scoring.finish([scoring.begin(task.train[row].example, samples, 5)], lambda: None)[0]
 
             score.config, score.notes = config.scoring, scoring.notes
             yield score
@@ -226,7 +245,7 @@ def test_none_means_that_a_reward_does_not_apply(scoring_for):
     with scoring_for(["mine.py:only_sevens"]) as score:
         assert [(each.reward, each.failure) for each in score("7", "8")] == [
             (3, None),
-            (None, "every reward returned None"),
+            (0, "every reward returned None"),
         ]
 
 
@@ -244,32 +263,65 @@ MISHAPS = {
 
 @pytest.mark.parametrize("function", ["moody", "moody_async"])
 @pytest.mark.thorough
-def test_a_failure_costs_only_its_own_sample_and_is_never_zero(scoring_for, function, caplog):
+def test_a_failure_costs_only_its_own_sample_and_earns_nothing(scoring_for, function, caplog):
     mishaps = MISHAPS | ({"asyncio.sleep(999)": "no answer in 0.5 s"} if "async" in function else {})
     with scoring_for([f"mine.py:{function}"], "scoring.timeout_s=0.5") as score:
         scores = score(*(text for mishap in mishaps for text in (mishap, "2")))
-    assert [each.reward for each in scores] == [None, 2] * len(mishaps)
+    assert [each.reward for each in scores] == [0, 2] * len(mishaps)
     for failed, message in zip(scores[::2], mishaps.values(), strict=True):
         assert re.search(message, failed.failure)
-    assert f"{len(mishaps)} of {len(scores)} samples could not be scored, and are left out" in caplog.text
+    assert (
+        f"{len(mishaps)} of {len(scores)} samples could not be scored: {len(mishaps)} earn 0" in caplog.text
+    )
 
 
-@pytest.mark.parametrize("mishap", ["time.sleep(999)", "os._exit(1)"])
+@pytest.mark.parametrize(
+    ("function", "mishap"),
+    [("moody", "time.sleep(999)"), ("moody", "os._exit(1)"), ("moody_async", "asyncio.sleep(999)")],
+)
 @pytest.mark.thorough
-def test_the_programs_that_a_lost_scorer_started_end_with_it(scoring_for, tmp_path, mishap):
-    with scoring_for(["mine.py:moody"], "scoring.timeout_s=1") as score:
+def test_the_programs_that_a_failed_call_started_end_with_it(scoring_for, tmp_path, function, mishap):
+    with scoring_for([f"mine.py:{function}"], "scoring.timeout_s=0.5") as score:
         lost, _ = score(f"os.system({lingering(tmp_path / 'pid')!r}) or {mishap}", "2")
-        assert lost.reward is None
+        assert lost.failure
         assert_ends(tmp_path / "pid")
+
+
+@pytest.mark.thorough
+def test_a_rewards_program_ends_with_a_job_that_is_killed(tiny, tmp_path):
+    command = (
+        f"{lingering(tmp_path / 'apart')}; echo $$ > {tmp_path}/plain; touch {tmp_path}/on; exec sleep 60"
+    )
+    (tmp_path / "r.py").write_text(f"import os\ndef compute_score(solution_str):\n    os.system({command!r})")
+    job = [*tiny_job(tiny, tmp_path / "rows.jsonl"), "device=cpu", "reward=r.py", "scoring.workers=1"]
+    with subprocess.Popen([*ROLLOUT, "train", *job], cwd=tmp_path) as process:
+        wait_until(lambda: process.poll() or (tmp_path / "on").exists())
+        process.kill()
+    assert_ends(tmp_path / "plain")
+    assert_ends(tmp_path / "apart")
+
+
+@pytest.mark.thorough
+def test_scorers_that_are_killed_between_steps_cost_no_sample(scoring_for):
+    with scoring_for(["mine.py:moody"], "scoring.workers=2", "scoring.on_failure=stop") as score:
+        for pid in {each.reward for each in score(*["time.sleep(0.2) or os.getpid()"] * 4)}:
+            os.kill(int(pid), signal.SIGKILL)
+        assert [each.reward for each in score("1", "2", "3")] == [1, 2, 3]
 
 
 def test_the_failure_policies(scoring_for):
     with scoring_for(["mine.py:moody"]) as score:
+        assert [each.reward for each in score("1", "x", "y")] == [1, 0, 0]
+        assert [each.reward for each in score("x", "y")] == [0, 0]
+        assert [each.verdicts["moody"].value for each in score("-3", "x", "2")] == [-3, -3, 2]
+        assert [each.reward for each in score("-3", "x", "2")] == [-3, -3, 2]
+        score.config.on_failure = "skip"
         with pytest.raises(
             RewardsFailed, match=r"2 of 3.*max_failed_fraction.*line 1: moody raised NameError"
         ):
             score("1", "x", "y")
         score.config.max_failed_fraction = 1
+        assert [each.reward for each in score("1", "x")] == [1, None]
         with pytest.raises(RewardsFailed, match="2 of 2"):
             score("x", "y")
         score.config.on_failure = -1
@@ -277,6 +329,27 @@ def test_the_failure_policies(scoring_for):
         score.config.on_failure = "stop"
         with pytest.raises(RewardsFailed, match="on_failure=stop"):
             score("1", "1", "x")
+
+
+@pytest.mark.thorough
+def test_a_reply_that_fails_a_list_costs_its_neighbours_nothing(scoring_for):
+    with scoring_for(["mine.py:ranked"], "scoring.completions=text") as score:
+        scores = score("5", "1 / 0", "3", "4")
+    assert [(each.reward, bool(each.failure)) for each in scores] == [(0, 0), (-2, 1), (-2, 0), (-1, 0)]
+
+
+@pytest.mark.thorough
+def test_an_outage_is_not_trained_on_and_stops_the_run(scoring_for, tmp_path):
+    flag, rows = tmp_path / "down", tmp_path / "rows.jsonl"
+    rows.write_text("\n".join(json.dumps({"question": each, "answer": each}) for each in ("7", "unknown")))
+    with scoring_for(["mine.py:served"], f"reward_options.flag={flag}", f"data.train={rows}") as score:
+        assert [each.reward for each in score("3", "no code", row=1)] == [None, 0]  # the row is at fault
+        flag.touch()
+        assert [each.reward for each in score("3", "4")] == [3, 4]  # it passed at once
+        flag.mkdir()
+        assert [each.reward for each in score("no code", "3", "no code")] == [0, None, 0]
+        with pytest.raises(RewardsFailed, match=r"2 of 3.*no service"):
+            score("3", "4", "no code")
 
 
 def test_async_calls_wait_together(scoring_for):
@@ -289,7 +362,7 @@ def test_async_calls_wait_together(scoring_for):
 def test_math_that_never_ends_is_a_failure(scoring_for):
     with scoring_for(["math"], "scoring.timeout_s=1") as score:
         endless, sound = score("\\boxed{9^{9^{9^{9}}}}", "7")
-    assert (endless.reward, sound.reward) == (None, 1)
+    assert (endless.reward, sound.reward) == (0, 1)
     assert "no answer in 1 s" in endless.failure
 
 

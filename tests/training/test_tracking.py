@@ -88,7 +88,7 @@ def test_a_failing_reward_stops_the_run_with_its_weights_saved(finished):
     assert "compute_score raised ZeroDivisionError: division by zero (reward.py, line 3)" in stopped.stderr
     assert "Resuming after step 2" in resumed
     assert "reward.py:compute_score has changed" in resumed
-    assert "could not be scored, and are left out" in resumed
+    assert "earn 0, or their group's lowest reward" in resumed
     assert "\\x1b[2J" in resumed
     assert "\x1b[2J" not in resumed
 
@@ -98,17 +98,13 @@ def test_saved_samples_add_up_to_the_metrics(finished):
     metrics = read_metrics(finished[0])[-1]
     rows = [*map(json.loads, (finished[0] / "samples/train-000004.jsonl").read_text().splitlines())]
     scored = [row for row in rows if not row["failure"]]
-    assert (
-        0
-        < metrics["reward/failures"]
-        == len(rows) - len(scored)
-        == sum(row["reward"] is None for row in rows)
-    )
-    assert metrics["reward/mean"] == pytest.approx(fmean(row["reward"] for row in scored))
+    assert 0 < metrics["reward/failures"] == len(rows) - len(scored)
+    assert {row["reward"] for row in rows if row["failure"]} == {0}
+    assert metrics["reward/mean"] == pytest.approx(fmean(row["reward"] for row in rows))
     assert metrics["reward/compute_score/length"] == pytest.approx(
         fmean(len(row["response"]) for row in scored)
     )
-    assert metrics["train/tokens"] == sum(row["tokens"] for row in scored)
+    assert metrics["train/tokens"] == sum(row["tokens"] for row in rows)
     assert metrics["mismatch/logprob_abs_max"] < 1e-3
 
 

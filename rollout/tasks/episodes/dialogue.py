@@ -68,6 +68,7 @@ class Dialogue:
         self._names = [tool["function"]["name"] for tool in tools]
         self._encoder = prompt_encoder(config, chat.codec, chat, tools)
         self._instances: dict[object, Instance] = {}
+        self._function_calls = threading.Semaphore(self.max_open)
         self._warned_of: set[str] = set()
 
     def begin(self, episode: object, example: Example) -> Future[Response]:
@@ -160,7 +161,7 @@ class Dialogue:
             raise CallFailed(f"there is no tool {call.name[:100]!r}; use one of {', '.join(self._names)}")
         if self._is_method(call):
             return self._call_in(self._instances[episode].process, call)
-        with closing(self._host.fork()) as process:
+        with self._function_calls, closing(self._host.fork()) as process:
             return self._call_in(process, call)
 
     def _call_in(self, process: Process, call: ToolCall) -> str:

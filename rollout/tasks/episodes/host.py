@@ -21,6 +21,7 @@ from rollout.errors import RolloutError
 from rollout.tasks.episodes.child import Child
 from rollout.tasks.episodes.outline import outline_of
 from rollout.tasks.episodes.processes import GRACE_S, CallFailed, CallLost, HostSettings, no_answer, shut_down
+from rollout.tasks.programs import end_programs, end_programs_with_this_process, new_mark, take_mark
 from rollout.user_code import describe
 
 HUNG_UP = signal.SIGUSR1
@@ -107,11 +108,8 @@ def _watch(serve: Callable[[], None], driver: Connection, lifeline: int, closing
     The child cannot do so itself, as it may have crashed or be stuck. It has `closing_s` for its `close`.
     """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    take_mark(mark := new_mark())
     pid = _fork(serve)
-
-    def end_group() -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
 
     def await_hang_up() -> None:
         lines = select.poll()
@@ -122,11 +120,11 @@ def _watch(serve: Callable[[], None], driver: Connection, lifeline: int, closing
         with suppress(ProcessLookupError):
             os.kill(pid, HUNG_UP)
         time.sleep(closing_s)
-        end_group()
+        end_programs(pid, mark)
 
     threading.Thread(target=await_hang_up, daemon=True).start()
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # unreaped, its id cannot pass to a stranger
-    end_group()
+    end_programs(pid, mark)
     os.waitpid(pid, 0)
 
 
@@ -140,6 +138,7 @@ def _reseed() -> None:
 
 def main(driver: Connection) -> None:
     settings: HostSettings = driver.recv()
+    end_programs_with_this_process()
     try:
         loaded = {code.name: code.load() for code in settings.codes}
         outline = outline_of(loaded, settings.is_environment)

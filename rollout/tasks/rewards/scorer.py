@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.chat.replies import for_default_reader
+from rollout.cluster.calls import Failure
+from rollout.tasks.programs import end_programs_with_this_process
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, well_formed
 from rollout.tasks.rewards.options import Options, options_for, taken_by
 from rollout.tasks.rewards.references import Reference, reference_of
@@ -52,13 +54,13 @@ class Scorer:
                 self._functions[index], self._signatures[index] = _load(source.code, own_options)
         return self._signatures
 
-    def run(self, cases: list[Case | AnswerTrial]) -> list[list[Verdict]]:
+    def run(self, cases: list[Case | AnswerTrial]) -> list[list[Verdict] | Failure]:
         """The cases of an async function wait together."""
         # Called outside the loop, so that a plain function is free to run a loop of its own.
         results = [self._begin(case) for case in cases]
         return [self._loop.run_until_complete(each) if asyncio.isfuture(each) else each for each in results]
 
-    def _begin(self, case: Case | AnswerTrial) -> list[Verdict] | asyncio.Task[list[Verdict]]:
+    def _begin(self, case: Case | AnswerTrial) -> list[Verdict] | asyncio.Task[list[Verdict] | Failure]:
         if isinstance(case, AnswerTrial):
             return [Verdict(failure=why_unearnable(case.reward, case.answer))]
         source = self._sources[case.reward]
@@ -73,10 +75,17 @@ class Scorer:
             invocation = Invocation(signature, case, self._columns, self._steps)
             result = self._functions[case.reward](**invocation.keywords)
             if inspect.isawaitable(result):
-                return self._loop.create_task(_finish(case, invocation, result, self._timeout_s, signature))
+                return self._loop.create_task(_finish(case, invocation, result, self._timeout_s))
             return invocation.verdicts(result)
         except (Exception, SystemExit) as error:
             return _failed(case, f"raised {describe(error)}")
+
+
+class ScorerProcess(Scorer):
+    """One that has a process to itself."""
+
+    def __init__(self) -> None:
+        end_programs_with_this_process()
 
 
 def _load(code: UserCode, options: Options) -> tuple[Callable[..., Any], Signature]:
@@ -104,14 +113,15 @@ def against_answer(reward: str, case: Case) -> list[Verdict]:
 
 
 async def _finish(
-    case: Case, invocation: Invocation, result: Awaitable[Any], timeout_s: float, signature: Signature
-) -> list[Verdict]:
+    case: Case, invocation: Invocation, result: Awaitable[Any], timeout_s: float
+) -> list[Verdict] | Failure:
     try:
         async with asyncio.timeout(timeout_s) as limit:
             return invocation.verdicts(await result)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        late = f"gave no answer in {timeout_s:g} s (see scoring.timeout_s) ({signature.place})"
-        return _failed(case, late if limit.expired() else f"raised {describe(error)}")
+        if limit.expired():
+            return Failure(f"gave no answer in {timeout_s:g} s (see scoring.timeout_s)")
+        return _failed(case, f"raised {describe(error)}")
 
 
 def _failed(case: Case, failure: str) -> list[Verdict]:

@@ -18,13 +18,15 @@ from rollout.config import TrainConfig
 from rollout.errors import RolloutError
 from rollout.tasks.data.examples import Example
 from rollout.tasks.rewards.built_in import AGAINST_ANSWER, INSTANT, MODELS
+from rollout.tasks.rewards.calls import RewardCalls
 from rollout.tasks.rewards.classifier import ClassifierReward
+from rollout.tasks.rewards.failures import Outage, is_due_to_reply, score_of, settle
 from rollout.tasks.rewards.hooks import describe_call, require_arguments, try_reward
 from rollout.tasks.rewards.judge import JudgeReward
 from rollout.tasks.rewards.model_reward import ModelReward
 from rollout.tasks.rewards.options import require_all_taken
 from rollout.tasks.rewards.references import Reference
-from rollout.tasks.rewards.scorer import AnswerTrial, Scorer, against_answer
+from rollout.tasks.rewards.scorer import AnswerTrial, ScorerProcess, against_answer
 from rollout.tasks.rewards.signatures import Case, Signature
 from rollout.tasks.rewards.trial import unearnable_notes, why_too_long, why_unearnable
 from rollout.tasks.task import Task
@@ -42,7 +44,7 @@ class Pending:
 
     origin: str
     sample_count: int
-    cases: list[tuple[Case, Future[Any] | None]]
+    cases: list[tuple[Case, Future[list[Verdict]] | None]]
     """Each with its result to come, or None if it is scored on the spot."""
     model_inputs: dict[int, list[Any]]
     """For each reward that is a model, by its index."""
@@ -66,7 +68,7 @@ def start_scoring(config: TrainConfig, task: Task) -> Iterator["Scoring"]:
             config.steps,
             config.reward_options,
         )
-        with closing(ScorerPool(config, Scorer, task.rewards, *settings)) as pool:
+        with closing(ScorerPool(config, ScorerProcess, task.rewards, *settings)) as pool:
             yield Scoring(config, task, pool, pool.start())
 
 
@@ -79,7 +81,9 @@ class Scoring:
         self._chat = task.chat
         self._reply_format = task.chat.reply_format if task.chat else DEFAULT_FORMAT
         self._max_tokens = task.max_tokens
+        self._weights = {source.name: source.weight for source in task.rewards}
         self._pool = pool
+        self._calls = RewardCalls(pool, signatures) if pool else None
         self._signatures = signatures
         self._as_messages = [False] * len(signatures)
         self._model_rewards: dict[int, ModelReward[Any]] = {}
@@ -98,11 +102,13 @@ class Scoring:
                 model.require_readable(examples)
                 self._model_rewards[index] = model
                 self.notes.append(model.note)
-            elif not source.is_built_in:
+            elif self._calls and not source.is_built_in:
                 require_arguments(source.setting, signature, task)
-                trial = partial(self._trial, index, examples[0])
+                trial = partial(self._calls.try_answer, index, examples[0])
                 self._as_messages[index] = try_reward(source.setting, signature, examples[0], config, trial)
                 self.notes.append(describe_call(source.setting, signature, self._as_messages[index]))
+            elif self._calls and source.setting not in INSTANT:
+                self._calls.try_answer(index, examples[0])  # so that a good reply is known
         for reward in dict.fromkeys(source.setting for source in task.rewards):
             if reward in AGAINST_ANSWER:
                 self.notes += unearnable_notes(reward, examples, partial(self._try_answers, reward))
@@ -137,9 +143,10 @@ class Scoring:
     def finish(self, groups: list[Pending], while_waiting: Callable[[], None]) -> list[list[Score]]:
         if not self._sources:
             return [[Score(0.0, {}) for _ in range(group.sample_count)] for group in groups]
-        total = sum(group.sample_count for group in groups)
+        total, policy = sum(group.sample_count for group in groups), self._config.on_failure
         scores: list[list[Score]] = []
         failures: list[str] = []
+        unexplained: list[str] = []
         from_models = {index: self._ask_model(index, groups) for index in self._model_rewards}
         for place, group in enumerate(groups):
             columns: list[list[Verdict]] = [[] for _ in self._sources]
@@ -147,15 +154,23 @@ class Scoring:
                 columns[index] = verdicts[place]
             for case, future in group.cases:
                 columns[case.reward] += self._verdicts(case, future, while_waiting)
-            scores.append([self._combine(verdicts) for verdicts in zip(*columns, strict=True)])
-            failures += [f"{group.origin}: {score.failure}" for score in scores[-1] if score.failure]
-            self._stop_if_too_many(failures, total)
+            named = (dict(zip(self._weights, row, strict=True)) for row in zip(*columns, strict=True))
+            scores.append([score_of(verdicts, self._weights) for verdicts in named])
+            for score in (score for score in scores[-1] if score.failure):
+                failures.append(f"{group.origin}: {score.failure}")
+                if policy in ("skip", "stop") or not is_due_to_reply(score):
+                    unexplained.append(failures[-1])
+            self._stop_if_too_many(unexplained, total)
+        scores = settle(scores, self._weights, policy)
+        left_out = sum(score.reward is None for group in scores for score in group)
+        if left_out == total > 0:
+            raise _too_many(failures, total)
         if failures:
-            policy = self._config.on_failure
-            fate = "are left out" if policy == "skip" else f"get a reward of {policy:g}"
+            earned = "0, or their group's lowest reward" if isinstance(policy, str) else f"{policy:g}"
             logger.warning(
-                "%d of %d samples could not be scored, and %s. The first is from %s.",
-                *(len(failures), total, fate, failures[0]),
+                "%d of %d samples could not be scored: %d earn %s, and %d are not trained on. "
+                "The first is from %s.",
+                *(len(failures), total, len(failures) - left_out, earned, left_out, failures[0]),
             )
         return scores
 
@@ -165,12 +180,6 @@ class Scoring:
         return self._model_rewards[index].verdicts(
             self.models, [group.model_inputs[index] for group in groups]
         )
-
-    def _trial(self, index: int, example: Example, as_messages: bool) -> Verdict:
-        sample = Sample([0], [], [], example.answer or "0", "stop")
-        count = 1 if self._signatures[index].style == "sample" else 2
-        case = Case(index, example, [sample] * count, 0, as_messages)
-        return self._verdicts(case, self._submit(case), lambda: None)[0]
 
     def _opening(self, example: Example, prompt_ids: Sequence[int], sample: Sample) -> str:
         """Of the sample's last turn, which is the one that is graded."""
@@ -203,46 +212,38 @@ class Scoring:
             return why_too_long(answer, lambda text: len(chat.tokenize(text)), self._max_tokens)
         return reason
 
-    def _submit(self, case: Case) -> Future[Any] | None:
-        if self._pool is None or self._sources[case.reward].setting in INSTANT:
+    def _submit(self, case: Case) -> Future[list[Verdict]] | None:
+        if self._calls is None or self._sources[case.reward].setting in INSTANT:
             return None
-        return self._pool.submit(case, case.reward if self._signatures[case.reward].is_async else None)
+        return self._calls.submit(case)
 
     def _verdicts(
-        self, case: Case, future: Future[Any] | None, while_waiting: Callable[[], None]
+        self, case: Case, future: Future[list[Verdict]] | None, while_waiting: Callable[[], None]
     ) -> list[Verdict]:
         if self._sources[case.reward].setting == "environment":
-            episodes = cast(list[Episode], case.samples)
-            return [
-                Verdict(None if each.failure else each.environment_reward, each.failure) for each in episodes
-            ]
+            return [_environments_verdict(episode) for episode in cast(list[Episode], case.samples)]
         if future is None:
             return against_answer(self._sources[case.reward].setting, case)
         while not wait([future], timeout=0.2).done:
             while_waiting()
-        result = future.result()
-        if not isinstance(result, Failure):
-            return result
-        place = self._signatures[case.reward].place
-        return [Verdict(failure=f"{result.reason} ({place})" if place else result.reason)] * len(case.samples)
-
-    def _combine(self, verdicts: tuple[Verdict, ...]) -> Score:
-        pairs = list(zip(self._sources, verdicts, strict=True))
-        named = {source.name: verdict for source, verdict in pairs}
-        terms = [source.weight * verdict.value for source, verdict in pairs if verdict.value is not None]
-        failure = "; ".join(f"{name} {each.failure}" for name, each in named.items() if each.failure)
-        if terms and not failure:
-            return Score(sum(terms), named)
-        policy = self._config.on_failure
-        reward = None if isinstance(policy, str) else float(policy)
-        return Score(reward, named, failure or "every reward returned None")
+        return future.result()
 
     def _stop_if_too_many(self, failures: list[str], total: int) -> None:
         if failures and self._config.on_failure == "stop":
             raise RewardsFailed(f"{failures[0]}. The run stops, as scoring.on_failure=stop.")
-        nothing_is_left = len(failures) == total > 0 and self._config.on_failure == "skip"
-        if len(failures) > self._config.max_failed_fraction * total or nothing_is_left:
-            raise RewardsFailed(
-                f"At least {len(failures)} of {total} samples could not be scored, which is too many "
-                f"(see scoring.max_failed_fraction). The first is from {failures[0]}."
-            )
+        if len(failures) > self._config.max_failed_fraction * total:
+            raise _too_many(failures, total)
+
+
+def _environments_verdict(episode: Episode) -> Verdict:
+    if not episode.failure:
+        return Verdict(episode.environment_reward)
+    # One with no tokens failed before the model had written anything.
+    return Verdict(failure=episode.failure) if episode.token_ids else Outage(failure=episode.failure)
+
+
+def _too_many(failures: list[str], total: int) -> RewardsFailed:
+    return RewardsFailed(
+        f"At least {len(failures)} of {total} samples could not be scored, which is too many "
+        f"(see scoring.max_failed_fraction). The first is from {failures[0]}."
+    )
