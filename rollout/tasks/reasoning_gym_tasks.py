@@ -7,6 +7,7 @@ import pickle
 import random
 import subprocess
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -26,14 +27,18 @@ SCORERS_PACKAGES = ("reasoning_gym", "sympy", "mpmath", "numpy")
 
 
 def examples(source: str) -> list[Example]:
-    """Made in a process with a fixed hash seed, since some tasks draw from sets of strings."""
-    command = [sys.executable, "-m", __name__, source]
-    maker = subprocess.run(command, env=os.environ | {"PYTHONHASHSEED": "0"}, stdout=subprocess.PIPE)
-    if maker.returncode:
+    maker = _row_maker()
+    assert maker.stdin and maker.stdout
+    try:
+        pickle.dump(source, maker.stdin)
+        maker.stdin.flush()
+        made = pickle.load(maker.stdout)
+    except (EOFError, BrokenPipeError):
+        _row_maker.cache_clear()
         raise RolloutError(
-            f"The process that made the rows of {source} ended with status {maker.returncode}."
-        )
-    if isinstance(made := pickle.loads(maker.stdout), RolloutError):
+            f"The process that makes the rows of {source} exited with {maker.wait()}."
+        ) from None
+    if isinstance(made, RolloutError):
         raise made
     return made
 
@@ -60,6 +65,18 @@ def compute_score(
     if extra_info["answer"] is not None and score(extra_info["answer"]) is None:
         raise RolloutError(f"The scorer of {data_source} fails on the row's own answer.")
     return 0.0
+
+
+@cache
+def _row_maker() -> subprocess.Popen[bytes]:
+    """With a fixed hash seed, since some tasks draw from sets of strings. It ends with this process."""
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__],
+        env=os.environ | {"PYTHONHASHSEED": "0"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
 
 
 def _make_examples(source: str) -> list[Example]:
@@ -115,9 +132,11 @@ def _option(setting: str, source: str) -> tuple[str, Any]:
 
 
 if __name__ == "__main__":
-    with open(os.dup(1), "wb") as output:
+    with suppress(EOFError, BrokenPipeError), open(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # a task may print
-        try:
-            pickle.dump(_make_examples(sys.argv[1]), output)
-        except RolloutError as refusal:
-            pickle.dump(refusal, output)
+        while True:
+            try:
+                pickle.dump(_make_examples(pickle.load(sys.stdin.buffer)), output)
+            except RolloutError as refusal:
+                pickle.dump(refusal, output)
+            output.flush()

@@ -137,6 +137,7 @@ def test_no_more_than_max_open_episodes_have_an_instance(model, tmp_path):
     assert sorted(seeds) == list(range(8))
 
 
+@pytest.mark.thorough
 def test_nor_are_more_calls_of_a_function_under_way(model, tmp_path):
     job = [*rows_in(tmp_path, {"prompt": "a", "answer": "7"}), f"episodes.tools=[{CODE}:crowd]"]
     with episodes_of(model, *job, "episodes.max_open=3", "episodes.timeout_s=1") as (_, task, dialogue):

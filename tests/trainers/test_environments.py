@@ -39,12 +39,13 @@ def test_rows_and_scores_are_the_packages_own(name):
         assert score(example, f"so {right}?") == dataset.score_answer(f"so {right}?", entry) < 1
 
 
-@pytest.mark.parametrize("name", ["list_functions", "word_ladder", "ransom_note"])
-def test_a_task_gives_the_same_rows_in_every_process(name, monkeypatch):
-    monkeypatch.setenv("PYTHONHASHSEED", "1")
-    first = examples(f"reasoning_gym:{name}:size=8")
-    monkeypatch.setenv("PYTHONHASHSEED", "2")
-    assert examples(f"reasoning_gym:{name}:size=8") == first
+def test_a_task_gives_the_same_rows_in_every_process():
+    sources = [f"reasoning_gym:{name}:size=8" for name in ("list_functions", "word_ladder", "ransom_note")]
+    program = f"from {examples.__module__} import examples; print([examples(each) for each in {sources}])"
+    other = subprocess.check_output(
+        [sys.executable, "-c", program], env=environment() | {"PYTHONHASHSEED": "2"}
+    )
+    assert other.decode().strip() == str([examples(source) for source in sources])
 
 
 @pytest.mark.parametrize("name", ["n_queens", "countdown", "simple_integration"])

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from rollout.cluster.calls import Failure
@@ -44,7 +43,7 @@ class RewardCalls:
             except Exception as error:  # whoever waits must hear of it
                 outcome.set_exception(error)
 
-        self._submit(case).add_done_callback(partial(self._inquiries.submit, finish))
+        self._submit(case).add_done_callback(lambda call: self._inquiries.submit(finish, call))
         return outcome
 
     def _inquire(self, case: Case, verdicts: list[Verdict]) -> list[Verdict]:
