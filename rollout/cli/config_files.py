@@ -109,7 +109,9 @@ def _require_few_values(root: yaml.Node | None) -> None:
             parts = [*chain(*node.value)] if isinstance(node, yaml.MappingNode) else node.value
             waiting += parts
             if (count := count + len(parts)) > MOST_VALUES:
-                raise ValueError(f"with its aliases written out, it has more than {MOST_VALUES:,} values")
+                raise ValueError(
+                    f"an alias contains itself, or the file stands for over {MOST_VALUES:,} values"
+                )
 
 
 def _as_text(node: yaml.Node) -> Any:

@@ -139,11 +139,11 @@ def test_yaml_from_windows_with_dotted_keys(from_yaml, encoding):
         ("data:\n  train: ???", "missing value"),
         (f"{STOP}:\n- Question:", "Quote an item"),
         ("seed: !!int x", "Cannot read the config file"),
-        ("reward_options: &a {a: *a}", "more than 100,000 values"),
+        ("reward_options: &a {a: *a}", "contains itself"),
         (
             "reward_options:\n  a0: &a0 [x]\n"
             + "".join(f"  a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(10)),
-            "with its aliases written out, it has more than 100,000 values",
+            "an alias contains itself, or the file stands for over 100,000 values",
         ),
         (f"{OPTIONS}: &loop {{a: *loop}}", "contains itself"),
         ("- seed", "must map keys"),

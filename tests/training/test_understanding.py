@@ -57,6 +57,7 @@ DO_NOT_STATE_12 = [
     "The answer is half of 12.",
     "The answer is 12 gross.",
     "The answer is 12 K dollars.",
+    "The answer is $12 K.",
     "The answer is 12 times larger than that.",
     "The answer is the square root of 12.",
     "The answer is the successor of 12.",

@@ -77,6 +77,7 @@ _REWRITES = [
         (r"\{,\}", ","),
         (r"(?:\{\})?\^(?:\\circ|\{\s*+\\circ\s*+\})|\\degree", "°"),
         (r"\\?%", "%"),
+        (rf"(?<=[{CURRENCIES}])(\d[\d.,]*+) ?K\b(?!\$)", r"\1k"),  # money is not in kelvins
         (rf"\\?[{CURRENCIES}]|\\(?:euro|pounds)", ""),
         (r"√\s*+(\d[\d.]*+|\w|\([^()]*+\))", r"\\sqrt{\1}"),
         (r"\b[Nn]egative (?=\d)", "-"),
