@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 from urllib.parse import quote
 
 KEY_WORDS = "key|token|secret|password|passwd|passphrase|credentials?|auth|authorization|bearer|cookie"
@@ -65,6 +67,31 @@ def value_at(settings: Mapping[str, Any], name: str) -> Any:
 def mask(content: Any) -> Any:
     """For texts that may quote a key, such as a reward's error or a tool's result, alone or in rows."""
     return _replaced(content, _spellings(_keys_in_environment() | _variable_of))
+
+
+def registered_keys() -> dict[str, str]:
+    """Each with its variable's name, for `masked_output` in another process."""
+    return dict(_variable_of)
+
+
+@contextmanager
+def masked_output(keys: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Of stdout and stderr, to which Ray also passes on what its actors print."""
+    _variable_of.update(keys or {})
+    with redirect_stdout(_MaskingStream(sys.stdout)), redirect_stderr(_MaskingStream(sys.stderr)):
+        yield
+
+
+class _MaskingStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(mask(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def _with_expressions(value: Any, options: HiddenOptions, name: str) -> Any:

@@ -7,7 +7,6 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,11 +22,11 @@ from rollout.cli.settings import compose_config, load_config
 from rollout.cli.sweep_values import combinations, suggesting_multirun
 from rollout.config import BenchConfig, EvalConfig, GenerateConfig, ServeConfig, TrainConfig
 from rollout.errors import RolloutError, Stopped
-from rollout.secret_values import mask
+from rollout.secret_values import mask, masked_output
 from rollout.tracking.comparison import is_run, write_comparison
 from rollout.tracking.logs import RunLogs
 from rollout.tracking.report import write_report
-from rollout.tracking.terminal import MaskingStream, PrintableFormatter, printable
+from rollout.tracking.terminal import PrintableFormatter, printable
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")
 _HIDDEN = "(hidden)"
@@ -36,7 +35,7 @@ _KEY_FROM_ENVIRONMENT = "${oc.env:ROLLOUT_API_KEY}  # (hidden)"  # read back, a 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     sys.excepthook = lambda *error: sys.stderr.write(mask("".join(traceback.format_exception(*error))))
-    with redirect_stdout(MaskingStream(sys.stdout)), redirect_stderr(MaskingStream(sys.stderr)):
+    with masked_output():
         return _run(arguments)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollout import Engine, RolloutError, Sample
+from rollout import Engine, RolloutError, Sample, secret_values
 from rollout.bench.partial_timings import LocalWorker
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
@@ -198,6 +198,28 @@ def test_each_call_draws_its_own_random_numbers(start, tmp_path):
     observations = dialogue.respond(0, problem.example, [1], 1, call() * 2).result().observations
     first, second = (json.loads(each["content"]) for each in observations)
     assert [one == other for one, other in zip(first, second, strict=True)] == [False] * 3
+
+
+TELLING = '''
+import logging, os
+
+def act():
+    """Tells."""
+    print("sent", os.environ["SEARCH"], flush=True)
+    logging.warning("refused %s", os.environ["SERVICE_TOKEN"])
+'''
+
+
+@pytest.mark.thorough
+def test_a_key_that_a_tool_prints_is_masked(start, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(secret_values, "_variable_of", {"sesame": "SEARCH"})  # as for an option named token
+    monkeypatch.setenv("SEARCH", "sesame")
+    monkeypatch.setenv("SERVICE_TOKEN", "sk-7392x0481")
+    (tmp_path / "telling.py").write_text(TELLING)
+    _, problem, dialogue = start("episodes.tools=[{}/telling.py:act]")
+    dialogue.respond(0, problem.example, [1], 1, call()).result()
+    printed = capfd.readouterr()
+    assert "sent ${oc.env:SEARCH}" in printed.out and "refused ${oc.env:SERVICE_TOKEN}" in printed.err
 
 
 def test_a_slow_tool_stalls_nobody_and_an_observation_counts_against_the_budget(start, tmp_path):

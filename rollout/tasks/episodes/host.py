@@ -18,6 +18,7 @@ from multiprocessing.reduction import recv_handle
 from typing import Any
 
 from rollout.errors import RolloutError
+from rollout.secret_values import masked_output
 from rollout.tasks.episodes.child import Child
 from rollout.tasks.episodes.outline import outline_of
 from rollout.tasks.episodes.processes import GRACE_S, CallFailed, CallLost, HostSettings, no_answer, shut_down
@@ -139,6 +140,11 @@ def _reseed() -> None:
 def main(driver: Connection) -> None:
     settings: HostSettings = driver.recv()
     end_programs_with_this_process()
+    with masked_output(settings.keys):
+        _host(driver, settings)
+
+
+def _host(driver: Connection, settings: HostSettings) -> None:
     try:
         loaded = {code.name: code.load() for code in settings.codes}
         outline = outline_of(loaded, settings.is_environment)

@@ -40,6 +40,8 @@ class HostSettings:
     options: dict[str, Any]
     most_characters: int
     timeout_s: float
+    keys: dict[str, str]
+    """To be masked in what the code prints."""
 
 
 class Process:

@@ -5,6 +5,7 @@ from contextlib import closing
 from rollout.chat.replies import Schemas
 from rollout.config import TrainConfig
 from rollout.errors import RolloutError
+from rollout.secret_values import registered_keys
 from rollout.tasks.episodes.processes import CallFailed, Host, HostSettings
 from rollout.user_code import UserCode, find_code
 
@@ -33,6 +34,7 @@ def start_host(config: TrainConfig, codes: list[UserCode]) -> Host:
         options=episodes.options,
         most_characters=episodes.max_observation_characters,
         timeout_s=episodes.timeout_s,
+        keys=registered_keys(),
     )
     return Host(settings, config.recovery.start_timeout_s)
 
