@@ -111,7 +111,7 @@ def save_tiny_model(folder, architecture, *, seed=0, tokenizer=False, shard_size
             parameter.copy_(parameter.bfloat16())  # so that every dtype loads the same values
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
-        byte_tokenizer().save_pretrained(folder)
+        byte_tokenizer(answers=True).save_pretrained(folder)
     return folder
 
 
@@ -147,8 +147,11 @@ def save_with_vision(source, kind, folder):
     return whole
 
 
-def byte_tokenizer():
+def byte_tokenizer(answers=False):
+    """With `answers`, a byte that no text has spells an answer, so a random model can earn a reward."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    if answers:
+        alphabet[alphabet.index("\xff")] = r"\boxed{7}"
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -7,12 +7,13 @@ That of format-3 has its own reward and held-out rows.
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from rollout.controller.checkpoints import FORMAT_VERSION, Checkpoints
-from tests.jobs import assert_close_metrics, read_metrics, train
+from tests.jobs import assert_close_metrics, read_metrics, run
 
 pytestmark = pytest.mark.thorough
 
@@ -28,10 +29,19 @@ RUNS = {
     "own": ["sampling.max_tokens=24", "data.val=val.jsonl", "reward=reward.py", *OPTIONS],
 }
 STORED_RUNS = [(1, "grpo"), (1, "ppo"), (1, "split"), (2, "grpo"), (2, "ppo"), (3, "own")]
+# The random model's replies were paid for their last number, and today's gsm8k pays no gibberish.
+AS_GRADED = r"""
+import re, sys
+from rollout.cli.main import main
+from rollout.tasks.rewards.built_in import AGAINST_ANSWER
+
+AGAINST_ANSWER["gsm8k"] = lambda reply, *_: float(re.findall(r"-?[0-9]+", reply)[-1:] == ["7"])
+sys.exit(main())
+"""
 
 
-def responses(run):
-    files = sorted((run / "samples").iterdir())
+def responses(folder):
+    files = sorted((folder / "samples").iterdir())
     return [json.loads(line)["response"] for file in files for line in file.open()]
 
 
@@ -51,7 +61,8 @@ def test_a_stored_run_goes_on_as_it_did(tmp_path, monkeypatch, version, name):
     config = folder / name / "run_config.json"
     config.write_text(config.read_text().replace('"/stored/', f'"{folder}/'))  # where it was made
 
-    rows, recorded = train(folder / name, *COMMON, *RUNS[name], cwd=folder), read_metrics(stored / name)
+    run([sys.executable, "-c", AS_GRADED, "train", f"output_dir={name}", *COMMON, *RUNS[name]], cwd=folder)
+    rows, recorded = read_metrics(folder / name), read_metrics(stored / name)
     assert rows[:3] == recorded[:3]  # with their times, so it did not start again
     assert_close_metrics(rows[3:], recorded[3:])
     assert responses(folder / name) == responses(stored / name)

@@ -117,13 +117,15 @@ def test_an_eval_repeats_a_runs_validation_on_other_workers(tiny, tmp_path, caps
     (tmp_path / "r.py").write_text(REWARDS)
     write_sevens(tmp_path / "sevens.jsonl", rows=6)
     write_rows(tmp_path / "same.jsonl", [{"problem": "Again?", "level": 1}] * 4)
+    write_rows(tmp_path / "a.jsonl", [{"question": f"R{row}?", "answer": "7"} for row in range(6)])
+    write_rows(tmp_path / "b.jsonl", [{"problem": "Once more?", "level": 1}] * 4)
     settings = {
         "model": {"path": str(tiny(tokenizer=True))},
         "device": "cpu",
         "steps": 1,
         "prompts_per_step": 10,
         "output_dir": "run",
-        "data": {"train": ["sevens.jsonl", "same.jsonl"], "val": {"a": "sevens.jsonl", "b": "same.jsonl"}},
+        "data": {"train": ["sevens.jsonl", "same.jsonl"], "val": {"a": "a.jsonl", "b": "b.jsonl"}},
         "reward": ["r.py:format_reward", "r.py:correct"],
         "scoring": {"workers": 1, "on_failure": 2},
         "sampling": {"n": 4, "max_tokens": 6},

@@ -21,7 +21,6 @@ from pathlib import Path
 
 def compute_score(completions, trainer_state, **_):
     if Path("broken").exists() and trainer_state.global_step == 1:
-        Path("broken").unlink()
         raise ValueError("not yet")
     return [len(text) for text in completions]
 """
@@ -143,6 +142,7 @@ def test_the_same_command_resumes_a_sweep(job, tmp_path, capsys):
     assert outcomes(tmp_path / "all") == {"steps=2": "failed"}
     assert "not yet" in (tmp_path / "all/report.html").read_text()
 
+    (tmp_path / "broken").unlink()
     assert main([*command, "seed=1"]) == 2
     assert "No run was started" in capsys.readouterr().err
     assert main(command) == 0

@@ -1,5 +1,6 @@
 """What a sample earns when a reward has failed on it: never more than a sample that was scored."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -58,7 +59,7 @@ def count_every_sample(groups: list[list[Score | None]], weights: Weights) -> li
     unscored = Verdict(failure="its logits were not finite")
     in_error = Score(None, dict.fromkeys(weights, unscored), unscored.failure)
     scored = [[score or in_error for score in group] for group in groups]
-    zeros: dict[str, dict[str, float]] = {name: {} for name in weights}
+    zeros: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for score in (score for group in scored for score in group):
         for name, verdict in score.verdicts.items():
             zeros[name] |= {key: 0.0 for key, value in verdict.details.items() if isinstance(value, float)}
