@@ -191,7 +191,7 @@ def _attend(
         block = tl.load(values + key_place).to(queries.dtype)
         peak, mass, total = add_block(peak, mass, total, scores, block, scale, EXACT)
         if EXACT:  # noqa: SIM102 - only this test is made when compiling
-            if (first + KEYS) % SPLIT_KEYS == 0:
+            if (first + KEYS) % SPLIT_KEYS.value == 0:
                 past_peak, past_mass, past_total = fold(
                     past_peak, past_mass, past_total, peak, one_column(mass), total
                 )
