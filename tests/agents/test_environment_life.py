@@ -51,6 +51,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.thorough
 def test_close_follows_every_ending_on_the_loop_and_task_of_reset(model, tmp_path, caplog):
     rows = {"prompt": "a"}, {"prompt": "b", "fault": "reset"}, {"prompt": "c", "fault": "close"}
     job = [*rows_in(tmp_path, *rows), *environment("Recorded", folder=tmp_path), "episodes.timeout_s=3"]

@@ -192,6 +192,7 @@ def act():
 '''
 
 
+@pytest.mark.thorough
 def test_each_call_draws_its_own_random_numbers(start, tmp_path):
     (tmp_path / "dice.py").write_text(DICE)
     _, problem, dialogue = start("episodes.tools=[{}/dice.py:act]")

@@ -212,6 +212,7 @@ def test_an_episode_with_tools_is_what_the_template_would_write(model, template,
         ),
     ],
 )
+@pytest.mark.thorough
 def test_a_broken_call_is_answered_in_the_format(model, template, tmp_path, turn, observed):
     config, task = task_of(model, tmp_path, "sum", "episodes.tools=[calculator]")
     [episode] = play(config, task, [turn, ANSWERS[family_of(template)]]).trajectories

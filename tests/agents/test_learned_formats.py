@@ -131,6 +131,7 @@ def test_a_template_may_open_a_thought_of_its_own(tmp_path):
         ),
     ],
 )
+@pytest.mark.thorough
 def test_a_call_is_read_in_the_templates_form_and_its_result_has_its_name(tmp_path, calls, turn):
     model = model_of(tmp_path / "model", template(calls))
     config, task = task_of(model, tmp_path, "sum", "episodes.tools=[calculator]")
@@ -149,6 +150,7 @@ def test_a_call_is_read_in_the_templates_form_and_its_result_has_its_name(tmp_pa
         (template(roles=["user", "assistant"]), "does not show a message with the role 'tool'"),
     ],
 )
+@pytest.mark.thorough
 def test_a_template_that_fails_the_check_is_refused_by_name_but_only_with_tools(tmp_path, source, cause):
     model = model_of(tmp_path / "model", source)
     with pytest.raises(RolloutError, match=f"{model} cannot run these episodes.*{cause}"):

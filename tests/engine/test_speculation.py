@@ -152,6 +152,7 @@ def test_siblings_share_their_text_and_strangers_do_not(tiny):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
+@pytest.mark.thorough
 def test_auto_matches_transformers_and_repeats_itself(tiny, device, monkeypatch, architecture):
     monkeypatch.setattr(blueprint, "choose_draft_tokens", lambda *_: 7)  # a CPU would have none
     folder, params = tiny(architecture), replace(PARAMS, temperature=1.0, top_k=2)

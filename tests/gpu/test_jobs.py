@@ -52,7 +52,7 @@ def test_engine_and_trainer_share_the_card_at_full_size(tiny, tmp_path, offload)
     if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30:
         pytest.skip("needs an 80 GB GPU")
     AutoConfig.for_model("qwen3", **QWEN3_1_7B).save_pretrained(tmp_path / "model")
-    byte_tokenizer().save_pretrained(tmp_path / "model")
+    byte_tokenizer(answers=True).save_pretrained(tmp_path / "model")
     model = [f"model.path={tmp_path}/model", "model.load_format=dummy", "trainer.learning_rate=1e-6"]
     engine = ["engine.gpu_memory_utilization=0.8", "engine.max_model_len=4096", "sampling.max_tokens=64"]
     engine += [f"trainer.offload={offload}"]

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.thorough
 def job(tiny, tmp_path_factory):
     settings = ["device=cpu", "steps=6", "checkpoint.every=3", "validation.every=2", "algorithm.kl_coef=0.01"]
     settings += ["algorithm.dynamic_sampling=true"]  # so that steps use different numbers of prompts
+    settings += ["trainer.learning_rate=5e-4"]  # so that the last steps still have something to learn
     data = tmp_path_factory.mktemp("data") / "sevens.jsonl"
     return [*tiny_job(tiny, data), *settings, UNLUCKY, "recovery.stop_grace_s=600"]
 
@@ -113,7 +114,7 @@ def refusal(job, stored, monkeypatch, capsys):
     ("override", "message"),
     [
         ("seed=1", "seed was 0 and is now 1"),
-        ("trainer.learning_rate=0.5", "trainer.learning_rate was 0.003 and is now 0.5"),
+        ("trainer.learning_rate=0.5", "trainer.learning_rate was 0.0005 and is now 0.5"),
         ("data.train=arithmetic", "the prompts or answers differ"),
         ("steps=5", "already at step 6"),
     ],

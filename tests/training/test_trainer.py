@@ -121,6 +121,7 @@ def test_a_trained_model_with_experts_syncs_saves_and_resumes(build, tiny, tmp_p
 
 @pytest.mark.parametrize("lora", ["lora.rank=0", "lora.rank=4"])
 @pytest.mark.parametrize("architecture", ["gemma3", "gpt_oss"])
+@pytest.mark.thorough
 def test_a_critic_a_reference_and_a_teacher_of_another_family(build, tiny, tmp_path, architecture, lora):
     folder, teacher = tiny(architecture, sliding_window=6), tiny("qwen3_5")
     settings = [f"model.path={folder}", "algorithm=ppo", "algorithm.kl_coef=0.1", lora]

@@ -206,6 +206,7 @@ def trained(build, source, *settings):
 
 
 @pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.thorough
 def test_a_model_with_vision_is_saved_whole_and_resumes(build, with_vision, tmp_path, monkeypatch, rank):
     monkeypatch.setattr(tensor_files, "FILE_BYTES", 50_000)  # which parts one layer's experts
     trainer, saved = trained(build, with_vision, f"lora.rank={rank}"), tmp_path / "saved"
