@@ -84,7 +84,9 @@ ARCHITECTURES = {
 }
 
 
-def save_tiny_model(folder, architecture, *, seed=0, tokenizer=False, shard_size="1GB", **changes):
+def save_tiny_model(
+    folder, architecture, *, seed=0, tokenizer=False, answers=True, shard_size="1GB", **changes
+):
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 64,
@@ -111,7 +113,7 @@ def save_tiny_model(folder, architecture, *, seed=0, tokenizer=False, shard_size
             parameter.copy_(parameter.bfloat16())  # so that every dtype loads the same values
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
-        byte_tokenizer(answers=True).save_pretrained(folder)
+        byte_tokenizer(answers).save_pretrained(folder)
     return folder
 
 

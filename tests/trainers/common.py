@@ -23,7 +23,8 @@ def compute_score(solution_str, **_):
 
 def model_folder(tiny, architecture="qwen3"):
     # Without padding rows in the vocabulary, which these trainers count and the sampler does not.
-    return tiny(architecture, tokenizer=True, vocab_size=258)
+    # Without a token of many letters, which a model that is paid for letters would soon draw alone.
+    return tiny(architecture, tokenizer=True, answers=False, vocab_size=258)
 
 
 def frozen_at_first_sync():
