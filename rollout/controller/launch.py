@@ -91,7 +91,8 @@ def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config,
             "deleted after the job. Give an absolute path on storage that every node shares."
         )
     models = models or PinnedModels()
-    models.recall(stored_run(output_dir))
+    stored = stored_run(output_dir)
+    models.recall(stored)
     config = models.pin(config)
     model_folder = find_model(config.model.path, weights=False)
     model_config = read_config(model_folder)
@@ -99,7 +100,7 @@ def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config,
     build_model(model_config, ranks, config.engine.quantization, config.engine.implementation)  # or refuses
     context = context_length(model_config, config.engine.max_model_len, "engine.max_model_len")
     text = TextCodec(model_folder, model_config)
-    split = earlier_split(config, output_dir, resumes=bool(stored_run(output_dir)))
+    split = earlier_split(config, output_dir, resumes=bool(stored))
     task = load_task(
         config, text, context, first_started(output_dir), began_with_plain_rows(output_dir), split
     )

@@ -7,6 +7,7 @@ from typing import TypeVar
 from rollout.algorithm.hooks import Hook
 from rollout.algorithm.trial import try_hooks
 from rollout.config import TrainConfig, TrainerConfig
+from rollout.controller.pinned_models import naming_the_setting
 from rollout.controller.run_folder import find_run, stored_trainer_settings
 from rollout.engine.exactness import refuse_inexact
 from rollout.engine.text import TextCodec
@@ -44,10 +45,8 @@ def check_learning(config: Config, task: Task, text: TextCodec) -> Config:
         )
     if config.teacher.path is None:
         return config
-    try:
+    with naming_the_setting("teacher", config.teacher.path):
         teacher = _check_teacher(config.teacher.path, config.teacher.load_format, text, task.context_length)
-    except RolloutError as error:
-        raise RolloutError(f"teacher.path={config.teacher.path} cannot be used. {error}") from None
     ends = [teacher.vocabulary.decode([token]) for token in sorted(teacher.eos_ids - text.eos_ids)]
     if unheeded := [end for end in ends if end and end not in config.sampling.stop]:
         logger.warning(
