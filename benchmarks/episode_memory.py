@@ -10,8 +10,8 @@ import psutil
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
+from rollout.episodes.dialogue import start_dialogue
 from rollout.errors import format_bytes
-from rollout.tasks.episodes.dialogue import start_dialogue
 
 
 def memory_of_children() -> int:

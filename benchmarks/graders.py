@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from rollout.tasks.rewards.built_in import gsm8k, math
+from rollout.rewards.built_in import gsm8k, math
 
 CPU_SECONDS_PER_ANSWER = 3
 

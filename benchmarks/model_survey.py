@@ -27,7 +27,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.engine.inspection import audit
 from rollout.models.registry import read_config
-from trainer_adapters.native.delta_rule import fla_hidden
+from rollout.training.delta_rule import fla_hidden
 
 MOST_PARAMETERS, MOST_SECONDS, TOLERANCE = 80_000_000, 120, 1e-3
 VOCAB, CONTEXT, WINDOW, LAYERS = 320, 256, 24, 4

@@ -19,7 +19,7 @@ from rollout import Engine, SamplingParams
 from rollout.bench.workloads import draw_workload
 from rollout.cli.settings import CONFIG_FOLDER, load_config
 from rollout.config import TrainConfig
-from rollout.trainer import ScoredGroup, load_trainer_class, share_of, train_share
+from rollout.training.interface import ScoredGroup, load_trainer_class, share_of, train_share
 
 PARAMS = SamplingParams(n=8, max_tokens=256, ignore_eos=True, seed=0)
 

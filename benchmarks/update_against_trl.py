@@ -27,7 +27,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from rollout import Sample
 from rollout.cli.settings import CONFIG_FOLDER, load_config
 from rollout.config import TrainConfig
-from rollout.trainer import ScoredGroup
+from rollout.training.interface import ScoredGroup
 
 LEARNING_RATE = 1e-6
 UPDATES = 3  # the first warms up; the last is reported
@@ -80,7 +80,7 @@ class Setup:
 
 
 def time_ours(setup: Setup, like_trl: bool) -> dict[str, float]:
-    from trainer_adapters.native.trainer import NativeTrainer
+    from rollout.training.trainer import NativeTrainer
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     backend = "nccl" if setup.device == "cuda" else "gloo"

@@ -26,7 +26,7 @@ sampling:
   max_tokens: null  # null: 16 for the built-in task, 256 for a file
 
 trainer:
-  class_path: trainer_adapters.native.trainer.NativeTrainer
+  class_path: rollout.training.trainer.NativeTrainer
   learning_rate: null  # null: 2e-5, or 1e-5 for the built-in task
   warmup_steps: 0  # the rate rises from 0 over this many steps
   # After the warm-up: constant, or linear or cosine, which fall over the rest of `steps`.

@@ -7,9 +7,10 @@ from rollout.errors import RolloutError
 from rollout.types import Group, Sample, SamplingParams
 
 if TYPE_CHECKING:
-    from rollout.algorithm.inputs import AdvantageInputs, LossInputs
-    from rollout.cluster.rollout_workers import RolloutWorkers
     from rollout.engine.engine import Engine
+    from rollout.training.algorithm.inputs import AdvantageInputs, LossInputs
+    from rollout.training.sequences import TokenSequence
+    from rollout.workers.rollout_workers import RolloutWorkers
 
 __all__ = [
     "AdvantageInputs",
@@ -20,13 +21,15 @@ __all__ = [
     "RolloutWorkers",
     "Sample",
     "SamplingParams",
+    "TokenSequence",
 ]
 # These import torch and Ray, which a process that only scores samples does without.
 _LAZY = {
-    "AdvantageInputs": "rollout.algorithm.inputs",
-    "LossInputs": "rollout.algorithm.inputs",
+    "AdvantageInputs": "rollout.training.algorithm.inputs",
+    "LossInputs": "rollout.training.algorithm.inputs",
     "Engine": "rollout.engine.engine",
-    "RolloutWorkers": "rollout.cluster.rollout_workers",
+    "TokenSequence": "rollout.training.sequences",
+    "RolloutWorkers": "rollout.workers.rollout_workers",
 }
 
 

@@ -90,6 +90,8 @@ class Sample:
     """Empty unless asked for."""
     experts: "np.ndarray | None" = field(default=None, compare=False, repr=False, kw_only=True)
     """With `record_experts`: [the prompt's tokens and these but the last, layers with experts, chosen]."""
+    temperature: float | None = field(default=None, compare=False, repr=False, kw_only=True)
+    """That of its log-probs, which is 1 if it was drawn greedily."""
 
 
 @dataclass(frozen=True, kw_only=True)

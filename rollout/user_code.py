@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from rollout.errors import RolloutError, list_some
-from rollout.secret_values import mask
+from rollout.tracking.secret_values import mask
 
 MODULE_PREFIX = "rollout_user_"
 

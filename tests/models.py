@@ -16,7 +16,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from trainer_adapters.native.delta_rule import fla_hidden
+from rollout.training.delta_rule import fla_hidden
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 320

@@ -9,10 +9,10 @@ import numpy as np
 from rollout.bench.workloads import Workload
 from rollout.config import TrainConfig
 from rollout.controller.open_groups import OpenGroups
+from rollout.controller.task import Problem
+from rollout.data.examples import Example
 from rollout.engine.engine import Engine
 from rollout.engine.slices import SliceRunner, Submission
-from rollout.tasks.data.examples import Example
-from rollout.tasks.task import Problem
 from rollout.types import Group, Sample, SamplingParams
 
 STEPS = 10

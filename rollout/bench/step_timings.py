@@ -10,22 +10,22 @@ import numpy as np
 from rollout.bench.engine_timings import SLEEP_CYCLES, timed
 from rollout.bench.replay import Replay
 from rollout.bench.workloads import WARM_UP, Workload
-from rollout.cluster.colocation import Colocation, colocate
-from rollout.cluster.connection import ray_connection
-from rollout.cluster.inspection import replicas_of
-from rollout.cluster.trainers import TrainerActor
-from rollout.cluster.worker import Worker
 from rollout.config import TrainConfig
 from rollout.controller.collector import Collector
 from rollout.controller.controller import Controller
 from rollout.controller.open_groups import TrajectoryGroup
 from rollout.controller.run_folder import RunFolder
-from rollout.tasks.data.examples import Example
-from rollout.tasks.rewards.scoring import start_scoring
-from rollout.tasks.rewards.sources import find_rewards
-from rollout.tasks.task import Problem, Task
+from rollout.controller.task import Problem, Task
+from rollout.data.examples import Example
+from rollout.policy.colocation import Colocation, colocate
+from rollout.policy.trainers import TrainerActor
+from rollout.rewards.scoring import start_scoring
+from rollout.rewards.sources import find_rewards
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
+from rollout.workers.connection import ray_connection
+from rollout.workers.inspection import replicas_of
+from rollout.workers.worker import Worker
 
 STEPS = 2  # the first is cut short, and warms up the trainer; the last is reported
 HANDOVER = ("switch", "sync", "guard")

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from rollout.bench.workloads import WARM_UP, Workload
 from rollout.config import TrainConfig
 from rollout.engine.sizing import choose_device
-from rollout.trainer import ScoredGroup, load_trainer_class, share_of, train_share
-from rollout.trajectory import Share
+from rollout.episodes.trajectory import Share
+from rollout.training.interface import ScoredGroup, load_trainer_class, share_of, train_share
 from rollout.types import Sample
 
 

@@ -11,13 +11,13 @@ from typing import Any
 from rollout.chat.replies import Schemas
 from rollout.chat.templates import ChatFormat
 from rollout.config import TrainConfig
+from rollout.data.examples import Example, RowReader
+from rollout.data.prompts import prompt_encoder
+from rollout.data.splits import read_source, row_reader
 from rollout.engine.text import TextCodec
+from rollout.episodes.sources import find_episode_code, start_host, tool_schemas
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
-from rollout.tasks.data.examples import Example, RowReader
-from rollout.tasks.episodes.sources import find_episode_code, start_host, tool_schemas
-from rollout.tasks.prompts import prompt_encoder
-from rollout.tasks.splits import read_source, row_reader
 from rollout.weights.files import find_model
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.resolvers import oc
 
-from rollout import secret_values
 from rollout.cli.keys import FREE_FORM
+from rollout.tracking import secret_values
 
 _variables_read: dict[str, str] = {}
 

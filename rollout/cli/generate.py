@@ -7,17 +7,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rollout.cli.generate_file import generate_file
-from rollout.cluster.standalone import open_engine
 from rollout.config import GenerateConfig, PromptFileConfig
 from rollout.controller.pinned_models import PinnedModels
+from rollout.data.formats import file_format
 from rollout.engine.requests import require_room
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
 from rollout.models.rotary import longest_context
-from rollout.tasks.data.formats import file_format
 from rollout.tracking.terminal import printable
 from rollout.weights.files import find_model
+from rollout.workers.standalone import open_engine
 
 logger = logging.getLogger(__name__)
 FILE_EXAMPLE = "rollout generate data.path=prompts.jsonl output=samples.jsonl"
@@ -56,7 +56,7 @@ def _print_samples(config: GenerateConfig, prompts: list[str], raw: bool, as_jso
         if as_json:
             fields = asdict(group)
             for sample_fields in fields["samples"]:
-                del sample_fields["experts"]  # which this command never records
+                del sample_fields["experts"], sample_fields["temperature"]  # which are for a trainer
             print(json.dumps({"prompt": prompt, **fields}))
             continue
         for number, sample in enumerate(group.samples, start=1):

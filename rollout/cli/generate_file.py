@@ -10,7 +10,6 @@ from typing import Any
 
 from rollout.chat.templates import ChatFormat
 from rollout.chat.transcripts import Transcriber
-from rollout.cluster.standalone import open_engine
 from rollout.config import GenerateConfig
 from rollout.controller.changes import DATA
 from rollout.controller.checkpoints import FORMAT_VERSION
@@ -18,16 +17,16 @@ from rollout.controller.migrations import upgrade
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.record import Record, models_of
 from rollout.controller.stopping import StopSignals
+from rollout.controller.task import Problem
+from rollout.data.formats import CODECS, FORMATS
+from rollout.data.prompt_file import PromptFile
+from rollout.data.prompts import PromptEncoder, PromptLimit
 from rollout.engine.interface import AnyEngine
 from rollout.engine.requests import derive_key
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, Stopped, list_some
 from rollout.models.registry import read_config
 from rollout.models.rotary import context_length
-from rollout.tasks.data.formats import CODECS, FORMATS
-from rollout.tasks.prompt_file import PromptFile
-from rollout.tasks.prompts import PromptEncoder, PromptLimit
-from rollout.tasks.task import Problem
 from rollout.tracking.generations import (
     Generations,
     as_line,
@@ -39,6 +38,7 @@ from rollout.tracking.logs import Row
 from rollout.tracking.progress import ProgressDisplay
 from rollout.types import Group, SamplingParams
 from rollout.weights.files import find_model
+from rollout.workers.standalone import open_engine
 
 logger = logging.getLogger(__name__)
 BATCHES_IN_FLIGHT = 2  # so that a sample is waiting whenever one ends

@@ -27,8 +27,8 @@ from rollout.cli.keys import (
     set_key_of,
 )
 from rollout.cli.overrides import parse_override
+from rollout.data import arithmetic
 from rollout.errors import RolloutError, list_some
-from rollout.tasks import arithmetic
 
 __all__ = ["CONFIG_FOLDER", "compose_config", "config_tree", "load_config", "merge_layers", "read_layers"]
 Config = TypeVar("Config")

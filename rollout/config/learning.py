@@ -6,7 +6,7 @@ from typing import Any
 from rollout.errors import RolloutError, require_choice, require_integer, require_number
 from rollout.weights.files import LOAD_FORMATS
 
-BUILT_IN_TRAINER = "trainer_adapters.native.trainer.NativeTrainer"
+BUILT_IN_TRAINER = "rollout.training.trainer.NativeTrainer"
 DEFAULT_MICRO_BATCH_TOKENS = 2048
 DEFAULT_LEARNING_RATE = 2e-5
 IMPORTANCE_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")

@@ -8,7 +8,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from rollout.tasks.rewards import built_in
+from rollout.rewards import built_in
 from rollout.user_code import UserCode
 
 

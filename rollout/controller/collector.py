@@ -3,17 +3,17 @@
 import logging
 from pathlib import Path
 
-from rollout.algorithm.planning import distinct_rewards
 from rollout.config import TrainConfig
 from rollout.controller.metrics import draft_metrics, record
 from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.planning import distinct_rewards
 from rollout.controller.sampler import Sampler
 from rollout.controller.stored_groups import read_groups, write_groups
+from rollout.controller.task import Problem, Task
 from rollout.engine.requests import derive_key
+from rollout.episodes.trajectory import Trajectory
 from rollout.errors import RolloutError
-from rollout.tasks.task import Problem, Task
 from rollout.tracking.tracker import Tracker
-from rollout.trajectory import Trajectory
 
 logger = logging.getLogger(__name__)
 

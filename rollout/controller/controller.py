@@ -4,20 +4,20 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rollout.algorithm.hooks import Hook
-from rollout.algorithm.planning import deal_out, plan_step
-from rollout.cluster.colocation import Colocation
 from rollout.config import TrainConfig
 from rollout.controller.checkpoints import NotSaved, RunState
 from rollout.controller.collector import Collector
+from rollout.controller.planning import deal_out, plan_step
 from rollout.controller.run_folder import RunFolder
 from rollout.controller.sampler import Sampler
+from rollout.controller.task import Task
 from rollout.controller.validation import validate
+from rollout.episodes.dialogue import Dialogue
 from rollout.errors import RolloutError, Stopped
-from rollout.tasks.episodes.dialogue import Dialogue
-from rollout.tasks.rewards.scoring import Scoring
-from rollout.tasks.task import Task
+from rollout.policy.colocation import Colocation
+from rollout.rewards.scoring import Scoring
 from rollout.tracking.tracker import Tracker
+from rollout.training.algorithm.hooks import Hook
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,6 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from rollout.cluster.colocation import reserve_for, start_workers
-from rollout.cluster.connection import ray_connection
-from rollout.cluster.lifecycle import Supervisor
-from rollout.cluster.reward_models import RewardModels
 from rollout.config import EvalConfig, SamplesConfig
 from rollout.controller.checkpoints import FORMAT_VERSION
 from rollout.controller.launch import prepare
@@ -22,13 +18,17 @@ from rollout.controller.run_folder import CONFIG_FILE, locked_folder
 from rollout.controller.sampler import Sampler
 from rollout.controller.stopping import StopSignals
 from rollout.controller.validation import describe_validation, validate
+from rollout.episodes.dialogue import start_dialogue
 from rollout.errors import RolloutError
-from rollout.tasks.episodes.dialogue import start_dialogue
-from rollout.tasks.rewards.scoring import start_scoring
+from rollout.policy.colocation import reserve_for, start_workers
+from rollout.rewards.reward_models import RewardModels
+from rollout.rewards.scoring import start_scoring
 from rollout.tracking.eval_display import EvalDisplay
 from rollout.tracking.logs import RunLogs, replace_file
 from rollout.tracking.tracker import Tracker
 from rollout.tracking.wandb_run import open_wandb
+from rollout.workers.connection import ray_connection
+from rollout.workers.lifecycle import Supervisor
 
 logger = logging.getLogger(__name__)
 EVAL_CONFIG_FILE = "eval_config.json"

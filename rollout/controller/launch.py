@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from rollout.cluster.colocation import colocate
-from rollout.cluster.connection import ray_connection
 from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.pinned_models import PinnedModels
@@ -18,20 +16,22 @@ from rollout.controller.run_folder import (
 )
 from rollout.controller.stopping import StopSignals
 from rollout.controller.stored_split import earlier_split
+from rollout.controller.task import Task, load_task
 from rollout.controller.validation import describe_validation
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
+from rollout.episodes.dialogue import start_dialogue
 from rollout.errors import RolloutError
 from rollout.models.registry import build_model, read_config
 from rollout.models.rotary import context_length
 from rollout.models.sharding import TensorRanks
-from rollout.tasks.episodes.dialogue import start_dialogue
-from rollout.tasks.rewards.scoring import start_scoring
-from rollout.tasks.task import Task, load_task
+from rollout.policy.colocation import colocate
+from rollout.rewards.scoring import start_scoring
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 from rollout.tracking.wandb_run import open_wandb
 from rollout.weights.files import find_model, weight_files
+from rollout.workers.connection import ray_connection
 
 Config = TypeVar("Config", bound=TrainConfig)
 

@@ -6,11 +6,11 @@ from statistics import fmean
 from typing import get_args
 
 from rollout.controller.open_groups import TrajectoryGroup
-from rollout.scheduler.scheduler import Counters
-from rollout.tasks.rewards.passes import PassRule, pass_at_k, reported_ks
+from rollout.engine.scheduler.scheduler import Counters
+from rollout.episodes.trajectory import Score
+from rollout.rewards.passes import PassRule, pass_at_k, reported_ks
 from rollout.tracking.logs import Row
 from rollout.tracking.tracker import Tracker
-from rollout.trajectory import Score
 from rollout.types import Ending
 
 

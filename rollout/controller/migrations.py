@@ -11,8 +11,8 @@ from typing import Any
 from rollout.controller.changes import ALGORITHM_CODE, DATA, REWARD_CODE, Change
 from rollout.controller.pinned_models import MADE_FROM, MODEL_SECTIONS
 from rollout.controller.record import MODELS, model_digests
+from rollout.data.sources import find_files
 from rollout.errors import RolloutError
-from rollout.tasks.data.sources import find_files
 
 TYPED_TEXT = ("sampling.stop", "data.system_prompt", "data.chat_template_options", "scoring.format_pattern")
 NEW_READING = (

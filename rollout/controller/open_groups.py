@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from rollout.chat.transcripts import Transcriber
+from rollout.controller.task import Problem
+from rollout.episodes.dialogue import Dialogue, Response
+from rollout.episodes.trajectory import Trajectory
 from rollout.errors import RolloutError
-from rollout.tasks.episodes.dialogue import Dialogue, Response
-from rollout.tasks.task import Problem
-from rollout.trajectory import Trajectory
 from rollout.types import Group, Sample, SamplingParams
 
 Key = tuple[int, int]

@@ -4,19 +4,19 @@ import logging
 from dataclasses import replace
 from typing import TypeVar
 
-from rollout.algorithm.hooks import Hook
-from rollout.algorithm.trial import try_hooks
 from rollout.config import TrainConfig, TrainerConfig
 from rollout.controller.pinned_models import naming_the_setting
 from rollout.controller.run_folder import find_run, stored_trainer_settings
+from rollout.controller.task import Task
+from rollout.data import arithmetic
 from rollout.engine.exactness import refuse_inexact
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import build_model, read_config
 from rollout.models.rotary import longest_context
-from rollout.tasks import arithmetic
-from rollout.tasks.task import Task
-from rollout.trainer import load_trainer_class, require_replayable_routing, takes_shares
+from rollout.training.algorithm.hooks import Hook
+from rollout.training.algorithm.trial import try_hooks
+from rollout.training.interface import load_trainer_class, require_replayable_routing, takes_shares
 from rollout.weights.files import find_model, weight_files
 
 logger = logging.getLogger(__name__)

@@ -23,9 +23,9 @@ from rollout.controller.checkpoints import (
 from rollout.controller.migrations import NEW_READING, new_readings, upgrade, with_later_keys
 from rollout.controller.record import Record
 from rollout.controller.stored_split import write_split
+from rollout.controller.task import Task
 from rollout.errors import RolloutError
 from rollout.models.registry import read_json
-from rollout.tasks.task import Task
 from rollout.tracking.logs import RunLogs, replace_file
 
 logger = logging.getLogger(__name__)

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rollout.chat.transcripts import Transcriber
-from rollout.cluster.rollout_workers import RolloutWorkers
 from rollout.config import TrainConfig
 from rollout.controller.open_groups import OpenGroups, TrajectoryGroup
+from rollout.controller.task import Problem, Task
+from rollout.episodes.dialogue import Dialogue
+from rollout.episodes.trajectory import Score
 from rollout.errors import RolloutError
-from rollout.tasks.episodes.dialogue import Dialogue
-from rollout.tasks.rewards.scoring import Pending, Scoring
-from rollout.tasks.task import Problem, Task
+from rollout.rewards.scoring import Pending, Scoring
 from rollout.tracking.tracker import Tracker
-from rollout.trajectory import Score
 from rollout.types import SamplingParams
+from rollout.workers.rollout_workers import RolloutWorkers
 
 
 class Sampler:

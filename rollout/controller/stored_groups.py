@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from rollout.controller.open_groups import OpenGroups, TrajectoryGroup
+from rollout.controller.task import Problem
+from rollout.episodes.trajectory import PROGRESS, lists_of, tokens_of
 from rollout.errors import RolloutError
-from rollout.secret_values import mask
-from rollout.tasks.task import Problem
-from rollout.trajectory import PROGRESS, lists_of, tokens_of
+from rollout.tracking.secret_values import mask
 from rollout.types import SamplingParams
 
 FILE_NAME = "open_groups.json"

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from rollout.config import EvalConfig, TrainConfig
+from rollout.data.held_out import Split
+from rollout.data.splits import UnstoredSplit
 from rollout.errors import RolloutError
 from rollout.models.registry import read_json
-from rollout.tasks.held_out import Split
-from rollout.tasks.splits import UnstoredSplit
 from rollout.tracking.logs import replace_file
 
 SPLIT_FILE = "run_split.json"

@@ -9,10 +9,10 @@ from rollout.config import TrainConfig
 from rollout.controller.metrics import record
 from rollout.controller.open_groups import TrajectoryGroup
 from rollout.controller.sampler import Sampler
+from rollout.controller.task import Task
 from rollout.engine.requests import derive_key
-from rollout.tasks.rewards.failures import count_every_sample
-from rollout.tasks.rewards.passes import PassRule
-from rollout.tasks.task import Task
+from rollout.rewards.failures import count_every_sample
+from rollout.rewards.passes import PassRule
 from rollout.tracking.tracker import Tracker
 from rollout.types import SamplingParams
 

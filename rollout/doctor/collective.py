@@ -6,10 +6,10 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from rollout.cluster.worker import Worker
 from rollout.engine.graphs import DecodeGraphs
 from rollout.memory.device_memory import TAGS, DeviceMemory
 from rollout.ops.backend import DecodeShape
+from rollout.workers.worker import Worker
 
 VALUES = 2**20  # enough for NCCL to take the path that it takes for logits
 SHAPE = DecodeShape(1)

@@ -3,9 +3,9 @@
 import platform
 from collections.abc import Iterator
 
-from rollout import versions
 from rollout.doctor.findings import Finding, judged
 from rollout.errors import RolloutError
+from rollout.models import versions
 
 
 def check_versions() -> Iterator[Finding]:

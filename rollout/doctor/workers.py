@@ -9,23 +9,23 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from rollout.algorithm.planning import plan_step
-from rollout.cluster.actors import location
-from rollout.cluster.calls import Deadline
-from rollout.cluster.colocation import Colocation, reserve_for
-from rollout.cluster.connection import ray_connection
-from rollout.cluster.inspection import replicas_of
-from rollout.cluster.placement import split_replicas
-from rollout.cluster.replicas import WorkersLost
-from rollout.cluster.trainers import TrainerActor
-from rollout.cluster.worker import Worker
 from rollout.config import TrainConfig
+from rollout.controller.planning import plan_step
 from rollout.doctor.collective import wrong_stages
 from rollout.doctor.findings import Finding, judged
 from rollout.doctor.trial import MODEL
+from rollout.episodes.trajectory import Score, Trajectory
 from rollout.errors import RolloutError, list_some
-from rollout.trajectory import Score, Trajectory
+from rollout.policy.colocation import Colocation, reserve_for
+from rollout.policy.trainers import TrainerActor
 from rollout.types import Group, SamplingParams
+from rollout.workers.actors import location
+from rollout.workers.calls import Deadline
+from rollout.workers.connection import ray_connection
+from rollout.workers.inspection import replicas_of
+from rollout.workers.placement import split_replicas
+from rollout.workers.replicas import WorkersLost
+from rollout.workers.worker import Worker
 
 PARAMS = SamplingParams(n=4, max_tokens=12, seed=0)
 REMEDY = (

@@ -13,6 +13,7 @@ import torch
 from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.exactness import obstacles_to_exact_mode, refuse_inexact
 from rollout.engine.runner import ModelRunner
+from rollout.engine.scheduler.limits import pages_for
 from rollout.engine.sizing import KV_DTYPES, choose_length, choose_limits
 from rollout.engine.speculation import choose_draft_tokens, read_speculation, step_cost_of
 from rollout.engine.text import TextCodec
@@ -26,7 +27,6 @@ from rollout.models.sharding import TensorRanks
 from rollout.ops.backend import DecodeLimits
 from rollout.ops.selection import choose_backend, create_backend
 from rollout.ops.self_check import KernelCheck
-from rollout.scheduler.limits import pages_for
 from rollout.weights.files import find_model
 from rollout.weights.layout import Layout
 

@@ -6,10 +6,10 @@ from typing import Self
 
 import torch
 
+from rollout.engine.scheduler.limits import pages_for
 from rollout.errors import RolloutError
 from rollout.models.interface import Model
 from rollout.ops.backend import AttentionShape, RecurrentShape
-from rollout.scheduler.limits import pages_for
 
 
 @dataclass(frozen=True)

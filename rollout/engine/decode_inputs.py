@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from rollout.batches import SCRATCH_PAGE, TOKEN_ON_DEVICE, DecodeBatch, DecodeResults
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import noise
 from rollout.ops.backend import INPUT_FIELDS, Runs, SamplingRows, stage
+from rollout.ops.batches import SCRATCH_PAGE, TOKEN_ON_DEVICE, DecodeBatch, DecodeResults
 
 FLOAT_FIELDS = ("temperature", "top_p", "min_p")
 

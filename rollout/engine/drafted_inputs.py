@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from rollout.batches import DecodeBatch, DecodeResults, DraftReport, Newcomers
 from rollout.engine.decode_inputs import DecodeInputs
+from rollout.engine.scheduler.limits import Limits
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops.backend import Runs, stage, upload
+from rollout.ops.batches import DecodeBatch, DecodeResults, DraftReport, Newcomers
 from rollout.ops.drafts import (
     CONTEXT,
     LEVELS,
@@ -24,7 +25,6 @@ from rollout.ops.drafts import (
     DraftState,
     width_of,
 )
-from rollout.scheduler.limits import Limits
 
 ENTRIES_PER_KV_TOKEN, MOST_ENTRIES = 16, 2**22
 

@@ -9,11 +9,12 @@ from typing import Any, Literal, Self
 
 import torch
 
-from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.engine.blueprint import Blueprint
 from rollout.engine.interrupts import HeldInterrupts
 from rollout.engine.requests import Request, Requests, derive_key
 from rollout.engine.runner import PendingTokens
+from rollout.engine.scheduler.scheduler import Counters, Scheduler
+from rollout.engine.scheduler.sequence import Drawn
 from rollout.engine.sizing import choose_device, choose_dtype
 from rollout.engine.states import (
     DISCARDED,
@@ -27,9 +28,8 @@ from rollout.errors import RolloutError, require_choice
 from rollout.memory.checksums import checksums_of
 from rollout.memory.device_memory import DeviceMemory, Tag
 from rollout.models.sharding import TensorRanks
+from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.selection import DEFAULT_PAGE_SIZE
-from rollout.scheduler.scheduler import Counters, Scheduler
-from rollout.scheduler.sequence import Drawn
 from rollout.types import Group, Prompt, Sample, SamplingParams
 from rollout.weights.buffers import KeptBuffers
 from rollout.weights.files import LOAD_FORMATS, initial_tensors, pin_model

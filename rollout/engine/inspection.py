@@ -6,10 +6,10 @@ from typing import Any
 from rollout.engine.engine import Engine
 from rollout.engine.interface import AnyEngine
 from rollout.engine.runner import Overrule
+from rollout.engine.scheduler.sequence import Drawn
 from rollout.engine.text import TextCodec
 from rollout.memory.audit import unowned_tensors
 from rollout.ops.self_check import KernelResult
-from rollout.scheduler.sequence import Drawn
 from rollout.weights.layout import Layout
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Protocol
 
+from rollout.engine.scheduler.sequence import Drawn
 from rollout.engine.text import TextCodec
 from rollout.memory.device_memory import Tag
-from rollout.scheduler.sequence import Drawn
 from rollout.types import Group, Prompt, SamplingParams
 from rollout.weights.layout import Layout
 from rollout.weights.update import NamedTensors

@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rollout.batches import SCRATCH_PAGE, DecodeBatch, PrefillBatch
 from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.decode_inputs import DecodeInputs
+from rollout.engine.scheduler.limits import Limits
 from rollout.memory.device_memory import DeviceMemory
 from rollout.models.interface import LayerCache, Step
 from rollout.ops.backend import Attend, DecodeShape, Runs, stage, upload
+from rollout.ops.batches import SCRATCH_PAGE, DecodeBatch, PrefillBatch
 from rollout.ops.drafts import WINDOW_PAGES
 from rollout.ops.recurrent import RecurrentState
 from rollout.ops.selection import Backend
-from rollout.scheduler.limits import Limits
 
 BYTES_PER_COPY = 2**27  # bounds the temporary that copying pages needs
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from rollout.batches import PromptScores
 from rollout.engine.continuation import StopWatcher
+from rollout.engine.scheduler.sequence import Sequence
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_integer
-from rollout.scheduler.sequence import Sequence
+from rollout.ops.batches import PromptScores
 from rollout.types import Group, Prompt, Sample, SamplingParams
 
 
@@ -169,6 +169,7 @@ class Requests:
             sequence.finish_reason,
             sequence.top_logprobs,
             experts=sequence.experts,
+            temperature=sequence.params.temperature or 1.0,
         )
 
 

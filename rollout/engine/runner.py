@@ -7,7 +7,16 @@ from functools import partial
 import numpy as np
 import torch
 
-from rollout.batches import (
+from rollout.engine.cache_layout import CacheLayout
+from rollout.engine.decode_inputs import PlainInputs
+from rollout.engine.drafted_inputs import DraftedInputs
+from rollout.engine.graphs import DecodeGraphs
+from rollout.engine.kv_cache import KvCache
+from rollout.engine.scheduler.limits import Limits
+from rollout.memory.device_memory import DeviceMemory
+from rollout.models.interface import Model
+from rollout.ops.backend import Attend, DecodeShape, SamplingRows, upload
+from rollout.ops.batches import (
     SAMPLING_FIELDS,
     SCRATCH_PAGE,
     DecodeBatch,
@@ -18,16 +27,7 @@ from rollout.batches import (
     PrefillChunk,
     PromptScores,
 )
-from rollout.engine.cache_layout import CacheLayout
-from rollout.engine.decode_inputs import PlainInputs
-from rollout.engine.drafted_inputs import DraftedInputs
-from rollout.engine.graphs import DecodeGraphs
-from rollout.engine.kv_cache import KvCache
-from rollout.memory.device_memory import DeviceMemory
-from rollout.models.interface import Model
-from rollout.ops.backend import Attend, DecodeShape, SamplingRows, upload
 from rollout.ops.selection import Backend
-from rollout.scheduler.limits import Limits
 from rollout.types import Alternatives
 
 Overrule = Callable[[SamplingRows, torch.Tensor], None]

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from rollout.engine.cache_layout import CacheLayout
+from rollout.engine.scheduler.limits import Blocks, Limits, most_pages_in_prefill, pages_for
+from rollout.engine.scheduler.tables import MOST_SNAPSHOTS, PAGES_TO_SEAT
 from rollout.engine.speculation import most_verified_tokens
 from rollout.errors import RolloutError, format_bytes, require_choice, require_integer, require_number
 from rollout.models.description import chosen_share_of
 from rollout.models.rotary import context_length, require_fixed_rotation
 from rollout.ops.backend import AttentionShape, RecurrentShape
-from rollout.scheduler.limits import Blocks, Limits, most_pages_in_prefill, pages_for
-from rollout.scheduler.tables import MOST_SNAPSHOTS, PAGES_TO_SEAT
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 SHORT_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

@@ -7,8 +7,8 @@ import numpy as np
 
 from rollout.engine.engine import Engine
 from rollout.engine.inspection import progress
-from rollout.scheduler.scheduler import Counters
-from rollout.scheduler.sequence import Drawn
+from rollout.engine.scheduler.scheduler import Counters
+from rollout.engine.scheduler.sequence import Drawn
 from rollout.types import Group, Sample, SamplingParams
 
 SLICE_STEPS = 16  # not a time, on which tensor-parallel ranks, or two runs, would not agree

@@ -6,12 +6,12 @@ from numbers import Integral
 from typing import Any
 
 from rollout.engine.cache_layout import CacheLayout
+from rollout.engine.scheduler.draft_budget import StepCost
 from rollout.errors import RolloutError
 from rollout.models.decoder import EMBEDDING
 from rollout.models.description import chosen_share_of
 from rollout.models.interface import Model
 from rollout.ops.drafts import MOST_DRAFT_TOKENS
-from rollout.scheduler.draft_budget import StepCost
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from rollout.engine.inspection import progress
 from rollout.engine.interface import AnyEngine
-from rollout.scheduler.sequence import Drawn
+from rollout.engine.scheduler.sequence import Drawn
 from rollout.types import Group, SamplingParams
 
 Result = TypeVar("Result")

@@ -7,7 +7,7 @@ import torch
 
 from rollout.errors import RolloutError
 from rollout.memory.device_memory import DeviceMemory
-from rollout.torch_internals import cuda_allocator
+from rollout.memory.torch_internals import cuda_allocator
 
 GRAPH_POOL = "graph pool"
 _Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)

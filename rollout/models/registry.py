@@ -12,8 +12,8 @@ from rollout.models.general.model import GeneralModel
 from rollout.models.general.transformers_internals import causal_lm_class
 from rollout.models.parameters import Parameters
 from rollout.models.sharding import TensorRanks
+from rollout.models.versions import require_working_transformers
 from rollout.ops import fp8
-from rollout.versions import require_working_transformers
 
 ARCHITECTURES = {
     "llama": Architecture(llama.build_layer),

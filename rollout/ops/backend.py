@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from rollout.batches import DecodeBatch, PrefillBatch
+from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.fp8 import FP8
 
 NORM_EPS = 1e-6  # of the delta rule's queries and keys

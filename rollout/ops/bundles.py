@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollout.batches import DecodeBatch
+from rollout.ops.batches import DecodeBatch
 
 # The cost model, per layer, fitted on an H100. Plain attention rereads a shared prompt mostly from
 # the L2 cache, so a saved byte is worth much less than a byte of memory traffic.

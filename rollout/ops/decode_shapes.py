@@ -2,8 +2,8 @@
 
 import bisect
 
-from rollout.batches import DecodeBatch, verifying_sizes
 from rollout.ops.backend import AttentionShape, DecodeLimits, DecodeShape
+from rollout.ops.batches import DecodeBatch, verifying_sizes
 from rollout.ops.bundles import Bundles, find_bundles, is_worth_grouping
 
 ROWS_PER_BUNDLE = 4  # a graph has room for one bundle per this many rows

@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops.backend import Attend, AttentionShape, DecodeLimits, DecodeShape, Runs
+from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.card import card_of
 from rollout.ops.decode_shapes import ROWS_PER_BUNDLE, DecodeShapes, bundle_width
 from rollout.ops.kernels import chained

@@ -8,10 +8,10 @@ import flashinfer
 import numpy as np
 import torch
 
-from rollout.batches import SCRATCH_PAGE, DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_internals as internals
 from rollout.ops.backend import Attend, AttentionShape, DecodeLimits, DecodeShape, Runs, stage
+from rollout.ops.batches import SCRATCH_PAGE, DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.ops.bundles import Bundles
 from rollout.ops.card import card_of
 from rollout.ops.decode_shapes import FLASHINFER_ROWS, LONG_CHUNK

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout.batches import SCRATCH_PAGE
+from rollout.ops.batches import SCRATCH_PAGE
 
 
 class PageLists(NamedTuple):

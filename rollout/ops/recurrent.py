@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from rollout.batches import PrefillBatch, PrefillChunk
 from rollout.ops.backend import DeltaInputs, Ops, Recur, RecurrentShape, upload
+from rollout.ops.batches import PrefillBatch, PrefillChunk
 from rollout.ops.page_lists import running_total
 
 

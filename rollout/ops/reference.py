@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.ops import fp8, noise
 from rollout.ops.backend import (
     NORM_EPS,
@@ -26,6 +25,7 @@ from rollout.ops.backend import (
     Scoring,
     upload,
 )
+from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.page_lists import running_total
 
 # Decode gathers KV for several rows at once; this bounds the copy.

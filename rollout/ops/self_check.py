@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from rollout.batches import DecodeBatch, Drafting, PrefillBatch, PrefillChunk
 from rollout.errors import RolloutError
 from rollout.ops import fp8
 from rollout.ops.backend import (
@@ -33,6 +32,7 @@ from rollout.ops.backend import (
     SamplingRows,
     Scoring,
 )
+from rollout.ops.batches import DecodeBatch, Drafting, PrefillBatch, PrefillChunk
 from rollout.ops.decode_shapes import FLASHINFER_ROWS, LONG_CHUNK
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rollout.batches import DecodeBatch, PrefillBatch
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops.backend import (
     PLAIN_SCORING,
@@ -23,6 +22,7 @@ from rollout.ops.backend import (
     stage,
     upload,
 )
+from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.bundles import Bundles
 from rollout.ops.card import card_of
 from rollout.ops.decode_shapes import ROWS_PER_BUNDLE, DecodeShapes, bundle_width

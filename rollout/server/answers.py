@@ -11,7 +11,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from rollout.scheduler.sequence import Drawn
+from rollout.engine.scheduler.sequence import Drawn
 from rollout.server.bodies import ChatBody, CompletionBody, GenerationBody, TokensBody
 from rollout.server.choices import Json
 from rollout.server.errors import as_api_error

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 from rollout.chat.calls import Schemas, ToolCall
 from rollout.chat.replies import ReplyFormat
 from rollout.engine.continuation import Continuation, TextStream
+from rollout.engine.scheduler.sequence import Drawn
 from rollout.engine.vocabulary import as_text
-from rollout.scheduler.sequence import Drawn
 from rollout.types import Alternatives, Group, Sample, SamplingParams
 
 Json = dict[str, Any]

@@ -8,7 +8,6 @@ from typing import Any
 
 import uvicorn
 
-from rollout.cluster.standalone import open_engine
 from rollout.config import ServeConfig
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.stopping import StopSignals
@@ -21,6 +20,7 @@ from rollout.server.routes import Routes
 from rollout.server.service import Service
 from rollout.tracking.terminal import printable
 from rollout.weights.files import find_model
+from rollout.workers.standalone import open_engine
 
 SHUTDOWN_SECONDS = 5
 

@@ -8,7 +8,7 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
-from rollout.tasks.episodes.dialogue import start_dialogue
+from rollout.episodes.dialogue import start_dialogue
 from tests.agents.scripted import Reciting
 from tests.models import EOS
 

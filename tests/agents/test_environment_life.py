@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from rollout import RolloutError
-from rollout.tasks.rewards.scoring import start_scoring
+from rollout.rewards.scoring import start_scoring
 from tests.agents.playing import episodes_of, play, tool_call
 from tests.jobs import ROLLOUT, train, train_on_all
 from tests.models import EOS

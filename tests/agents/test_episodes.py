@@ -8,13 +8,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollout import Engine, RolloutError, Sample, secret_values
+from rollout import Engine, RolloutError, Sample
 from rollout.bench.partial_timings import LocalWorker
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
-from rollout.tasks.episodes.dialogue import start_dialogue
+from rollout.episodes.dialogue import start_dialogue
+from rollout.tracking import secret_values
 from rollout.types import OBSERVED
 from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, Reciting, ids_of, samples_of
 from tests.jobs import train_on_all

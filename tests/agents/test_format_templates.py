@@ -13,13 +13,13 @@ from rollout.chat.transcripts import Transcriber
 from rollout.config import JudgeConfig
 from rollout.controller.open_groups import OpenGroups
 from rollout.engine.text import TextCodec
-from rollout.tasks.episodes.dialogue import start_dialogue
-from rollout.tasks.episodes.sources import BUILT_IN_ENVIRONMENTS
-from rollout.tasks.rewards.judge import JudgeReward
-from rollout.tasks.rewards.scorer import Scorer
-from rollout.tasks.rewards.scoring import start_scoring
-from rollout.tasks.rewards.signatures import Case
-from rollout.tasks.rewards.sources import find_rewards
+from rollout.episodes.dialogue import start_dialogue
+from rollout.episodes.sources import BUILT_IN_ENVIRONMENTS
+from rollout.rewards.judge import JudgeReward
+from rollout.rewards.scorer import Scorer
+from rollout.rewards.scoring import start_scoring
+from rollout.rewards.signatures import Case
+from rollout.rewards.sources import find_rewards
 from tests.agents.families import HARMONY, SPECIALS, TEMPLATES, WRITTEN, family_of, family_tokenizer
 from tests.agents.scripted import TEMPLATE, Reciting, samples_of
 from tests.agents.servers import serving
@@ -286,7 +286,7 @@ def test_no_other_reward_reads_the_analysis(model, tmp_path, monkeypatch):
     def is_final(solution_str, **_):
         return solution_str == "Score: 5"
 
-    monkeypatch.setattr("rollout.tasks.reasoning_gym_tasks.compute_score", is_final)
+    monkeypatch.setattr("rollout.data.reasoning_gym_tasks.compute_score", is_final)
     scorer = Scorer()
     scorer.start(find_rewards(["reasoning_gym"], None), task.columns, "", 10, 1, {})
     assert scorer.run([case])[0][0].value == 1

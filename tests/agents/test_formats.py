@@ -10,7 +10,7 @@ from rollout.chat.gemma import Gemma
 from rollout.chat.harmony import Harmony
 from rollout.chat.mistral import Mistral
 from rollout.chat.replies import DEFAULT_FORMAT, BrokenCall, Reply, ToolCall
-from rollout.tasks.rewards.built_in import exact, gsm8k
+from rollout.rewards.built_in import exact, gsm8k
 
 MISTRAL, HARMONY, GEMMA = Mistral(), Harmony(), Gemma()
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "get-time")]

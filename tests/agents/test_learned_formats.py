@@ -17,9 +17,9 @@ from rollout.chat.transcripts import Transcriber
 from rollout.cli.settings import load_config
 from rollout.config import ServeConfig, TrainConfig
 from rollout.controller.launch import prepare
+from rollout.rewards.built_in import gsm8k
 from rollout.server.bodies import ChatBody
 from rollout.server.orders import OrderDesk
-from rollout.tasks.rewards.built_in import gsm8k
 from tests.agents.test_format_templates import call, chat_of, play, said
 from tests.agents.test_transcripts import drawn, task_of
 from tests.jobs import train_on_all

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.tasks.episodes.observations import as_observation
+from rollout.episodes.observations import as_observation
 
 
 class Sky(Enum):

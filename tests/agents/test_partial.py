@@ -10,8 +10,8 @@ import pytest
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.bench.partial_timings import LocalWorker
 from rollout.controller.open_groups import OpenGroups
-from rollout.tasks.data.examples import Example
-from rollout.tasks.task import Problem
+from rollout.controller.task import Problem
+from rollout.data.examples import Example
 from tests.jobs import tiny_job, train
 from tests.models import leaked_pages, load_reference, random_prompts, reference_logprobs, run_to_end
 

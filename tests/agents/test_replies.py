@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from rollout.chat.replies import BrokenCall, Reply, ToolCall, split_reply
 from rollout.chat.templates import ChatFormat
 from rollout.engine.text import TextCodec
+from rollout.episodes.calculator import calculator
 from rollout.models.registry import read_config
-from rollout.tasks.episodes.calculator import calculator
 from rollout.weights.files import find_model
 
 TOOLS = [

@@ -12,9 +12,9 @@ from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
 from rollout.engine.text import TextCodec
+from rollout.episodes.dialogue import start_dialogue
 from rollout.models.registry import read_config
-from rollout.tasks.episodes.dialogue import start_dialogue
-from rollout.tasks.rewards.scoring import start_scoring
+from rollout.rewards.scoring import start_scoring
 from tests.agents.scripted import TEMPLATE, Reciting, samples_of
 from tests.jobs import train_on_all
 from tests.models import byte_tokenizer, save_tiny_model

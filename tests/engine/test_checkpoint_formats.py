@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.model_survey import largest_error, tiny_model
 from rollout import Engine, RolloutError
 from rollout.server.checkpoints import read_checkpoint
-from rollout.sync import CheckedSync
+from rollout.workers.sync import CheckedSync
 from tests.checkpoint_formats import save_gemma3_with_vision, save_in_mxfp4
 from trainer_adapters.shared.engines import InProcessEngine
 

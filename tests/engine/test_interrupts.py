@@ -16,7 +16,7 @@ from rollout import Engine, RolloutError, SamplingParams
 from tests.models import leaked_pages, load_reference, random_prompts
 
 PACKAGE = Path(rollout.__file__).parent
-TRACED = (*(str(PACKAGE / name) for name in ("engine", "scheduler", "memory", "weights")), signal.__file__)
+TRACED = (*(str(PACKAGE / name) for name in ("engine", "memory", "weights")), signal.__file__)
 PROMPTS = random_prompts([18, 3])
 PARAMS = SamplingParams(n=2, max_tokens=3, seed=0, top_logprobs=1, prompt_logprobs=True)
 SHORT = SamplingParams(max_tokens=1, seed=0)

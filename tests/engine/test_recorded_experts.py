@@ -9,9 +9,9 @@ import torch
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.controller.open_groups import OpenGroups
 from rollout.controller.stored_groups import read_groups, write_groups
-from rollout.tasks.data.examples import Example
-from rollout.tasks.task import Problem
-from rollout.trajectory import Trajectory
+from rollout.controller.task import Problem
+from rollout.data.examples import Example
+from rollout.episodes.trajectory import Trajectory
 from tests.engine.test_architectures import poisoned
 from tests.models import load_reference, random_prompts, run_to_end
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.scheduler.tables import PREFILL_ROW, PageTable
+from rollout.engine.scheduler.tables import PREFILL_ROW, PageTable
 from tests.engine.test_architectures import poisoned
 from tests.models import (
     WINDOW,

@@ -4,11 +4,11 @@ import pytest
 
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.ops import bundles
-from rollout.trainer import ScoredGroup
+from rollout.training import networks
+from rollout.training.interface import ScoredGroup
 from tests.jobs import train
 from tests.models import assert_as_accurate_as_transformers, drawn, random_prompts
 from tests.training.conftest import build  # noqa: F401
-from trainer_adapters.native import networks
 
 pytestmark = pytest.mark.gpu
 # Wide enough that cuBLAS would split its sums.

@@ -8,7 +8,7 @@ from statistics import median
 
 import pytest
 
-from rollout.cluster.connection import loopback_environment
+from rollout.workers.connection import loopback_environment
 from tests.jobs import run
 
 pytestmark = pytest.mark.gpu

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import drafts, fp8
 from rollout.ops.backend import (
@@ -24,6 +23,7 @@ from rollout.ops.backend import (
     SamplingRows,
     Scoring,
 )
+from rollout.ops.batches import DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.ops.card import ADA
 from rollout.ops.exact_attention import ExactAttention
 from rollout.ops.gpu import GpuDrafter, GpuOps

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from rollout.cluster.connection import loopback_environment
+from rollout.workers.connection import loopback_environment
 
 ROOT = Path(__file__).parents[2]
 # From this release on, NCCL can be told to accept ranks that share a GPU, and its usual transports then run.

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from rollout import Engine, SamplingParams
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
-from rollout.trainer import ScoredGroup
+from rollout.training.interface import ScoredGroup
+from rollout.training.trainer import NativeTrainer
 from tests.engine.test_tensor_parallel import whole_life
 from tests.models import assert_as_accurate_as_transformers, random_prompts
-from trainer_adapters.native.trainer import NativeTrainer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nccl, pytest.mark.usefixtures("nccl")]
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from rollout.batches import SCRATCH_PAGE, DecodeBatch
+from rollout.ops.batches import SCRATCH_PAGE, DecodeBatch
 from rollout.ops.bundles import find_bundles, is_worth_grouping
 from rollout.ops.page_lists import compress
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from rollout import Engine, SamplingParams
-from rollout.batches import DraftReport
+from rollout.engine.scheduler.draft_budget import DraftBudget, StepCost
+from rollout.ops.batches import DraftReport
 from rollout.ops.drafts import LEVELS, DraftState
 from rollout.ops.gpu import GpuDrafter
 from rollout.ops.kernels import verification
 from rollout.ops.reference_drafts import ReferenceDrafter
-from rollout.scheduler.draft_budget import DraftBudget, StepCost
 from tests.models import random_prompts
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -17,11 +17,11 @@ import pytest
 import torch
 
 import rollout
-from rollout.batches import DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.memory.audit import unowned_tensors
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_attention, gpu
 from rollout.ops.backend import AttentionShape, DecodeLimits, DecodeShape, DeltaInputs
+from rollout.ops.batches import DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.ops.decode_shapes import LONG_CHUNK
 from tests.cards import CARDS, report_card
 

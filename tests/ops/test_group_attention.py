@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.batches import DecodeBatch, Drafting, PrefillBatch, PrefillChunk
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import exact_attention, triton_attention
 from rollout.ops.backend import AttentionShape, DecodeLimits, DecodeShape, Runs, Scoring
+from rollout.ops.batches import DecodeBatch, Drafting, PrefillBatch, PrefillChunk
 from rollout.ops.card import card_of
 from rollout.ops.decode_shapes import bundles_of
 from rollout.ops.kernels import causal, spans

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 
 from rollout import RolloutError
 from rollout.ops.kernels import causal, causal_gradient, training_logits, training_norm
-from trainer_adapters.native import attention, block_attention, flash_attention
-from trainer_adapters.native.attention import packed_attention
-from trainer_adapters.native.delta_net import Sequences
-from trainer_adapters.native.delta_rule import fla_is_sound
-from trainer_adapters.native.fused import row
-from trainer_adapters.native.packing import Packing
+from rollout.training import attention, block_attention, flash_attention
+from rollout.training.attention import packed_attention
+from rollout.training.delta_net import Sequences
+from rollout.training.delta_rule import fla_is_sound
+from rollout.training.fused import row
+from rollout.training.packing import Packing
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

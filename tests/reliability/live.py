@@ -12,17 +12,17 @@ import ray
 from ray import cloudpickle
 
 from rollout.cli.settings import load_config
-from rollout.cluster.colocation import colocate
-from rollout.cluster.connection import ray_connection
-from rollout.cluster.inspection import replicas_of
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder, open_run_folder
-from rollout.tasks.episodes.dialogue import start_dialogue
-from rollout.tasks.rewards.scoring import start_scoring
+from rollout.episodes.dialogue import start_dialogue
+from rollout.policy.colocation import colocate
+from rollout.rewards.scoring import start_scoring
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
+from rollout.workers.connection import ray_connection
+from rollout.workers.inspection import replicas_of
 
 
 class LiveJob:

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from rollout.controller.sampler import Sampler
-from trainer_adapters.native.trainer import NativeTrainer
+from rollout.training.trainer import NativeTrainer
 
 MISHAP, _, AT_STEP = os.environ.get("MISHAP", "").partition("@")
 

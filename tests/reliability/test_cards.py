@@ -7,11 +7,11 @@ import ray
 import torch
 
 from rollout import Engine, RolloutError
-from rollout.cluster.actors import Actor
-from rollout.cluster.calls import Actors, Deadline
-from rollout.cluster.connection import ray_connection
-from rollout.cluster.placement import reserve
 from rollout.ops import requirements
+from rollout.workers.actors import Actor
+from rollout.workers.calls import Actors, Deadline
+from rollout.workers.connection import ray_connection
+from rollout.workers.placement import reserve
 from tests.cards import CARDS, report_card
 from tests.reliability.live import send_by_value
 

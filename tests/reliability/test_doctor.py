@@ -4,14 +4,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rollout import Engine, versions
+from rollout import Engine
 from rollout.cli.main import main
 from rollout.cli.settings import load_config
-from rollout.cluster.calls import Deadline
-from rollout.cluster.inspection import replicas_of
 from rollout.config import TrainConfig
 from rollout.doctor import installation, sharing, workers
 from rollout.memory.device_memory import DeviceMemory
+from rollout.models import versions
+from rollout.workers.calls import Deadline
+from rollout.workers.inspection import replicas_of
 
 
 def test_a_sound_machine_passes(device, capsys):

@@ -13,11 +13,11 @@ import ray
 import torch
 from cuda.bindings import driver
 
-from rollout.cluster.connection import ray_connection
-from rollout.cluster.ray_internals import ClusterFlag, usable_cpus
 from rollout.memory import cuda
-from rollout.torch_internals import causal_flash_attention, causal_flash_attention_gradients
+from rollout.memory.torch_internals import causal_flash_attention, causal_flash_attention_gradients
 from rollout.weights.transport import WeightSender, open_buckets
+from rollout.workers.connection import ray_connection
+from rollout.workers.ray_internals import ClusterFlag, usable_cpus
 
 ROOT = Path(__file__).parents[2]
 GPU = torch.device("cuda", 0)
@@ -118,8 +118,8 @@ def test_a_private_ray_is_on_loopback_and_outside_our_process_group():
     ("pattern", "home"),
     [
         (r"\bcuda\.bindings", "rollout/memory/cuda.py"),
-        (r"\btorch(\.\w+)*\._[a-zA-Z]", "rollout/torch_internals.py"),
-        (r"\bray(\.\w+)*\.(_[a-zA-Z]|experimental)", "rollout/cluster/ray_internals.py"),
+        (r"\btorch(\.\w+)*\._[a-zA-Z]", "rollout/memory/torch_internals.py"),
+        (r"\bray(\.\w+)*\.(_[a-zA-Z]|experimental)", "rollout/workers/ray_internals.py"),
         (r"\bhydra\._internal", "rollout/cli/hydra_internals.py"),
         (r"\bflashinfer(\.\w+)*\._[a-zA-Z]", "rollout/ops/flashinfer_internals.py"),
     ],

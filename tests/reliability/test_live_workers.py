@@ -14,15 +14,15 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from rollout import RolloutError, Sample
-from rollout.algorithm.planning import plan_step
-from rollout.cluster import worker
+from rollout.controller.planning import plan_step
 from rollout.engine import slices
 from rollout.errors import Stopped
 from rollout.memory.checksums import checksums_of
 from rollout.memory.cuda import CudaDriverError
+from rollout.training.tensor_files import local_part, whole
+from rollout.workers import worker
 from tests.jobs import tiny_job
 from tests.reliability.live import live_job, send_by_value, strike
-from trainer_adapters.native.tensor_files import local_part, whole
 
 pytestmark = pytest.mark.thorough
 

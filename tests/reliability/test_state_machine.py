@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.scheduler.tables import PREFILL_ROW
+from rollout.engine.scheduler.tables import PREFILL_ROW
 from tests.models import load_reference, random_prompts, reference_logprobs, run_to_end
 
 [STEM] = random_prompts([50])

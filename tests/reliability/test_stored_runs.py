@@ -33,7 +33,7 @@ STORED_RUNS = [(1, "grpo"), (1, "ppo"), (1, "split"), (2, "grpo"), (2, "ppo"), (
 AS_GRADED = r"""
 import re, sys
 from rollout.cli.main import main
-from rollout.tasks.rewards.built_in import AGAINST_ANSWER
+from rollout.rewards.built_in import AGAINST_ANSWER
 
 AGAINST_ANSWER["gsm8k"] = lambda reply, *_: float(re.findall(r"-?[0-9]+", reply)[-1:] == ["7"])
 sys.exit(main())

@@ -9,8 +9,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from rollout import versions
 from rollout.doctor.versions import check_versions
+from rollout.models import versions
 from tests.jobs import ROLLOUT, TIMEOUT_S
 
 ROOT = Path(__file__).parents[2]

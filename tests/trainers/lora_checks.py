@@ -8,9 +8,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from rollout import RolloutError
+from rollout.training import peft_internals
 from tests.models import load_reference
 from tests.trainers.common import frozen_weights, has_nested_adapters
-from trainer_adapters.shared import peft_internals
 from trainer_adapters.shared.lora import FrozenBase
 
 __all__ = [

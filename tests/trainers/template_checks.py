@@ -10,9 +10,9 @@ import trl
 from rollout import RolloutError
 from rollout.chat.hermes import as_plain_messages
 from rollout.chat.templates import ChatFormat
+from rollout.data.examples import read_examples
+from rollout.data.prompts import PromptEncoder
 from rollout.engine.text import TextCodec
-from rollout.tasks.data.examples import read_examples
-from rollout.tasks.prompts import PromptEncoder
 from tests.models import byte_tokenizer
 from tests.training.test_prompts import QUESTION, SYSTEM, TOOL, called, said
 

@@ -10,7 +10,7 @@ import pytest
 import reasoning_gym
 
 from rollout import RolloutError
-from rollout.tasks.reasoning_gym_tasks import compute_score, examples
+from rollout.data.reasoning_gym_tasks import compute_score, examples
 from tests.agents.playing import episodes_of, play
 from tests.agents.test_environment_life import wait_until
 from tests.jobs import train

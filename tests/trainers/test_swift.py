@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollout import RolloutError, versions
+from rollout import RolloutError
+from rollout.models import versions
 from tests.jobs import TIMEOUT_S, run
 from tests.trainers.common import QUESTIONS, environment, messages, model_folder, parameters_of
 from tests.trainers.launches import assert_all_distinct, free_port, read_reports, torchrun

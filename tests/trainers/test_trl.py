@@ -18,7 +18,8 @@ from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.distributed import DistributedBackend
 from trl.generation.vllm_generation import VLLMGeneration
 
-from rollout import RolloutError, SamplingParams, versions
+from rollout import RolloutError, SamplingParams
+from rollout.models import versions
 from tests.jobs import run
 from tests.models import EOS, TOKENIZER_SIZE
 from tests.trainers.common import (

@@ -15,11 +15,11 @@ from transformers import AutoTokenizer
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.chat.transcripts import Transcriber
 from rollout.controller.open_groups import OpenGroups
-from rollout.tasks.episodes.dialogue import Dialogue
-from rollout.tasks.episodes.sources import start_host
-from rollout.tasks.prompts import check_template
-from rollout.tasks.rewards.built_in import gsm8k
-from rollout.tasks.task import Problem
+from rollout.controller.task import Problem
+from rollout.data.prompts import check_template
+from rollout.episodes.dialogue import Dialogue
+from rollout.episodes.sources import start_host
+from rollout.rewards.built_in import gsm8k
 from tests.agents.scripted import Reciting
 from tests.agents.test_format_templates import *  # noqa: F403
 from tests.agents.test_format_templates import call, chat_of, said

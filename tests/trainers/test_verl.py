@@ -19,8 +19,9 @@ from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.replica import get_rollout_replica_class
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
-from rollout import RolloutError, versions
-from rollout.cluster.connection import loopback_environment, ray_connection
+from rollout import RolloutError
+from rollout.models import versions
+from rollout.workers.connection import loopback_environment, ray_connection
 from tests.jobs import TIMEOUT_S
 from tests.models import load_reference
 from tests.trainers import common

@@ -7,8 +7,8 @@ from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weights
 from verl.workers.config import ActorConfig
 
+from rollout.training.gae import generalised_advantages
 from tests.training.formulas import Padded, algorithm
-from trainer_adapters.native.advantages import generalised_advantages
 
 AVERAGES = {"tokens": "token-mean", "samples": "seq-mean-token-mean", "sums": "seq-mean-token-sum"}
 AVERAGES["max_tokens"] = "seq-mean-token-sum-norm"

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from rollout import Sample
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
-from rollout.trainer import ScoredGroup
+from rollout.training import networks
+from rollout.training.interface import ScoredGroup
+from rollout.training.trainer import NativeTrainer
 from tests.models import random_prompts, reference_logprobs
-from trainer_adapters.native import networks
-from trainer_adapters.native.trainer import NativeTrainer
 
 RATE = 1e-3
 

@@ -6,12 +6,12 @@ from functools import cache
 import torch
 
 from rollout import LossInputs, Sample
-from rollout.algorithm.hooks import Hook
-from rollout.algorithm.objective import token_losses, token_weights
-from rollout.algorithm.planning import with_advantages
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
-from rollout.trajectory import Score, Trajectory
+from rollout.controller.planning import with_advantages
+from rollout.episodes.trajectory import Score, Trajectory
+from rollout.training.algorithm.hooks import Hook
+from rollout.training.algorithm.objective import token_losses, token_weights
 
 
 @cache

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout import RolloutError
-from rollout.tasks.data.examples import Example
-from rollout.tasks.rewards.built_in import exact, final_answer, gsm8k, math, well_formed
-from rollout.tasks.rewards.references import reference_of
-from rollout.tasks.rewards.trial import MOST_ANSWERS, unearnable_notes, why_unearnable
+from rollout.data.examples import Example
+from rollout.rewards.built_in import exact, final_answer, gsm8k, math, well_formed
+from rollout.rewards.references import reference_of
+from rollout.rewards.trial import MOST_ANSWERS, unearnable_notes, why_unearnable
 
 FORMAT = r"<think>.*</think>\s*<answer>.*</answer>"
 seeded = settings(derandomize=True, deadline=None, max_examples=150)

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file
 
 from rollout import Sample
-from rollout.algorithm.planning import deal_out
-from rollout.cluster.placement import order_by_node, split_replicas
-from rollout.trajectory import Score, Trajectory
+from rollout.controller.planning import deal_out
+from rollout.episodes.trajectory import Score, Trajectory
+from rollout.workers.placement import order_by_node, split_replicas
 from tests.jobs import assert_close_metrics, read_metrics, tiny_job
 from tests.reliability.live import live_job
 

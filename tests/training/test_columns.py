@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from rollout import RolloutError
-from rollout.tasks.data.examples import RowReader
+from rollout.data.examples import RowReader
 from tests.training.test_data import save
 
 CITIES = ["Rome", "Paris"]

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from rollout import RolloutError
-from rollout.tasks.rewards import confinement
-from rollout.tasks.rewards.confinement import run_confined
+from rollout.rewards import confinement
+from rollout.rewards.confinement import run_confined
 
 
 def evaluated(text, packages=(), **names):

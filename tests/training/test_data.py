@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from rollout import RolloutError
 from rollout.cli.main import main
-from rollout.tasks.data.examples import read_examples
+from rollout.data.examples import read_examples
 
 PAIRS = [('Caf\u00e9, "th\u00e9"; \u8336?\u2028\nOn two lines', "18"), ("[1, 2] plus one?", "0.25")]
 CHATS = [([{"role": "user", "content": question}], answer) for question, answer in PAIRS]

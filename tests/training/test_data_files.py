@@ -16,8 +16,8 @@ import pyarrow.parquet
 import pytest
 
 from rollout import RolloutError
-from rollout.tasks.data.examples import read_examples
-from rollout.tasks.data.sources import find_files
+from rollout.data.examples import read_examples
+from rollout.data.sources import find_files
 
 ROWS = [{"question": f"Caf\u00e9 {number}?", "answer": str(number)} for number in range(12)]
 PAIRS = [tuple(row.values()) for row in ROWS]

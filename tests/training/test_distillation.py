@@ -10,7 +10,7 @@ from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.trainer import share_of
+from rollout.training.interface import share_of
 from tests.jobs import tiny_job, train
 from tests.models import TOKENIZER_SIZE, load_reference
 from tests.training.conftest import groups_from

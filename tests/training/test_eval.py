@@ -14,12 +14,12 @@ from rollout.cli.main import main
 from rollout.controller.launch import prepare
 from rollout.controller.metrics import pass_rates, sample_rows, summarise
 from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.task import Problem, Task
 from rollout.controller.validation import with_every_sample_counted
-from rollout.tasks.data.examples import Example
-from rollout.tasks.rewards.passes import PassRule, pass_at_k, reported_ks
-from rollout.tasks.rewards.sources import find_rewards
-from rollout.tasks.task import Problem, Task
-from rollout.trajectory import Score, Trajectory, Verdict
+from rollout.data.examples import Example
+from rollout.episodes.trajectory import Score, Trajectory, Verdict
+from rollout.rewards.passes import PassRule, pass_at_k, reported_ks
+from rollout.rewards.sources import find_rewards
 from tests.agents.test_episodes import settings as episode_settings
 from tests.jobs import ROLLOUT, read_metrics, run, train, write_sevens
 from tests.training.test_named_sets import write_rows

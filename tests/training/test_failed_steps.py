@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rollout import RolloutError
-from rollout.trainer import StepAbandoned
+from rollout.training import optimizer
+from rollout.training.interface import StepAbandoned
+from rollout.training.optimizer import LossScale
 from tests.models import load_reference
 from tests.training.conftest import groups_from
-from trainer_adapters.native import optimizer
-from trainer_adapters.native.optimizer import LossScale
 
 
 def saved(trainer, folder):

@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.trainer import ScoredGroup
+from rollout.training.interface import ScoredGroup
 from tests.models import load_reference
 from tests.training.conftest import groups_from
 from tests.training.test_gradients import (

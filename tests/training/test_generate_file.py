@@ -13,7 +13,7 @@ import pytest
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.cli import generate_file
 from rollout.cli.main import main
-from rollout.tasks.data import formats
+from rollout.data import formats
 from rollout.tracking.generations import open_generations
 from tests.jobs import ROLLOUT, TIMEOUT_S, run
 from tests.training.test_named_sets import write_rows

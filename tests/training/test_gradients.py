@@ -10,12 +10,12 @@ import torch.distributed as dist
 from rollout import Sample
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
-from rollout.trainer import ScoredGroup
+from rollout.training import memory_plan, networks, updates
+from rollout.training.interface import ScoredGroup
+from rollout.training.tensor_files import whole
+from rollout.training.trainer import NativeTrainer
 from tests.models import ARCHITECTURES, load_reference, random_prompts, reference_logprobs
 from tests.training.conftest import fuse_on_the_cpu
-from trainer_adapters.native import memory_plan, networks, updates
-from trainer_adapters.native.tensor_files import whole
-from trainer_adapters.native.trainer import NativeTrainer
 
 TEMPERATURE = 0.7
 SETTINGS = [

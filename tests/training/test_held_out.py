@@ -13,11 +13,11 @@ from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.checkpoints import RunState
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
+from rollout.controller.task import load_task
+from rollout.data.examples import RowReader
+from rollout.data.splits import read_sets
 from rollout.engine.text import TextCodec
 from rollout.models.registry import read_config
-from rollout.tasks.data.examples import RowReader
-from rollout.tasks.splits import read_sets
-from rollout.tasks.task import load_task
 from rollout.weights.files import find_model
 from tests.reliability.test_stored_runs import COMMON, RUNS, STORED
 from tests.training.test_data import save

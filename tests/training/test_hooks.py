@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 
 from rollout import RolloutError
-from rollout.algorithm.planning import plan_step
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.trajectory import Verdict
+from rollout.controller.planning import plan_step
+from rollout.episodes.trajectory import Verdict
+from rollout.training.trainer import NativeTrainer
 from tests.jobs import tiny_job
 from tests.models import load_reference
 from tests.training.conftest import groups_from
 from tests.training.formulas import scored
-from trainer_adapters.native.trainer import NativeTrainer
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_loss.py"
 EPOCHS = ["algorithm.updates_per_step=2", "algorithm.epochs_per_step=2"]

@@ -12,12 +12,12 @@ from rollout import Engine, RolloutError, SamplingParams
 from rollout.cli import sweep
 from rollout.cli.main import main
 from rollout.cli.settings import load_config
-from rollout.cluster.engine_spec import read_model
 from rollout.config import TrainConfig
 from rollout.controller.checkpoints import RunState
 from rollout.controller.launch import prepare
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.run_folder import RunFolder
+from rollout.workers.engine_spec import read_model
 from tests.jobs import read_metrics, tiny_job, train
 from tests.mock_hub import MockHub
 from tests.models import load_reference, logprob_errors, random_prompts

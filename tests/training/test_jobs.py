@@ -17,7 +17,7 @@ import yaml
 from safetensors.torch import load_file
 
 from rollout import Engine, SamplingParams
-from rollout.cluster.connection import loopback_environment
+from rollout.workers.connection import loopback_environment
 from tests.jobs import ROLLOUT, assert_close_metrics, read_metrics, run, tiny_job, train
 from tests.models import load_reference, logprob_errors
 
@@ -135,7 +135,7 @@ def test_ray_job_submit_on_two_nodes_with_a_users_loss_equals_a_local_run(job, o
         project.mkdir()
         nodes.mkdir()
         (project / "reward.py").write_text(REWARD)
-        (project / "helper.py").write_text("from rollout.tasks.rewards.built_in import gsm8k")
+        (project / "helper.py").write_text("from rollout.rewards.built_in import gsm8k")
         shutil.copy(job[1].removeprefix("data.train="), project / "train.jsonl")
         shutil.copy(ROOT / "examples/own_loss.py", project)
         recipe = yaml.safe_load((ROOT / "examples/runtime_env.yaml").read_text())

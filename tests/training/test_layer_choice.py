@@ -7,10 +7,10 @@ from rollout import RolloutError
 from rollout.cli.bench import SHAPES
 from rollout.models.registry import read_config
 from rollout.ops.kernels import causal_gradient
+from rollout.training import layer_choice
+from rollout.training.fused import check
 from tests.models import load_reference
 from tests.training.conftest import groups_from, interpret_products
-from trainer_adapters.native import layer_choice
-from trainer_adapters.native.fused import check
 
 
 @pytest.fixture

@@ -5,16 +5,16 @@ import math
 import pytest
 import torch
 
-from rollout.algorithm.planning import distinct_rewards, plan_step
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
-from rollout.trajectory import Score, Trajectory, Verdict
+from rollout.controller.planning import distinct_rewards, plan_step
+from rollout.episodes.trajectory import Score, Trajectory, Verdict
+from rollout.training import logprobs
+from rollout.training.critic import value_losses
+from rollout.training.gae import generalised_advantages
+from rollout.training.micro_batches import collate, input_length, pack
 from rollout.types import OBSERVED, Sample
 from tests.training.formulas import advantages_of, algorithm, loss_inputs, scored, update_loss
-from trainer_adapters.native import logprobs
-from trainer_adapters.native.advantages import generalised_advantages
-from trainer_adapters.native.critic import value_losses
-from trainer_adapters.native.micro_batches import collate, input_length, pack
 
 
 def loss_and_slope(now, old, advantage, rollout=None, reference=None, teacher=None, name="grpo", **changes):

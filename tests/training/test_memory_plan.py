@@ -10,10 +10,10 @@ import torch
 from rollout import RolloutError
 from rollout.cli.bench import SHAPES
 from rollout.cli.settings import load_config
-from rollout.cluster.residency import Residency
 from rollout.config import TrainConfig
 from rollout.models.registry import read_config
-from trainer_adapters.native.memory_plan import MemoryPlan, PassCosts
+from rollout.policy.residency import Residency
+from rollout.training.memory_plan import MemoryPlan, PassCosts
 
 GIB = 2**30
 CARD = int(79.2 * GIB)

@@ -17,7 +17,7 @@ from rollout.config import TrainConfig
 from rollout.controller.checkpoints import RunState
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
-from rollout.tasks.data.examples import read_examples
+from rollout.data.examples import read_examples
 from tests.jobs import train_on_all
 from tests.training.test_data import save
 

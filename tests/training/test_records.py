@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from rollout import RolloutError, secret_values
+from rollout import RolloutError
 from rollout.cli.main import main
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.checkpoints import RunState
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
+from rollout.tracking import secret_values
 from rollout.weights import digests
 from tests.jobs import write_sevens
 

@@ -10,23 +10,23 @@ from safetensors.torch import load_file, save_file
 
 from rollout import RolloutError, Sample
 from rollout.cli.settings import load_config
-from rollout.cluster.classifiers import ClassifierActor, batches_by_length
-from rollout.cluster.colocation import colocate
-from rollout.cluster.connection import ray_connection
-from rollout.cluster.inspection import replicas_of
 from rollout.config import ClassifierConfig, JudgeConfig, TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
-from rollout.tasks.data.examples import Example
-from rollout.tasks.rewards.classifier import ClassifierReward
-from rollout.tasks.rewards.exchanges import exchange_of
-from rollout.tasks.rewards.judge import JudgeReward, read_score
-from rollout.tasks.rewards.scoring import start_scoring
-from rollout.tasks.rewards.signatures import Case
+from rollout.data.examples import Example
+from rollout.policy.colocation import colocate
+from rollout.rewards.classifier import ClassifierReward
+from rollout.rewards.classifier_actors import ClassifierActor, batches_by_length
+from rollout.rewards.exchanges import exchange_of
+from rollout.rewards.judge import JudgeReward, read_score
+from rollout.rewards.scoring import start_scoring
+from rollout.rewards.signatures import Case
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 from rollout.types import Episode
+from rollout.workers.connection import ray_connection
+from rollout.workers.inspection import replicas_of
 from tests.jobs import ROLLOUT, run, tiny_job
 from tests.models import BOS, EOS, byte_tokenizer
 from tests.reward_models import (

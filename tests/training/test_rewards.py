@@ -11,13 +11,13 @@ import pytest
 
 from rollout import RolloutError, Sample
 from rollout.cli.settings import load_config
-from rollout.cluster.connection import ray_connection
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.tasks.rewards import built_in
-from rollout.tasks.rewards.scoring import RewardsFailed, start_scoring
-from rollout.trajectory import Score
+from rollout.episodes.trajectory import Score
+from rollout.rewards import built_in
+from rollout.rewards.scoring import RewardsFailed, start_scoring
 from rollout.types import Episode
+from rollout.workers.connection import ray_connection
 from tests.agents.servers import wait_until
 from tests.jobs import ROLLOUT, tiny_job, train_on_all
 from tests.programs import assert_ends, lingering
@@ -400,7 +400,7 @@ def test_an_unusable_reward_is_refused_at_the_start(scoring_for, reward, message
 
 @pytest.mark.parametrize("reward", ["null", "[]"])
 def test_distillation_needs_no_reward_no_answers_and_no_scorer(tiny, tmp_path, reward, monkeypatch):
-    monkeypatch.delattr("rollout.tasks.rewards.scoring.ScorerPool")
+    monkeypatch.delattr("rollout.rewards.scoring.ScorerPool")
     data, model = tmp_path / "rows.jsonl", tiny(tokenizer=True)
     data.write_text(json.dumps({"prompt": "3 + 4?"}))
     settings = [f"model.path={model}", *train_on_all(data), f"reward={reward}"]

@@ -12,14 +12,14 @@ from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.preflight import _check_trainer_class
-from rollout.trainer import share_of
-from rollout.trajectory import Share
+from rollout.episodes.trajectory import Share
+from rollout.training.interface import share_of
+from rollout.training.micro_batches import collate, input_length
+from rollout.training.routing import routers_of
+from rollout.training.tensor_files import whole
+from rollout.training.trainer import NativeTrainer
 from tests.models import load_reference
 from tests.training.conftest import groups_from
-from trainer_adapters.native.micro_batches import collate, input_length
-from trainer_adapters.native.routing import routers_of
-from trainer_adapters.native.tensor_files import whole
-from trainer_adapters.native.trainer import NativeTrainer
 
 SETTINGS = ["trainer.routing_replay=true", "algorithm=dr_grpo", "algorithm.importance_cap=null"]
 EXPERTS, CHOSEN = 8, 3

@@ -13,12 +13,12 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import CONFIG_FILE, RunFolder
+from rollout.training.optimizer import scheduled_share
+from rollout.training.trainer import NativeTrainer
 from tests.jobs import tiny_job, write_sevens
 from tests.models import load_reference
 from tests.training.conftest import RATE, groups_from
 from tests.training.test_gradients import train_and_keep_gradients
-from trainer_adapters.native.optimizer import scheduled_share
-from trainer_adapters.native.trainer import NativeTrainer
 
 
 @pytest.mark.parametrize("warmup", [0, 3])

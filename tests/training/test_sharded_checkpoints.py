@@ -16,12 +16,12 @@ from safetensors.torch import load_file
 from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
+from rollout.training import sharded_state
+from rollout.training.tensor_files import whole
+from rollout.training.trainer import NativeTrainer
 from tests.models import load_reference
 from tests.reliability.attempts import MakesAFolder
 from tests.training.conftest import groups_from
-from trainer_adapters.native import sharded_state
-from trainer_adapters.native.tensor_files import whole
-from trainer_adapters.native.trainer import NativeTrainer
 
 pytestmark = pytest.mark.thorough
 

@@ -4,7 +4,7 @@ from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.tasks.rewards.built_in import gsm8k
+from rollout.rewards.built_in import gsm8k
 from tests.jobs import train_on_all, write_sevens
 
 ROWS = '{"question": "Caf\u00e9\u2028?", "answer": 12345678901234567.5}\n{"prompt": "b", "answer": "2"}\n'

@@ -11,9 +11,10 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from rollout import Engine, RolloutError
-from rollout.algorithm.planning import plan_step
-from rollout.trainer import groups_of, share_of, train_share
-from rollout.trajectory import Share
+from rollout.controller.planning import plan_step
+from rollout.episodes.trajectory import Share
+from rollout.training.interface import groups_of, share_of, train_share
+from rollout.training.trainer import NativeTrainer
 from tests.models import (
     ARCHITECTURES,
     load_reference,
@@ -21,7 +22,6 @@ from tests.models import (
 )
 from tests.training.conftest import RATE, groups_from
 from tests.training.formulas import scored
-from trainer_adapters.native.trainer import NativeTrainer
 
 
 def model_of(trainer, folder):

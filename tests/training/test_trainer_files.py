@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from rollout import Engine, RolloutError
+from rollout.training import checkpoint, networks, sharded_state, tensor_files
 from rollout.weights.files import read_tensors, weight_files
 from tests.models import ARCHITECTURES, byte_tokenizer, load_reference, save_fp8_checkpoint, save_with_vision
 from tests.training.conftest import groups_from
-from trainer_adapters.native import checkpoint, networks, sharded_state, tensor_files
 
 FILE_BYTES = 200_000
 SPECULATION = ("mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")

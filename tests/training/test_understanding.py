@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollout.tasks.rewards.built_in import exact, gsm8k, math
+from rollout.rewards.built_in import exact, gsm8k, math
 
 STATE_12 = [
     "So she makes $12 every day.",

@@ -4,7 +4,7 @@ import pytest
 import ray
 
 from rollout import SamplingParams
-from rollout.cluster.inspection import replicas_of
+from rollout.workers.inspection import replicas_of
 from tests.models import random_prompts, tokens_of
 from tests.reliability.live import strike
 

@@ -13,7 +13,7 @@ from openai import APIError
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from rollout import Engine, RolloutError, RolloutWorkers, SamplingParams
-from rollout.cluster.inspection import replicas_of
+from rollout.workers.inspection import replicas_of
 from tests.agents.servers import serving
 from tests.models import leaked_pages, load_reference, random_prompts, run_to_end
 from tests.reliability.live import send_by_value

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from rollout import Engine, SamplingParams
-from rollout.cluster.connection import loopback_environment
+from rollout.workers.connection import loopback_environment
 from tests.agents.servers import command
 from tests.jobs import run
 

@@ -4,7 +4,7 @@ import pytest
 import ray
 
 from rollout import Engine, RolloutWorkers
-from rollout.cluster.connection import ray_connection
+from rollout.workers.connection import ray_connection
 from tests.models import load_reference
 from tests.workers.common import PARAMS, PROMPTS, assert_same, kill_in_step
 

@@ -13,8 +13,8 @@ import torch
 from rollout import Engine, RolloutError, Sample, SamplingParams
 from rollout.engine.inspection import layout_of
 from rollout.engine.requests import derive_key
-from rollout.sync import CheckedSync
 from rollout.weights.layout import checkpoint_name
+from rollout.workers.sync import CheckedSync
 from trainer_adapters.shared.processes import failing_together, gather
 
 

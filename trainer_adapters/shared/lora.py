@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rollout.errors import RolloutError, list_some
-from trainer_adapters.shared import peft_internals
+from rollout.training import peft_internals
 
 
 class FrozenBase:

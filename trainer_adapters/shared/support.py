@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout import Engine, RolloutError
 from rollout.errors import require_choice
-from rollout.versions import TESTED
+from rollout.models.versions import TESTED
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainer_adapters.shared import peft_internals
+from rollout.training import peft_internals
 from trainer_adapters.shared.engines import compute_dtype
 from trainer_adapters.shared.processes import require_whole_groups
 from trainer_adapters.shared.support import check_options, refuse_unsupported, warn_ignored

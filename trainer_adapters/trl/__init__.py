@@ -1,6 +1,6 @@
 """Puts the engine behind TRL's GRPOTrainer. Only the name exported here is public."""
 
-from rollout.versions import warn_if_untested
+from rollout.models.versions import warn_if_untested
 from trainer_adapters.shared.processes import prepare_nccl_for_sleep
 
 prepare_nccl_for_sleep()  # at import, because making a GRPOConfig starts torch.distributed

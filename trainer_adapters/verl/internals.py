@@ -5,7 +5,7 @@ from typing import Any
 
 from verl.workers.rollout import base
 
-from rollout.versions import TESTED
+from rollout.models.versions import TESTED
 
 
 def register_weight_sync(name: str, class_path: str) -> None:

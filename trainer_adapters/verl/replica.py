@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
-from rollout.cluster.ray_internals import call_in_actor
+from rollout.workers.ray_internals import call_in_actor
 from trainer_adapters.shared.support import refuse_unsupported, warn_ignored
 from trainer_adapters.verl import settings
 from trainer_adapters.verl.internals import set_server

@@ -11,12 +11,12 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import TokenOutput
 
 from rollout import RolloutWorkers
-from rollout.cluster.inspection import commit_links, open_links
-from rollout.cluster.ray_internals import expect_blocking_calls
-from rollout.cluster.weight_links import Receipt, WeightLink
 from rollout.engine.requests import derive_key
 from rollout.engine.threaded import EngineThread
 from rollout.models.rotary import longest_context
+from rollout.workers.inspection import commit_links, open_links
+from rollout.workers.ray_internals import expect_blocking_calls
+from rollout.workers.weight_links import Receipt, WeightLink
 from trainer_adapters.shared.engines import require_sound, save_description
 from trainer_adapters.shared.support import refuse_unsupported
 from trainer_adapters.verl import settings

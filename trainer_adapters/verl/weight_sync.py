@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from verl.workers.rollout.base import BaseRollout
 
-from rollout.cluster.ray_internals import expect_blocking_calls
+from rollout.workers.ray_internals import expect_blocking_calls
 from trainer_adapters.verl import settings
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rollout.batches import PrefillBatch, PrefillChunk
 from rollout.errors import RolloutError
 from rollout.models.general.model import GeneralModel
 from rollout.models.interface import LayerCache, Step
 from rollout.ops.backend import AttentionShape, Ops, upload
+from rollout.ops.batches import PrefillBatch, PrefillChunk
 from rollout.ops.reference import ReferenceAttention
 
 LENGTH, SEQUENCES = 16, 4

@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from rollout.memory.torch_internals import TorchDispatchMode
 from rollout.models.general import transformers_internals as internals
 from rollout.models.general.attention import AttentionCall, MaskFunction, visible_keys
 from rollout.ops.reference import dense_attention
-from rollout.torch_internals import TorchDispatchMode
 
 TOKENS = 7  # a length that no other axis is likely to have
 # Each reads a value on the host, sizes its result by one, or uploads one.

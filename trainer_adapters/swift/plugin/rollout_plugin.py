@@ -6,7 +6,7 @@ from pathlib import Path
 # ms-swift runs a script from its own cli folder, whose rollout.py would hide our package. It goes last.
 sys.path.sort(key=lambda entry: Path(entry).parts[-2:] == ("swift", "cli"))
 
-from rollout.versions import warn_if_untested
+from rollout.models.versions import warn_if_untested
 
 warn_if_untested("ms-swift")  # before any import from ms-swift, which another release may break
 

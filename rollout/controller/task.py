@@ -1,0 +1,267 @@
+"""A run's prompts and reward, all checked and tokenized before any model loads."""
+
+import hashlib
+import json
+import logging
+import random
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+
+import numpy as np
+
+from rollout.chat.replies import Schemas
+from rollout.chat.templates import ChatFormat
+from rollout.config import EvalConfig, TrainConfig
+from rollout.data import arithmetic
+from rollout.data.examples import Example
+from rollout.data.held_out import Split
+from rollout.data.prompts import PromptEncoder, PromptLimit, check_template, prompt_encoder
+from rollout.data.splits import Sets, UnstoredSplit, read_sets, row_reader
+from rollout.engine.text import TextCodec
+from rollout.episodes.outline import Outline
+from rollout.episodes.processes import Host
+from rollout.episodes.sources import find_episode_code, start_host, tool_schemas
+from rollout.episodes.trial import try_episode
+from rollout.errors import RolloutError
+from rollout.rewards.built_in import AGAINST_ANSWER, gsm8k
+from rollout.rewards.passes import PassRule, find_pass_rule
+from rollout.rewards.sources import RewardSource, find_rewards
+from rollout.training.algorithm.hooks import find_hook_code
+from rollout.user_code import UserCode
+
+logger = logging.getLogger(__name__)
+FILE_MAX_TOKENS = 256
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Problem:
+    prompt_ids: np.ndarray
+    example: Example
+    dataset: str | None = None
+    """The name of its set, if the sets have names."""
+
+
+@dataclass(frozen=True)
+class Task:
+    train: list[Problem]
+    val: list[Problem]
+    rewards: list[RewardSource]
+    max_tokens: int
+    chat: ChatFormat | None = None
+    episode_code: list[UserCode] = field(default_factory=list)
+    tools: Schemas = ()
+    started: datetime = field(default_factory=datetime.now)
+    """What the chat template takes the time to be."""
+    lenient: bool = False
+    """The run began under a release that read less of a row, so no row may keep it from resuming."""
+    val_max_tokens: int | None = None
+    """If it is not `max_tokens`."""
+    pass_rule: PassRule | None = None
+    loss_code: UserCode | None = None
+    advantage_code: UserCode | None = None
+    split: Split = field(default_factory=Split)
+    _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def longest(self) -> Problem:
+        return max(self.train + self.val, key=lambda problem: len(problem.prompt_ids))
+
+    @cached_property
+    def context_length(self) -> int:
+        """Enough for any prompt and its longest reply."""
+        splits = [(self.train, self.max_tokens), (self.val, self.val_max_tokens or self.max_tokens)]
+        return max(len(problem.prompt_ids) + budget for problems, budget in splits for problem in problems)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list({name: None for problem in self.train + self.val for name in problem.example.row})
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        readers = "environment", "judge"
+        reads_columns = any(source.code or source.setting in readers for source in self.rewards)
+        for problems in (self.train, self.val):
+            for problem in problems:
+                digest.update(json.dumps([problem.prompt_ids.tolist(), problem.example.answer]).encode())
+                if reads_columns:
+                    digest.update(json.dumps(problem.example.row, default=str).encode())
+            digest.update(b"\n")
+        return digest.hexdigest()
+
+    def problems_after(self, used: int, count: int, seed: int) -> list[Problem]:
+        """A function of its arguments alone. Each epoch is a new shuffle."""
+        places = [divmod(place, len(self.train)) for place in range(used, used + count)]
+        return [self._order(seed, epoch)[index] for epoch, index in places]
+
+    def _order(self, seed: int, epoch: int) -> list[Problem]:
+        """The latest is kept, as shuffling a large dataset at every step would be slow."""
+        if (seed, epoch) not in self._orders:
+            self._orders.clear()
+            self._orders[seed, epoch] = random.Random(f"{seed} {epoch}").sample(self.train, len(self.train))
+        return self._orders[seed, epoch]
+
+
+def load_task(
+    config: TrainConfig,
+    text: TextCodec,
+    context_length: int,
+    started: datetime | None = None,
+    lenient: bool = False,
+    earlier_split: Split | UnstoredSplit | None = None,
+) -> Task:
+    started = started or datetime.now()
+    codes = find_episode_code(config)
+    with closing(start_host(config, codes)) if codes else nullcontext() as host:
+        return _load_task(config, text, context_length, started, lenient, earlier_split, codes, host)
+
+
+def _load_task(
+    config: TrainConfig,
+    text: TextCodec,
+    context_length: int,
+    started: datetime,
+    lenient: bool,
+    earlier_split: Split | UnstoredSplit | None,
+    episode_code: list[UserCode],
+    host: Host | None,
+) -> Task:
+    data, outline = config.data, host.outline if host else Outline()
+    _require_fitting_settings(config, outline)
+    rewards = find_rewards(config.reward, config.reward_weights)
+    pass_rule = find_pass_rule(config.validation, rewards)
+    if outline.class_name and "environment" not in config.reward:
+        # It alone reports a failed episode, which the others would score as if it were whole.
+        rewards += find_rewards(["environment"], [0.0])
+    chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, host) if host else []
+    encoder = prompt_encoder(config, text, chat, tools)
+    check_template(config, chat, tools, has_episodes=bool(episode_code))
+    text.pin_time(started)
+    default_tokens = arithmetic.MAX_TOKENS if data.train == arithmetic.NAME else FILE_MAX_TOKENS
+    max_tokens = config.sampling.max_tokens or default_tokens
+    limits = replace(data, overlong="drop") if lenient else data
+    val_max_tokens = config.validation.max_tokens
+
+    def problems_of(sets: Sets, limit: PromptLimit) -> list[Problem]:
+        problems = []
+        for name, examples in sets.items():
+            problems += _without_overlong(_problems(examples, name, encoder, config, lenient), limit)
+        return problems
+
+    reader = row_reader(data, lenient, has_reset="reset" in outline.hooks)
+    train_sets, val_sets, split = read_sets(
+        data,
+        reader,
+        earlier_split,
+        not isinstance(config, EvalConfig),
+        has_environment=bool(outline.class_name),
+    )
+    limit = PromptLimit(limits, context_length, max_tokens)
+    train = problems_of(train_sets, limit)
+    if val_max_tokens:
+        limit = PromptLimit(limits, context_length, val_max_tokens, "validation.max_tokens")
+    val = problems_of(val_sets, limit)
+    train, split = _without_held_out_tokens(train, val, split)
+    if host and outline.class_name:
+        examples = [problem.example for problem in train or val]
+        budget = max_tokens if train else val_max_tokens or max_tokens
+        try_episode(host, examples, encoder, budget, config.episodes.timeout_s)
+    return Task(
+        train,
+        val,
+        rewards,
+        max_tokens,
+        chat,
+        episode_code,
+        tools,
+        started,
+        lenient,
+        val_max_tokens,
+        pass_rule,
+        loss_code=find_hook_code("loss", config.algorithm) if train else None,
+        advantage_code=find_hook_code("advantage", config.algorithm) if train else None,
+        split=split.training_on(split.keys(problem.example for problem in train)),
+    )
+
+
+def _without_held_out_tokens(
+    train: list[Problem], val: list[Problem], split: Split
+) -> tuple[list[Problem], Split]:
+    """Rows that are written differently can give the same tokens, as when one is already in the template."""
+    held_out = set() if split.by_columns else {problem.prompt_ids.tobytes() for problem in val}
+    twins = split.keys(problem.example for problem in train if problem.prompt_ids.tobytes() in held_out)
+    if not (twins := twins - split.trained):
+        return train, split
+    kept = [problem for problem in train if split.key(problem.example) not in twins]
+    if not kept:
+        raise RolloutError(
+            "Every prompt of data.train has the tokens of a held-out one. Give another data.val."
+        )
+    logger.warning(
+        "%d training rows have the tokens of a held-out prompt, and are left out.", len(train) - len(kept)
+    )
+    return kept, split.holding_out(twins)
+
+
+def _require_fitting_settings(config: TrainConfig, outline: Outline) -> None:
+    if "environment" in config.reward and not outline.gives_reward:
+        raise RolloutError(
+            "reward=environment needs episodes.environment, or a class with get_reward in episodes.tools."
+        )
+    if outline.gives_reward and config.reward and "environment" not in config.reward:
+        raise RolloutError(
+            f"The rewards of {outline.class_name} and reward=environment go together. Add environment to "
+            "reward; to leave it out of the sum, give it a weight of 0."
+        )
+    if config.episodes.options and not outline.class_name:
+        raise RolloutError("episodes.options are for a class in episodes.environment or episodes.tools.")
+    if config.partial.extra_prompts and outline.class_name:
+        raise RolloutError(
+            f"The state of {outline.class_name} cannot be saved in a checkpoint. "
+            "Use tools that are functions, or no partial rollouts."
+        )
+
+
+def _problems(
+    examples: list[Example], dataset: str | None, encoder: PromptEncoder, config: TrainConfig, lenient: bool
+) -> list[Problem]:
+    problems, refusals = [], []
+    for example in examples:
+        try:
+            _require_answer(example, config.reward)
+            problems.append(Problem(encoder.encode(example), example, dataset))
+        except RolloutError as error:
+            if not lenient:
+                raise RolloutError(f"{example.origin}: {error}") from None
+            refusals.append(f"{example.origin}: {error}")
+            with suppress(RolloutError):
+                _require_answer(example, config.reward)
+                problems.append(Problem(encoder.encode_as_given(example), example, dataset))
+    if not problems:
+        raise RolloutError(refusals[0])
+    if refusals:
+        logger.warning(
+            "%s A new run would refuse %d such rows. This one uses their prompts alone, and leaves out %d.",
+            refusals[0],
+            len(refusals),
+            len(examples) - len(problems),
+        )
+    return problems
+
+
+def _require_answer(example: Example, rewards: list[str]) -> None:
+    if example.answer is None and AGAINST_ANSWER.keys() & rewards:
+        raise RolloutError(
+            f"It has no answer. Fill one in, or name its column with data.answer_key. "
+            f"Its keys are {list(example.row)}."
+        )
+    if "gsm8k" in rewards:
+        gsm8k("", example.answer or "")
+
+
+def _without_overlong(problems: list[Problem], limit: PromptLimit) -> list[Problem]:
+    if overlong := [problem for problem in problems if len(problem.prompt_ids) > limit.tokens]:
+        first = overlong[0]
+        limit.refuse_or_warn(first.example.origin, len(first.prompt_ids), len(overlong), len(problems))
+    return [problem for problem in problems if len(problem.prompt_ids) <= limit.tokens]

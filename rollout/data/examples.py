@@ -1,0 +1,237 @@
+"""Finds the prompt and the answer in a row, in the shapes of veRL, ms-swift, TRL, Alpaca and ShareGPT."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rollout.data.cells import answer_text
+from rollout.data.columns import ANSWER_KEYS as ANSWER_KEYS
+from rollout.data.columns import BOOKKEEPING_KEYS, Columns, find_columns, plain_name, wanted_prompt_keys
+from rollout.data.columns import PROMPT_KEYS as PROMPT_KEYS
+from rollout.data.context import CONTEXT_KEYS, NO_CONTEXT, Context, read_context, refuse_media
+from rollout.data.context import MEDIA_KEYS as MEDIA_KEYS
+from rollout.data.conversations import Messages as Messages
+from rollout.data.conversations import as_chat, read_messages, without_nulls
+from rollout.data.conversations import unflattened as unflattened
+from rollout.data.formats import file_format, read_rows
+from rollout.data.questions import whole_question
+from rollout.data.sources import find_files
+from rollout.errors import RolloutError
+
+logger = logging.getLogger(__name__)
+_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{""")
+_MESSAGE_FIELDS = (("role", "content"), ("from", "value"), ("human", "assistant"))
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    prompt: str | Messages
+    """If its last message is the assistant's, the model goes on from that."""
+    answer: str | None
+    origin: str
+    """Where it came from, for messages."""
+    row: Mapping[str, Any] = field(default_factory=dict)
+    ground_truth: Any = None
+    """The answer as stored, where a veRL reward would expect something other than text."""
+    context: Context = NO_CONTEXT
+
+    @property
+    def tools(self) -> Sequence[Mapping[str, Any]]:
+        return self.context.tools
+
+    @property
+    def messages(self) -> Messages:
+        """The prompt as a chat, with the row's system text."""
+        return as_chat(self.prompt, self.context.system)
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Its first four fields are the `data` settings of the same names."""
+
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    ignore_columns: tuple[str, ...] = ()
+    last_reply: str = "auto"
+    lenient: bool = False
+    """Of a row that would be refused, read only the prompt and the answer, or else nothing, and warn."""
+    has_reset: bool = False
+    """An environment's `reset` makes the prompt from the row, so a row without one gets an empty one."""
+    reads_extra_columns: bool = True
+    """False for a run that began before choices, passages, final_answer and stray pictures were looked at."""
+    _named: set[str] = field(default_factory=set, compare=False)
+
+    def read(self, source: str) -> Iterator[Example]:
+        is_empty = True
+        for path in find_files(source):
+            for example in self.read_file(path):
+                is_empty = False
+                yield example
+        if is_empty:
+            raise RolloutError(f"{source} has no rows.")
+
+    def read_file(self, path: Path) -> Iterator[Example]:
+        prompt_keys = wanted_prompt_keys(self.prompt_key)
+        from_arrow = file_format(path) in ("parquet", "arrow")
+        plain_reader = replace(self, ignore_columns=(*CONTEXT_KEYS, "history"), last_reply="reference")
+        has_warned = False
+        answer_keys = [plain_name(self.answer_key)] if self.answer_key else ANSWER_KEYS
+        rows = read_rows(
+            path, lambda name: plain_name(name) in prompt_keys, lambda name: plain_name(name) in answer_keys
+        )
+        for origin, row in rows:
+            try:
+                yield self._example(row, origin, from_arrow)
+            except RolloutError as error:
+                if not self.lenient:
+                    raise RolloutError(f"{origin} {error}") from None
+                if not has_warned:
+                    outcome = "This run reads only the prompt and answer of such rows, or leaves them out."
+                    logger.warning("%s %s %s", origin, error, outcome)
+                has_warned = True
+                with suppress(RolloutError):
+                    yield plain_reader._example(row, origin, from_arrow)
+
+    def _example(self, row: Any, origin: str, from_arrow: bool) -> Example:
+        if not isinstance(row, dict):
+            raise RolloutError("is not a JSON object. Give one JSON object per line.")
+        columns = find_columns(
+            tuple(row), self.prompt_key, self.answer_key, self.ignore_columns, self.reads_extra_columns
+        )
+        prompt_key, stored_prompt = columns.first(row, columns.prompt_keys)
+        prompt = _read_prompt(stored_prompt, from_arrow)
+        _, stored_answer = columns.first(row, columns.answer_keys)
+        added: list[str] = []
+        # A reset gets every column, and decides for itself what the model sees.
+        if columns.question_parts and isinstance(prompt, str) and not self.has_reset:
+            parts = {key: row[columns.name_of[key]] for key in columns.question_parts}
+            prompt, stored_answer, added = whole_question(prompt, stored_answer, parts)
+        if columns.adds_to_prompt and not isinstance(prompt, list):
+            prompt = _with_input_and_history(prompt, prompt_key, columns.values(row))
+            added += ["input"] * (prompt_key == "instruction") + ["history"] * isinstance(prompt, list)
+        if not prompt and self.has_reset and not (self.prompt_key or stored_prompt):
+            prompt = ""
+        elif not prompt:
+            keys = " or ".join(map(repr, [prompt_key] if prompt_key else wanted_prompt_keys(self.prompt_key)))
+            raise RolloutError(
+                f"needs text or chat messages under {keys}, or data.prompt_key. Its keys are {list(row)}."
+            )
+        answer = answer_text(stored_answer)
+        if self.answer_key and answer is None:
+            raise RolloutError(
+                f"has nothing under {plain_name(self.answer_key)!r}. Its keys are {list(row)}."
+            )
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            if len(prompt) == 1:
+                raise RolloutError("has no message before the assistant's.")
+            if not self._is_begun(prompt[-1], prompt_key, answer):
+                *prompt, reference = prompt  # which the model must not see
+                answer = answer_text(reference["content"]) if answer is None else answer
+
+        context = NO_CONTEXT
+        if columns.context_keys:
+            given = {key: row[columns.name_of[key]] for key in columns.context_keys}
+            context = read_context(without_nulls(given) if from_arrow else given)
+            _require_one_system_text(prompt, context)
+        if columns.unread and not self.has_reset:
+            self._name_unread(row, origin, columns, added)
+        keeps_type = "reward_model" in columns.name_of or isinstance(stored_answer, (dict, list))
+        return Example(prompt, answer, origin, row, stored_answer if keeps_type else None, context)
+
+    def _name_unread(self, row: Mapping[str, Any], origin: str, columns: Columns, added: list[str]) -> None:
+        """Each column is named once, at the first row that has something in it."""
+        new = []
+        for name in columns.unread:
+            if self.reads_extra_columns:
+                refuse_media(name, row[name])
+            if name in self._named or row[name] in (None, "", [], {}, "[]"):
+                continue
+            if plain_name(name) not in (*BOOKKEEPING_KEYS, *added):
+                new.append(name)
+        if new:
+            self._named.update(new)
+            answer_key, _ = columns.first(row, columns.answer_keys)
+            logger.warning(
+                "%s: the prompt is read from %r%s. The model is not shown %s. If it needs one of those, put "
+                "that into the prompt; if one is the answer, set data.answer_key; or else list them in "
+                "data.ignore_columns.",
+                origin,
+                columns.prompt_keys[0],
+                f", and the answer from {answer_key!r}" if answer_key else "",
+                ", ".join(map(repr, new)),
+            )
+
+    def _is_begun(self, reply: Mapping[str, Any], prompt_key: str | None, answer: str | None) -> bool:
+        """As in TRL, a `prompt` is all for the model, whereas `messages` end with the reference."""
+        text = reply["content"].strip()
+        if not text or reply.get("tool_calls") or self.last_reply == "reference":
+            return False
+        if self.last_reply == "continue":
+            return True
+        if prompt_key != "prompt" or answer is None or text == answer:
+            return False
+        final = answer.rpartition("####")[2].strip()
+        if re.search(rf"(?<![\w.]){re.escape(final)}\W*(</answer>)?$", text[-len(final) - 40 :]):
+            raise RolloutError(
+                "has a prompt that ends with an assistant's message, which ends with the row's answer. Set "
+                "data.last_reply=reference to take such messages off, or continue to have the model go on."
+            )
+        return True
+
+
+def read_examples(
+    source: str, prompt_key: str | None = None, answer_key: str | None = None
+) -> Iterator[Example]:
+    return RowReader(prompt_key, answer_key).read(source)
+
+
+def _read_prompt(value: Any, from_arrow: bool) -> str | Messages | None:
+    if isinstance(value, str):
+        is_chat = _LOOKS_LIKE_MESSAGES.match(value) and any(
+            speaker in value and text in value for speaker, text in _MESSAGE_FIELDS
+        )
+        if not is_chat:
+            return value if value.strip() else None
+        value = unflattened(value)
+        if isinstance(value, str):
+            raise RolloutError("has a prompt that looks like chat messages, but is not valid JSON.")
+    if isinstance(value, dict):
+        value = [value]
+    if not isinstance(value, list):
+        return None
+    if not all(isinstance(unflattened(item), dict) for item in value):
+        raise RolloutError("has a list as its prompt, with an item that is a chat message without a role.")
+    return read_messages(without_nulls(value) if from_arrow else value)
+
+
+def _with_input_and_history(
+    prompt: str | None, prompt_key: str | None, columns: Mapping[str, Any]
+) -> str | Messages | None:
+    """As ms-swift and LLaMA-Factory join them."""
+    if prompt_key == "instruction" and answer_text(given := columns.get("input")):
+        given = given if isinstance(given, str) else answer_text(given)
+        prompt = f"{prompt}\n{given}" if prompt else given
+    history = unflattened(columns.get("history"))
+    if prompt and history and isinstance(history, list):
+        try:
+            return [*read_messages(history), {"role": "user", "content": prompt}]
+        except RolloutError:
+            raise RolloutError(
+                "has a history that is neither pairs of query and response nor chat messages. "
+                "If that column is not meant for the model, set data.ignore_columns=[history]."
+            ) from None
+    return prompt
+
+
+def _require_one_system_text(prompt: str | Messages, context: Context) -> None:
+    if context.system is None or isinstance(prompt, str) or prompt[0]["role"] != "system":
+        return
+    if prompt[0]["content"].strip() != context.system.strip():
+        raise RolloutError(
+            "has one system text in its messages and another in a column. Remove one, or set "
+            "data.ignore_columns=[system,system_prompt]."
+        )

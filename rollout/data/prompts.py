@@ -1,0 +1,149 @@
+"""The one path from a row to the tokens that the model is given."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollout.chat import hermes
+from rollout.chat.replies import Schemas
+from rollout.chat.templates import ChatFormat
+from rollout.config import RowsConfig, TrainConfig
+from rollout.data import arithmetic
+from rollout.data.conversations import as_chat
+from rollout.data.examples import Example
+from rollout.engine.text import TextCodec
+from rollout.errors import RolloutError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PromptLimit:
+    """A prompt is never truncated: it would no longer be the question that its answer belongs to."""
+
+    data: RowsConfig
+    context_length: int
+    max_tokens: int
+    max_tokens_key: str = "sampling.max_tokens"
+
+    @property
+    def tokens(self) -> int:
+        return min(self.context_length - self.max_tokens, self.data.max_prompt_tokens or self.context_length)
+
+    def refuse_or_warn(self, origin: str, length: int, overlong: int, total: int) -> None:
+        """`origin` and `length` are those of the first prompt that is too long."""
+        if self.tokens == self.data.max_prompt_tokens:
+            cause, remedy = f"is past data.max_prompt_tokens={self.tokens}", "Raise that"
+        else:
+            cause = f"and {self.max_tokens} new ones pass the context length of {self.context_length}"
+            remedy = f"Lower {self.max_tokens_key}, raise engine.max_model_len if the model allows"
+        summary = (
+            f"{origin}: a prompt of {length} tokens {cause}. In all, {overlong} of {total} are too long."
+        )
+        if overlong == total:
+            raise RolloutError(f"{summary} {remedy}, or shorten the prompts.")
+        if self.data.overlong == "error":
+            raise RolloutError(f"{summary} {remedy}, or set data.overlong=drop.")
+        logger.warning("%s They are left out.", summary)
+
+
+class PromptEncoder:
+    def __init__(self, text: TextCodec, chat: ChatFormat, system_prompt: str | None, tools: Schemas) -> None:
+        """`system_prompt` is for rows that have none. `tools` are those that an episode can run."""
+        self._text = text
+        self.chat = chat
+        self._system_prompt = system_prompt
+        self._runnable_tools = tools
+        self._chat_by_options: dict[str, ChatFormat] = {}
+
+    def encode(self, example: Example) -> np.ndarray:
+        if isinstance(example.prompt, str) and not self._text.tokenizer.chat_template:  # a base model
+            return self.encode_without_template(example)
+
+        system, tools = example.context.system or self._system_prompt, self._offered(example.tools)
+        chat, messages = self._chat_for(example), as_chat(example.prompt, system)
+        if self.is_rendered(example):
+            rendered = messages[-1]["content"]
+            _require_within(
+                rendered, [message["content"].strip() for message in messages[:-1]], "system text"
+            )
+            _require_within(rendered, _names(tools), "tools")
+            return chat.rendered_ids(rendered)
+        return chat.prompt_ids(messages, tools, begun=messages[-1]["role"] == "assistant")
+
+    def is_rendered(self, example: Example) -> bool:
+        messages = example.messages
+        is_one_turn = [message["role"] for message in messages] in (["user"], ["system", "user"])
+        return is_one_turn and self._chat_for(example).is_rendered(messages[-1]["content"])
+
+    def encode_without_template(self, example: Example) -> np.ndarray:
+        if not isinstance(example.prompt, str):
+            raise RolloutError("Its prompt is chat messages, which need the chat template. Leave out --raw.")
+        system, tools = example.context.system or self._system_prompt, self._offered(example.tools)
+        parts = [system, hermes.offer(tools) if tools else None, example.prompt]
+        return self._text.encode("\n\n".join(filter(None, parts)))
+
+    def encode_as_given(self, example: Example) -> np.ndarray:
+        """Without the row's context, and whatever the template makes of it."""
+        messages = as_chat(example.prompt, self._system_prompt)
+        return self.chat.unchecked_prompt_ids(messages, self._runnable_tools)
+
+    def _chat_for(self, example: Example) -> ChatFormat:
+        if not (options := example.context.template_options):
+            return self.chat
+        if (key := repr(options)) not in self._chat_by_options:
+            self._chat_by_options[key] = self.chat.with_options(options)
+        return self._chat_by_options[key]
+
+    def _offered(self, own_tools: Schemas) -> Schemas:
+        if not (own_tools and self._runnable_tools):
+            return own_tools or self._runnable_tools
+        own, runnable = _names(own_tools), _names(self._runnable_tools)
+        if unknown := [name for name in own if name not in runnable]:
+            raise RolloutError(
+                f"It offers the tool {unknown[0]!r}, which episodes.tools cannot run. "
+                "Add it there, or set data.ignore_columns=[tools]."
+            )
+        return [*own_tools, *(tool for tool in self._runnable_tools if tool["function"]["name"] not in own)]
+
+
+def prompt_encoder(config: TrainConfig, text: TextCodec, chat: ChatFormat, tools: Schemas) -> PromptEncoder:
+    if text.tokenizer is None:
+        raise RolloutError(f"{config.model.path} has no tokenizer, which training needs. Add its files.")
+    system_prompt = config.data.system_prompt
+    if config.data.train == arithmetic.NAME and system_prompt is None:
+        system_prompt = arithmetic.SYSTEM_PROMPT
+    return PromptEncoder(text, chat, system_prompt, tools)
+
+
+def check_template(config: TrainConfig, chat: ChatFormat, tools: Schemas, has_episodes: bool) -> None:
+    codec, path = chat.codec, config.model.path
+    if has_episodes and not codec.tokenizer.chat_template:
+        raise RolloutError(f"{path} has no chat template, which episodes need. Use a chat model.")
+    if has_episodes:
+        try:
+            chat.require_episodes(tools)
+        except RolloutError as error:
+            raise RolloutError(f"{path} cannot run these episodes. {error}") from None
+    for end in codec.turn_ends:
+        if codec.token_id(end) is None and end not in config.sampling.stop:
+            logger.warning(
+                "The chat template of %s ends a turn with %r, which is not one token, so a sample does not "
+                "stop there. Add it to sampling.stop.",
+                path,
+                end,
+            )
+
+
+def _names(tools: Schemas) -> list[str]:
+    return [tool["function"]["name"] for tool in tools]
+
+
+def _require_within(rendered: str, texts: Sequence[str], what: str) -> None:
+    if any(text not in rendered for text in texts):
+        raise RolloutError(
+            f"Its prompt is already in the chat template, so the {what} cannot be added. "
+            f"Give plain text or chat messages, or leave out the {what}."
+        )

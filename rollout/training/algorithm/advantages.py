@@ -1,0 +1,36 @@
+"""The built-in advantages: how much better than its prompt's others each sample did."""
+
+from collections.abc import Callable
+
+import torch
+
+from rollout.training.algorithm.inputs import AdvantageInputs
+
+STD_EPSILON = 1e-6
+
+
+def centred(batch: AdvantageInputs) -> torch.Tensor:
+    return batch.rewards - batch.group_mean(batch.rewards)
+
+
+def standardised(batch: AdvantageInputs) -> torch.Tensor:
+    return centred(batch) / (batch.group_std(batch.rewards) + STD_EPSILON)
+
+
+def leave_one_out(batch: AdvantageInputs) -> torch.Tensor:
+    """RLOO: the reward minus the mean of the others."""
+    size = batch.group_size()
+    return centred(batch) * size / (size - 1).clamp(min=1)
+
+
+def zeros(batch: AdvantageInputs) -> torch.Tensor:
+    return torch.zeros_like(batch.rewards)
+
+
+ADVANTAGES: dict[str, Callable[..., object]] = {
+    "standardised": standardised,
+    "centred": centred,
+    "leave_one_out": leave_one_out,
+    "gae": zeros,  # the critic replaces them with its own, for each token
+    "none": zeros,
+}

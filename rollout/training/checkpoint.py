@@ -1,0 +1,135 @@
+"""The policy in a checkpoint: a whole Hugging Face model, with its LoRA adapter beside it if it has one."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError, safe_open
+
+from rollout.config import TrainConfig
+from rollout.errors import RolloutError, list_some
+from rollout.memory.checksums import Checksums, differing
+from rollout.training import peft_internals
+from rollout.training.failures import READ_ADVICE, failing_together
+from rollout.training.lora import ADAPTER, base_weights, merged_weights, stored_name
+from rollout.training.saved_names import SavedNames
+from rollout.training.source_model import SourceModel
+from rollout.training.source_weights import SourceWeights
+from rollout.training.tensor_files import (
+    NamedTensors,
+    read_into,
+    read_tensors,
+    shard_like,
+    write_one_file,
+    write_tensors,
+)
+from rollout.weights.file_names import INDEX_FILE, SINGLE_FILE
+from rollout.weights.files import find_model
+from rollout.weights.hub import HubModel
+
+ADAPTER_FILE = "adapter/adapter_model.safetensors"
+
+
+def save_policy(folder: Path, model: Any, original: SourceModel) -> None:
+    """A run resumes from these same files: they hold the fp32 weights exactly, so there is no second copy."""
+    with failing_together():
+        outline = {name: tensor.to("meta") for name, tensor in _saved_tensors(_shapes(model), original)}
+    write_tensors(folder / SINGLE_FILE, _saved_tensors(merged_weights(model), original), outline)
+    if adapter := _adapter(model, original.names):
+        write_one_file(folder / ADAPTER_FILE, adapter.items(), base=json.dumps(_base_checksums(model)))
+    with failing_together():
+        if dist.get_rank() > 0:
+            return
+        if adapter:
+            settings, on_hub = model.peft_config[ADAPTER], HubModel.cached_in(original.folder)
+            settings.base_model_name_or_path = on_hub.repo if on_hub else str(original.folder)
+            settings.revision = on_hub.revision if on_hub else None
+            settings.save_pretrained((folder / ADAPTER_FILE).parent)
+        original.copy_description(folder)
+
+
+def restore_policy(folder: Path, model: Any, config: TrainConfig | None = None) -> None:
+    """The checkpoint's own names count, as earlier releases saved the trainer's and not the source's."""
+    if not any(".lora_" in name for name, _ in model.named_parameters()):
+        with failing_together(READ_ADVICE):
+            return _read_weights(folder, model)
+    names = SavedNames.among(_tensor_names(folder / ADAPTER_FILE))
+    read_into(folder / ADAPTER_FILE, _adapter(model, names))
+    with safe_open(folder / ADAPTER_FILE, "pt") as file:
+        trained_on = json.loads(file.metadata()["base"])
+    changed = differing(trained_on, _base_checksums(model))
+    if changed and config and config.model.load_format != "dummy":
+        # The run may have gone from float16 to another dtype or back, which rounds the same base otherwise.
+        source = SourceWeights(find_model(config.model.path, weights=True), config.engine.quantization)
+        changed = [name for name in changed if trained_on[name] not in _checksums_in_any_dtype(source, name)]
+    if changed:
+        raise RolloutError(
+            f"The adapter in {folder} was trained on other base weights than model.path has now "
+            f"({list_some(changed)}). Restore that model."
+        )
+
+
+def _shapes(model: Any) -> NamedTensors:
+    for name, parameter in model.named_parameters():
+        if base_name := peft_internals.base_name(name):
+            yield base_name, torch.empty(parameter.shape, device="meta")
+
+
+def _saved_tensors(weights: NamedTensors, original: SourceModel) -> NamedTensors:
+    for name, tensor in weights:
+        yield from original.names.split(name, tensor.float())
+    if dist.get_rank() == 0:
+        yield from original.untrained_tensors()
+
+
+@torch.no_grad()
+def _read_weights(folder: Path, model: Any) -> None:
+    saved = _tensor_names(folder / SINGLE_FILE)
+    names, parameters = SavedNames.among(saved), dict(model.named_parameters())
+    parts_of = {name: names.of(name, parameter) for name, parameter in parameters.items()}
+    owner_of = {part: name for name, parts in parts_of.items() for part in parts}
+    untrained = [name for name in saved if name not in owner_of]  # read too, for their checksums
+    arrived: defaultdict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for part, tensor in read_tensors(folder / SINGLE_FILE, [*owner_of, *untrained]):
+        if (name := owner_of.get(part)) is None:
+            continue
+        arrived[name][part] = tensor
+        if len(arrived[name]) == len(parts_of[name]):
+            parameter, tensors = parameters[name], arrived.pop(name)
+            if len(tensors) > 1:
+                tensor = torch.cat([tensors[key] for key in parts_of[name]])
+            parameter.copy_(shard_like(parameter, tensor.view(parameter.shape)))
+
+
+def _tensor_names(path: Path) -> list[str]:
+    """Empty if the file or its index is damaged, which reading it will then report."""
+    index = path.with_name(INDEX_FILE)
+    try:
+        if index.exists():
+            return [*json.loads(index.read_bytes())["weight_map"].keys()]
+        with safe_open(path, "pt") as file:
+            return file.keys()
+    except (OSError, AttributeError, KeyError, SafetensorError, TypeError, ValueError):
+        return []
+
+
+def _adapter(model: Any, names: SavedNames) -> dict[str, torch.Tensor]:
+    parameters = model.named_parameters()
+    return {stored_name(names.rename(name)): tensor for name, tensor in parameters if ".lora_" in name}
+
+
+def _checksums_in_any_dtype(source: SourceWeights, name: str) -> list[int]:
+    checksums = Checksums(torch.bfloat16)
+    for dtype in (torch.float32, torch.float16):
+        checksums.add(str(dtype), source.read(name, dtype))
+    return list(checksums.result().values())
+
+
+def _base_checksums(model: Any) -> dict[str, int]:
+    checksums = Checksums(torch.bfloat16)  # the same on a CPU, which holds the base in float32
+    for name, tensor in base_weights(model):
+        checksums.add(name, tensor)
+    return checksums.result()

@@ -1,0 +1,41 @@
+"""A micro-batch's row of tokens, in the form that the fused kernels read."""
+
+from collections.abc import Iterator
+
+import torch
+
+from rollout.models.rotary import Rotation
+from rollout.ops.backend import Placement, upload
+from rollout.ops.kernels import causal, causal_gradient
+from rollout.training.micro_batches import MicroBatch
+from rollout.training.packing import Packing
+
+
+class Row:
+    def __init__(self, batch: MicroBatch, rotation: Rotation) -> None:
+        device, packing = batch.positions.device, batch.packing
+        table = torch.empty(max(packing.key_lengths), rotation.dimensions, device=device)
+        rotation.fill_table(table)
+        pages = torch.arange(len(batch.positions), device=device)  # of one token each
+        self.placement = Placement(batch.positions, pages, table)
+        self.query_tiles, self.key_tiles = tiles_of(packing, device)
+        self.recomputed_layers = batch.recomputed_layers
+
+
+def tiles_of(packing: Packing, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Those of the queries, and those of the keys."""
+    runs = [causal.Run(own.start, len(own), len(prompt), prompt.start) for prompt, own in packing.runs]
+    key_tiles = causal_gradient.key_tiles(_key_segments(packing))
+    return upload(causal.query_tiles(runs), device), upload(key_tiles, device)
+
+
+def _key_segments(packing: Packing) -> Iterator[tuple[range, int]]:
+    """Rows of keys, each with the end of the rows that see them."""
+    last_readers = {prompt.start: (prompt, own.stop) for prompt, own in packing.runs if prompt}
+    for _, own in packing.runs:
+        if own.start in last_readers:
+            prompt, end = last_readers[own.start]
+            yield prompt, end
+            yield range(prompt.stop, own.stop), own.stop
+        else:
+            yield own, own.stop

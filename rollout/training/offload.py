@@ -1,0 +1,91 @@
+"""A host copy of the trainer's tensors, which stands in for them while the engine has the GPU.
+
+It is also what a step that fails or is stopped goes back to.
+"""
+
+from collections.abc import Iterable
+
+import torch
+
+from rollout.errors import RolloutError, format_bytes
+from rollout.memory.cuda import PinnedBytes
+from rollout.memory.host import HostRegion
+from rollout.training.tensor_files import local_part
+
+ALIGNMENT = 16
+
+
+class HostCopy:
+    def __init__(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+        """The tensors must only ever be changed in place."""
+        # Small ones first: the GPU queues only about a thousand copies, and the host waits for the rest.
+        self._tensors = sorted(tensors, key=lambda tensor: tensor.nbytes)
+        self._device = device
+        self._copies: list[torch.Tensor] = []
+        self._is_current = False
+        self._freed: list[tuple[torch.UntypedStorage, int]] = []
+
+    def reserve(self) -> None:
+        """Locking the pages takes seconds, which are better spent before the first step than in it."""
+        if self._tensors and not self._copies:
+            self._copies = self._allocate()
+
+    def refresh(self) -> None:
+        """It does not wait for the GPU."""
+        if self._is_current or not self._tensors:
+            return
+        self.reserve()
+        for shard, copy in zip(self._shards(), self._copies, strict=True):
+            copy.copy_(shard, non_blocking=True)
+        self._is_current = True
+
+    def mark_stale(self) -> None:
+        self._is_current = False
+
+    def restore(self) -> None:
+        for shard, copy in zip(self._shards(), self._copies, strict=True):
+            shard.copy_(copy, non_blocking=True)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def offload(self) -> None:
+        """Storage is emptied in place, so every view stays valid."""
+        if self._device.type != "cuda":
+            return
+        self.refresh()
+        torch.cuda.synchronize()
+        for shard in self._shards():
+            storage = shard.untyped_storage()
+            if storage.nbytes():  # after a reload that ran out of room, only some are
+                self._freed.append((storage, storage.nbytes()))
+                storage.resize_(0)
+
+    def reload(self) -> None:
+        """If the GPU has too little room, it can be called again."""
+        if not self._freed:
+            return
+        for storage, size in self._freed:
+            if not storage.nbytes():
+                storage.resize_(size)
+        self.restore()
+        self._freed = []
+
+    def _shards(self) -> list[torch.Tensor]:
+        return [local_part(tensor) for tensor in self._tensors]
+
+    def _allocate(self) -> list[torch.Tensor]:
+        shards = self._shards()
+        sizes = [-(-shard.nbytes // ALIGNMENT) * ALIGNMENT for shard in shards]
+        total = max(ALIGNMENT, sum(sizes))
+        try:
+            self._memory = PinnedBytes(total) if self._device.type == "cuda" else HostRegion(total)
+        except (MemoryError, OSError):
+            raise RolloutError(
+                f"The trainer needs {format_bytes(total)} of host memory for a copy of its state. "
+                "Free some, or spread the workers over more nodes."
+            ) from None
+        parts = self._memory.bytes[: sum(sizes)].split(sizes)
+        return [
+            part[: shard.nbytes].view(shard.dtype).view(shard.shape)
+            for shard, part in zip(shards, parts, strict=True)
+        ]

@@ -1,0 +1,162 @@
+"""AdamW over a network's trainable parameters, with clipping and a guard against gradients that overflow."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from rollout.config import TrainerConfig
+from rollout.training.failures import damaged, failing_together
+from rollout.training.sharded_state import load_shards, save_shards
+from rollout.training.tensor_files import read_into, whole
+
+FIELDS = ("step", "exp_avg", "exp_avg_sq")
+LOSS_SCALE_FILE = "loss_scale.json"
+SMALLEST_LOSS_SCALE = 2.0**-20
+UPDATES_PER_DOUBLING = 200
+
+
+class GradientNotFinite(Exception):
+    """The update was not applied."""
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """float16 flushes small gradients to zero and overflows on large ones, so the loss is scaled to fit."""
+
+    value: float = 2.0**16
+    sound_updates: int = 0
+
+    def after_overflow(self) -> "LossScale":
+        return LossScale(self.value / 4)
+
+    def after_sound_update(self) -> "LossScale":
+        if self.sound_updates + 1 == UPDATES_PER_DOUBLING:
+            return LossScale(self.value * 2)
+        return LossScale(self.value, self.sound_updates + 1)
+
+
+class Optimizer:
+    def __init__(
+        self,
+        network: torch.nn.Module,
+        config: TrainerConfig,
+        learning_rate: float,
+        dtype: torch.dtype,
+        after_step: Callable[[], None],
+    ) -> None:
+        self._after_step = after_step
+        self.parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        self.loss_scale = LossScale() if dtype == torch.float16 else None
+        self._max_norm = config.max_grad_norm
+        self._peak_rate = learning_rate
+        self._adam = torch.optim.AdamW(
+            self.parameters.values(),
+            lr=learning_rate,
+            betas=(config.betas[0], config.betas[1]),
+            eps=config.eps,
+            weight_decay=config.weight_decay,
+            fused=True,
+        )
+        # Made now, so that the state is the same tensors from start to end, and a step can be undone.
+        for parameter in self.parameters.values():
+            self._adam.state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+
+    @property
+    def learning_rate(self) -> float:
+        return self._adam.param_groups[0]["lr"]
+
+    def scale_rate(self, share_of_peak: float) -> None:
+        self._adam.param_groups[0]["lr"] = self._peak_rate * share_of_peak
+
+    def accumulate(self, loss: torch.Tensor) -> None:
+        """`loss` is this rank's term of a sum, whereas FSDP averages gradients over ranks."""
+        scale = self.loss_scale.value if self.loss_scale else 1.0
+        (loss * (scale * dist.get_world_size())).backward()
+
+    def step(self) -> float | None:
+        """Returns the gradient's norm, or None if the update must be made again at a smaller loss scale."""
+        if self.loss_scale:
+            for parameter in self.parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad.div_(self.loss_scale.value)
+        norm = whole(torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._max_norm))
+        if not norm.isfinite():
+            if not self.loss_scale or self.loss_scale.value <= SMALLEST_LOSS_SCALE:
+                raise GradientNotFinite
+            self.loss_scale = self.loss_scale.after_overflow()
+            return None
+        self._adam.step()
+        self._after_step()
+        if self.loss_scale:
+            self.loss_scale = self.loss_scale.after_sound_update()
+        return norm.item()
+
+    def weight_norm(self) -> torch.Tensor:
+        return whole(torch.nn.utils.get_total_norm(self.parameters.values()))
+
+    def drop_gradients(self) -> None:
+        self._adam.zero_grad()
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that a step changes."""
+        moments = [tensor for state in self._adam.state.values() for tensor in state.values()]
+        return [*self.parameters.values(), *moments]
+
+    def save(self, folder: Path) -> None:
+        save_shards(folder, self._named_state())
+        with failing_together():
+            if self.loss_scale and dist.get_rank() == 0:
+                (folder / LOSS_SCALE_FILE).write_text(json.dumps(asdict(self.loss_scale)) + "\n")
+
+    def load(self, folder: Path) -> None:
+        if is_format_1(folder):
+            for field in FIELDS:
+                read_into(folder / f"{field}.safetensors", self._field(field))
+        else:
+            load_shards(folder, self._named_state())
+        if self.loss_scale:
+            self.loss_scale = _read_loss_scale(folder / LOSS_SCALE_FILE)
+
+    def _field(self, field: str) -> dict[str, torch.Tensor]:
+        return {name: self._adam.state[parameter][field] for name, parameter in self.parameters.items()}
+
+    def _named_state(self) -> dict[str, torch.Tensor]:
+        """The reader slices what it reads, so a step count is given as a view with one dimension."""
+        return {
+            f"{name}.{field}": tensor.view(1) if field == "step" else tensor
+            for field in FIELDS
+            for name, tensor in self._field(field).items()
+        }
+
+
+def scheduled_share(config: TrainerConfig, steps_done: int, steps: int) -> float:
+    """Of the peak rate, as in transformers' schedules. It has no state, so a resume cannot upset it."""
+    if steps_done < config.warmup_steps:
+        return steps_done / config.warmup_steps
+    if not config.rate_falls:
+        return 1.0
+    progress = min(1, (steps_done - config.warmup_steps) / max(1, steps - config.warmup_steps))
+    left = 1 - progress if config.lr_schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return config.min_lr_ratio + (1 - config.min_lr_ratio) * left
+
+
+def is_format_1(optimizer_folder: Path) -> bool:
+    """It has whole tensors, in files named for their field."""
+    return (optimizer_folder / "step.safetensors").exists()
+
+
+def _read_loss_scale(path: Path) -> LossScale:
+    """A checkpoint of another dtype has none."""
+    try:
+        return LossScale(**json.loads(path.read_bytes())) if path.exists() else LossScale()
+    except (OSError, TypeError, ValueError) as error:
+        raise damaged(path, error) from error

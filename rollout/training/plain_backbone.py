@@ -1,0 +1,132 @@
+"""Any supported model's hidden states, from transformers' own layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from rollout.models.general import transformers_internals as internals
+from rollout.models.general.shortcuts import Norm
+from rollout.models.registry import ARCHITECTURES
+from rollout.training.attention import packed_attention
+from rollout.training.delta_net import Sequences, packed_delta_net
+from rollout.training.delta_rule import fla_is_sound
+from rollout.training.micro_batches import MicroBatch
+from rollout.training.routing import route_as_recorded, routers_of
+from rollout.training.structure import Structure
+
+Forward = Callable[..., Any]
+
+
+@dataclass
+class _Pass:
+    """What the modules inside a layer need to know, and transformers would not hand on to them."""
+
+    batch: MicroBatch
+    sequences: Sequences | None
+    attentions_done: int = 0
+
+
+class PlainBackbone:
+    """It takes over the model's attention, and runs the model up to its head."""
+
+    def __init__(
+        self, model: Any, structure: Structure, device: torch.device, dtype: torch.dtype, replays: bool
+    ) -> None:
+        self._model = model
+        self._anatomy = structure.anatomy
+        self._pass: _Pass
+        self._hidden: list[torch.Tensor] = []
+        internals.route_attention(model, internals.UNMASKED, self._attend)
+        model.get_submodule(structure.head.module).forward = self._keep_hidden
+        if getattr(model.config, "output_router_logits", False):
+            model.config.output_router_logits = False  # they are for a loss that is not used
+        for number, layer in enumerate(structure.layers):
+            layer.forward = self._recomputable(layer.forward, number)
+        self._delta_nets: list[Any] = [
+            layer.linear_attn for layer in structure.layers if hasattr(layer, "linear_attn")
+        ]
+        for block in self._delta_nets:
+            block.forward = self._restarting(block)
+        self._uses_fla = bool(self._delta_nets) and fla_is_sound(device.type, dtype)
+        if replays:
+            for number, router in enumerate(routers_of(model)):
+                router.forward = self._replaying(router, number)
+        if device.type == "cuda":
+            _fuse_norms(model, structure)
+
+    def __call__(self, batch: MicroBatch) -> torch.Tensor:
+        sequences = None
+        if self._delta_nets:
+            sequences = Sequences(batch.packing, self._delta_nets[0].conv_kernel_size, self._uses_fla)
+        self._pass = _Pass(batch, sequences)
+        try:
+            self._model(input_ids=batch.input_ids[None], position_ids=batch.positions[None], use_cache=False)
+            [hidden] = self._hidden
+        finally:
+            self._hidden.clear()
+        return hidden.squeeze(0).index_select(0, batch.predicting)
+
+    def _keep_hidden(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The model is left no logits to work on, as they are made in slices, and only for targets."""
+        self._hidden.append(hidden)
+        return hidden.new_empty(*hidden.shape[:-1], 0)
+
+    def _attend(self, *arguments: Any, **options: Any) -> tuple[torch.Tensor, None]:
+        if self._anatomy:  # the mask decides, as in the engine, and some models give their window only there
+            options["sliding_window"] = self._anatomy.attention_layers[self._pass.attentions_done].window
+            self._pass.attentions_done += 1
+        return packed_attention(*arguments, packing=self._pass.batch.packing, **options)
+
+    def _recomputable(self, forward: Forward, number: int) -> Forward:
+        def run_from(start: _Pass, *arguments: Any, **options: Any) -> Any:
+            self._pass = replace(start)  # the pass has gone on by the time that the layer is recomputed
+            return forward(*arguments, **options)
+
+        def run(*arguments: Any, **options: Any) -> Any:
+            if number < self._pass.batch.recomputed_layers and torch.is_grad_enabled():
+                return checkpoint(run_from, self._pass, *arguments, use_reentrant=False, **options)
+            return forward(*arguments, **options)
+
+        return run
+
+    def _restarting(self, block: Any) -> Forward:
+        def run(hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+            assert self._pass.sequences is not None
+            return packed_delta_net(block, hidden_states.squeeze(0), self._pass.sequences)[None]
+
+        return run
+
+    def _replaying(self, router: Any, number: int) -> Forward:
+        route_freely = router.forward
+
+        def run(hidden: torch.Tensor) -> Any:
+            replay = self._pass.batch.replay
+            return (
+                route_freely(hidden) if replay is None else route_as_recorded(router, hidden, replay, number)
+            )
+
+        return run
+
+
+def _fuse_norms(model: Any, structure: Structure) -> None:
+    from rollout.ops.kernels.training_norm import RmsNorm  # a CPU install has no Triton
+
+    def fused(module: Any, norm: Norm, hidden: torch.Tensor) -> torch.Tensor:
+        if hidden.dtype != module.weight.dtype:  # modules differ in the result's dtype
+            return type(module).forward(module, hidden)
+        return RmsNorm.apply(hidden, module.weight, norm.eps, norm.offset)
+
+    if structure.anatomy:
+        norms = structure.anatomy.shortcuts.norms
+    else:
+        norm = Norm(model.config.rms_norm_eps, ARCHITECTURES[model.config.model_type].norm_offset)
+        norms = {
+            name: norm for name, module in model.named_modules() if type(module).__name__.endswith("RMSNorm")
+        }
+    for name, norm in norms.items():
+        module = model.get_submodule(name)
+        module.forward = partial(fused, module, norm)

@@ -1,0 +1,136 @@
+"""What a saved model takes over from the one that training began with: all but the trained weights."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModel
+
+from rollout.errors import RolloutError
+from rollout.models.general.transformers_internals import stored_buffers
+from rollout.models.parameters import SCALES
+from rollout.models.registry import WITH_VISION, read_json
+from rollout.ops import fp8
+from rollout.training.saved_names import SavedNames
+from rollout.weights.file_names import TEMPLATE_FILES, is_accompanying
+from rollout.weights.files import weight_files
+from rollout.weights.layout import is_unused
+from rollout.weights.stored import require_intact, stored_checksums
+
+logger = logging.getLogger(__name__)
+RANDOM_SPREAD = 0.02
+# By name, since the source may itself be a checkpoint, with an optimizer and a run's state in it.
+COPIED_FILES = (
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    *TEMPLATE_FILES,
+    "vocab.json",
+    "merges.txt",
+)
+# They describe the source's own weight files, or name kernels that transformers would download.
+DROPPED_SETTINGS = (
+    "quantization_config",
+    "transformers_weights",
+    "attn_implementation",
+    "_attn_implementation_internal",
+)
+
+
+class SourceModel:
+    def __init__(self, folder: Path, model: Any) -> None:
+        """Reads all that a save needs, as the folder may go or change. `model` is the trained text model."""
+        self.folder = folder
+        self._model = model
+        self._config = read_json(folder / "config.json")
+        has_vision = self._config["model_type"] in WITH_VISION or "text_config" in self._config
+        text_class = type(model).__name__
+        if not self._config.get("architectures"):
+            whole_class = text_class.replace("ForCausalLM", "ForConditionalGeneration")
+            self._config["architectures"] = [whole_class if has_vision else text_class]
+        file_of = _files_by_tensor(folder)
+        self.names = replace(SavedNames.among(file_of), has_vision=has_vision)
+        self._random_config = None
+        if has_vision and not file_of:
+            self._random_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        writes = dist.get_rank() == 0
+        self._files = {name: (folder / name).read_bytes() for name in self._files_to_copy() if writes}
+        self._unused = {
+            name: _read(path, name) for name, path in file_of.items() if writes and is_unused(name)
+        }
+
+    def untrained_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Buffers, and those for images and speculation, as they are. FP8 is dequantised, like the rest."""
+        for name, buffer in stored_buffers(self._model).items():
+            yield from self.names.split(name, buffer)
+        if self._random_config:
+            yield from self._random_vision_tensors()
+        for name, tensor in self._unused.items():
+            if not name.endswith(SCALES):
+                if name + SCALES in self._unused:
+                    scales = fp8.scales_by_row(self._unused[name + SCALES], tensor.shape[-2])
+                    tensor = fp8.dequantise(tensor, scales)
+                yield name, tensor
+
+    def copy_description(self, destination: Path) -> None:
+        """The config as the source spells it, which older readers understand, and the files around it."""
+        if self._random_config:
+            logger.warning("%s has no weights, so the checkpoint's vision model is random.", self.folder)
+        config = _in_float32(self._config) | {"dtype": "float32"}
+        (destination / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        for name, content in self._files.items():
+            (destination / name).parent.mkdir(exist_ok=True)
+            (destination / name).write_bytes(content)
+
+    def _files_to_copy(self) -> set[Path]:
+        def matching(*patterns: str) -> set[Path]:
+            paths = (path for pattern in patterns for path in self.folder.glob(pattern))
+            return {path.relative_to(self.folder) for path in paths if path.is_file()}
+
+        accompanying = {name for name in matching("*", "*/*") if is_accompanying(name.as_posix())}
+        return matching(*COPIED_FILES) | accompanying
+
+    def _random_vision_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        with torch.device("meta"):
+            whole = AutoModel.from_config(
+                self._random_config, attn_implementation="eager", trust_remote_code=False
+            )
+        generator = torch.Generator().manual_seed(0)
+        for name, tensor in whole.state_dict(prefix="model.").items():
+            if is_unused(name):
+                yield name, torch.randn(tensor.shape, generator=generator) * RANDOM_SPREAD
+
+
+def _read(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, "pt") as file:
+        tensor = file.get_tensor(name).clone()  # or it would be a view of the file
+        require_intact(name, tensor, stored_checksums(file), path)
+    return tensor
+
+
+def _files_by_tensor(folder: Path) -> dict[str, Path]:
+    try:
+        paths = weight_files(folder)
+    except RolloutError:  # load_format=dummy needs none
+        return {}
+    file_of = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            file_of.update(dict.fromkeys(file.keys(), path))
+    return file_of
+
+
+def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in DROPPED_SETTINGS}
+    for key in kept.keys() & {"dtype", "torch_dtype"}:
+        kept[key] = "float32"
+    if "text_config" in kept:
+        kept["text_config"] = _in_float32(kept["text_config"])
+    return kept

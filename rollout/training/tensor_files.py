@@ -1,0 +1,177 @@
+"""Safetensors files of whole tensors with checksums, written and read one tensor at a time."""
+
+import json
+import math
+import stat
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError, deserialize, safe_open
+from safetensors.torch import save
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from rollout.errors import list_some
+from rollout.memory.checksums import Checksums, differing
+from rollout.training.failures import READ_ADVICE, damaged, failing_together
+
+FILE_BYTES = 2**32
+LARGEST_CHECKSUM = 2**32 - 1
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+Outline = Mapping[str, torch.Tensor]
+"""Tensors of which only the names, order, shapes and dtypes count."""
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Every rank must call it, for each tensor in the same order."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local() if tensor.device_mesh.size() == 1 else tensor.full_tensor()
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def shard_like(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(parameter, DTensor):
+        return tensor
+    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()
+
+
+def fill_files(outline: Outline, file_bytes: int) -> list[Outline]:
+    """A tensor larger than `file_bytes` gets a file of its own."""
+    files: list[Outline] = []
+    room = 0
+    for name, tensor in outline.items():
+        if not files or tensor.nbytes > room:
+            contents: dict[str, torch.Tensor] = {}
+            files.append(contents)
+            room = file_bytes
+        contents[name] = tensor
+        room -= tensor.nbytes
+    return files
+
+
+def write_tensors(path: Path, tensors: NamedTensors, outline: Outline) -> None:
+    """If they outgrow one file, they go into several with an index, as transformers lays them out."""
+    files = fill_files(outline, FILE_BYTES)
+    with _gathered(tensors) as gathered:
+        if dist.get_rank() > 0:
+            return
+        if len(files) == 1:
+            return _write_file(path, gathered, outline)
+        weight_map: dict[str, str] = {}
+        for number, contents in enumerate(files, start=1):
+            part = path.with_stem(f"{path.stem}-{number:05}")
+            _write_file(part, gathered, contents)
+            weight_map |= dict.fromkeys(contents, part.name)
+        total_bytes = sum(tensor.nbytes for tensor in outline.values())
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        _index_of(path).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def write_one_file(path: Path, tensors: NamedTensors, **metadata: str) -> None:
+    outline = dict(tensors)
+    with _gathered(outline.items()) as gathered:
+        if dist.get_rank() == 0:
+            _write_file(path, gathered, outline, **metadata)
+
+
+def read_tensors(path: Path, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    index = _index_of(path)
+    if not index.exists():
+        yield from _read_file(path, names)
+        return
+    try:
+        parts = json.loads(index.read_bytes())["weight_map"]
+        names_in: dict[Path, list[str]] = {path.with_name(part): [] for part in parts.values()}
+        for name in names:
+            names_in[path.with_name(parts[name])].append(name)
+    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(index, error) from error
+    for part, its_names in names_in.items():
+        yield from _read_file(part, its_names)
+
+
+@torch.no_grad()
+def read_into(path: Path, parameters: Mapping[str, torch.Tensor]) -> None:
+    with failing_together(READ_ADVICE):
+        for name, tensor in read_tensors(path, parameters):
+            parameters[name].copy_(shard_like(parameters[name], tensor))
+
+
+def _index_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.index.json")
+
+
+@contextmanager
+def _gathered(tensors: NamedTensors) -> Iterator[NamedTensors]:
+    gathered = ((name, whole(tensor).detach()) for name, tensor in tensors)
+    with failing_together():
+        try:
+            yield gathered
+        finally:  # every rank takes part in every gather, even if it writes nothing or has failed to
+            deque(gathered, maxlen=0)
+
+
+def _write_file(path: Path, tensors: NamedTensors, outline: Outline, **metadata: str) -> None:
+    """Takes the next `len(outline)` tensors. safetensors' own writer needs them all in memory at once."""
+    entries: dict[str, dict[str, Any]] = {}
+    end = 0
+    for name, tensor in sorted(outline.items(), key=lambda item: -item[1].itemsize):  # keeps each aligned
+        start, end = end, end + tensor.nbytes
+        entries[name] = {
+            "dtype": _dtype_name(tensor.dtype),
+            "shape": tensor.shape,
+            "data_offsets": [start, end],
+        }
+
+    def header(checksums: Mapping[str, int]) -> bytes:
+        described = {"format": "pt", "checksums": json.dumps(checksums), **metadata}
+        return json.dumps({"__metadata__": described, **entries}).encode()
+
+    # The header comes first in the file, but is written last, when the checksums are known.
+    header_bytes = 8 * math.ceil(len(header(dict.fromkeys(outline, LARGEST_CHECKSUM))) / 8)
+    checksums = Checksums()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        for name, tensor in checksums.passing(islice(tensors, len(outline))):
+            assert (tensor.shape, tensor.dtype) == (outline[name].shape, outline[name].dtype)
+            file.seek(8 + header_bytes + entries[name]["data_offsets"][0])
+            file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+        file.seek(0)
+        file.write(header_bytes.to_bytes(8, "little") + header(checksums.result()).ljust(header_bytes))
+    path.chmod(stat.S_IMODE(path.parent.stat().st_mode) & 0o666)  # for whoever can read the folder
+
+
+@cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    """As safetensors spells it."""
+    [(_, entry)] = deserialize(save({"sample": torch.zeros(1, dtype=dtype)}))
+    return str(entry["dtype"])
+
+
+def _read_file(path: Path, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    checksums = Checksums()
+    try:
+        with safe_open(path, "pt") as file:
+            expected = json.loads((file.metadata() or {})["checksums"])
+        for name in names:
+            with safe_open(path, "pt") as file:  # anew, as all that was read stays resident while it is open
+                tensor = file.get_tensor(name)
+            checksums.add(name, tensor)
+            yield name, tensor
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise damaged(path, error) from error
+    if wrong := differing(expected, checksums.result()):
+        raise damaged(path, f"the checksum of {list_some(wrong)} has changed")

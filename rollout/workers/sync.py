@@ -1,0 +1,43 @@
+"""The checked weight sync, at the engine's end. Worker actors and in-process adapters both use it."""
+
+from collections.abc import Iterable
+
+import torch
+
+from rollout.engine.engine import Engine
+from rollout.engine.inspection import layout_of
+from rollout.training.guard import require_same_weights
+from rollout.weights.layout import SentChecksums
+from rollout.weights.transport import Piece, drain
+
+
+class CheckedSync:
+    """Updates an engine, and holds it to checksums that were taken from the sender's own tensors."""
+
+    def __init__(self, engine: Engine, rank: int) -> None:
+        self._engine = engine
+        self._rank = rank
+        self._expected: dict[str, int] = {}
+
+    def begin(self) -> None:
+        self._update = self._engine.begin_update()
+        self._written = SentChecksums(layout_of(self._engine))
+
+    def write(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """For a sender in this process."""
+        self._update.write_all(self._written.passing(named_tensors))
+
+    def written(self) -> dict[str, int]:
+        return self._written.result()
+
+    def drain(self, buckets: torch.Tensor, pieces: list[Piece]) -> None:
+        """For a sender in another process, which gives its checksums to `commit`."""
+        drain(buckets, pieces, self._update)
+
+    def commit(self, version: int | None = None, sent: dict[str, int] | None = None) -> None:
+        self._update.commit(version)
+        self._expected = self.written() if sent is None else sent
+
+    def verify(self) -> None:
+        """Call it once the engine is awake, so that a fault in the wake shows too."""
+        require_same_weights(self._rank, self._expected, self._engine.weight_checksums())

@@ -1,0 +1,98 @@
+"""The actor that holds an engine. It knows a model and the engine's keywords, and nothing of training."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from rollout.engine.engine import Engine
+from rollout.engine.inspection import description_of, layout_of, overrule_draws
+from rollout.engine.runner import Overrule
+from rollout.engine.slices import SliceResult, SliceRunner, Submission
+from rollout.memory.device_memory import Tag
+from rollout.weights.files import initial_tensors
+from rollout.weights.layout import Layout
+from rollout.weights.transport import BucketHandle, Piece, WeightReceiver
+from rollout.workers.actors import Actor, location
+from rollout.workers.engine_spec import EngineSpec
+from rollout.workers.rendezvous import Rendezvous
+from rollout.workers.sync import CheckedSync
+
+
+@dataclass(frozen=True)
+class WorkerFacts:
+    location: str
+    layout: Layout
+    max_model_len: int
+    kv_cache_tokens: int
+
+
+class Worker(Actor):
+    def join_replica(self, rendezvous: Rendezvous, rank: int, size: int, timeout_s: float) -> None:
+        self.join_group(rendezvous, rank, size, self.device, timeout_s)
+
+    def start(self, spec: EngineSpec, rank: int, has_peers: bool) -> WorkerFacts:
+        group = torch.distributed.group.WORLD if has_peers else None
+        keywords: dict[str, Any] = spec.keywords | {"device": self.device, "tensor_parallel_group": group}
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in spec.description.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(content)
+            self.engine = engine = Engine(folder if spec.load_format == "dummy" else spec.model, **keywords)
+        self._slices = SliceRunner(engine)
+        self._sync = CheckedSync(engine, rank)
+        self._buckets: BucketHandle | None = None
+        place = location(self, self.device.type)
+        return WorkerFacts(place, layout_of(engine), engine.max_model_len, engine.kv_cache_tokens)
+
+    def run_slice(self, submissions: list[Submission], watched: dict[int, list[int]]) -> SliceResult:
+        self._slices.submit(submissions)
+        return self._slices.run(watched)
+
+    def abort(self, request_ids: set[int]) -> SliceResult:
+        return self._slices.abort(request_ids)
+
+    def discard(self, request_ids: set[int]) -> None:
+        self._slices.discard(request_ids)
+
+    def reset_prefix_cache(self) -> None:
+        self.engine.reset_prefix_cache()
+
+    def overrule_draws(self, overrule: Overrule) -> None:
+        overrule_draws(self.engine, overrule, rescores=True)
+
+    def sleep(self, level: Literal[1, 2]) -> None:
+        self.engine.sleep(level)
+
+    def wake_up(self, tags: list[Tag]) -> None:
+        self.engine.wake_up(tags)
+
+    def begin_update(self) -> None:
+        self._sync.begin()
+
+    def open_buckets(self, handle: BucketHandle) -> None:
+        if handle != self._buckets:
+            self._receiver, self._buckets = WeightReceiver(handle, self.device), handle
+
+    def drain_bucket(self, pieces: list[Piece]) -> None:
+        self._sync.drain(self._receiver.buckets, pieces)
+
+    def drain_copy(self, bucket: np.ndarray, pieces: list[Piece]) -> None:
+        self._sync.drain(torch.from_numpy(bucket.copy()).to(self.device), pieces)  # Ray's array is read-only
+
+    def write_initial_weights(self, model: str, load_format: str) -> dict[str, int]:
+        config, _ = description_of(self.engine)
+        self._sync.write(initial_tensors(model, config, load_format, layout_of(self.engine), self.device))
+        return self._sync.written()
+
+    def commit_update(self, version: int, sent: dict[str, int]) -> None:
+        self._sync.commit(version, sent)
+
+    def verify_weights(self) -> None:
+        self._sync.verify()
+
+    def weight_checksums(self) -> dict[str, int]:
+        return self.engine.weight_checksums()
