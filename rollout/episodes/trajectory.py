@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from rollout.training.sequences import TokenSequence
 from rollout.types import OBSERVED, Ending, Episode, Sample
 
 # Each list of `Sample` that training keeps: its type, and its value for a token that the model did not draw.
@@ -101,6 +103,25 @@ class Trajectory:
     def is_trainable(self) -> bool:
         """An episode whose `reset` failed has no tokens, though `scoring.on_failure` may give it a reward."""
         return self.score is not None and self.score.reward is not None and len(self.tokens) > 0
+
+    @cached_property
+    def sequences(self) -> list[TokenSequence]:
+        """What a trainer learns from. The model's own tokens are the targets."""
+        is_drawn = self.tokens["loss_mask"]
+        sequence = TokenSequence(
+            np.concatenate([self.prompt_ids, self.tokens["token_ids"]]),
+            np.concatenate([np.zeros(len(self.prompt_ids), bool), is_drawn]),
+            logprobs=self.tokens["logprobs"][is_drawn],
+            weight_versions=self.tokens["weight_versions"][is_drawn],
+            experts=self.experts,
+            origin=self.origin,
+        )
+        return [sequence]
+
+    @property
+    def token_count(self) -> int:
+        """Of all that follows the prompt."""
+        return len(self.tokens)
 
     @property
     def drawn_count(self) -> int:
