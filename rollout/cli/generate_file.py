@@ -13,7 +13,7 @@ from rollout.chat.transcripts import Transcriber
 from rollout.config import GenerateConfig
 from rollout.controller.changes import DATA
 from rollout.controller.checkpoints import FORMAT_VERSION
-from rollout.controller.migrations import upgrade
+from rollout.controller.migrate import upgrade
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.record import Record, models_of
 from rollout.controller.stopping import StopSignals

@@ -16,7 +16,7 @@ from rollout.cli.sweep_values import Combination
 from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.evaluation import EVAL_CONFIG_FILE, evaluate
 from rollout.controller.launch import prepare, train
-from rollout.controller.migrations import upgrade
+from rollout.controller.migrate import upgrade
 from rollout.controller.pinned_models import COMMITS, MADE_FROM, PinnedModels
 from rollout.controller.record import Record
 from rollout.controller.run_folder import CONFIG_FILE, allowed_changes, locked_folder, stored_run

@@ -7,6 +7,7 @@ from rollout.errors import RolloutError, require_choice, require_integer, requir
 from rollout.weights.files import LOAD_FORMATS
 
 BUILT_IN_TRAINER = "rollout.training.trainer.NativeTrainer"
+RELEASED_TRAINER = "trainer_adapters.native.trainer.NativeTrainer"  # its path in config files of 0.1.0
 DEFAULT_MICRO_BATCH_TOKENS = 2048
 DEFAULT_LEARNING_RATE = 2e-5
 IMPORTANCE_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
@@ -156,6 +157,8 @@ class TrainerConfig:
             require_integer("trainer.micro_batch_tokens", self.micro_batch_tokens, 1)
         if self.memory_gib is not None:
             require_number("trainer.memory_gib", self.memory_gib, 0.001)
+        if self.class_path == RELEASED_TRAINER:
+            self.class_path = BUILT_IN_TRAINER
         if self.class_path != BUILT_IN_TRAINER:  # only that one is known to choose them itself
             self.micro_batch_tokens = self.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
             self.gradient_checkpointing = bool(self.gradient_checkpointing)

@@ -11,7 +11,7 @@ from typing import Any
 from rollout.config import CheckpointConfig
 from rollout.controller.changes import REWARD_CODE, VAL_ROWS
 from rollout.controller.checkpoints import Checkpoints
-from rollout.controller.migrations import upgrade_best
+from rollout.controller.migrate import upgrade_best
 from rollout.controller.pinned_models import MADE_FROM
 from rollout.controller.record import Record
 from rollout.errors import RolloutError, list_some

@@ -20,7 +20,7 @@ from rollout.controller.checkpoints import (
     RunState,
     require_known_format,
 )
-from rollout.controller.migrations import NEW_READING, new_readings, upgrade, with_later_keys
+from rollout.controller.migrate import NEW_READING, new_readings, upgrade, with_later_keys
 from rollout.controller.record import Record
 from rollout.controller.stored_split import write_split
 from rollout.controller.task import Task
@@ -115,7 +115,7 @@ def allowed_changes(config: TrainConfig, record: Record, step: int) -> tuple[lis
     """All since the run in output_dir last started, and those of them that are only a new reading."""
     path = Path(config.output_dir)
     stored = upgrade(stored_run(path))
-    changes = record.changes_since(with_later_keys(stored, config), after_step=step)
+    changes = record.changes_since(with_later_keys(stored), after_step=step)
     reread = [] if PLAIN_ROWS in stored else new_readings(changes, stored, path / CONFIG_FILE)
     require_allowed([change for change in changes if change not in reread], path, config.allow_changes)
     return changes, reread

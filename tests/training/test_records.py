@@ -166,6 +166,13 @@ def edit_stored(change):
     return settings
 
 
+def test_the_releases_name_for_the_built_in_trainer_still_means_it():
+    write("shown.yaml", "trainer: {class_path: trainer_adapters.native.trainer.NativeTrainer}")
+    assert load_config("train", TrainConfig, JOB, Path("shown.yaml")) == load_config(
+        "train", TrainConfig, JOB
+    )
+
+
 @pytest.mark.parametrize("rows", ["other.jsonl", "rows.jsonl"])
 def test_a_first_release_run_refuses_other_rows(rows):
     job = [*stored_run(1), f"data.train={rows}"]

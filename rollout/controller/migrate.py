@@ -4,10 +4,10 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from rollout.config.learning import BUILT_IN_TRAINER, RELEASED_TRAINER
 from rollout.controller.changes import ALGORITHM_CODE, DATA, REWARD_CODE, Change
 from rollout.controller.pinned_models import MADE_FROM, MODEL_SECTIONS
 from rollout.controller.record import MODELS, model_digests
@@ -19,13 +19,78 @@ NEW_READING = (
     "This release reads data and settings more fully than the one that stored the run. "
     "See the prompts with `rollout data FILE model.path=MODEL`."
 )
+# What a run did before each of these keys existed. They are no defaults, and must never change.
+LATER_KEYS: dict[str, Any] = {
+    "exact": False,
+    "reward_options": {},
+    "engine": {"speculation": "auto", "implementation": "auto"},
+    "episodes": {"options": {}, "max_open": 512},
+    "algorithm": {
+        "loss": "clipped",
+        "options": {},
+        "entropy_coef": 0.0,
+        "keep_reference": False,
+        "teacher_coef": 0.0,
+        "importance": "token_truncate",
+        "importance_floor": 0.0,
+        "dynamic_sampling_reward": None,
+        "overlong_buffer": 0,
+        "overlong_penalty": 1.0,
+        "mask_truncated": False,
+    },
+    "trainer": {
+        "memory_gib": None,
+        "warmup_steps": 0,
+        "lr_schedule": "constant",
+        "min_lr_ratio": 0.0,
+        "betas": [0.9, 0.999],
+        "eps": 1e-8,
+        "routing_replay": False,
+    },
+    "validation": {
+        "n": 1,
+        "temperature": None,
+        "top_p": None,
+        "max_tokens": None,
+        "pass_rewards": [],
+        "pass_threshold": 1.0,
+    },
+    "checkpoint": {"weights_every": 0, "best": None, "best_is": "highest"},
+    "recovery": {"stop_grace_s": 10},
+    "teacher": {"path": None, "load_format": "safetensors"},
+    "classifier": {
+        "path": None,
+        "dtype": "auto",
+        "input": "auto",
+        "label": None,
+        "output": "auto",
+        "max_model_len": None,
+        "overlong": "fail",
+        "batch_tokens": 8192,
+    },
+    "judge": {
+        "path": None,
+        "dtype": "auto",
+        "template": None,
+        "score_pattern": r"(?i)\bscore\**:[\s*]*(-?\d+(?:\.\d+)?)",
+        "scale": [0.0, 10.0],
+        "choices": [],
+        "max_tokens": 512,
+        "temperature": 0.0,
+        "thinking": None,
+        "max_model_len": None,
+        "tensor_parallel": 1,
+    },
+}
 
 
 def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The record of a run, an evaluation or a file of samples. Formats 1 and 2 lack `made_from`."""
-    if not stored or MADE_FROM in stored:
-        return dict(stored)
     settings = dict(stored)
+    if settings.get("trainer", {}).get("class_path") == RELEASED_TRAINER:
+        settings["trainer"] = settings["trainer"] | {"class_path": BUILT_IN_TRAINER}
+    if not stored or MADE_FROM in stored:
+        return settings
     code = settings.pop("code_files", {})
     models: dict[str, str] = {}
     for name in MODEL_SECTIONS:
@@ -40,7 +105,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_best(best: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:
     """Format 2 kept some settings under `basis`. The rest is known only from the run's own record."""
     if "basis" not in best:
-        return dict(best)
+        return {**best, "record": upgrade(best["record"])}
     settings = dict(best["basis"])
     metric, direction = settings.pop("best")
     settings["checkpoint"] = {"best": metric, "best_is": direction}
@@ -50,18 +115,10 @@ def upgrade_best(best: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, A
     return {key: best[key] for key in ("step", "metric", "value")} | {"record": record}
 
 
-def with_later_keys(stored: Mapping[str, Any], config: Any) -> dict[str, Any]:
-    """A key that a stored run lacks is from a later release. Its default is what that run did."""
+def with_later_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
     filled = dict(stored)
-    for field in fields(config) if stored else ():
-        section = getattr(config, field.name)
-        if is_dataclass(section) and field.name in stored:
-            if field.name != "data":  # its effects are in the fingerprint
-                filled[field.name] = with_later_keys(stored[field.name], section)
-        elif field.name not in stored:
-            default = field.default if field.default_factory is MISSING else field.default_factory()
-            if default is not MISSING:
-                filled[field.name] = vars(default) if is_dataclass(default) else default
+    for name, value in LATER_KEYS.items() if stored else ():
+        filled[name] = value | stored.get(name, {}) if isinstance(value, dict) else stored.get(name, value)
     return filled
 
 
