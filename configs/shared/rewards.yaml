@@ -1,6 +1,6 @@
 # @package _global_
 # Or math, exact, format, environment, reasoning_gym, classifier, judge, FILE.py:FUNCTION, or a list of these.
-reward: gsm8k  # null for distillation alone
+reward: auto  # gsm8k, or none with algorithm=sft; null for distillation alone
 reward_weights: null  # one for each reward; null gives each 1
 reward_options: {}  # keyword arguments of your own rewards: KEY for all that take it, NAME.KEY for one
 

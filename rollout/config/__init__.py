@@ -33,7 +33,8 @@ from rollout.config.running import (
     ValidationConfig,
     WandbConfig,
 )
-from rollout.config.training import EvalConfig, TrainConfig
+from rollout.config.settings import from_settings
+from rollout.config.training import EvalConfig, PolicyConfig, TrainConfig
 
 __all__ = [
     "BUILT_IN_TRAINER",
@@ -53,6 +54,7 @@ __all__ = [
     "LoraConfig",
     "ModelConfig",
     "PartialConfig",
+    "PolicyConfig",
     "PromptFileConfig",
     "RayConfig",
     "RecoveryConfig",
@@ -70,5 +72,6 @@ __all__ = [
     "TrainerConfig",
     "ValidationConfig",
     "WandbConfig",
+    "from_settings",
     "require_whole_replicas",
 ]

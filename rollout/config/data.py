@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout.data.dataset_names import named_sets
+from rollout.config.dataset_names import named_sets
 from rollout.errors import require_choice, require_integer
 
 

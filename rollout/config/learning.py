@@ -80,6 +80,10 @@ class AlgorithmConfig:
             )
 
     @property
+    def is_supervised(self) -> bool:
+        return self.loss == "cross_entropy"
+
+    @property
     def has_critic(self) -> bool:
         return self.advantage == "gae"
 

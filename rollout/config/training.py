@@ -22,15 +22,49 @@ from rollout.engine.exactness import refuse_inexact
 from rollout.errors import RolloutError, require_choice, require_integer, require_number
 
 
-@dataclass
-class TrainConfig(GenerationConfig):
+@dataclass(kw_only=True)
+class PolicyConfig(GenerationConfig):
+    """The engines and the trainers, without the data and rewards of `rollout train`."""
+
     steps: int
-    prompts_per_step: int
     seed: int
     workers: int
     tensor_parallel: int
     sleep_level: int
     output_dir: str
+    algorithm: AlgorithmConfig
+    trainer: TrainerConfig
+    lora: LoraConfig
+    sync: SyncConfig
+    guard: GuardConfig
+    recovery: RecoveryConfig
+    ray: RayConfig
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+
+    def __post_init__(self) -> None:
+        require_choice("device", self.device, ["auto", "cpu", "cuda"])
+        require_whole_replicas(self.workers, self.tensor_parallel)
+        require_integer("seed", self.seed, 0, 2**63 - 1)
+        self._check_training()
+
+    def _check_training(self) -> None:
+        require_integer("steps", self.steps, 1)
+        require_choice("sleep_level", self.sleep_level, [1, 2])
+        if self.algorithm.teacher_coef and not self.teacher.path:
+            raise RolloutError("Distillation needs a teacher. Name a model in teacher.path.")
+        if self.exact:
+            refuse_inexact(self._obstacles_to_exact_mode())
+
+    def _obstacles_to_exact_mode(self) -> dict[str, bool]:
+        return {
+            "lora.rank, as the engine rounds merged weights": self.lora.rank > 0,
+            "guard.logprob_gap, as no gap is allowed": self.guard.logprob_gap is not None,
+        }
+
+
+@dataclass(kw_only=True)
+class TrainConfig(PolicyConfig):
+    prompts_per_step: int
     data: DataConfig
     reward: Any
     """One name, several or none; a list once it has been checked."""
@@ -38,19 +72,11 @@ class TrainConfig(GenerationConfig):
     scoring: ScoringConfig
     episodes: EpisodesConfig
     partial: PartialConfig
-    algorithm: AlgorithmConfig
-    trainer: TrainerConfig
-    lora: LoraConfig
-    sync: SyncConfig
     validation: ValidationConfig
     checkpoint: CheckpointConfig
-    guard: GuardConfig
-    recovery: RecoveryConfig
     samples: SamplesConfig
     wandb: WandbConfig
-    ray: RayConfig
     allow_changes: bool = False
-    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     reward_options: dict[str, Any] = field(default_factory=dict)
     classifier: ClassifierConfig = field(default_factory=ClassifierConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
@@ -58,23 +84,21 @@ class TrainConfig(GenerationConfig):
     def __post_init__(self) -> None:
         if not isinstance(self.validation, ValidationConfig):  # a program may give a plain Schedule
             self.validation = ValidationConfig(self.validation.every)
-        require_choice("device", self.device, ["auto", "cpu", "cuda"])
-        require_whole_replicas(self.workers, self.tensor_parallel)
-        require_integer("seed", self.seed, 0, 2**63 - 1)
         if self.teacher.path and self.validation.temperature is None:  # only such samples measure a KL
             self.validation.temperature = self.sampling.temperature
         self.validation.params(self.sampling)
         self._check_rewards()
         self._check_reward_models()
-        self._check_training()
+        super().__post_init__()
 
     @property
     def has_reward_models(self) -> bool:
         return bool(self.classifier.path or self.judge.path)
 
     def _check_training(self) -> None:
-        require_integer("steps", self.steps, 1)
-        require_choice("sleep_level", self.sleep_level, [1, 2])
+        if self.algorithm.is_supervised:
+            self._refuse_rl_settings()
+        super()._check_training()
         require_integer("validation.every", self.validation.every, 0)
         require_integer("checkpoint.every", self.checkpoint.every, 0)
         require_integer(
@@ -82,6 +106,33 @@ class TrainConfig(GenerationConfig):
             self.prompts_per_step,
             max(self.workers, self.algorithm.updates_per_step),
         )
+        if not self.algorithm.is_supervised:
+            self._check_sampling()
+            self._check_teacher()
+            self._check_partial_rollouts()
+
+    def _obstacles_to_exact_mode(self) -> dict[str, bool]:
+        return super()._obstacles_to_exact_mode() | {
+            "partial.extra_prompts, whose tokens come from older weights": self.partial.extra_prompts > 0
+        }
+
+    def _refuse_rl_settings(self) -> None:
+        algorithm = self.algorithm
+        is_set = {
+            "teacher.path": self.teacher.path,
+            "algorithm.advantage": algorithm.advantage != "none",
+            "algorithm.kl_coef": algorithm.kl_coef,
+            "algorithm.teacher_coef": algorithm.teacher_coef,
+            "algorithm.dynamic_sampling": algorithm.dynamic_sampling,
+            "partial.extra_prompts": self.partial.extra_prompts,
+            "episodes.tools": self.episodes.tools,
+            "episodes.environment": self.episodes.environment,
+            "trainer.routing_replay": self.trainer.routing_replay,
+        }
+        if keys := [key for key, value in is_set.items() if value]:
+            raise RolloutError(f"Supervised training would ignore {', '.join(keys)}. Leave that out.")
+
+    def _check_sampling(self) -> None:
         if self.sampling.temperature == 0:
             raise RolloutError("Training needs samples that vary. Set sampling.temperature above 0.")
         if self.sampling.n < 2 and (self.algorithm.dynamic_sampling or self.algorithm.compares_samples):
@@ -89,20 +140,9 @@ class TrainConfig(GenerationConfig):
                 "This algorithm learns from the differences between a prompt's samples. "
                 "Set sampling.n to 2 or more."
             )
-        self._check_teacher()
-        self._check_partial_rollouts()
-        if self.exact:
-            obstacles = {
-                "lora.rank, as the engine rounds merged weights": self.lora.rank > 0,
-                "partial.extra_prompts, whose tokens come from older weights": self.partial.extra_prompts > 0,
-                "guard.logprob_gap, as no gap is allowed": self.guard.logprob_gap is not None,
-            }
-            refuse_inexact(obstacles)
 
     def _check_teacher(self) -> None:
         algorithm = self.algorithm
-        if algorithm.teacher_coef and not self.teacher.path:
-            raise RolloutError("Distillation needs a teacher. Name a model in teacher.path.")
         if self.teacher.path and not (algorithm.teacher_coef or algorithm.has_own_loss):
             raise RolloutError(
                 "Nothing would learn from teacher.path. Set algorithm=distillation or algorithm.teacher_coef."
@@ -126,6 +166,8 @@ class TrainConfig(GenerationConfig):
             )
 
     def _check_rewards(self) -> None:
+        if self.reward in ("auto", ["auto"]):
+            self.reward = None if self.algorithm.is_supervised else "gsm8k"
         if not isinstance(self.reward, list):
             self.reward = [] if self.reward is None else [self.reward]
         if not all(isinstance(name, str) for name in self.reward):

@@ -14,8 +14,8 @@ from typing import Any
 import yaml
 
 from rollout.chat.replies import graded_part
+from rollout.config.dataset_names import REASONING_GYM
 from rollout.data.cells import answer_text
-from rollout.data.dataset_names import REASONING_GYM
 from rollout.data.examples import Example
 from rollout.errors import RolloutError, require_integer
 from rollout.rewards.confinement import run_confined
