@@ -25,7 +25,6 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.engine.inspection import audit
 from rollout.models.registry import read_config
 from rollout.training.delta_rule import fla_hidden
 
@@ -190,7 +189,7 @@ def try_type(model_type: str, implementation: str, folder: str) -> tuple[str, st
     engine.wake_up()
     engine.update_weights(reference.named_parameters())
     errors = as_loaded, largest_error(engine, reference)
-    if unowned := audit(engine):
+    if unowned := engine.audit():
         return WRONG, f"no wake policy for {unowned}"
     verdict = MATCHES if all(error <= TOLERANCE for error in errors) else WRONG
     return verdict, f"{engine.implementation}, off by {max(errors):.1e}"

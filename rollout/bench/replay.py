@@ -8,7 +8,6 @@ import torch
 
 from rollout.bench.workloads import Workload
 from rollout.engine.engine import Engine
-from rollout.engine.inspection import overrule_draws
 from rollout.engine.requests import hash_of, sample_key
 from rollout.ops import noise
 from rollout.ops.backend import SamplingRows
@@ -42,8 +41,8 @@ def replaying(engine: Engine, workload: Workload, seed: int) -> Iterator[None]:
     if not workload.samples:
         yield
         return
-    overrule_draws(engine, Replay(workload, seed))
+    engine.overrule_draws(Replay(workload, seed))
     try:
         yield
     finally:
-        overrule_draws(engine, None)
+        engine.overrule_draws(None)

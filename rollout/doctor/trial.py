@@ -9,7 +9,6 @@ import torch
 
 from rollout.doctor.findings import Finding, judged
 from rollout.engine.engine import Engine
-from rollout.engine.inspection import audit, kernel_results
 from rollout.ops.self_check import REMEDY
 from rollout.types import SamplingParams
 
@@ -39,7 +38,7 @@ def check_engine(device: torch.device, backend: str = "auto") -> Iterator[Findin
         )
     with engine:
         if device.type == "cuda":
-            for result in kernel_results(engine):
+            for result in engine.kernel_results():
                 yield judged(
                     result.name, result.passed, f"error {result.error:.1e}, limit {result.limit:.1e}", REMEDY
                 )
@@ -54,5 +53,5 @@ def check_engine(device: torch.device, backend: str = "auto") -> Iterator[Findin
         is_sound = all(sample.finish_reason != "error" for group in before for sample in group.samples)
         detail = "the same output after a wake" if is_same and is_sound else "wrong output"
         yield judged("sleep cycle", is_same and is_sound, detail, f"Do not train on this machine. {REMEDY}")
-        unowned = audit(engine)
+        unowned = engine.audit()
         yield judged("wake policies", not unowned, "; ".join(unowned) or "every tensor has one", REMEDY)

@@ -12,7 +12,7 @@ import torch
 from rollout.engine.blueprint import Blueprint
 from rollout.engine.interrupts import HeldInterrupts
 from rollout.engine.requests import Request, Requests, derive_key
-from rollout.engine.runner import PendingTokens
+from rollout.engine.runner import Overrule, PendingTokens
 from rollout.engine.scheduler.scheduler import Counters, Scheduler
 from rollout.engine.scheduler.sequence import Drawn
 from rollout.engine.sizing import choose_device, choose_dtype
@@ -25,11 +25,13 @@ from rollout.engine.states import (
     wake_tags,
 )
 from rollout.errors import RolloutError, require_choice
+from rollout.memory.audit import unowned_tensors
 from rollout.memory.checksums import checksums_of
 from rollout.memory.device_memory import DeviceMemory, Tag
 from rollout.models.sharding import TensorRanks
 from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.selection import DEFAULT_PAGE_SIZE
+from rollout.ops.self_check import KernelResult
 from rollout.types import Group, Prompt, Sample, SamplingParams
 from rollout.weights.buffers import KeptBuffers
 from rollout.weights.files import LOAD_FORMATS, initial_tensors, pin_model
@@ -94,11 +96,11 @@ class Engine:
             max_batch_size=max_batch_size,
             prefill_chunk_tokens=prefill_chunk_tokens,
         )
-        self._parameters, self._layout, self._text = plan.decoder.parameters, plan.layout, plan.text
-        self._config, self._began_with_dummy = plan.config, load_format == "dummy"
+        self._parameters, self.layout, self.codec = plan.decoder.parameters, plan.layout, plan.text
+        self.model_config, self._began_with_dummy = plan.config, load_format == "dummy"
         self.implementation = plan.implementation
         """The one in use: native, or transformers."""
-        tensors = initial_tensors(model, plan.config, load_format, self._layout, self.device)
+        tensors = initial_tensors(model, plan.config, load_format, self.layout, self.device)
         entropy = ranks.exchange(secrets.randbits(63), self.device)[0]
         fingerprint = derive_key(repr((plan.limits, HubModel.named(model)))) >> 1  # fits an int64
         if len(set(ranks.exchange(fingerprint, self.device))) > 1:
@@ -109,7 +111,7 @@ class Engine:
         self._lock = threading.RLock()
         self._closed = False
         self._scheduler = Scheduler(plan.limits, plan.step_cost)
-        self._requests = Requests(self._text, self.max_model_len, entropy, plan.limits.recorded_experts)
+        self._requests = Requests(self.codec, self.max_model_len, entropy, plan.limits.recorded_experts)
         self._pending: PendingTokens | None = None
         self._update: WeightUpdate | None = None
         self._weights_fault: str | None = "none were loaded"
@@ -118,7 +120,7 @@ class Engine:
             self._memory = memory = DeviceMemory(self.device, poison_on_wake)
             undo.callback(memory.close)
             self._parameters.allocate(memory, self.dtype)
-            self._buffers = KeptBuffers(self._layout, self._parameters.targets)
+            self._buffers = KeptBuffers(self.layout, self._parameters.targets)
             memory.resident(self._buffers.copies.values)
             self.update_weights(tensors)
             # Or cuBLAS would cut its lasting workspace from a block left by loading, and pin all of it.
@@ -196,7 +198,7 @@ class Engine:
         try:
             with self._working():
                 self._require_ready()
-                request = self._requests.create(self._text.encode(prompt), params, first_sample, begun)
+                request = self._requests.create(self.codec.encode(prompt), params, first_sample, begun)
                 self._open(request)
             return request.id
         except BaseException:
@@ -227,6 +229,15 @@ class Engine:
             if request := self._requests.open.get(request_id):
                 self._scheduler.abort(request.sequences)
                 self._requests.collect(self._scheduler.take_finished())
+
+    def progress(self, request_id: int, reported: Sequence[int]) -> list[Drawn]:
+        """What each sample of an open request has drawn after its first `reported` tokens."""
+        with self._lock:
+            sequences = self._requests.open[request_id].sequences
+            return [
+                self._scheduler.drawn(sequence, first)
+                for sequence, first in zip(sequences, reported, strict=True)
+            ]
 
     def reset_prefix_cache(self) -> None:
         """Never needed for correctness: sleep and weight updates drop the cache themselves."""
@@ -276,7 +287,7 @@ class Engine:
         with self._working():
             require_weights_awake(self._memory.asleep)
             self._update = WeightUpdate(
-                self._layout, self._parameters.targets, self._before_write, self._commit
+                self.layout, self._parameters.targets, self._before_write, self._commit
             )
             return self._update
 
@@ -286,6 +297,24 @@ class Engine:
             require_weights_awake(self._memory.asleep)
             checksums = checksums_of(self._parameters.in_use())
             return checksums | {alias: checksums[name] for alias, name in self._parameters.tied.items()}
+
+    def audit(self) -> list[str]:
+        """Every tensor on the engine's device that it can reach and that has no wake policy."""
+        with self._working():
+            self._record_pending()
+            return unowned_tensors(self._memory, {"engine": self})
+
+    def kernel_results(self) -> list[KernelResult]:
+        with self._working():
+            self._require_ready()
+            return list(self._kernel_check.results())
+
+    def overrule_draws(self, overrule: Overrule | None, rescores: bool = False) -> None:
+        """For benchmarks. With `rescores`, another pass gives the log-probs of the new tokens."""
+        with self._working():
+            self._require_ready()
+            self._drop_kv()  # graphs are captured again
+            self._runner.overrule_draws(overrule, rescores)
 
     def close(self) -> None:
         with self._turn():
@@ -336,14 +365,6 @@ class Engine:
 
     def _require_ready(self) -> None:
         require_ready(self._memory.asleep, self._weights_fault)
-
-    def _progress(self, request_id: int, reported: Sequence[int]) -> list[Drawn]:
-        with self._lock:
-            sequences = self._requests.open[request_id].sequences
-            return [
-                self._scheduler.drawn(sequence, first)
-                for sequence, first in zip(sequences, reported, strict=True)
-            ]
 
     def _open(self, request: Request) -> None:
         self._requests.open[request.id] = request

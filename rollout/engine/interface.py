@@ -12,9 +12,9 @@ from rollout.weights.update import NamedTensors
 
 
 class AnyEngine(Protocol):
-    _config: Any
-    _layout: Layout
-    _text: TextCodec
+    model_config: Any
+    layout: Layout
+    codec: TextCodec
 
     @property
     def is_ready(self) -> bool: ...
@@ -44,4 +44,4 @@ class AnyEngine(Protocol):
 
     def update_weights(self, named_tensors: NamedTensors) -> int: ...
 
-    def _progress(self, request_id: int, reported: Sequence[int]) -> list[Drawn]: ...
+    def progress(self, request_id: int, reported: Sequence[int]) -> list[Drawn]: ...

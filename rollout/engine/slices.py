@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rollout.engine.engine import Engine
-from rollout.engine.inspection import progress
 from rollout.engine.scheduler.scheduler import Counters
 from rollout.engine.scheduler.sequence import Drawn
 from rollout.types import Group, Sample, SamplingParams
@@ -59,7 +58,7 @@ class SliceRunner:
             if not engine.has_requests or engine.counters.prefilled_tokens > prefilled:
                 break
         gains = {
-            request_id: progress(engine, own_id, watched[request_id])
+            request_id: engine.progress(own_id, watched[request_id])
             for own_id, request_id in self._driver_ids.items()
             if request_id in watched
         }

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from rollout.engine.inspection import progress
 from rollout.engine.interface import AnyEngine
 from rollout.engine.scheduler.sequence import Drawn
 from rollout.types import Group, SamplingParams
@@ -107,7 +106,7 @@ class EngineThread:
     def _report_progress(self) -> None:
         for request, caller in list(self._callers.items()):
             if caller.on_progress:
-                gains = progress(self._engine, request, caller.reported)
+                gains = self._engine.progress(request, caller.reported)
                 caller.reported = [
                     reported + len(each.token_ids)
                     for reported, each in zip(caller.reported, gains, strict=True)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ray
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -95,8 +94,7 @@ class Classifiers(Actors[ClassifierActor]):
                     self.close()
 
     def close(self) -> None:
-        for handle in self.handles if ray.is_initialized() else ():  # or the call would start another Ray
-            ray.kill(handle)
+        self.kill()
         self.handles = []
 
     def while_waiting(self) -> None:

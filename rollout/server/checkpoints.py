@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from rollout.engine.inspection import description_of, layout_of
 from rollout.engine.interface import AnyEngine
 from rollout.engine.text import TextCodec, eos_ids_of
 from rollout.errors import RolloutError, list_some
@@ -38,7 +37,7 @@ REMEDY = "An update brings only weights, so start a new server for this model."
 
 
 def read_checkpoint(path: Path, engine: AnyEngine) -> list[tuple[str, torch.Tensor]]:
-    served_config, codec = description_of(engine)
+    served_config, codec = engine.model_config, engine.codec
     try:
         folder = find_model(path, weights=True)
         config = read_config(folder)
@@ -49,7 +48,7 @@ def read_checkpoint(path: Path, engine: AnyEngine) -> list[tuple[str, torch.Tens
         raise
     except Exception as error:  # the files may hold anything, and their readers' errors have no common base
         raise RolloutError(f"Cannot read the checkpoint in {path}: {error}") from error
-    _require_sound(tensors, layout_of(engine))
+    _require_sound(tensors, engine.layout)
     return tensors
 
 

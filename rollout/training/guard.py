@@ -1,28 +1,17 @@
 """The checks that stop a run before it trains on samples that its policy did not produce."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
-from rollout.errors import RolloutError, list_some
-from rollout.memory.checksums import differing
+from rollout.errors import RolloutError
 
 # Sound runs stay under a fifth of these. Junk is off by more than 1.
 DEFAULT_GAP_LIMITS = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 FP8_GAP_LIMIT = 0.3  # SmolLM2 measures 0.12 with FP8 weights and KV
 SAMPLE_LIMIT_FACTOR = 10
 FEWEST_SAMPLE_TOKENS = 4  # a shorter sample is judged as if this long, since single tokens are noisy
-
-
-def require_same_weights(worker: int, sent: Mapping[str, int], held: Mapping[str, int]) -> None:
-    if wrong := differing(sent, held):
-        raise RolloutError(
-            f"After the sync and the wake, engine {worker} does not hold the trainer's weights: "
-            f"{len(wrong)} of {len(sent)} checksums differ ({list_some(wrong)}). Nothing was generated with "
-            "them. Run `rollout doctor`, and try sync.transport=shared_memory."
-        )
 
 
 def require_no_gap(largest: float) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 def balance(costs: Sequence[int], loads: Sequence[int]) -> list[list[int]]:
     """The indices that each worker gets, in order. The costliest go first, to the least loaded."""
-    shares: list[list[int]] = [[] for _ in loads]
+    batches: list[list[int]] = [[] for _ in loads]
     heap = sorted((load, worker) for worker, load in enumerate(loads))
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         load, worker = heapq.heappop(heap)
-        shares[worker].append(index)
+        batches[worker].append(index)
         heapq.heappush(heap, (load + costs[index], worker))
-    return [sorted(share) for share in shares]
+    return [sorted(batch) for batch in batches]

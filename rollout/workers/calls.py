@@ -84,6 +84,10 @@ class Actors(Generic[Actor]):
             results[rank] = result
         return {rank: results[rank] for rank in calls}
 
+    def kill(self) -> None:
+        for handle in self.handles if ray.is_initialized() else ():  # or the call would start another Ray
+            ray.kill(handle)
+
     def while_waiting(self) -> None:
         """May raise, to end a wait."""
 

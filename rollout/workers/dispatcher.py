@@ -162,8 +162,8 @@ class Dispatcher:
         costs = [
             len(new[key][0].submission.prompt) + sum(request.cost for request in new[key]) for key in homeless
         ]
-        for replica, share in enumerate(balance(costs, loads)):
-            homes |= {homeless[index]: replica for index in share}
+        for replica, indices in enumerate(balance(costs, loads)):
+            homes |= {homeless[index]: replica for index in indices}
         placed = [(request, homes[key]) for key, requests in new.items() for request in requests]
         for request, replica in sorted(placed, key=lambda pair: pair[0].submission.request_id):
             request.replica = replica

@@ -67,6 +67,11 @@ class Lifecycle:
             self._invalidate(DISCARDED)
         self._replicas.call(Worker.sleep, level)
 
+    def leave_device(self) -> None:
+        self.asleep, self._must_wake = set(TAGS), False
+        self._invalidate(DISCARDED)
+        self._replicas.leave_device()
+
     def wake_up(self, tags: list[Tag]) -> None:
         self._catch_up()
         self._is_verified = False

@@ -82,10 +82,6 @@ class Replicas(Actors[Worker]):
         self.wait({rank: self.begin(rank, Worker.sleep, 2) for rank in ranks})
         self.lost = {}
 
-    def kill(self) -> None:
-        for handle in self.handles if ray.is_initialized() else ():  # or the call would start another Ray
-            ray.kill(handle)
-
     def _start(self, replicas: Sequence[range], spec: EngineSpec) -> None:
         timeout_s = max(self.deadline.seconds, self.start_deadline.seconds) + COLLECTIVE_MARGIN_S
         size, joining = len(self.members[0]), {}

@@ -3,7 +3,7 @@
 import os
 import secrets
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Literal, Self, TypeVar
 
@@ -29,6 +29,7 @@ from rollout.workers.engine_spec import read_model
 from rollout.workers.lifecycle import Lifecycle, Supervisor
 from rollout.workers.placement import Placement, borrow, reserve
 from rollout.workers.replicas import Replicas, WorkersLost
+from rollout.workers.weight_links import Receipt, WeightLink
 from rollout.workers.weight_sources import HostWeights, InitialWeights, Links, TrainerWeights, WeightSource
 from rollout.workers.worker import Worker
 
@@ -63,7 +64,7 @@ class RolloutWorkers:
             require_integer("restarts", restarts, 0)
             restarts = Supervisor(restarts)
         self._supervisor = restarts
-        spec, self._config, self._text = read_model(model, tensor_parallel, engine_keywords)
+        spec, self.model_config, self.codec = read_model(model, tensor_parallel, engine_keywords)
         self._lock = threading.RLock()
         self._closed = False
         self._streamed: set[int] = set()
@@ -77,7 +78,7 @@ class RolloutWorkers:
                 placement_group = cleanup.enter_context(closing(reserve(workers, tensor_parallel, device)))
             elif not isinstance(placement_group, Placement):
                 placement_group = borrow(placement_group, workers, tensor_parallel, device)
-            self._replicas = replicas = Replicas(
+            self.replicas = replicas = Replicas(
                 spec,
                 placement_group,
                 workers=workers,
@@ -94,11 +95,11 @@ class RolloutWorkers:
             self._cleanup = cleanup.pop_all()
         self._links = Links(replicas, bucket_mib, transport)
         self._dispatcher = Dispatcher(replicas)
-        self._layout = replicas.facts[0].layout
-        self.device, self.dtype = torch.device(replicas.device_type), self._layout.dtype
+        self.layout = replicas.facts[0].layout
+        self.device, self.dtype = torch.device(replicas.device_type), self.layout.dtype
         self.max_model_len = min(facts.max_model_len for facts in replicas.facts.values())
         self.kv_cache_tokens = sum(replicas.facts[ranks[0]].kv_cache_tokens for ranks in replicas.members)
-        self._requests = Requests(self._text, self.max_model_len, secrets.randbits(63), spec.recorded_experts)
+        self._requests = Requests(self.codec, self.max_model_len, secrets.randbits(63), spec.recorded_experts)
 
     @property
     def is_sleeping(self) -> bool:
@@ -151,7 +152,7 @@ class RolloutWorkers:
         """As `Engine.submit`. Requests of one `affinity` go to one replica, while it has their KV."""
         with self._working():
             self._require_ready()
-            request = self._requests.create(self._text.encode(prompt), params, first_sample, begun)
+            request = self._requests.create(self.codec.encode(prompt), params, first_sample, begun)
             hash(affinity)  # refused now, or it would break a step for every request
             self._dispatcher.add(_as_submission(request, begun), affinity)
             return request.id
@@ -174,10 +175,15 @@ class RolloutWorkers:
         with self._working():
             self._dispatcher.abort(request_id)
 
+    def progress(self, request_id: int, reported: Sequence[int]) -> list[Drawn]:
+        """As `Engine.progress`. After the first call for a request, its workers no longer run ahead."""
+        with self._lock:
+            return self._dispatcher.progress(request_id, reported)
+
     def reset_prefix_cache(self) -> None:
         def reset() -> None:
-            self._replicas.require_none_lost()
-            self._replicas.call(Worker.reset_prefix_cache)
+            self.replicas.require_none_lost()
+            self.replicas.call(Worker.reset_prefix_cache)
 
         self._dropping_kv(reset)
 
@@ -186,6 +192,13 @@ class RolloutWorkers:
         with self._lock:
             self._open_update = None
             self._dropping_kv(lambda: self._lifecycle.sleep(level))
+
+    def leave_device(self) -> None:
+        """A level 2 sleep for use after a failure. It restarts no worker, and kills one that is stuck."""
+        with self._working():
+            self._open_update = None
+            self._dispatcher.homes.clear()
+            self._lifecycle.leave_device()
 
     def wake_up(self, tags: Iterable[Tag] | None = None) -> None:
         chosen = wake_tags(tags)
@@ -206,7 +219,7 @@ class RolloutWorkers:
         """
         with self._working():
             require_weights_awake(self._lifecycle.asleep)
-            self._open_update = HostWeights(self._replicas, self._require_open, self._commit)
+            self._open_update = HostWeights(self.replicas, self._require_open, self._commit)
             return self._open_update
 
     def update_weights_from(
@@ -223,10 +236,21 @@ class RolloutWorkers:
         source = TrainerWeights(list(trainers), named_weights, self._links)
         with self._working():
             if source.handles != self._located_trainers:  # an actor stays where Ray put it
-                self._trainer_locations = source.locations(self._replicas)
+                self._trainer_locations = source.locations(self.replicas)
                 self._located_trainers = source.handles
-            source.require_beside(self._trainer_locations, self._replicas)  # an engine may have been replaced
+            source.require_beside(self._trainer_locations, self.replicas)  # an engine may have been replaced
         return self._update(source, version)
+
+    def open_links(self) -> list[WeightLink]:
+        """For trainers that send when they choose, each on the link of its rank. `commit_links` follows."""
+        self._dropping_kv(self._lifecycle.begin_update)
+        return [self._links.to(rank) for rank in self.replicas.ranks]
+
+    def commit_links(self, receipts: Mapping[int, Receipt], version: int | None) -> int:
+        """Such weights cannot be sent again, so the workers must have been made with `restarts=0`."""
+        return self._dropping_kv(
+            lambda: self._lifecycle.commit_update(self._links.checksums_in(receipts), version, None)
+        )
 
     def verify_weights(self) -> None:
         """Hold each engine to its sender's checksums now, and not only before it next generates."""
@@ -239,9 +263,9 @@ class RolloutWorkers:
 
         def of_first_replica() -> list[dict[str, int]]:
             self._lifecycle.require_sound_weights()
-            self._replicas.require_none_lost()
-            held = self._replicas.call(Worker.weight_checksums)
-            return [held[rank] for rank in self._replicas.members[0]]
+            self.replicas.require_none_lost()
+            held = self.replicas.call(Worker.weight_checksums)
+            return [held[rank] for rank in self.replicas.members[0]]
 
         with self._working():
             require_weights_awake(self._lifecycle.asleep)
@@ -283,10 +307,6 @@ class RolloutWorkers:
                     dispatcher.withdraw(waiting)
                 self._streamed -= index_of.keys()
 
-    def _progress(self, request_id: int, reported: Sequence[int]) -> list[Drawn]:
-        with self._lock:
-            return self._dispatcher.progress(request_id, reported)
-
     def _advance(self, run_ahead: bool) -> None:
         def advance() -> None:
             self._require_ready()
@@ -318,7 +338,7 @@ class RolloutWorkers:
 
     def _surviving(self, action: Callable[[], Result]) -> Result:
         """If it loses a worker, that is replaced and it is run again."""
-        supervisor, replicas = self._supervisor, self._replicas
+        supervisor, replicas = self._supervisor, self.replicas
         if supervisor.restarts and not any(request.is_redone for request in self._dispatcher.open.values()):
             supervisor.recovered()
         while True:
@@ -344,7 +364,7 @@ class RolloutWorkers:
                 raise RolloutError("The workers are closed. Create new ones.")
             if not ray.is_initialized():  # a call would start another Ray
                 raise RolloutError("Ray has been shut down, and the workers with it. Create new ones.")
-            self._replicas.check_for_stop = check_for_stop
+            self.replicas.check_for_stop = check_for_stop
             yield interrupts
 
     def _require_ready(self) -> None:

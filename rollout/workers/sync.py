@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 
 from rollout.engine.engine import Engine
-from rollout.engine.inspection import layout_of
-from rollout.training.guard import require_same_weights
+from rollout.errors import RolloutError, list_some
+from rollout.memory.checksums import differing
 from rollout.weights.layout import SentChecksums
 from rollout.weights.transport import Piece, drain
 
@@ -21,7 +21,7 @@ class CheckedSync:
 
     def begin(self) -> None:
         self._update = self._engine.begin_update()
-        self._written = SentChecksums(layout_of(self._engine))
+        self._written = SentChecksums(self._engine.layout)
 
     def write(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """For a sender in this process."""
@@ -40,4 +40,9 @@ class CheckedSync:
 
     def verify(self) -> None:
         """Call it once the engine is awake, so that a fault in the wake shows too."""
-        require_same_weights(self._rank, self._expected, self._engine.weight_checksums())
+        if wrong := differing(self._expected, self._engine.weight_checksums()):
+            raise RolloutError(
+                f"After the sync and the wake, engine {self._rank} does not hold the trainer's weights: "
+                f"{len(wrong)} of {len(self._expected)} checksums differ ({list_some(wrong)}). Nothing was "
+                "generated with them. Run `rollout doctor`, and try sync.transport=shared_memory."
+            )

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from rollout.engine.engine import Engine
-from rollout.engine.inspection import description_of, layout_of, overrule_draws
 from rollout.engine.runner import Overrule
 from rollout.engine.slices import SliceResult, SliceRunner, Submission
 from rollout.memory.device_memory import Tag
@@ -46,7 +45,7 @@ class Worker(Actor):
         self._sync = CheckedSync(engine, rank)
         self._buckets: BucketHandle | None = None
         place = location(self, self.device.type)
-        return WorkerFacts(place, layout_of(engine), engine.max_model_len, engine.kv_cache_tokens)
+        return WorkerFacts(place, engine.layout, engine.max_model_len, engine.kv_cache_tokens)
 
     def run_slice(self, submissions: list[Submission], watched: dict[int, list[int]]) -> SliceResult:
         self._slices.submit(submissions)
@@ -62,7 +61,7 @@ class Worker(Actor):
         self.engine.reset_prefix_cache()
 
     def overrule_draws(self, overrule: Overrule) -> None:
-        overrule_draws(self.engine, overrule, rescores=True)
+        self.engine.overrule_draws(overrule, rescores=True)
 
     def sleep(self, level: Literal[1, 2]) -> None:
         self.engine.sleep(level)
@@ -84,8 +83,8 @@ class Worker(Actor):
         self._sync.drain(torch.from_numpy(bucket.copy()).to(self.device), pieces)  # Ray's array is read-only
 
     def write_initial_weights(self, model: str, load_format: str) -> dict[str, int]:
-        config, _ = description_of(self.engine)
-        self._sync.write(initial_tensors(model, config, load_format, layout_of(self.engine), self.device))
+        engine = self.engine
+        self._sync.write(initial_tensors(model, engine.model_config, load_format, engine.layout, self.device))
         return self._sync.written()
 
     def commit_update(self, version: int, sent: dict[str, int]) -> None:

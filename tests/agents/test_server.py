@@ -81,7 +81,7 @@ def test_tool_calls(server, stream):
         max_completion_tokens=1,
         extra_body={"return_token_ids": True},
     )
-    assert server.engine._text.tokenizer.decode(later.prompt_token_ids).endswith(
+    assert server.engine.codec.tokenizer.decode(later.prompt_token_ids).endswith(
         'So.\n<tool_call>\n{"name": "calculator", "arguments": {"expression": "12*3"}}\n</tool_call>'
         "</s>|<s>tool:36</s>|<s>assistant:"
     )

@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.engine.inspection import audit, kernel_results, layout_of
 from rollout.ops.reference import ReferenceOps
 from rollout.weights.layout import SentChecksums
 from tests.engine.test_parity import EDGE_LENGTHS
@@ -63,8 +62,8 @@ def test_both_sleep_levels_change_nothing(tiny, device, architecture, page_size)
             if level == 2:
                 engine.update_weights(load_file(tiny(architecture) / "model.safetensors"))
             assert drawn(engine.generate(prompts, PARAMS)) == expected
-        assert audit(engine) == []
-        assert all(each.passed for each in kernel_results(engine))
+        assert engine.audit() == []
+        assert all(each.passed for each in engine.kernel_results())
 
 
 def test_a_shared_beginning_is_reused_from_the_third_prompt_on(tiny):
@@ -100,7 +99,7 @@ def test_experts_may_come_fused_or_one_by_one(tiny):
     one_by_one, fused = load_file(folder / "model.safetensors"), load_reference(folder).state_dict()
     engine, name = Engine(tiny("qwen3_moe"), device="cpu"), "model.layers.0.mlp.experts.7.up_proj.weight"
     for weights in (dict(reversed(one_by_one.items())), fused):
-        sent = SentChecksums(layout_of(engine))
+        sent = SentChecksums(engine.layout)
         engine.update_weights(sent.passing(weights.items()))
         assert engine.weight_checksums() == sent.result() == Engine(folder, device="cpu").weight_checksums()
     for weights, message in (

@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.engine.inspection import audit, kernel_results, layout_of
 from rollout.ops import fp8
 from rollout.weights.layout import SentChecksums
 from rollout.weights.transport import WeightReceiver, WeightSender
@@ -50,7 +49,7 @@ def test_quantising_keeps_each_value_within_half_a_step():
 def test_an_update_is_quantised_on_its_way_in(tiny, architecture):
     trained = load_reference(tiny(architecture, seed=1, **RAGGED))
     engine = Engine(tiny(architecture, **RAGGED), device="cpu", quantization="fp8")
-    sender, sent = WeightSender(5000, torch.device("cpu")), SentChecksums(layout_of(engine))
+    sender, sent = WeightSender(5000, torch.device("cpu")), SentChecksums(engine.layout)
     receiver, update = WeightReceiver(sender.handle, engine.device), engine.begin_update()
     for pieces in sender.fill(sent.passing(trained.named_parameters()), engine.dtype):
         receiver.drain(pieces, update)
@@ -89,8 +88,8 @@ def test_scales_survive_both_sleep_levels(tiny, device, architecture):
             if level == 2:
                 engine.update_weights(load_reference(tiny(architecture)).named_parameters())
             assert drawn(engine.generate(PROMPTS, PARAMS)) == expected
-        assert audit(engine) == []
-        assert all(each.passed for each in kernel_results(engine))
+        assert engine.audit() == []
+        assert all(each.passed for each in engine.kernel_results())
 
 
 @pytest.mark.thorough

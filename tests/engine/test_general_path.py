@@ -10,7 +10,6 @@ from transformers.models.llama import modeling_llama
 
 from benchmarks import model_survey
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.engine.inspection import audit
 from rollout.models.general import anatomy
 from rollout.models.general.check import require_same_as_plain
 from rollout.models.registry import build_model, read_config
@@ -83,7 +82,7 @@ def test_groups_match_through_the_cache_both_sleeps_and_an_update(saved, family)
     engine.wake_up()
     engine.update_weights(reference.named_parameters())
     assert logprob_errors(reference, engine.generate(prompts, PARAMS)).max() < 1e-3
-    assert audit(engine) == []
+    assert engine.audit() == []
 
 
 def test_drafts_are_verified_and_change_no_token(saved):
@@ -105,7 +104,7 @@ def test_bfloat16_is_as_accurate_as_transformers_after_a_sleep(saved, device, fa
         engine.wake_up()
         engine.update_weights(plain(folder).named_parameters())
         groups = engine.generate(random_prompts(EDGE_LENGTHS), PARAMS)
-        assert audit(engine) == []
+        assert engine.audit() == []
     assert_as_accurate_as_transformers(folder, groups, torch.bfloat16, device)
 
 

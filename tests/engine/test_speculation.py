@@ -9,7 +9,6 @@ from rollout import Engine, RolloutError, SamplingParams
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.engine import blueprint
-from rollout.engine.inspection import audit, progress
 from tests.models import (
     assert_as_accurate_as_transformers,
     drawn,
@@ -71,7 +70,7 @@ def test_the_same_tokens_in_fewer_steps(start, draft_tokens, page_size):
         assert_same(drafting.generate(PROMPTS, params), plain.generate(PROMPTS, params), drafting)
     assert drafting.counters.decode_steps < plain.counters.decode_steps
     assert drafting.counters.accepted_tokens < drafting.counters.drafted_tokens
-    assert (plain.counters.drafted_tokens, audit(drafting)) == (0, [])
+    assert (plain.counters.drafted_tokens, drafting.audit()) == (0, [])
 
 
 def test_a_sample_ends_inside_a_draft(start):
@@ -79,7 +78,7 @@ def test_a_sample_ends_inside_a_draft(start):
     plain, drafting = (start(each, model={"tokenizer": True}) for each in ("off", 7))
     params = replace(PARAMS, n=1, temperature=1.0, max_tokens=200)
     [[leader]] = [group.samples for group in plain.generate(PROMPTS[1:2], params)]
-    text = plain._text.decode
+    text = plain.codec.decode
     endings = [replace(params, max_tokens=length) for length in range(9, 18)]
     endings += [replace(params, stop_token_ids=[token]) for token in leader.token_ids[9:18]]
     pieces = [text(leader.token_ids[first : first + 2], (), PROMPTS[1]) for first in range(9, 30)]
@@ -116,7 +115,7 @@ def test_streaming_a_sleep_and_a_pause(start):
     request, streamed = engine.submit(PROMPTS[2], PARAMS), [[] for _ in range(PARAMS.n)]
     for step in range(20):
         assert engine.step() == {}
-        for tokens, gain in zip(streamed, progress(engine, request, [*map(len, streamed)]), strict=True):
+        for tokens, gain in zip(streamed, engine.progress(request, [*map(len, streamed)]), strict=True):
             tokens += gain.token_ids
         if step % 7 == 6:
             engine.sleep(1)

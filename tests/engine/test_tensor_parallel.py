@@ -12,7 +12,6 @@ from rollout import Engine, RolloutError, SamplingParams
 from rollout.cli.bench import SHAPES
 from rollout.engine import sizing
 from rollout.engine.cache_layout import CacheLayout
-from rollout.engine.inspection import layout_of
 from rollout.engine.runner import ModelRunner
 from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import Shard, TensorRanks
@@ -33,7 +32,7 @@ def whole_life(first, second, options, prompts=PROMPTS, *, group=None):
         groups = engine.generate(prompts, PARAMS)
         engine.sleep(2)
         engine.wake_up()
-        sent = SentChecksums(layout_of(engine))
+        sent = SentChecksums(engine.layout)
         engine.update_weights(sent.passing(read_tensors(weight_files(second))))
         engine.sleep(1)
         engine.wake_up()

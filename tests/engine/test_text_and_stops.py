@@ -48,7 +48,7 @@ def test_a_stop_string_spans_tokens_and_is_cut_from_the_text(engine):
     stop = next(free[at : at + 2] for at in range(5, 50) if free[at : at + 2].isascii())
     stopped = sample_of(engine, stop=["never seen", stop])
     assert (stopped.text, stopped.finish_reason) == (free[: free.index(stop)], "stop")
-    assert engine._text.decode(stopped.token_ids).endswith(stop)
+    assert engine.codec.decode(stopped.token_ids).endswith(stop)
 
 
 def test_only_the_eos_ids_come_from_generation_config(engine, folder, tmp_path):

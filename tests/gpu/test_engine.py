@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.engine.inspection import kernel_results
 from rollout.ops import bundles
 from rollout.ops.decode_shapes import LONG_CHUNK
 from tests.models import (
@@ -59,7 +58,7 @@ def test_long_and_short_chunks_of_one_prompt_use_different_kernels_and_agree(tin
     folder = tiny(head_dim=128, max_position_embeddings=2048)
     options = {"prefill_chunk_tokens": LONG_CHUNK + 50, "max_batch_size": 8, "poison_on_wake": True}
     with Engine(folder, kv_cache_dtype=kv_cache_dtype, **options) as engine:
-        assert "attention of a long prefill" in [each.name for each in kernel_results(engine)]
+        assert "attention of a long prefill" in [each.name for each in engine.kernel_results()]
         engine.sleep(1)
         engine.wake_up()
         groups = engine.generate(random_prompts([20, LONG_CHUNK + 200]), PARAMS)

@@ -9,7 +9,6 @@ import torch
 
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.engine import blueprint
-from rollout.engine.inspection import audit, kernel_results
 from rollout.memory.checksums import Checksums, checksums_of
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
 from rollout.ops.reference_drafts import ReferenceDrafter
@@ -28,11 +27,11 @@ def engine(tiny, device):
 
 
 def test_every_tensor_has_a_wake_policy(engine):
-    assert audit(engine) == []
+    assert engine.audit() == []
     engine.sleep(1)
     engine.wake_up()
     engine.generate(PROMPTS, PARAMS)
-    assert audit(engine) == []
+    assert engine.audit() == []
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,7 @@ def test_every_tensor_has_a_wake_policy(engine):
 )
 def test_the_audit_finds_a_tensor_wherever_it_is_held(engine, hide):
     engine._runner._model.blocks[0].scales = hide(torch.ones(3, 5, device=engine.device))
-    [finding] = audit(engine)
+    [finding] = engine.audit()
     assert ".scales" in finding
     assert "[3, 5]" in finding
 
@@ -50,7 +49,7 @@ def test_the_audit_sees_into_flashinfer_and_the_graph_pool(tiny, flashinfer_for_
     with Engine(tiny(head_dim=128), max_batch_size=4) as engine:
         engine._runner._cache._attentions[0]._decode[4]._qo_indptr_buf = torch.arange(5, device="cuda")
         constant = next(each for each in engine._memory.buffers if each.name == "graph pool").region.bytes[:7]
-        in_wrapper, in_pool = audit(engine)
+        in_wrapper, in_pool = engine.audit()
         assert "_qo_indptr_buf" in in_wrapper
         assert f"[{len(constant)}] that lives on in the graph pool" in in_pool
 
@@ -105,7 +104,7 @@ def test_a_checksum_notices_small_and_symmetric_changes(shape):
 
 
 def test_sound_kernels_pass_with_room_to_spare(engine):
-    results = kernel_results(engine)
+    results = engine.kernel_results()
     assert len(results) == (13 if engine.device.type == "cuda" else 11)
     assert [each for each in results if not each.error <= each.limit / 2] == []
 

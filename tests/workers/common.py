@@ -4,7 +4,6 @@ import pytest
 import ray
 
 from rollout import SamplingParams
-from rollout.workers.inspection import replicas_of
 from tests.models import random_prompts, tokens_of
 from tests.reliability.live import strike
 
@@ -27,7 +26,7 @@ def assert_same(groups, expected):
 
 
 def in_worker(workers, function, *arguments, rank=-1):
-    return ray.get(replicas_of(workers).handles[rank].__ray_call__.remote(function, *arguments))
+    return ray.get(workers.replicas.handles[rank].__ray_call__.remote(function, *arguments))
 
 
 def kill_in_step(workers, after_steps, rank=-1):

@@ -13,7 +13,6 @@ from openai import APIError
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from rollout import Engine, RolloutError, RolloutWorkers, SamplingParams
-from rollout.workers.inspection import replicas_of
 from tests.agents.servers import serving
 from tests.models import leaked_pages, load_reference, random_prompts, run_to_end
 from tests.reliability.live import send_by_value
@@ -178,7 +177,7 @@ def test_weights_that_change_inside_a_worker_are_found_before_they_are_used(work
 
 
 def test_a_worker_that_died_in_its_sleep_is_replaced_and_restarts_are_bounded(workers, engine, monkeypatch):
-    replicas = replicas_of(workers)
+    replicas = workers.replicas
     workers.sleep(1)
     ray.kill(replicas.handles[0])
     workers.wake_up()

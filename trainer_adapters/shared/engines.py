@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from rollout import Engine, RolloutError, Sample, SamplingParams
-from rollout.engine.inspection import layout_of
 from rollout.engine.requests import derive_key
 from rollout.weights.layout import checkpoint_name
 from rollout.workers.sync import CheckedSync
@@ -57,7 +56,7 @@ class InProcessEngine:
     """
 
     def __init__(self, engine: Engine, rank: int, group: Any, model: Any) -> None:
-        self._model, self._buffer_names = model, layout_of(engine).buffers
+        self._model, self._buffer_names = model, engine.layout.buffers
         self.engine = engine
         self.group = group
         self._rank_in_group = 0 if group is None else group.rank()

@@ -14,7 +14,6 @@ from rollout import RolloutWorkers
 from rollout.engine.requests import derive_key
 from rollout.engine.threaded import EngineThread
 from rollout.models.rotary import longest_context
-from rollout.workers.inspection import commit_links, open_links
 from rollout.workers.ray_internals import expect_blocking_calls
 from rollout.workers.weight_links import Receipt, WeightLink
 from trainer_adapters.shared.engines import require_sound, save_description
@@ -114,10 +113,10 @@ class Server:
         """None can have been started."""
 
     async def begin_update(self, place: int) -> WeightLink:
-        return (await self._together(place, None, lambda _: open_links(self.engine)))[place]
+        return (await self._together(place, None, lambda _: self.engine.open_links()))[place]
 
     async def commit_update(self, place: int, receipt: Receipt, version: int | None) -> None:
-        await self._together(place, receipt, lambda receipts: commit_links(self.engine, receipts, version))
+        await self._together(place, receipt, lambda receipts: self.engine.commit_links(receipts, version))
 
     async def _together(self, place: int, value: Any, action: Callable[[dict[int, Any]], Any]) -> Any:
         """Once every trainer of the replica has called, `action` runs once, on what they brought."""
