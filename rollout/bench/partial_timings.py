@@ -13,6 +13,7 @@ from rollout.controller.task import Problem
 from rollout.data.examples import Example
 from rollout.engine.engine import Engine
 from rollout.engine.slices import SliceRunner, Submission
+from rollout.engine.step_loop import StepLoop
 from rollout.types import Group, Sample, SamplingParams
 
 STEPS = 10
@@ -65,7 +66,7 @@ def time_partial_rollouts(
                 groups.add(number, problem, replace(params, ignore_eos=True), step, lengths)
             engine.reset_prefix_cache()  # as an update would
             started, steps_before = time.perf_counter(), engine.counters.decode_steps
-            groups.run(LocalWorker(engine), count, step - config.partial.max_staleness)
+            groups.run(StepLoop(LocalWorker(engine)), count, step - config.partial.max_staleness)
             seconds += time.perf_counter() - started
             decode_steps += engine.counters.decode_steps - steps_before
             for group in groups.take(count).values():

@@ -41,7 +41,7 @@ class WorkloadCollector(Collector):
             for number, prompt in enumerate(workload.prompts):
                 problem = Problem(np.array(prompt, np.int32), Example("", None, workload.name))
                 groups.add(number, problem, params, step - 1, workload.budgets(number, params))
-            groups.run(self._sampler.workers, len(workload.prompts))
+            groups.run(self._sampler.workers.step_loop, len(workload.prompts))
         # A shape has no tokenizer, so each token stands for a word, and the answer earns the reward.
         for number, group in groups.groups.items():
             group.problem = replace(group.problem, example=Example("", "1", workload.name))

@@ -2,7 +2,9 @@
 
 import logging
 import secrets
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -21,8 +23,8 @@ from rollout.controller.task import Problem
 from rollout.data.formats import CODECS, FORMATS
 from rollout.data.prompt_file import PromptFile
 from rollout.data.prompts import PromptEncoder, PromptLimit
-from rollout.engine.interface import AnyEngine
 from rollout.engine.requests import derive_key
+from rollout.engine.step_loop import StepLoop
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, Stopped, list_some
 from rollout.models.registry import read_config
@@ -95,7 +97,8 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
             with StopSignals(), ProgressDisplay(survey.rows) as display:
                 display.say(f"Generating {survey.rows - output.rows} of {survey.rows} rows into {path}")
                 with open_engine(config, max_model_len=max_model_len) as engine:
-                    job.run(engine, prompts.problems(output.rows), max(2, in_flight // params.n), display)
+                    max_requests = max(2, in_flight // params.n)
+                    job.run(engine.step_loop, prompts.problems(output.rows), max_requests, display)
                 if output.rows != survey.rows:
                     raise RolloutError(f"{source} changed while it was read. Delete {path}, and start again.")
                 display.say(f"Wrote {survey.rows} rows to {path}")
@@ -113,11 +116,12 @@ class _Job:
     with_ids: bool
 
     def run(
-        self, engine: AnyEngine, problems: Iterator[Problem], max_requests: int, display: ProgressDisplay
+        self, loop: StepLoop, problems: Iterator[Problem], max_requests: int, display: ProgressDisplay
     ) -> None:
         """Rows end in any order, and are written in the input's."""
         rows = enumerate(problems, start=self.output.rows)
-        requests: dict[int, tuple[int, Problem]] = {}
+        requests: dict[Future[Group], tuple[int, Problem]] = {}
+        ended: deque[Future[Group]] = deque()
         held: dict[int, bytes] = {}
         held_bytes = errors = 0
         has_rows = True
@@ -132,9 +136,13 @@ class _Job:
                 else:
                     # A seed for each row: the same wherever the job began, and another for a repeated prompt.
                     params = replace(self.params, seed=derive_key(self.params.seed or 0, row))
-                    requests[engine.submit(problem.prompt_ids.tolist(), params)] = row, problem
-            for request_id, group in (engine.step() if requests else {}).items():
-                row, problem = requests.pop(request_id)
+                    result = loop.submit(problem.prompt_ids.tolist(), params)
+                    requests[result] = row, problem
+                    result.add_done_callback(ended.append)
+            loop.advance()
+            while ended:
+                result = ended.popleft()
+                (row, problem), group = requests.pop(result), result.result()
                 lines[row] = self._line(row, problem, group)
                 errors += sum(sample.finish_reason == "error" for sample in group.samples)
             held |= lines

@@ -2,40 +2,22 @@
 
 import queue
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from rollout.chat.transcripts import Transcriber
 from rollout.controller.task import Problem
+from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import Dialogue, Response
 from rollout.episodes.trajectory import Trajectory
 from rollout.errors import RolloutError
-from rollout.types import Group, Sample, SamplingParams
+from rollout.types import Group, SamplingParams
 
 Key = tuple[int, int]
 """A group's number, and a sample's within it."""
 IDLE_SECONDS = 0.2
-
-
-class TurnEngine(Protocol):
-    """The part of `RolloutWorkers` that draws turns."""
-
-    def submit(
-        self,
-        prompt: list[int],
-        params: SamplingParams,
-        *,
-        first_sample: int,
-        begun: list[Sample] | None,
-        affinity: Hashable,
-    ) -> int: ...
-
-    def step(self, *, run_ahead: bool) -> dict[int, Group]: ...
-
-    def abort(self, request_id: int) -> None: ...
 
 
 @dataclass
@@ -64,8 +46,9 @@ class OpenGroups:
         self._unopened: deque[Key] = deque()
         self._opened: set[Key] = set()
         """Episodes that wait for an instance of the user's class, and those that have one."""
-        self._drawing: dict[int, Key] = {}
-        """By request id."""
+        self._drawing: dict[Future[Group], Key] = {}
+        self._drawn: deque[Future[Group]] = deque()
+        """Those that have ended, in that order."""
 
     def add(
         self, number: int, problem: Problem, params: SamplingParams, version: int, budgets: Sequence[int] = ()
@@ -90,7 +73,7 @@ class OpenGroups:
 
     def run(
         self,
-        engine: TurnEngine,
+        loop: StepLoop,
         wanted: int,
         due_version: int = -1,
         on_complete: Callable[[int], None] = lambda number: None,
@@ -103,12 +86,13 @@ class OpenGroups:
         changed = [
             (number, index) for number in waiting for index in range(len(self.groups[number].trajectories))
         ]
+        self._drawing, self._drawn = {}, deque()  # a run that failed has left its own
         # A later turn must join soon, and a pause must fall on the same step in every run.
         run_ahead = self._dialogue is None and wanted >= len(self.groups)
         try:
             while True:
                 for key in changed:
-                    self._move_on(key, engine)
+                    self._move_on(key, loop)
                 for number in dict.fromkeys(number for number, _ in changed):
                     if self.groups[number].is_complete:
                         on_complete(number)
@@ -118,13 +102,12 @@ class OpenGroups:
                     break
                 check_for_stop()
                 self._open_more()
-                changed = self._take_turns(engine, run_ahead)
+                changed = self._take_turns(loop, run_ahead)
                 changed += self._take_responses(wait=not (self._drawing or changed))
         finally:
-            for request_id in self._drawing:
-                engine.abort(request_id)
+            loop.abort(self._drawing)
         while self._drawing:  # each keeps what it has drawn, and goes on in a later run
-            self._take_turns(engine, run_ahead=False)
+            self._take_turns(loop, run_ahead=False)
 
     def take(self, count: int) -> dict[int, TrajectoryGroup]:
         """The oldest complete groups."""
@@ -137,7 +120,7 @@ class OpenGroups:
             for number, group in self.groups.items()
         }
 
-    def _move_on(self, key: Key, engine: TurnEngine) -> None:
+    def _move_on(self, key: Key, loop: StepLoop) -> None:
         number, index = key
         group = self.groups[number]
         trajectory = group.trajectories[index]
@@ -150,10 +133,11 @@ class OpenGroups:
             params = replace(group.params, n=1, max_tokens=trajectory.max_tokens - trajectory.turn_start)
             begun = [turn] if (turn := trajectory.begun_turn()) else None
             # A group stays with one replica, which has the KV of its prompt and earlier turns.
-            request_id = engine.submit(
+            drawn = loop.submit(
                 trajectory.context(), params, first_sample=index, begun=begun, affinity=number
             )
-            self._drawing[request_id] = key
+            self._drawing[drawn] = key
+            drawn.add_done_callback(self._drawn.append)
         elif self._dialogue:
             response = self._dialogue.respond(
                 (self, key), group.problem.example, trajectory.context(), trajectory.turns, trajectory.text
@@ -170,15 +154,18 @@ class OpenGroups:
         self._asked.add(key)
         response.add_done_callback(lambda done: self._responses.put((key, done)))
 
-    def _take_turns(self, engine: TurnEngine, run_ahead: bool) -> list[Key]:
+    def _take_turns(self, loop: StepLoop, run_ahead: bool) -> list[Key]:
+        if self._drawing and not self._drawn:
+            loop.advance(run_ahead=run_ahead)
         keys = []
-        for request_id, drawn in engine.step(run_ahead=run_ahead).items() if self._drawing else ():
-            if key := self._drawing.pop(request_id, None):
-                trajectories, [turn] = self.groups[key[0]].trajectories, drawn.samples
-                if self._transcriber:
-                    turn = self._transcriber.with_tags(turn, drawn.prompt_ids)
-                trajectories[key[1]] = trajectories[key[1]].after_drawing(turn)
-                keys.append(key)
+        while self._drawn:
+            done = self._drawn.popleft()
+            key, drawn = self._drawing.pop(done), done.result()
+            trajectories, [turn] = self.groups[key[0]].trajectories, drawn.samples
+            if self._transcriber:
+                turn = self._transcriber.with_tags(turn, drawn.prompt_ids)
+            trajectories[key[1]] = trajectories[key[1]].after_drawing(turn)
+            keys.append(key)
         return keys
 
     def _take_responses(self, wait: bool) -> list[Key]:

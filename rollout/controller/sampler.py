@@ -71,7 +71,7 @@ class Sampler:
         with self._tracker.phase(phase):
             # Cached and recomputed KV differ in rounding, and a resumed step must not.
             self.workers.reset_prefix_cache()
-            groups.run(self.workers, count, due_version, on_complete, self.check_for_stop)
+            groups.run(self.workers.step_loop, count, due_version, on_complete, self.check_for_stop)
         taken = groups.take(count)
         if all(trajectory.ending == "error" for group in taken.values() for trajectory in group.trajectories):
             raise RolloutError(

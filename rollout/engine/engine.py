@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import torch
@@ -24,6 +25,7 @@ from rollout.engine.states import (
     require_weights_awake,
     wake_tags,
 )
+from rollout.engine.step_loop import StepLoop
 from rollout.errors import RolloutError, require_choice
 from rollout.memory.audit import unowned_tensors
 from rollout.memory.checksums import checksums_of
@@ -161,6 +163,11 @@ class Engine:
     def has_requests(self) -> bool:
         """True while `step` still has a group to return."""
         return bool(self._requests.open or self._requests.ended)
+
+    @cached_property
+    def step_loop(self) -> StepLoop:
+        """For callers that share it, in place of `submit` and `step`."""
+        return StepLoop(self)
 
     def generate(
         self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None

@@ -1,12 +1,11 @@
 """What `Engine` and `RolloutWorkers` have in common, for code that runs on either."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Literal, Protocol
 
-from rollout.engine.scheduler.sequence import Drawn
+from rollout.engine.step_loop import StepLoop
 from rollout.engine.text import TextCodec
 from rollout.memory.device_memory import Tag
-from rollout.types import Group, Prompt, SamplingParams
 from rollout.weights.layout import Layout
 from rollout.weights.update import NamedTensors
 
@@ -28,13 +27,8 @@ class AnyEngine(Protocol):
     @property
     def weight_version(self) -> int: ...
 
-    def submit(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, first_sample: int = 0
-    ) -> int: ...
-
-    def step(self) -> dict[int, Group]: ...
-
-    def abort(self, request_id: int) -> None: ...
+    @property
+    def step_loop(self) -> StepLoop: ...
 
     def reset_prefix_cache(self) -> None: ...
 
@@ -43,5 +37,3 @@ class AnyEngine(Protocol):
     def wake_up(self, tags: Iterable[Tag] | None = None) -> None: ...
 
     def update_weights(self, named_tensors: NamedTensors) -> int: ...
-
-    def progress(self, request_id: int, reported: Sequence[int]) -> list[Drawn]: ...

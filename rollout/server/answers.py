@@ -1,4 +1,4 @@
-"""Runs an order and sends exactly one answer, unless the client has gone."""
+"""Runs a request and sends exactly one answer, unless the client has gone."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from rollout.engine.scheduler.sequence import Drawn
 from rollout.server.bodies import ChatBody, CompletionBody, GenerationBody, TokensBody
 from rollout.server.choices import Json
 from rollout.server.errors import as_api_error
-from rollout.server.orders import Order
+from rollout.server.request_builder import GenerationRequest
 from rollout.server.service import Job, Service
 from rollout.types import Group
 
@@ -53,19 +53,21 @@ def _identity(body: GenerationBody) -> Json:
 
 
 class Answer(Response):
-    def __init__(self, service: Service, order: Order, model_name: str, timeout_seconds: float) -> None:
+    def __init__(
+        self, service: Service, request: GenerationRequest, model_name: str, timeout_seconds: float
+    ) -> None:
         super().__init__()
         self._timeout_seconds = timeout_seconds
         self._service = service
-        self._order = order
+        self._request = request
         self._has_begun = False
         self._drawn_tokens = 0
         self._opened: set[int] = set()
-        self._head = _identity(order.body) | {"created": int(time.time()), "model": model_name}
+        self._head = _identity(request.body) | {"created": int(time.time()), "model": model_name}
         self._once: Json = {}
         # A completion may have several prompts, so its choices give theirs.
-        if order.body.return_token_ids and not isinstance(order.body, CompletionBody):
-            self._once = {"prompt_token_ids": order.prompts[0]}
+        if request.body.return_token_ids and not isinstance(request.body, CompletionBody):
+            self._once = {"prompt_token_ids": request.prompts[0]}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
@@ -92,15 +94,17 @@ class Answer(Response):
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        order = self._order
+        request = self._request
         try:
-            async with self._service.running(order.prompts, order.params, bool(order.body.stream)) as job:
-                if not order.body.stream:
+            async with self._service.running(
+                request.prompts, request.params, bool(request.body.stream)
+            ) as job:
+                if not request.body.stream:
                     return await self._send_whole(send, job)
                 async for part in self._parts(job):
                     await self._send_event(send, self._head | self._once | {"choices": [part]})
                     self._once = {}
-            if order.body.stream_options and order.body.stream_options.include_usage:
+            if request.body.stream_options and request.body.stream_options.include_usage:
                 await self._send_event(send, self._head | {"choices": [], "usage": self._usage()})
         except ClientStalled:
             return
@@ -113,7 +117,7 @@ class Answer(Response):
     async def _parts(self, job: Job) -> AsyncIterator[Json]:
         async for index, event in job.events():
             parts = self._parts_of(index, event)
-            if isinstance(event, Group) and self._order.params[index].top_logprobs:
+            if isinstance(event, Group) and self._request.params[index].top_logprobs:
                 # With alternatives, a single choice can take a second to write.
                 while written := await asyncio.to_thread(next, parts, None):
                     yield written
@@ -126,7 +130,7 @@ class Answer(Response):
             await asyncio.sleep(0)
 
     def _parts_of(self, index: int, event: list[Drawn] | Group) -> Iterator[Json]:
-        for number, choice in enumerate(self._order.choices[index]):
+        for number, choice in enumerate(self._request.choices[index]):
             if choice.streams and choice.index not in self._opened:  # late, so that a refusal gets its status
                 self._opened.add(choice.index)
                 yield from choice.opening()
@@ -156,5 +160,5 @@ class Answer(Response):
         await send({"type": "http.response.body", "body": event, "more_body": True})
 
     def _usage(self) -> Json:
-        given, drawn = sum(map(len, self._order.prompts)), self._drawn_tokens
+        given, drawn = sum(map(len, self._request.prompts)), self._drawn_tokens
         return {"prompt_tokens": given, "completion_tokens": drawn, "total_tokens": given + drawn}

@@ -19,7 +19,7 @@ from rollout.server.answers import Answer, error_response, json_response
 from rollout.server.bodies import ChatBody, CompletionBody, GenerationBody, TokensBody, WeightsBody
 from rollout.server.errors import ApiError
 from rollout.server.limits import MAX_TOKEN_IDS, MAX_VALUES, require_few_values
-from rollout.server.orders import Order, OrderDesk
+from rollout.server.request_builder import GenerationRequest, RequestBuilder
 from rollout.server.service import Service
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -31,7 +31,7 @@ class Routes:
         self._config = config
         self._service = service
         self._name = config.model_name or config.model.path
-        self._desk = OrderDesk(config, codec, service.engine.max_model_len)
+        self._builder = RequestBuilder(config, codec, service.engine.max_model_len)
         # Off the event loop, since a long prompt takes a while; and one at a time, which bounds the memory.
         self._parsing, self._tokenizing = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._created = int(time.time())
@@ -69,23 +69,25 @@ class Routes:
 
     async def _completions(self, request: Request) -> Answer:
         body = await self._read(request, CompletionBody)
-        return await self._answer(body, len(body.prompts()), lambda: self._desk.completion(body))
+        return await self._answer(body, len(body.prompts()), lambda: self._builder.completion(body))
 
     async def _chat(self, request: Request) -> Answer:
         body = await self._read(request, ChatBody)
-        return await self._answer(body, 1, lambda: self._desk.chat(body))
+        return await self._answer(body, 1, lambda: self._builder.chat(body))
 
     async def _tokens(self, request: Request) -> Answer:
         body = await self._read(request, TokensBody)
-        return await self._answer(body, 1, lambda: self._desk.tokens(body))
+        return await self._answer(body, 1, lambda: self._builder.tokens(body))
 
-    async def _answer(self, body: GenerationBody, prompts: int, take_order: Callable[[], Order]) -> Answer:
+    async def _answer(
+        self, body: GenerationBody, prompts: int, build: Callable[[], GenerationRequest]
+    ) -> Answer:
         if body.model not in (None, self._name):
             raise ApiError(404, f"This server has only the model {self._name!r}.", "model_not_found", "model")
         samples = body.sampling().get("n") or self._config.sampling.n
         with self._service.reserving(prompts * max(1, samples)):
-            order = await asyncio.wrap_future(self._tokenizing.submit(take_order))
-        return Answer(self._service, order, self._name, self._config.client_timeout_seconds)
+            request = await asyncio.wrap_future(self._tokenizing.submit(build))
+        return Answer(self._service, request, self._name, self._config.client_timeout_seconds)
 
     async def _models(self, _: Request) -> Any:
         engine = self._service.engine

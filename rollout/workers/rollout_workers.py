@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
 
 import ray
@@ -18,6 +19,7 @@ from rollout.engine.scheduler.scheduler import Counters
 from rollout.engine.scheduler.sequence import Drawn
 from rollout.engine.slices import Submission
 from rollout.engine.states import require_ready, require_sleep_level, require_weights_awake, wake_tags
+from rollout.engine.step_loop import StepLoop
 from rollout.errors import RolloutError, require_integer, require_number
 from rollout.memory.device_memory import Tag
 from rollout.types import Group, Prompt, Sample, SamplingParams
@@ -122,6 +124,11 @@ class RolloutWorkers:
     def has_requests(self) -> bool:
         with self._lock:
             return not self._streamed.issuperset([*self._dispatcher.open, *self._dispatcher.ended])
+
+    @cached_property
+    def step_loop(self) -> StepLoop:
+        """For callers that share it, in place of `submit` and `step`."""
+        return StepLoop(self)
 
     def generate(
         self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None

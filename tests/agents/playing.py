@@ -8,6 +8,7 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
+from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import start_dialogue
 from tests.agents.scripted import Reciting
 from tests.models import EOS
@@ -19,7 +20,7 @@ def play(dialogue, problems, params, reply):
     groups = OpenGroups(dialogue)
     for number, problem in enumerate(problems):
         groups.add(number, problem, params, version=0)
-    groups.run(engine, len(problems))
+    groups.run(StepLoop(engine), len(problems))
     return [group.trajectories for group in groups.take(len(problems)).values()]
 
 

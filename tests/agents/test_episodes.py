@@ -14,6 +14,7 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
+from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import start_dialogue
 from rollout.tracking import secret_values
 from rollout.types import OBSERVED
@@ -105,7 +106,7 @@ def test_turn_two_starts_with_turn_ones_ids_and_reuses_their_kv(scripted, start)
         submitted.append(prompt) or submit(prompt, *rest, **options)
     )
     groups.add(0, problem, config.sampling.params(n=1, top_k=1), version=0)
-    groups.run(LocalWorker(engine), 1, -1)
+    groups.run(StepLoop(LocalWorker(engine)), 1, -1)
     [episode] = samples_of(groups.take(1)[0])
 
     first, observed, second = [*ids_of(CALL), EOS], ids_of(OBSERVATION), [*ids_of(ANSWER), EOS]
@@ -240,7 +241,7 @@ def test_a_slow_tool_stalls_nobody_and_an_observation_counts_against_the_budget(
     def reply(*key):
         return Sample([5, EOS], [-1.0] * 2, [0] * 2, lines.pop(key, "done"), "stop")
 
-    groups.run(Reciting(reply), 22, -1, on_complete)
+    groups.run(StepLoop(Reciting(reply)), 22, -1, on_complete)
     *others, overlong = (samples_of(group)[0] for group in groups.take(22).values())
     assert sorted(order[:2]) == [20, 21]
     assert {(each.ending, each.tool_errors, len(each.messages)) for each in others} == {("finished", 0, 3)}

@@ -12,6 +12,7 @@ from rollout.chat.templates import ChatFormat
 from rollout.chat.transcripts import Transcriber
 from rollout.config import JudgeConfig
 from rollout.controller.open_groups import OpenGroups
+from rollout.engine.step_loop import StepLoop
 from rollout.engine.text import TextCodec
 from rollout.episodes.dialogue import start_dialogue
 from rollout.episodes.sources import BUILT_IN_ENVIRONMENTS
@@ -77,7 +78,7 @@ def play(config, task, turns):
     with start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue:
         groups = OpenGroups(dialogue, Transcriber(task.chat, []))
         groups.add(0, task.train[0], config.sampling.params(n=1, max_tokens=2000), version=0)
-        groups.run(Reciting(lambda *_: drawn(codec, turns.pop(0))), 1)
+        groups.run(StepLoop(Reciting(lambda *_: drawn(codec, turns.pop(0)))), 1)
     return groups.take(1)[0]
 
 
@@ -318,7 +319,7 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("family", SCRIPTS)
 def test_the_server_reads_a_reply_streamed_or_not_and_takes_it_back(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("rollout.engine.threaded.PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("rollout.engine.step_loop.PROGRESS_SECONDS", 0)
     tokenizer = family_tokenizer(family)
     tokenizer.add_tokens(
         [piece for piece in SCRIPTS[family] if len(piece) > 1 and piece not in tokenizer.get_vocab()]

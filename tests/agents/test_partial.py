@@ -12,6 +12,7 @@ from rollout.bench.partial_timings import LocalWorker
 from rollout.controller.open_groups import OpenGroups
 from rollout.controller.task import Problem
 from rollout.data.examples import Example
+from rollout.engine.step_loop import StepLoop
 from tests.jobs import tiny_job, train
 from tests.models import leaked_pages, load_reference, random_prompts, reference_logprobs, run_to_end
 
@@ -63,7 +64,7 @@ def test_each_token_keeps_its_version_and_log_prob_and_staleness_is_bounded(tiny
             problem = Problem(np.array(random_prompts([9], number)[0]), Example("", None, "row"))
             params = SamplingParams(ignore_eos=True, seed=number)
             groups.add(number, problem, params, version, budgets=[3, 100] if number == 0 else [3, 5])
-        groups.run(LocalWorker(engine), 1, due_version=version - 2)
+        groups.run(StepLoop(LocalWorker(engine)), 1, due_version=version - 2)
         taken.append(groups.take(1))
         assert leaked_pages(engine) == 0
     assert [[*each] for each in taken] == [[1], [2], [0]]

@@ -45,7 +45,7 @@ def chat(server, stream, **options):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_chat_splits_reasoning_from_content(server, stream, monkeypatch):
-    monkeypatch.setattr("rollout.engine.threaded.PROGRESS_SECONDS", 0)  # so that characters are cut in two
+    monkeypatch.setattr("rollout.engine.step_loop.PROGRESS_SECONDS", 0)  # so that characters are cut in two
     answer = chat(server, stream, n=2, logprobs=True, top_logprobs=2)
     assert answer.usage.completion_tokens == 2 * (len(ids_of(GREETING)) + 1)
     for choice in answer.choices:

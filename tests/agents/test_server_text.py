@@ -25,7 +25,7 @@ def server(request, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def a_part_for_every_token(monkeypatch):
-    monkeypatch.setattr("rollout.engine.threaded.PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("rollout.engine.step_loop.PROGRESS_SECONDS", 0)
 
 
 def complete(server, **body):

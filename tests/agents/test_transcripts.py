@@ -11,6 +11,7 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
+from rollout.engine.step_loop import StepLoop
 from rollout.engine.text import TextCodec
 from rollout.episodes.dialogue import start_dialogue
 from rollout.models.registry import read_config
@@ -103,7 +104,7 @@ def test_every_turn_of_an_episode_begins_in_the_thinking(model, codec, tmp_path)
     with start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue:
         groups = OpenGroups(dialogue, Transcriber(task.chat, []))
         groups.add(0, task.train[0], config.sampling.params(n=3), version=0)
-        groups.run(Reciting(lambda _, sample: drawn(codec, scripts[sample].pop(0))), 1)
+        groups.run(StepLoop(Reciting(lambda _, sample: drawn(codec, scripts[sample].pop(0)))), 1)
     episodes = samples_of(groups.take(1)[0])
     assert [len(episode.messages) for episode in episodes] == [3, 3, 1]
     with start_scoring(config, task) as scoring:

@@ -17,6 +17,7 @@ from rollout.chat.transcripts import Transcriber
 from rollout.controller.open_groups import OpenGroups
 from rollout.controller.task import Problem
 from rollout.data.prompts import check_template
+from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import Dialogue
 from rollout.episodes.sources import start_host
 from rollout.rewards.built_in import gsm8k
@@ -138,7 +139,7 @@ def test_an_episode_has_the_templates_own_tokens_between_turns_or_is_refused(nam
     groups = OpenGroups(Dialogue(config, calculator.host, task.tools, chat), Transcriber(chat, []))
     groups.add(0, Problem(prompt_ids, task.train[0].example), SamplingParams(max_tokens=4000), version=0)
     unsaid = list(turns)
-    groups.run(Reciting(lambda *_: drawn(chat.codec, unsaid.pop(0))), 1)
+    groups.run(StepLoop(Reciting(lambda *_: drawn(chat.codec, unsaid.pop(0)))), 1)
     [episode] = groups.take(1)[0].trajectories
 
     observed = [each["content"] for each in episode.messages if each["role"] == "tool"]

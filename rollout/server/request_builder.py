@@ -21,7 +21,7 @@ RESERVED_OPTIONS = RENDERING_OPTIONS | {"documents"}
 
 
 @dataclass
-class Order:
+class GenerationRequest:
     body: GenerationBody
     prompts: list[list[int]] = field(default_factory=list)
     params: list[SamplingParams] = field(default_factory=list)
@@ -29,7 +29,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class OrderDesk:
+class RequestBuilder:
     config: ServeConfig
     codec: TextCodec
     context: int
@@ -38,14 +38,15 @@ class OrderDesk:
     def _chat(self) -> ChatFormat:
         return ChatFormat(self.codec)
 
-    def completion(self, body: CompletionBody) -> Order:
+    def completion(self, body: CompletionBody) -> GenerationRequest:
         scores_prompt = bool(body.echo and body.logprobs is not None)
         only_echoes = bool(body.echo and body.max_tokens == 0)
         if body.stream and (scores_prompt or only_echoes):
             raise ApiError(400, "A prompt's log-probs or a bare echo cannot be streamed.", param="stream")
         changes = {"top_logprobs": body.logprobs or 0, "prompt_logprobs": scores_prompt}
         changes |= {"max_tokens": 1} if only_echoes else {}
-        order, repeats, size = Order(body), Counter[bytes](), AnswerSize(self.config.max_logprobs)
+        request, size = GenerationRequest(body), AnswerSize(self.config.max_logprobs)
+        repeats = Counter[bytes]()
         for prompt in body.prompts():
             ids = self.codec.encode(prompt)
             params = self._params(body, len(ids), COMPLETION_MAX_TOKENS, changes)
@@ -57,10 +58,10 @@ class OrderDesk:
             prompt_ids = ids.tolist()
             echo = self._echo(prompt, scores_prompt) if body.echo else None
             own = {"prompt_ids": prompt_ids, "echo": echo, "only_echoes": only_echoes}
-            self._add(order, prompt_ids, params, body.logprobs is not None, CompletionChoice, own)
-        return order
+            self._add(request, prompt_ids, params, body.logprobs is not None, CompletionChoice, own)
+        return request
 
-    def chat(self, body: ChatBody) -> Order:
+    def chat(self, body: ChatBody) -> GenerationRequest:
         options = body.template_options()
         if reserved := sorted(RESERVED_OPTIONS & set(options)):
             raise ApiError(
@@ -68,7 +69,7 @@ class OrderDesk:
             )
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        order, chat, tools = Order(body), self._chat.with_options(options), body.offered_tools()
+        request, chat, tools = GenerationRequest(body), self._chat.with_options(options), body.offered_tools()
         if tools:
             chat.require_readable_calls()
         ids = chat.prompt_ids(body.template_messages(), tools).tolist()
@@ -79,18 +80,19 @@ class OrderDesk:
         params = self._params(body, len(ids), longest, changes)
         size.add(params, repeated_tokens=0)
         own = {"reply_format": chat.reply_format, "tools": tools, "opened_thought": chat.opened_thought(ids)}
-        self._add(order, ids, params, bool(body.logprobs), ChatChoice, own, keep=chat.reply_format.marks)
-        return order
+        self._add(request, ids, params, bool(body.logprobs), ChatChoice, own, keep=chat.reply_format.marks)
+        return request
 
-    def tokens(self, body: TokensBody) -> Order:
-        order, size, sampling = Order(body), AnswerSize(self.config.max_logprobs), body.sampling_params
+    def tokens(self, body: TokensBody) -> GenerationRequest:
+        request, size = GenerationRequest(body), AnswerSize(self.config.max_logprobs)
+        sampling = body.sampling_params
         ids = self.codec.encode(body.token_ids).tolist()
         alternatives = sampling.logprobs or 0
         longest = size.most_tokens(sampling.n or self.config.sampling.n, alternatives)
         params = self._params(body, len(ids), longest, {"top_logprobs": alternatives})
         size.add(params, repeated_tokens=0)
-        self._add(order, ids, params, sampling.logprobs is not None, TokensChoice, {})
-        return order
+        self._add(request, ids, params, sampling.logprobs is not None, TokensChoice, {})
+        return request
 
     def _params(
         self, body: GenerationBody, length: int, max_tokens: int, changes: dict[str, Any]
@@ -110,7 +112,7 @@ class OrderDesk:
 
     def _add(
         self,
-        order: Order,
+        request: GenerationRequest,
         ids: list[int],
         params: SamplingParams,
         with_logprobs: bool,
@@ -119,7 +121,7 @@ class OrderDesk:
         keep: tuple[str, ...] = (),
     ) -> None:
         """The marks in `keep` stay in the text even if they are special tokens."""
-        first, body = len(order.prompts) * params.n, order.body
+        first, body = len(request.prompts) * params.n, request.body
         continuation = None
         if self.codec.tokenizer is not None and kind is not TokensChoice:
             continuation = self.codec.continuation(ids, params.stop, keep)
@@ -132,9 +134,9 @@ class OrderDesk:
             with_ids=bool(body.return_token_ids),
             **own,
         )
-        order.prompts.append(ids)
-        order.params.append(params)
-        order.choices.append([create(index=first + number) for number in range(params.n)])
+        request.prompts.append(ids)
+        request.params.append(params)
+        request.choices.append([create(index=first + number) for number in range(params.n)])
 
     def _echo(self, prompt: str | list[int], with_offsets: bool) -> Echo:
         if isinstance(prompt, str):
