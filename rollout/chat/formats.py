@@ -12,7 +12,7 @@ from rollout.chat.calls import CALL, END_CALL, ToolCall
 from rollout.chat.gemma import Gemma
 from rollout.chat.probes import QUESTION, TOOLS, Prober, calls_with
 from rollout.chat.replies import DEFAULT_FORMAT, ReplyFormat
-from rollout.chat.thinking import with_thinking
+from rollout.chat.thinking import with_thinking, writes_reasoning
 from rollout.engine.text import TextCodec
 from rollout.engine.turn_ends import TAG
 
@@ -32,6 +32,7 @@ class TemplateTraits:
     takes_system: bool
     roles_alternate: bool
     lists_tools: bool
+    writes_reasoning: bool
     writes_calls: bool = False
     has_one_call_per_message: bool = False
     takes_arguments_as_text: bool = False
@@ -48,6 +49,7 @@ def learn_traits(codec: TextCodec, options: Mapping[str, Any]) -> TemplateTraits
         in prober.render([{"role": "system", "content": "probe-system"}, QUESTION]),
         roles_alternate=not prober.render([QUESTION, QUESTION]),
         lists_tools=_CALLS[0].name in offer,
+        writes_reasoning=writes_reasoning(prober),
     )
     native = _with_own_calls(traits, prober)
     if native and (traits.lists_tools or not native.tool_problem):

@@ -56,10 +56,16 @@ class Prober:
         """What the messages after `QUESTION` add to the prompt that the model would be given."""
         rendered = self.render([QUESTION, *messages], add_generation_prompt=False, **options)
         prompt, whole = (
-            _WORD_OR_TAG.findall(text.partition(QUESTION["content"])[2])
-            for text in (self.render([QUESTION], **options), rendered)
+            text.partition(QUESTION["content"])[2] for text in (self.render([QUESTION], **options), rendered)
         )
-        shared = 0
-        while shared < min(len(prompt), len(whole)) and prompt[shared] == whole[shared]:
-            shared += 1
-        return "".join(whole[shared:])
+        return whole.removeprefix(shared_start(prompt, whole))
+
+
+def shared_start(first: str, second: str) -> str:
+    """In whole words and tags."""
+    shared = ""
+    for one, other in zip(_WORD_OR_TAG.finditer(first), _WORD_OR_TAG.finditer(second), strict=False):
+        if one[0] != other[0]:
+            break
+        shared += one[0]
+    return shared

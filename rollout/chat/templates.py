@@ -30,8 +30,8 @@ class ChatFormat:
     def __init__(self, text: TextCodec, options: Mapping[str, Any] | None = None) -> None:
         self.codec = text
         self._options = dict(options or {})
-        self._traits = learn_traits(text, self._options)
-        self.reply_format = self._traits.reply_format
+        self.traits = learn_traits(text, self._options)
+        self.reply_format = self.traits.reply_format
         self._dropped_by_shape: dict[object, list[int]] = {}
         self._shown_after_reply: set[object] = set()
 
@@ -45,7 +45,7 @@ class ChatFormat:
         return chat
 
     def require_readable_calls(self) -> None:
-        if problem := self._traits.tool_problem:
+        if problem := self.traits.tool_problem:
             raise RolloutError(f"The model's chat template {problem}. Use another template, or no tools.")
 
     def require_episodes(self, tools: Schemas) -> None:
@@ -59,6 +59,9 @@ class ChatFormat:
 
     def prompt_ids(self, messages: Messages, tools: Schemas = (), begun: bool = False) -> np.ndarray:
         """With `begun`, the last message is the start of the reply, and the model goes on from it."""
+        return self.encode(self.prompt_text(messages, tools, begun))
+
+    def prompt_text(self, messages: Messages, tools: Schemas = (), begun: bool = False) -> str:
         messages, options = self._for_template(messages, tools)
         if dropped := self._dropped(messages):
             raise RolloutError(
@@ -67,22 +70,30 @@ class ChatFormat:
                 "the roles user, assistant and tool."
             )
         if not begun:
-            return self.codec.encode(messages, options)
+            return self.codec.render(messages, options)
         start = messages[-1]["content"]
         if not start.lstrip().startswith(THINK):
-            return self.codec.encode(messages, options | _CONTINUE)
+            return self.codec.render(messages, options | _CONTINUE)
         # Templates take a message's thinking for finished, and would cut it or put an empty one before it.
         before = self.codec.render(messages[:-1], options)
         if THINK in self._sample_prompt.rpartition(_PROBE)[2]:
             before = before.rpartition(THINK)[0]
-        return self.rendered_ids(before + start)
+        return self.with_bos(before + start)
 
-    def rendered_ids(self, text: str) -> np.ndarray:
+    def render(self, messages: Messages, tools: Schemas, starts_reply: bool) -> str:
+        """With no check that the template shows every message."""
+        messages, options = self._for_template(messages, tools)
+        return self.codec.render(messages, options | {"add_generation_prompt": starts_reply})
+
+    def with_bos(self, text: str) -> str:
         """With a BOS only if the template writes one, and the text has lost it."""
         bos = self.codec.tokenizer.bos_token
         if bos and self._sample_prompt.startswith(bos) and not text.lstrip().startswith(bos):
-            text = bos + text
-        return self.codec.encode([{"role": "user", "content": text}], _AS_IT_IS)
+            return bos + text
+        return text
+
+    def encode(self, rendered: str) -> np.ndarray:
+        return self.codec.encode([{"role": "user", "content": rendered}], _AS_IT_IS)
 
     def unchecked_prompt_ids(self, messages: Messages, tools: Schemas) -> np.ndarray:
         return self.codec.encode(*self._for_template(messages, tools))
@@ -132,7 +143,7 @@ class ChatFormat:
         # A turn mark's spelling in an observation stays text, and cannot end the turn.
         fence = secrets.token_hex(16)
         shown = [{**message, "content": self._fenced(message["content"], fence)} for message in observations]
-        text = self._after_reply(shown, is_first)
+        text = self.after_reply(shown, is_first)
         ids = self._ids_of_fenced(text.split(fence))
         # A drawn token cannot be replaced, so gpt-oss's <|return|> stands for the template's <|end|>.
         turn_ends = set(map(self.codec.token_id, self.reply_format.TURN_ENDS))
@@ -162,7 +173,7 @@ class ChatFormat:
         if (shape := (is_first, *roles)) in self._shown_after_reply:
             return
         probed = [{"role": role, "content": f"probe-{index}."} for index, role in enumerate(roles)]
-        text = self._after_reply(probed, is_first)
+        text = self.after_reply(probed, is_first)
         for message in probed:
             if message["content"] not in text:
                 raise RolloutError(
@@ -171,16 +182,16 @@ class ChatFormat:
                 )
         self._shown_after_reply.add(shape)
 
-    def _after_reply(self, observations: Messages, is_first: bool) -> str:
+    def after_reply(self, observations: Messages, is_first: bool) -> str:
         """From the end of a reply's text, or of its calls, to the start of the next reply."""
         anchor = secrets.token_hex(16)
         results = list(itertools.takewhile(lambda message: message["role"] == "tool", observations))
-        if not (results and self._traits.writes_calls):
+        if not (results and self.traits.writes_calls):
             chat = [probes.QUESTION, {"role": "assistant", "content": anchor}, *observations]
             return self.codec.render(*self._for_template(chat, ())).partition(anchor)[2]
         # Templates find a result's name and place by its call, and some write the first results otherwise.
         earlier = [] if is_first else probes.calls_with([{"role": "tool", "content": "?"}], [{"text": "?"}])
-        batches = [[each] for each in results] if self._traits.has_one_call_per_message else [results]
+        batches = [[each] for each in results] if self.traits.has_one_call_per_message else [results]
         text = ""
         for batch in batches:
             is_last = batch is batches[-1]
@@ -237,7 +248,7 @@ class ChatFormat:
 
     def _for_template(self, messages: Messages, tools: Schemas) -> tuple[Messages, dict[str, Any]]:
         """The one way from messages and tools to what the template is given."""
-        traits, options, messages = self._traits, self._options, histories.completed(messages)
+        traits, options, messages = self.traits, self._options, histories.completed(messages)
         if tools and traits.lists_tools:
             options = options | {"tools": self.reply_format.template_tools(tools)}
         if tools or any(message.get("role") == "tool" or "tool_calls" in message for message in messages):
@@ -250,7 +261,7 @@ class ChatFormat:
 
     def _with_tools_shown(self, messages: Messages, tools: Schemas) -> Messages:
         """What the template would drop of tools, calls and results becomes text."""
-        traits = self._traits
+        traits = self.traits
         if not (traits.writes_calls or traits.lists_tools):
             return self.reply_format.as_plain_messages(messages, tools)
         if not traits.writes_calls:

@@ -32,6 +32,11 @@ def with_thinking(reply_format: ReplyFormat, prober: Prober) -> ReplyFormat:
     return replace(reply_format, thought_tags=tags, answer_tags=(opener, closer))
 
 
+def writes_reasoning(prober: Prober) -> bool:
+    """Whether the template has a place for a message's reasoning, apart from its content."""
+    return _THOUGHT in prober.reply([{"role": "assistant", "content": _ANSWER, **_THINKING}], **_SWITCHED_ON)
+
+
 def _written_around_reasoning(prober: Prober) -> tuple[str, str]:
     reply = prober.reply([{"role": "assistant", "content": _ANSWER, **_THINKING}], **_SWITCHED_ON)
     if found := re.search(f"(.*){_THOUGHT}(.*){_ANSWER}", reply, re.DOTALL):

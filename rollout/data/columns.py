@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from rollout.chat.conversations import unflattened
 from rollout.data.context import CONTEXT_KEYS, MEDIA_KEYS
-from rollout.data.conversations import unflattened
 
 # The first that a row has is used.
 INSTRUCTION_KEYS = ("query", "instruction", "input")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollout.chat import hermes
+from rollout.chat.conversations import as_chat
 from rollout.chat.replies import Schemas
 from rollout.chat.templates import ChatFormat
 from rollout.config import RowsConfig, TrainConfig
 from rollout.data import arithmetic
-from rollout.data.conversations import as_chat
 from rollout.data.examples import Example
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
@@ -70,7 +70,7 @@ class PromptEncoder:
                 rendered, [message["content"].strip() for message in messages[:-1]], "system text"
             )
             _require_within(rendered, _names(tools), "tools")
-            return chat.rendered_ids(rendered)
+            return chat.encode(chat.with_bos(rendered))
         return chat.prompt_ids(messages, tools, begun=messages[-1]["role"] == "assistant")
 
     def is_rendered(self, example: Example) -> bool:

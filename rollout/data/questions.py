@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from string import ascii_uppercase
 from typing import Any
 
+from rollout.chat.conversations import unflattened
 from rollout.data.cells import answer_text
 from rollout.data.columns import PASSAGE_KEYS
-from rollout.data.conversations import unflattened
 from rollout.errors import RolloutError
 
 

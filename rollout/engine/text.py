@@ -2,6 +2,7 @@
 
 import array
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -28,12 +29,23 @@ class TextCodec:
     def __init__(self, folder: Path, config: Any, most_tokens: int | None = None) -> None:
         """With `most_tokens`, a text that is far longer is refused before all of it is tokenized."""
         self._most_tokens = most_tokens
-        self.tokenizer = load_tokenizer(folder)
-        self.vocab_size: int = config.vocab_size
+        self._most_characters = longest_context(config) * MOST_CHARACTERS_PER_TOKEN
+        self._set_tokenizer(load_tokenizer(folder), config.vocab_size, eos_ids_of(folder, config))
+
+    @classmethod
+    def of_tokenizer(cls, tokenizer: Any) -> "TextCodec":
+        """With no model, and so no limit to a text's length."""
+        codec = cls.__new__(cls)
+        codec._most_tokens, codec._most_characters = None, sys.maxsize
+        codec._set_tokenizer(tokenizer, max(tokenizer.get_vocab().values()) + 1, frozenset())
+        return codec
+
+    def _set_tokenizer(self, tokenizer: Any, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
         self.vocab_limit = self.vocab_size
         """Ids from here on only pad the embedding table; they have no text and are never drawn."""
-        self._most_characters = longest_context(config) * MOST_CHARACTERS_PER_TOKEN
-        self.eos_ids = eos_ids_of(folder, config)
+        self.eos_ids = eos_ids
         self.turn_ends: list[str] = []
         """The marks with which the chat template ends the model's turn. Those that are tokens are EOS too."""
         self.turn_end_pattern = re.compile("(?!)")

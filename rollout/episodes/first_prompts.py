@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout.data.conversations import Messages, as_chat
+from rollout.chat.conversations import Messages, as_chat
 from rollout.data.examples import Example
 from rollout.data.prompts import PromptEncoder
 from rollout.episodes.observations import Observation

@@ -5,9 +5,9 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from rollout.chat.conversations import Messages, as_chat
 from rollout.chat.replies import DEFAULT_FORMAT, ReplyFormat
 from rollout.chat.turn_marks import TurnMarks
-from rollout.data.conversations import Messages, as_chat
 from rollout.data.examples import Example
 from rollout.errors import RolloutError
 from rollout.rewards.signatures import prompt_of

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from rollout.chat.conversations import Messages, as_chat
 from rollout.chat.replies import DEFAULT_FORMAT, ReplyFormat
-from rollout.data.conversations import Messages, as_chat
 from rollout.data.examples import Example, unflattened
 from rollout.episodes.trajectory import Verdict
 from rollout.errors import RolloutError

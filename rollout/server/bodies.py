@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from rollout.data.conversations import read_messages, read_tools
+from rollout.chat.conversations import read_messages, read_tools
 from rollout.errors import RolloutError
 from rollout.server.errors import ApiError
 from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS, require_few_entries, require_few_values

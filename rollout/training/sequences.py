@@ -1,6 +1,6 @@
 """`TokenSequence`: what a trainer learns from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rollout.chat.targets import tokenize_messages
 from rollout.errors import RolloutError, require_number
 from rollout.types import MIN_TEMPERATURE, Sample
 
@@ -87,6 +88,21 @@ class TokenSequence:
         }
         token_ids = [*prompt_ids, *sample.token_ids]
         return cls(token_ids, np.arange(len(token_ids)) >= len(prompt_ids), **recorded | fields)
+
+    @classmethod
+    def from_messages(
+        cls,
+        messages: Sequence[Mapping[str, Any]],
+        tokenizer: Any,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        last_turn_only: bool = False,
+        chat_template_options: Mapping[str, Any] | None = None,
+        **fields: Any,
+    ) -> Self:
+        """The targets are the assistant's turns with their end marks, but not those with a `weight` of 0."""
+        tokens = tokenize_messages(messages, tokenizer, tools, chat_template_options or {}, last_turn_only)
+        return cls(*tokens, **{"temperature": 1.0, **fields})
 
     @cached_property
     def target_places(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from rollout.errors import RolloutError
 
 Messages = list[dict[str, Any]]
 CALL_ROLE = "tool_call"  # in ms-swift and ShareGPT, a call is a message of its own
+LOSS_KEYS = ("weight", "loss")  # with which OpenAI's and ms-swift's data keep a turn out of the loss
 ROLE_OF = {
     "human": "user",
     "gpt": "assistant",
@@ -59,6 +60,7 @@ def read_messages(stored: list[Any]) -> Messages:
                 continue
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
+            messages[-1] |= {key: message[key] for key in LOSS_KEYS if key in message}
             earlier_calls = messages[-1].get("tool_calls", [])
             messages[-1]["tool_calls"] = earlier_calls + _read_calls(message["content"])
     return messages
