@@ -11,7 +11,7 @@ from rollout.doctor.findings import Finding, judged
 from rollout.errors import RolloutError
 from rollout.memory.cuda import driver_version, has_virtual_memory
 from rollout.ops import requirements
-from rollout.ops.toolkit import find_nvcc, program_version
+from rollout.ops.requirements import find_nvcc, program_version
 
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
 

@@ -5,13 +5,36 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
+from rollout.engine.scheduler.limits import Limits
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import noise
-from rollout.ops.backend import INPUT_FIELDS, Runs, SamplingRows, stage
-from rollout.ops.batches import SCRATCH_PAGE, TOKEN_ON_DEVICE, DecodeBatch, DecodeResults
+from rollout.ops.backend import INPUT_FIELDS, Runs, SamplingRows, stage, upload
+from rollout.ops.batches import (
+    SCRATCH_PAGE,
+    TOKEN_ON_DEVICE,
+    DecodeBatch,
+    DecodeResults,
+    DraftReport,
+    NewSequences,
+)
+from rollout.ops.drafts import (
+    CONTEXT,
+    LEVELS,
+    NO_SLOT,
+    NO_TOKEN,
+    ROW,
+    ROW_FIELDS,
+    SETTINGS,
+    WINDOW_PAGES,
+    Drafter,
+    DraftState,
+    width_of,
+)
 
 FLOAT_FIELDS = ("temperature", "top_p", "min_p")
+ENTRIES_PER_KV_TOKEN, MOST_ENTRIES = 16, 2**22
 
 
 class DecodeInputs:
@@ -78,3 +101,89 @@ class PlainInputs(DecodeInputs):
     def read(self, batch: DecodeBatch, results: np.ndarray) -> DecodeResults:
         places = np.arange(len(batch))[:, None]
         return DecodeResults(*self._draws_at(results, places), places, np.ones(len(batch), np.int32))
+
+
+class DraftedInputs(DecodeInputs):
+    """Under speculation, the device drafts, lays out and accepts the tokens without the host."""
+
+    runs: Runs
+
+    def __init__(self, drafter: Drafter, memory: DeviceMemory, limits: Limits) -> None:
+        rows = limits.max_batch_size
+        self._report_sizes = [LEVELS, 3 * rows, 2 * rows]
+        super().__init__(memory, limits.verified_tokens, limits.page_size, sum(self._report_sizes))
+        self._drafter = drafter
+        self._draft_tokens = limits.draft_tokens
+        entries = min(
+            MOST_ENTRIES, 1 << (ENTRIES_PER_KV_TOKEN * limits.pages * limits.page_size).bit_length()
+        )
+        self._state = DraftState(
+            memory.discarded("draft table", [entries], torch.int64),
+            memory.discarded("recent tokens", [rows, CONTEXT], torch.int32),
+            memory.discarded("sample positions", [rows], torch.int32),
+        )
+        self._rows = memory.discarded("decode rows", [rows, len(ROW_FIELDS)], torch.int32)
+        self._offers, runs, outcomes = self.results[2 * self._width :].split(self._report_sizes)
+        self.runs = Runs(runs.view(rows, 3), self.field("owners", self._width))
+        self._outcomes = outcomes.view(rows, 2)
+
+    def write(self, batch: DecodeBatch) -> None:
+        drafting = batch.drafting
+        assert drafting is not None
+        if drafting.resets_draft_table:
+            self._state.table.zero_()
+        if drafting.new_sequences:
+            self._add_sequences(drafting.new_sequences)
+
+        records = np.zeros(len(self._rows), ROW)
+        records["slot"], records["budget"] = NO_SLOT, drafting.budget
+        own = records[: len(batch)]
+        own["slot"], own["end_position"] = batch.slots, drafting.end_positions
+        own["prompt_key"], own["first_page"] = drafting.prompt_keys, batch.positions // self._page_size
+        for number in range(WINDOW_PAGES):
+            columns = np.minimum(own["first_page"] + number, batch.pages.shape[1] - 1)
+            own[f"page_{number}"] = batch.pages[np.arange(len(batch)), columns]
+        own["key_low"], own["key_high"] = batch.sampling["key"].copy().view(np.int32).reshape(-1, 2).T
+        for name in SETTINGS:
+            own[name] = batch.sampling[name].view(np.int32)
+        table = records.view(np.int32).reshape(self._rows.shape)
+        self._rows.copy_(stage(table, self._rows.device), non_blocking=True)
+
+    @contextmanager
+    def step(self, tokens: int) -> Iterator[torch.Tensor]:
+        """The device's work before and after the model. Yields the token ids."""
+        drafter, state = self._drafter, self._state
+        rows, runs, outcomes = (each[:tokens] for each in (self._rows, self.runs.table, self._outcomes))
+        self._table.zero_()  # padding decodes token 0 greedily, into the scratch page
+        drafts = drafter.propose(state, rows, self._draft_tokens, runs)
+        drafter.allot(drafts, rows, runs, self._offers)
+        drafter.lay_out(drafts, rows, runs, self._page_size, self._table)
+        yield self.field("tokens", tokens)
+        text = drafter.accept(state, drafts, rows, runs, self.draws(tokens)[0], outcomes)
+        drafter.learn(state.table, text, rows[:, ROW_FIELDS.index("prompt_key")])
+
+    def read(self, batch: DecodeBatch, results: np.ndarray) -> DecodeResults:
+        offers, runs, outcomes = np.split(results[2 * self._width :], np.cumsum(self._report_sizes[:-1]))
+        firsts, counts, _ = runs.reshape(-1, 3)[: len(batch)].T
+        right, levels = outcomes.reshape(-1, 2)[: len(batch)].T
+        kept = np.minimum(right + 1, counts)
+        places = np.minimum(firsts[:, None] + np.arange(max(1, kept.max())), self._width - 1)
+        report = DraftReport(counts - 1, int(right.sum()), levels.sum() / (LEVELS - 1), offers)
+        return DecodeResults(*self._draws_at(results, places), places, kept, report)
+
+    def _add_sequences(self, groups: list[NewSequences]) -> None:
+        """Adds each group's text to the draft table once, and sets each slot's last tokens and position."""
+        width, device = width_of(self._draft_tokens), self._rows.device
+        lines, starts = [], []
+        for group in groups:
+            length = len(group.tokens)
+            text = np.pad(group.tokens, (CONTEXT, -length % width), constant_values=NO_TOKEN)
+            lines.append(sliding_window_view(text, CONTEXT + width)[::width])
+            starts += [[slot, length - 1, *text[length : length + CONTEXT].tolist()] for slot in group.slots]
+        keys = np.repeat([group.prompt_key for group in groups], [len(part) for part in lines])
+        self._drafter.learn(
+            self._state.table, upload(np.concatenate(lines), device), upload(keys.astype(np.int32), device)
+        )
+        table = upload(np.array(starts, np.int32), device)
+        self._state.positions[table[:, 0]] = table[:, 1]
+        self._state.recent[table[:, 0]] = table[:, 2:]

@@ -10,8 +10,8 @@ from typing import Any, Literal, Self
 
 import torch
 
-from rollout.engine.blueprint import Blueprint
 from rollout.engine.interrupts import HeldInterrupts
+from rollout.engine.plan import EnginePlan
 from rollout.engine.requests import Request, Requests, derive_key
 from rollout.engine.runner import Overrule, PendingTokens
 from rollout.engine.scheduler.scheduler import Counters, Scheduler
@@ -79,7 +79,7 @@ class Engine:
         self.dtype = choose_dtype(dtype, self.device.type)
         ranks = TensorRanks.of(tensor_parallel_group)
         model = pin_model(model)
-        plan = Blueprint(
+        plan = EnginePlan(
             model,
             self.device,
             self.dtype,

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from rollout.engine.cache_layout import CacheLayout
-from rollout.engine.decode_inputs import PlainInputs
-from rollout.engine.drafted_inputs import DraftedInputs
+from rollout.engine.decode_inputs import DraftedInputs, PlainInputs
 from rollout.engine.graphs import DecodeGraphs
 from rollout.engine.kv_cache import KvCache
 from rollout.engine.scheduler.limits import Limits
@@ -22,7 +21,7 @@ from rollout.ops.batches import (
     DecodeBatch,
     DecodeResults,
     Drafting,
-    Newcomers,
+    NewSequences,
     PrefillBatch,
     PrefillChunk,
     PromptScores,
@@ -201,8 +200,8 @@ class ModelRunner:
             reach=zero,
             end_positions=zero + 1,
             prompt_keys=zero,
-            newcomers=[Newcomers([0], zero, 0)],
-            forgets_text=True,
+            new_sequences=[NewSequences([0], zero, 0)],
+            resets_draft_table=True,
         )
         batch = DecodeBatch(
             zero, zero, zero, zero, pages, zero, np.zeros(1, SAMPLING_FIELDS), drafting, pages

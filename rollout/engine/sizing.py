@@ -7,7 +7,7 @@ import torch
 
 from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.scheduler.limits import Blocks, Limits, most_pages_in_prefill, pages_for
-from rollout.engine.scheduler.tables import MOST_SNAPSHOTS, PAGES_TO_SEAT
+from rollout.engine.scheduler.tables import MOST_SNAPSHOTS, PAGES_TO_ADMIT
 from rollout.engine.speculation import most_verified_tokens
 from rollout.errors import RolloutError, format_bytes, require_choice, require_integer, require_number
 from rollout.models.description import chosen_share_of
@@ -69,7 +69,7 @@ def choose_limits(
     prefill_chunk_tokens: int,
     tensor_parallel: int = 1,
     draft_tokens: int = 0,
-    rations_drafts: bool = False,
+    budgets_drafts: bool = False,
 ) -> Limits:
     """A function of the settings and the card's size alone: what is free today plays no part."""
     require_number("gpu_memory_utilization", gpu_memory_utilization, 0, 1)
@@ -77,7 +77,7 @@ def choose_limits(
     require_integer("prefill_chunk_tokens", prefill_chunk_tokens, 1, 65_536)
     require_kv_tokens(kv_cache_tokens, max_model_len)
     shape, budget = layout.shape, int(_total_bytes(device) * gpu_memory_utilization)
-    verified = most_verified_tokens(max_batch_size, draft_tokens, rations_drafts)
+    verified = most_verified_tokens(max_batch_size, draft_tokens, budgets_drafts)
     step_tokens = max(max_batch_size, verified)
     working = GPU_OVERHEAD_BYTES + _activation_bytes(
         config, shape, layout.recurrent, fp8_weights, step_tokens, prefill_chunk_tokens
@@ -140,8 +140,8 @@ def _units_for(layout: CacheLayout, pages: int, window_pages: int, states: int) 
     """With blocks, there is also the room that the scheduler wants before it admits a sample."""
     if not layout.pages_per_block:
         return window_pages if layout.window else pages
-    others = states + MOST_SNAPSHOTS if layout.recurrent else window_pages + PAGES_TO_SEAT
-    return pages_for(pages + PAGES_TO_SEAT, layout.pages_per_block) + others
+    others = states + MOST_SNAPSHOTS if layout.recurrent else window_pages + PAGES_TO_ADMIT
+    return pages_for(pages + PAGES_TO_ADMIT, layout.pages_per_block) + others
 
 
 def _pages_in(layout: CacheLayout, units: int) -> int:

@@ -13,7 +13,7 @@ from rollout.ops.backend import Attend, ModelNeeds, Ops, Recur, RecurrentShape
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """`Scoring` says what the last three mean."""
+    """`AttentionScoring` says what the last three mean."""
 
     window: int | None = None
     """How many keys a query sees, its own among them."""

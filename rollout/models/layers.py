@@ -10,7 +10,7 @@ from rollout.models.description import LINEAR_ATTENTION, SLIDING_ATTENTION, head
 from rollout.models.interface import AttentionLayer, Heads, Step
 from rollout.models.parameters import Parameters
 from rollout.models.sharding import Shard, TensorRanks
-from rollout.ops.backend import HeadNorms, Placement, Scoring
+from rollout.ops.backend import AttentionScoring, HeadNorms, TokenPositions
 
 GELU = "gelu_pytorch_tanh"
 
@@ -109,9 +109,11 @@ class SelfAttention:
         norms = None
         if self.norms:
             norms = HeadNorms(self.norms[0].tensor, self.norms[1].tensor, *self.norm_settings)
-        placement = Placement(step.positions, cache.write_pages, self.rotary_table)
-        scoring = Scoring(self.description.scale, sinks=self.sinks.tensor if self.sinks else None)
-        output = cache.attend(step.ops.rotate_and_store(qkv, norms, placement, cache.kv), cache.kv, scoring)
+        token_positions = TokenPositions(step.positions, cache.write_pages, self.rotary_table)
+        scoring = AttentionScoring(self.description.scale, sinks=self.sinks.tensor if self.sinks else None)
+        output = cache.attend(
+            step.ops.rotate_and_store(qkv, norms, token_positions, cache.kv), cache.kv, scoring
+        )
         if gate is not None:
             output = output * gate.sigmoid()
         return self.out(output.flatten(1)[:, self.own_outputs].contiguous(), step)

@@ -14,7 +14,7 @@ from rollout.ops.fp8 import FP8
 NORM_EPS = 1e-6  # of the delta rule's queries and keys
 
 
-class Scoring(NamedTuple):
+class AttentionScoring(NamedTuple):
     """How a layer turns the products of its queries and keys into weights."""
 
     scale: float | None = None
@@ -25,11 +25,13 @@ class Scoring(NamedTuple):
     """For each query head, the score of an extra key whose value is zero."""
 
 
-PLAIN_SCORING = Scoring()
+PLAIN_SCORING = AttentionScoring()
 
 
 class Attend(Protocol):
-    def __call__(self, query: torch.Tensor, kv: torch.Tensor, scoring: Scoring = ..., /) -> torch.Tensor:
+    def __call__(
+        self, query: torch.Tensor, kv: torch.Tensor, scoring: AttentionScoring = ..., /
+    ) -> torch.Tensor:
         """From queries [tokens, heads, head size] and one layer's KV. The output has the queries' shape."""
 
 
@@ -148,7 +150,7 @@ class HeadNorms(NamedTuple):
     offset: float = 0.0
 
 
-class Placement(NamedTuple):
+class TokenPositions(NamedTuple):
     """Where each token of a step sits in its sequence, and in the KV cache."""
 
     positions: torch.Tensor
@@ -269,7 +271,7 @@ class Ops(Protocol):
         """The same for one token a row, in place on `states[slots]`. A new row starts from zero."""
 
     def rotate_and_store(
-        self, qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor
+        self, qkv: torch.Tensor, norms: HeadNorms | None, token_positions: TokenPositions, kv: torch.Tensor
     ) -> torch.Tensor:
         """Normalise and rotate queries and keys, write keys and values to `kv`, return the queries."""
 

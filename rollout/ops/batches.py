@@ -69,8 +69,8 @@ class PrefillBatch:
 
 
 @dataclass(frozen=True)
-class Newcomers:
-    """Samples that were seated together, and the tokens that they all start from."""
+class NewSequences:
+    """Newly scheduled sequences that shared a prefill, and the tokens that they all start from."""
 
     slots: list[int]
     tokens: np.ndarray
@@ -90,8 +90,8 @@ class Drafting:
     end_positions: np.ndarray
     prompt_keys: np.ndarray
     """Rows with equal keys draft from one another's text."""
-    newcomers: list[Newcomers]
-    forgets_text: bool
+    new_sequences: list[NewSequences]
+    resets_draft_table: bool
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,8 @@ class DecodeBatch:
     """Draws one token for each row, and one more for each of its draft tokens that was right."""
 
     slots: np.ndarray
-    tickets: np.ndarray
-    """Which occupant of each slot the row is for. The slot may be reused before the result is in."""
+    admission_ids: np.ndarray
+    """Tells apart the sequences that use a slot in turn, as it may be reused before the result is in."""
     tokens: np.ndarray
     positions: np.ndarray
     pages: np.ndarray

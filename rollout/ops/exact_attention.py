@@ -9,8 +9,8 @@ from rollout.memory.device_memory import DeviceMemory
 from rollout.ops.backend import Attend, AttentionShape, DecodeLimits, DecodeShape, Runs
 from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.card import card_of
-from rollout.ops.decode_shapes import ROWS_PER_BUNDLE, DecodeShapes, bundle_width
-from rollout.ops.kernels import chained
+from rollout.ops.decode_shapes import ROWS_PER_GROUP, DecodeShapes, group_width
+from rollout.ops.kernels import exact_decode
 from rollout.ops.kernels.softmax_block import KEYS, SPLIT_KEYS
 from rollout.ops.page_lists import compress
 from rollout.ops.triton_attention import OWN_PROGRAMS, cut_keys, plan_causal_prefill, send_plan
@@ -21,7 +21,7 @@ FEW_TOKENS = 64
 class ExactAttention:
     def __init__(self, shape: AttentionShape, memory: DeviceMemory, limits: DecodeLimits) -> None:
         self._page_size = shape.page_size
-        self._width = bundle_width(shape)
+        self._width = group_width(shape)
         self._most_keys = limits.pages_per_row * shape.page_size
         self._depth = 1 + limits.draft_tokens
         self._shapes = DecodeShapes(shape, limits)
@@ -37,17 +37,17 @@ class ExactAttention:
     def plan_decode(
         self, batch: DecodeBatch, shape: DecodeShape | None = None, runs: Runs | None = None
     ) -> tuple[DecodeShape, Attend]:
-        shape, bundles = self._shapes.choose(batch, shape)
-        row_spans, bundle_spans, split_spans = tables = self._empty_tables(shape)
+        shape, groups = self._shapes.choose(batch, shape)
+        row_spans, prefix_spans, split_spans = tables = self._empty_tables(shape)
         ends = batch.reach + 1
         lists = compress(batch.pages, np.zeros_like(ends), ends, self._page_size, len(batch))
         first_pages, shared = lists.starts[:-1], np.zeros_like(ends)
-        if bundles is not None:
-            # A bundle reads its leader's pages, for as many whole blocks of keys as the prompt has.
-            shared = batch.prompt_pages * self._page_size // KEYS.value * KEYS.value * (bundles.seats >= 0)
-            leaders, members = bundles.leaders, bundles.members(self._width)
+        if groups is not None:
+            # A group reads its leader's pages, for as many whole blocks of keys as the prompt has.
+            shared = batch.prompt_pages * self._page_size // KEYS.value * KEYS.value * (groups.places >= 0)
+            leaders, members = groups.leaders, groups.members(self._width)
             spans = first_pages[leaders], np.zeros_like(leaders), shared[leaders], members
-            bundle_spans[: len(leaders)] = np.column_stack(spans)
+            prefix_spans[: len(leaders)] = np.column_stack(spans)
         own = np.column_stack([first_pages, shared, ends, np.arange(len(batch))])
         if len(split_spans):
             split = SPLIT_KEYS.value
@@ -59,12 +59,14 @@ class ExactAttention:
             longest_first = np.argsort((shared - ends) // KEYS.value, kind="stable")
             row_spans[: len(batch)] = own[longest_first]
 
-        own_on_device, bundles_on_device, splits_on_device, pages = send_plan(self._plan, tables, lists.pages)
+        own_on_device, prefixes_on_device, splits_on_device, pages = send_plan(
+            self._plan, tables, lists.pages
+        )
         return shape, partial(
-            chained.attend,
+            exact_decode.attend,
             pages=pages,
             row_spans=own_on_device,
-            bundle_spans=bundles_on_device,
+            prefix_spans=prefixes_on_device,
             split_spans=splits_on_device,
             runs=runs if shape.verifies else None,
             depth=self._depth if shape.verifies else 1,
@@ -72,12 +74,12 @@ class ExactAttention:
         )
 
     def _empty_tables(self, shape: DecodeShape) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The spans of the rows, of their bundles, and of their splits."""
+        """The spans of the rows, of their groups, and of their splits."""
         rows = self._shapes.rows(shape)
-        bundles = rows // ROWS_PER_BUNDLE if shape.grouped else 0
+        groups = rows // ROWS_PER_GROUP if shape.grouped else 0
         splits = rows + self._busy if shape.tokens <= FEW_TOKENS and not shape.grouped else 0
         return (
-            np.zeros((rows, chained.SPAN_FIELDS + 1), np.int32),
-            np.zeros((bundles, chained.SPAN_FIELDS + self._width), np.int32),
-            np.zeros((splits, chained.SPAN_FIELDS + 1), np.int32),
+            np.zeros((rows, exact_decode.SPAN_FIELDS + 1), np.int32),
+            np.zeros((groups, exact_decode.SPAN_FIELDS + self._width), np.int32),
+            np.zeros((splits, exact_decode.SPAN_FIELDS + 1), np.int32),
         )

@@ -12,9 +12,8 @@ from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import flashinfer_internals as internals
 from rollout.ops.backend import Attend, AttentionShape, DecodeLimits, DecodeShape, Runs, stage
 from rollout.ops.batches import SCRATCH_PAGE, DecodeBatch, PrefillBatch, PrefillChunk
-from rollout.ops.bundles import Bundles
 from rollout.ops.card import card_of
-from rollout.ops.decode_shapes import FLASHINFER_ROWS, LONG_CHUNK
+from rollout.ops.decode_shapes import FLASHINFER_ROWS, LONG_CHUNK, PrefixGroups
 from rollout.ops.page_lists import PageLists, compress, running_total
 from rollout.ops.triton_attention import TritonAttention
 
@@ -80,11 +79,11 @@ class FlashInferAttention(TritonAttention):
         return lambda query, kv, *_: self._prefill.run(query, kv.unbind())
 
     def _plan_step(
-        self, batch: DecodeBatch, shape: DecodeShape, bundles: Bundles | None, runs: Runs | None
+        self, batch: DecodeBatch, shape: DecodeShape, groups: PrefixGroups | None, runs: Runs | None
     ) -> Attend:
         wrapper = self._decode.get(shape.tokens)
         if wrapper is None or shape.grouped or shape.verifies:
-            return super()._plan_step(batch, shape, bundles, runs)
+            return super()._plan_step(batch, shape, groups, runs)
         lengths = batch.positions + 1
         lists = compress(batch.pages, np.zeros_like(lengths), lengths, self._shape.page_size, shape.tokens)
         with self._planning():

@@ -12,17 +12,17 @@ from rollout.ops.backend import (
     NORM_EPS,
     PLAIN_SCORING,
     Attend,
+    AttentionScoring,
     AttentionShape,
     ClampedGate,
     DecodeShape,
     DeltaInputs,
     HeadNorms,
     Matrix,
-    Placement,
     Routing,
     Runs,
     SamplingRows,
-    Scoring,
+    TokenPositions,
     upload,
 )
 from rollout.ops.batches import DecodeBatch, PrefillBatch
@@ -137,7 +137,7 @@ class ReferenceOps:
         return ((state * query).sum(2) / math.sqrt(states.shape[2])).to(inputs.channels.dtype)
 
     def rotate_and_store(
-        self, qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor
+        self, qkv: torch.Tensor, norms: HeadNorms | None, token_positions: TokenPositions, kv: torch.Tensor
     ) -> torch.Tensor:
         page_size, kv_heads, head_dim = kv.shape[2:]
         heads = qkv.view(len(qkv), -1, head_dim).float()
@@ -145,15 +145,15 @@ class ReferenceOps:
         if norms is not None:
             query = self.rms_norm(query, norms.query, norms.eps, norms.offset)
             key = self.rms_norm(key, norms.key, norms.eps, norms.offset)
-        cos, sin = placement.rotary_table[placement.positions, None].chunk(2, dim=-1)
+        cos, sin = token_positions.rotary_table[token_positions.positions, None].chunk(2, dim=-1)
 
         def rotate(vectors: torch.Tensor) -> torch.Tensor:
             first, second, rest = vectors.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(qkv.dtype)
 
-        offsets = placement.positions % page_size
-        kv[0, placement.write_pages, offsets] = fp8.saturate(rotate(key), kv.dtype)
-        kv[1, placement.write_pages, offsets] = fp8.saturate(value, kv.dtype)
+        offsets = token_positions.positions % page_size
+        kv[0, token_positions.write_pages, offsets] = fp8.saturate(rotate(key), kv.dtype)
+        kv[1, token_positions.write_pages, offsets] = fp8.saturate(value, kv.dtype)
         return rotate(query)
 
     def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -249,7 +249,9 @@ class ReferenceAttention:
         ages = query_positions[:, None, :, None] - key_positions[:, None, None, :]
         visible = upload((ages >= 0) & (ages < window), self._device)
 
-        def attend(query: torch.Tensor, kv: torch.Tensor, scoring: Scoring = PLAIN_SCORING) -> torch.Tensor:
+        def attend(
+            query: torch.Tensor, kv: torch.Tensor, scoring: AttentionScoring = PLAIN_SCORING
+        ) -> torch.Tensor:
             key, value = (half[places[0], places[1]].transpose(1, 2).to(query.dtype) for half in kv)
             query = query.unflatten(0, query_positions.shape).transpose(1, 2)
             return dense_attention(query, key, value, visible, scoring).transpose(1, 2).flatten(0, 1)
@@ -258,7 +260,11 @@ class ReferenceAttention:
 
 
 def dense_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, visible: torch.Tensor, scoring: Scoring
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    visible: torch.Tensor,
+    scoring: AttentionScoring,
 ) -> torch.Tensor:
     """Over [sequences, heads, tokens, head size]."""
     if scoring.soft_cap is None and scoring.sinks is None:

@@ -1,13 +1,19 @@
-"""Refuses a GPU, or software for it, that cannot work. It is asked before anything is loaded or compiled."""
+"""Refuses a GPU, a CUDA toolkit or other software for it that cannot work, and names the remedy."""
 
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 from packaging.version import Version
 
 from rollout.errors import RolloutError
 from rollout.ops.card import ADA, AMPERE, BLACKWELL
-from rollout.ops.toolkit import nvcc_release
 
 TRITON_FOR_FLA = Version("3.7.1")  # earlier ones miscompile fla on Blackwell, and its gradient on Hopper
 NEWER_TRITON = f"Install a torch that comes with Triton {TRITON_FOR_FLA} or later"
@@ -81,3 +87,40 @@ def require_recent_nvcc(device: torch.device) -> None:
             f"is from CUDA {found}. Install a later toolkit and set CUDA_HOME to it, or pass "
             "backend='triton' (engine.backend=triton), which needs none."
         )
+
+
+def find_nvcc() -> str | None:
+    """Looks where FlashInfer does, which needs it for any kernel that it has not cached."""
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return shutil.which("nvcc", path=Path(home, "bin"))
+    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+
+
+def nvcc_release() -> str | None:
+    return program_version(nvcc) if (nvcc := find_nvcc()) else None
+
+
+def program_version(path: str) -> str | None:
+    """None if it does not run, or does not tell."""
+    try:
+        output = subprocess.run(
+            [path, "--version"], capture_output=True, text=True, timeout=30, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    number = re.search(r"\d+\.\d+(\.\d+)?", output)
+    return number[0] if number else None
+
+
+@contextmanager
+def explaining_missing_toolkit() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError, subprocess.SubprocessError) as error:
+        if isinstance(error, RolloutError) or find_nvcc():
+            raise
+        raise RolloutError(
+            "FlashInfer has no compiled kernels for this model, and there is no nvcc to compile them. Either "
+            "pass backend='triton' (engine.backend=triton), which needs no CUDA toolkit, or install the "
+            "toolkit and set CUDA_HOME. FlashInfer's flashinfer-jit-cache package can stand in for it."
+        ) from error

@@ -11,7 +11,6 @@ from rollout.ops.backend import Attention, AttentionShape, DecodeLimits, ModelNe
 from rollout.ops.drafts import Drafter
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
 from rollout.ops.reference_drafts import ReferenceDrafter
-from rollout.ops.toolkit import explaining_missing_toolkit
 
 PAGE_SIZES = (16, 32, 64)
 DEFAULT_PAGE_SIZE = PAGE_SIZES[0]
@@ -93,7 +92,7 @@ def _suits_flashinfer(shape: AttentionShape) -> bool:
 
 
 def _flashinfer_attention(shape: AttentionShape, memory: DeviceMemory, limits: DecodeLimits) -> Attention:
-    with explaining_missing_toolkit():
+    with requirements.explaining_missing_toolkit():
         try:
             from rollout.ops.flashinfer_attention import FlashInferAttention  # takes seconds to load
         except ImportError as error:

@@ -17,6 +17,7 @@ from rollout.errors import RolloutError
 from rollout.ops import fp8
 from rollout.ops.backend import (
     Attention,
+    AttentionScoring,
     AttentionShape,
     ClampedGate,
     DecodeShape,
@@ -25,12 +26,11 @@ from rollout.ops.backend import (
     Matrix,
     ModelNeeds,
     Ops,
-    Placement,
     RecurrentShape,
     Routing,
     Runs,
     SamplingRows,
-    Scoring,
+    TokenPositions,
 )
 from rollout.ops.batches import DecodeBatch, Drafting, PrefillBatch, PrefillChunk
 from rollout.ops.decode_shapes import FLASHINFER_ROWS, LONG_CHUNK
@@ -145,7 +145,7 @@ class KernelCheck:
         ) -> Any:
             norms = HeadNorms(gains[0], gains[1], 1e-6, self.needs.norm_offset)
             kv = kv.to(fp8.FP8) if shape.in_fp8 else kv
-            queries = [ops.rotate_and_store(qkv, each, Placement(*places), kv) for each in (None, norms)]
+            queries = [ops.rotate_and_store(qkv, each, TokenPositions(*places), kv) for each in (None, norms)]
             return [*queries, kv]
 
         qkv = random(3, (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim)
@@ -221,10 +221,10 @@ class KernelCheck:
         reference, sinks = ReferenceAttention(shape, CPU), random(shape.query_heads)
         length = min(self.max_length, (shape.window or 0) + 2 * shape.page_size + 5)
 
-        def scoring(device: torch.device) -> Scoring:
+        def scoring(device: torch.device) -> AttentionScoring:
             if shape.has_plain_scoring:
-                return Scoring()
-            return Scoring(0.1, self.needs.soft_cap, sinks.to(device) if self.needs.sinks else None)
+                return AttentionScoring()
+            return AttentionScoring(0.1, self.needs.soft_cap, sinks.to(device) if self.needs.sinks else None)
 
         rows, many = min(self.max_rows, 8), min(self.max_rows, FLASHINFER_ROWS.start)
         shared = math.ceil(length / shape.page_size) - 1
@@ -323,7 +323,7 @@ def _verify(
     runs: Runs,
     query: torch.Tensor,
     kv: torch.Tensor,
-    scoring: Scoring,
+    scoring: AttentionScoring,
 ) -> torch.Tensor:
     runs = Runs(*(values.to(query.device) for values in runs))
     return attention.plan_decode(batch, runs=runs)[1](query, kv, scoring)

@@ -1,6 +1,6 @@
 """Paged attention on our own kernels, which need no CUDA toolkit.
 
-Decode cuts each row's keys into spans, enough to keep the GPU full. With group attention, a bundle of rows
+Decode cuts each row's keys into spans, enough to keep the GPU full. With group attention, a group of rows
 also has spans of its shared prompt, which is then read once per step and not once per row.
 """
 
@@ -23,10 +23,9 @@ from rollout.ops.backend import (
     upload,
 )
 from rollout.ops.batches import DecodeBatch, PrefillBatch
-from rollout.ops.bundles import Bundles
 from rollout.ops.card import card_of
-from rollout.ops.decode_shapes import ROWS_PER_BUNDLE, DecodeShapes, bundle_width
-from rollout.ops.kernels import causal, spans
+from rollout.ops.decode_shapes import ROWS_PER_GROUP, DecodeShapes, PrefixGroups, group_width
+from rollout.ops.kernels import causal, decode
 from rollout.ops.page_lists import compress, running_total
 
 KEY_STEP = 64  # a span's length is a multiple of this, so that only a row's last block is part-filled
@@ -89,7 +88,7 @@ def plan_causal_prefill(
 class TritonAttention:
     def __init__(self, shape: AttentionShape, memory: DeviceMemory, limits: DecodeLimits) -> None:
         self._shape = shape
-        self._width = bundle_width(shape)
+        self._width = group_width(shape)
         self._depth = 1 + limits.draft_tokens
         self._shapes = DecodeShapes(shape, limits)
         self.graph_shapes = self._shapes.all
@@ -108,21 +107,21 @@ class TritonAttention:
     def plan_decode(
         self, batch: DecodeBatch, shape: DecodeShape | None = None, runs: Runs | None = None
     ) -> tuple[DecodeShape, Attend]:
-        shape, bundles = self._shapes.choose(batch, shape)
-        return shape, self._plan_step(batch, shape, bundles, runs if shape.verifies else None)
+        shape, groups = self._shapes.choose(batch, shape)
+        return shape, self._plan_step(batch, shape, groups, runs if shape.verifies else None)
 
     def _plan_step(
-        self, batch: DecodeBatch, shape: DecodeShape, bundles: Bundles | None, runs: Runs | None
+        self, batch: DecodeBatch, shape: DecodeShape, groups: PrefixGroups | None, runs: Runs | None
     ) -> Attend:
         tables = self._empty_tables(shape)
-        pages = self._fill(batch, bundles, *tables)
-        seats, own, shared, pages_on_device = send_plan(self._plan, tables, pages)
-        shared_parts = len(seats) + self._busy_shared * min(len(seats), self._width)
+        pages = self._fill(batch, groups, *tables)
+        part_ranges, own, shared, pages_on_device = send_plan(self._plan, tables, pages)
+        shared_parts = len(part_ranges) + self._busy_shared * min(len(part_ranges), self._width)
         return partial(
-            spans.attend,
+            decode.attend,
             pages=pages_on_device,
             tables=[shared, own] if shape.grouped else [own],
-            seats=seats,
+            part_ranges=part_ranges,
             runs=runs,
             window=self._shape.window,
             depth=self._depth if shape.verifies else 1,
@@ -130,32 +129,32 @@ class TritonAttention:
         )
 
     def _empty_tables(self, shape: DecodeShape) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows' seats, their own spans, and the bundles' spans."""
+        """The rows' ranges of parts, their own spans, and the groups' spans."""
         rows = self._shapes.rows(shape)
-        shared_spans = rows // ROWS_PER_BUNDLE + self._busy_shared if shape.grouped else 0
+        shared_spans = rows // ROWS_PER_GROUP + self._busy_shared if shape.grouped else 0
         return (
             np.zeros((rows, 2), np.int32),
-            np.zeros((rows + self._busy_own, spans.SPAN_FIELDS + 1), np.int32),
-            np.zeros((shared_spans, spans.SPAN_FIELDS + self._width), np.int32),
+            np.zeros((rows + self._busy_own, decode.SPAN_FIELDS + 1), np.int32),
+            np.zeros((shared_spans, decode.SPAN_FIELDS + self._width), np.int32),
         )
 
     def _fill(
         self,
         batch: DecodeBatch,
-        bundles: Bundles | None,
-        seats: np.ndarray,
+        groups: PrefixGroups | None,
+        part_ranges: np.ndarray,
         own_spans: np.ndarray,
         shared_spans: np.ndarray,
     ) -> np.ndarray:
-        """Returns the page lists. A bundle's prompt is listed only for its leader."""
+        """Returns the page lists. A group's prompt is listed only for its leader."""
         size, ends = self._shape.page_size, batch.reach + 1
-        shared_pages = batch.prompt_pages * (bundles is not None and bundles.seats >= 0)
+        shared_pages = batch.prompt_pages * (groups is not None and groups.places >= 0)
         starts = shared_pages * size
-        if self._shape.window is not None:  # such layers have no bundles
+        if self._shape.window is not None:  # such layers have no groups
             starts = np.maximum(batch.positions + 1 - self._shape.window, 0)
         unlisted = starts // size
-        if bundles is not None:
-            unlisted[bundles.leaders] = 0
+        if groups is not None:
+            unlisted[groups.leaders] = 0
         lists = compress(batch.pages, unlisted, ends, size, len(batch))
         first_pages = lists.starts[:-1] - unlisted
 
@@ -163,15 +162,15 @@ class TritonAttention:
         columns = first_pages[own.runs], own.starts, own.ends, own.numbers, own.runs
         own_spans[: len(own.runs)] = np.column_stack(columns)
         part_counts = own.counts
-        if bundles is not None and len(bundles.leaders):
-            lengths = shared_pages[bundles.leaders] * size
+        if groups is not None and len(groups.leaders):
+            lengths = shared_pages[groups.leaders] * size
             shared = cut_keys(np.zeros_like(lengths), lengths, lengths, self._busy_shared, FEWEST_SHARED_KEYS)
-            leaders, members = bundles.leaders[shared.runs], bundles.members(self._width)[shared.runs]
+            leaders, members = groups.leaders[shared.runs], groups.members(self._width)[shared.runs]
             columns = first_pages[leaders], shared.starts, shared.ends, shared.numbers, members
             shared_spans[: len(leaders)] = np.column_stack(columns)
             # A row's shared parts come first.
-            shared_counts = np.where(bundles.seats >= 0, shared.counts[bundles.seats // self._width], 0)
+            shared_counts = np.where(groups.places >= 0, shared.counts[groups.places // self._width], 0)
             own_spans[: len(own.runs), 3] += shared_counts[own.runs]
             part_counts = part_counts + shared_counts
-        seats[: len(batch)] = np.column_stack([running_total(part_counts)[:-1], part_counts])
+        part_ranges[: len(batch)] = np.column_stack([running_total(part_counts)[:-1], part_counts])
         return lists.pages

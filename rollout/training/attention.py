@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from rollout.errors import RolloutError
-from rollout.ops.backend import Scoring
+from rollout.ops.backend import AttentionScoring
 from rollout.training.block_attention import attend_in_blocks
 from rollout.training.flash_attention import flash_attention, suits_flash_attention
 from rollout.training.packing import Packing
@@ -41,7 +41,7 @@ def packed_attention(
     if sliding_window is not None and sliding_window >= max(packing.key_lengths):
         sliding_window = None
     scale = query.shape[2] ** -0.5 if scaling is None else scaling
-    scoring = Scoring(scale, softcap, s_aux)
+    scoring = AttentionScoring(scale, softcap, s_aux)
     if suits_flash_attention(query, value, packing, scoring):
         return flash_attention(query, key, value, packing, scoring, sliding_window)[None], None
     runs = zip(

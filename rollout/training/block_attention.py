@@ -3,7 +3,7 @@
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from rollout.ops.backend import Scoring
+from rollout.ops.backend import AttentionScoring
 from rollout.ops.reference import dense_attention
 
 SCORES_PER_BLOCK = 2**25
@@ -11,7 +11,7 @@ MOST_QUERIES = 512  # a longer block would mostly score keys that are outside a 
 
 
 def attend_in_blocks(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, window: int | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: AttentionScoring, window: int | None
 ) -> torch.Tensor:
     """All are [tokens, heads, size], and the queries are those of the last keys."""
     window = window or len(key)
@@ -28,7 +28,7 @@ def attend_in_blocks(
 
 
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, window: int
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: AttentionScoring, window: int
 ) -> torch.Tensor:
     earlier = len(key) - len(query)
     visible = (

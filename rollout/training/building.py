@@ -73,7 +73,7 @@ def _nothing_to_read(module: torch.nn.Module) -> None:
 
 def _read_buffers(model: Any, structure: Structure, weights: SourceWeights, dtype: torch.dtype) -> None:
     """Those that checkpoints hold, such as a router's bias. No native family has any."""
-    for name, stored in structure.anatomy.tensors.items() if structure.anatomy else ():
+    for name, stored in structure.analysis.tensors.items() if structure.analysis else ():
         if stored.is_buffer:
             internals.set_tensor(model, name, weights.read(name, torch.float32 if stored.in_fp32 else dtype))
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from rollout.memory.torch_internals import causal_flash_attention, causal_flash_attention_gradients
-from rollout.ops.backend import Scoring
+from rollout.ops.backend import AttentionScoring
 from rollout.ops.card import AMPERE
 from rollout.training.packing import Packing
 
 
 def suits_flash_attention(
-    query: torch.Tensor, value: torch.Tensor, packing: Packing, scoring: Scoring
+    query: torch.Tensor, value: torch.Tensor, packing: Packing, scoring: AttentionScoring
 ) -> bool:
     if not query.is_cuda or query.itemsize != 2 or scoring.soft_cap is not None:
         return False
@@ -26,7 +26,7 @@ def flash_attention(
     key: torch.Tensor,
     value: torch.Tensor,
     packing: Packing,
-    scoring: Scoring,
+    scoring: AttentionScoring,
     window: int | None,
 ) -> torch.Tensor:
     """All are [tokens, heads, size], with each run's keys gathered."""

@@ -85,7 +85,7 @@ def scales_of(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """What the derivatives of the log-probs and of the entropies are multiplied by."""
     by_logprobs, by_entropies = (
-        None if slopes is None else (slopes / temperature).contiguous() for slopes in upstream[:2]
+        None if gradient is None else (gradient / temperature).contiguous() for gradient in upstream[:2]
     )
     return torch.zeros_like(like) if by_logprobs is None else by_logprobs, by_entropies
 

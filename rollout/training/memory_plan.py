@@ -14,7 +14,7 @@ from rollout.models.interface import Heads
 from rollout.training.chunked_delta_rule import CHUNK
 from rollout.training.logprobs import LOGITS_PER_SLICE
 from rollout.training.micro_batches import MicroBatch, pack
-from rollout.training.structure import general_anatomy
+from rollout.training.structure import general_analysis
 from rollout.training.tensor_files import local_part
 
 # Longest first. Down to 4,096 tokens, a shorter row is preferred to recomputing layers.
@@ -29,8 +29,8 @@ HYBRID_FACTOR = 8
 
 def _widths(config: Any) -> tuple[Heads, int]:
     """The attention's heads, and how many values a token has inside an MLP or its experts."""
-    if anatomy := general_anatomy(config):
-        return anatomy.heads, max(anatomy.widest_product, _width_in_experts(config))
+    if analysis := general_analysis(config):
+        return analysis.heads, max(analysis.widest_product, _width_in_experts(config))
     heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_dim_of(config))
     return heads, max(getattr(config, "intermediate_size", 0), _width_in_experts(config))
 

@@ -93,7 +93,7 @@ class Critic(Network):
         linear = built.model.get_submodule(head.module)
         linear.weight = linear.bias = None
         # Checkpoints name a native family's parameters from its decoder. Others may have some outside it.
-        self.model = built.model if built.structure.anatomy else built.model.model
+        self.model = built.model if built.structure.analysis else built.model.model
         # Zero, so that the first advantages are the rewards and not noise.
         self.value_head = torch.nn.Parameter(torch.zeros(head.width))
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from rollout.models.general import transformers_internals as internals
-from rollout.models.general.shortcuts import Norm
+from rollout.models.general.replacements import Norm
 from rollout.models.registry import ARCHITECTURES
 from rollout.training.attention import packed_attention
 from rollout.training.delta_net import Sequences, packed_delta_net
@@ -37,7 +37,7 @@ class PlainBackbone:
         self, model: Any, structure: Structure, device: torch.device, dtype: torch.dtype, replays: bool
     ) -> None:
         self._model = model
-        self._anatomy = structure.anatomy
+        self._analysis = structure.analysis
         self._pass: _Pass
         self._hidden: list[torch.Tensor] = []
         internals.route_attention(model, internals.UNMASKED, self._attend)
@@ -76,8 +76,8 @@ class PlainBackbone:
         return hidden.new_empty(*hidden.shape[:-1], 0)
 
     def _attend(self, *arguments: Any, **options: Any) -> tuple[torch.Tensor, None]:
-        if self._anatomy:  # the mask decides, as in the engine, and some models give their window only there
-            options["sliding_window"] = self._anatomy.attention_layers[self._pass.attentions_done].window
+        if self._analysis:  # the mask decides, as in the engine, and some models give their window only there
+            options["sliding_window"] = self._analysis.attention_layers[self._pass.attentions_done].window
             self._pass.attentions_done += 1
         return packed_attention(*arguments, packing=self._pass.batch.packing, **options)
 
@@ -120,8 +120,8 @@ def _fuse_norms(model: Any, structure: Structure) -> None:
             return type(module).forward(module, hidden)
         return RmsNorm.apply(hidden, module.weight, norm.eps, norm.offset)
 
-    if structure.anatomy:
-        norms = structure.anatomy.shortcuts.norms
+    if structure.analysis:
+        norms = structure.analysis.replacements.norms
     else:
         norm = Norm(model.config.rms_norm_eps, ARCHITECTURES[model.config.model_type].norm_offset)
         norms = {

@@ -6,14 +6,14 @@ from typing import Any, Self
 import torch
 
 from rollout.errors import RolloutError
-from rollout.models.general.anatomy import Anatomy, anatomy_of
+from rollout.models.general.analysis import ModelAnalysis, analysis_of
 from rollout.models.general.head import Head
 from rollout.models.registry import ARCHITECTURES, native_obstacle
 
 
-def general_anatomy(config: Any) -> Anatomy | None:
+def general_analysis(config: Any) -> ModelAnalysis | None:
     """None for a native family, which trains in the same way whichever path the engine takes."""
-    return anatomy_of(config) if native_obstacle(config) else None
+    return analysis_of(config) if native_obstacle(config) else None
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Structure:
     layers: torch.nn.ModuleList
     """They are sharded and recomputed one by one."""
     head: Head
-    anatomy: Anatomy | None
+    analysis: ModelAnalysis | None
 
     @classmethod
     def of(cls, model: Any, config: Any) -> Self:
-        if anatomy := general_anatomy(config):
-            return cls(_find_layers(model, config.num_hidden_layers), anatomy.head, anatomy)
+        if analysis := general_analysis(config):
+            return cls(_find_layers(model, config.num_hidden_layers), analysis.head, analysis)
         cap = config.final_logit_softcapping if ARCHITECTURES[config.model_type].caps_logits else None
         return cls(model.model.layers, Head("lm_head", config.hidden_size, False, soft_cap=cap), None)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollout.ops import selection, toolkit
+from rollout.ops import requirements, selection
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "triton"))])
@@ -21,7 +21,7 @@ def device(request, monkeypatch, tmp_path):
     for module in ("flashinfer", "rollout.ops.flashinfer_attention"):
         monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr(selection, "DEFAULT_GPU_BACKEND", "triton")
-    assert toolkit.find_nvcc() is None
+    assert requirements.find_nvcc() is None
     return "cuda"
 
 

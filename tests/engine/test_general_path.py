@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama
 
 from benchmarks import model_survey
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.models.general import anatomy
+from rollout.models.general import analysis
 from rollout.models.general.check import require_same_as_plain
 from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import TensorRanks
@@ -48,7 +48,7 @@ def saved(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def forget_anatomies():
     """Tests change the modules' code, which no config shows."""
-    anatomy._remembered.clear()
+    analysis._remembered.clear()
 
 
 def plain(folder):
@@ -60,8 +60,8 @@ def start(folder, device="cpu", **options):
     return Engine(folder, device=device, implementation="transformers", **settings | options)
 
 
-def anatomy_of(folder):
-    return build_model(read_config(folder), implementation="transformers").anatomy
+def analysis_of(folder):
+    return build_model(read_config(folder), implementation="transformers").analysis
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -159,26 +159,26 @@ def test_it_says_that_it_is_in_use(saved, caplog):
 
 
 def test_every_block_of_qwen3_runs_on_fused_kernels(saved):
-    found = anatomy_of(saved("qwen3"))
-    assert len(found.shortcuts.attentions) == len(found.shortcuts.mlps) == model_survey.LAYERS
-    assert len(found.shortcuts.norms) == 4 * model_survey.LAYERS + 1
+    found = analysis_of(saved("qwen3"))
+    assert len(found.replacements.attentions) == len(found.replacements.mlps) == model_survey.LAYERS
+    assert len(found.replacements.norms) == 4 * model_survey.LAYERS + 1
     assert found.waits == ()
 
 
 def test_a_clamp_that_todays_weights_never_reach_is_kept(saved):
-    assert anatomy_of(saved("olmo")).shortcuts.attentions
-    assert not anatomy_of(saved("olmo", clip_qkv=500.0)).shortcuts.attentions
+    assert analysis_of(saved("olmo")).replacements.attentions
+    assert not analysis_of(saved("olmo", clip_qkv=500.0)).replacements.attentions
 
 
 def test_a_window_is_found_however_long_it_is(saved):
     folder = saved("olmo3", sliding_window=4096, max_position_embeddings=65_536)
-    assert [layer.window for layer in anatomy_of(folder).attention_layers] == [4096, None, 4096, None]
+    assert [layer.window for layer in analysis_of(folder).attention_layers] == [4096, None, 4096, None]
 
 
 def test_a_rotation_that_grows_past_the_context_needs_no_wait(saved, tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     model_survey.tiny_model("cohere", rope_parameters=rope).save_pretrained(tmp_path)
-    assert anatomy_of(tmp_path).waits == ()
+    assert analysis_of(tmp_path).waits == ()
     assert model_survey.largest_error(start(tmp_path), plain(tmp_path)) < 1e-3
 
 
@@ -200,7 +200,7 @@ def before_each_mlp(monkeypatch, change):
 )
 def test_a_wait_for_the_device_is_found(saved, monkeypatch, change, wait):
     before_each_mlp(monkeypatch, change)
-    assert set(anatomy_of(saved("llama")).waits) & set(wait.split("|"))
+    assert set(analysis_of(saved("llama")).waits) & set(wait.split("|"))
 
 
 def keeping_a_tensor(module, hidden):
@@ -249,7 +249,7 @@ def test_tensor_parallel_is_refused_by_name(saved):
 
 def test_the_start_compares_with_the_plain_model(saved, monkeypatch):
     folder = saved("granite")
-    anatomy_of(folder)
+    analysis_of(folder)
     monkeypatch.setattr(ReferenceOps, "rms_norm", lambda _, hidden, *rest: hidden)
     with pytest.raises(RolloutError, match="differ from the plain model's"):
         start(folder)

@@ -8,7 +8,7 @@ import pytest
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
-from rollout.engine import blueprint
+from rollout.engine import plan
 from tests.models import (
     assert_as_accurate_as_transformers,
     drawn,
@@ -153,7 +153,7 @@ def test_siblings_share_their_text_and_strangers_do_not(tiny):
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
 @pytest.mark.thorough
 def test_auto_matches_transformers_and_repeats_itself(tiny, device, monkeypatch, architecture):
-    monkeypatch.setattr(blueprint, "choose_draft_tokens", lambda *_: 7)  # a CPU would have none
+    monkeypatch.setattr(plan, "choose_draft_tokens", lambda *_: 7)  # a CPU would have none
     folder, params = tiny(architecture), replace(PARAMS, temperature=1.0, top_k=2)
     with Engine(folder, device=device, max_batch_size=32, poison_on_wake=True) as engine:
         groups = engine.generate(PROMPTS, params)

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks import model_survey
 from rollout import Engine, SamplingParams
-from rollout.ops import bundles
+from rollout.ops import decode_shapes
 from tests.engine.test_parity import EDGE_LENGTHS
 from tests.gpu.test_engine import record_shapes
 from tests.jobs import tiny_job, train
@@ -31,7 +31,7 @@ REAL_HYBRID_HEADS = {
 
 @pytest.fixture(autouse=True)
 def any_shared_page_is_worth_grouping(monkeypatch):
-    monkeypatch.setattr(bundles, "REREAD_BYTES_PER_SECOND", 1)
+    monkeypatch.setattr(decode_shapes, "REREAD_BYTES_PER_SECOND", 1)
 
 
 # Rounding can send a token to another expert, here or in transformers, which moves its log-prob by 1 or 2.

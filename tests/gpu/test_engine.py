@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.ops import bundles
+from rollout.ops import decode_shapes
 from rollout.ops.decode_shapes import LONG_CHUNK
 from tests.models import (
     assert_as_accurate_as_transformers,
@@ -32,7 +32,7 @@ def record_shapes(engine, monkeypatch):
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("page_size", [16, 32, 64])
 def test_graphs_are_accurate_as_uneven_groups_drain(tiny, monkeypatch, page_size, grouped):
-    monkeypatch.setattr(bundles, "REREAD_BYTES_PER_SECOND", 1)  # any shared page is worth grouping
+    monkeypatch.setattr(decode_shapes, "REREAD_BYTES_PER_SECOND", 1)  # any shared page is worth grouping
     folder = tiny(head_dim=128, num_attention_heads=16, num_key_value_heads=8)
     prompts = random_prompts([400, 65, 129, 3, 200, 64, 300, 33, 450])
     sizes = [40, 17, 16, 9, 1, 30, 2, 5, 20]

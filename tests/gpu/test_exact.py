@@ -3,7 +3,7 @@
 import pytest
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.ops import bundles
+from rollout.ops import decode_shapes
 from rollout.training import networks
 from rollout.training.interface import ScoredGroup
 from tests.jobs import train
@@ -58,7 +58,7 @@ def one_sample_in_each_setting(model, exact):
 @pytest.mark.parametrize("real", [False, True])
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_sample_is_the_same_in_any_setting_only_in_exact_mode(tiny, smollm2, monkeypatch, real, exact):
-    monkeypatch.setattr(bundles, "REREAD_BYTES_PER_SECOND", 1)  # any shared page is worth grouping
+    monkeypatch.setattr(decode_shapes, "REREAD_BYTES_PER_SECOND", 1)  # any shared page is worth grouping
     differing = one_sample_in_each_setting(smollm2 if real else tiny(**WIDE), exact)
     if exact:
         assert differing == set()
@@ -74,7 +74,7 @@ def test_the_trainer_has_the_engines_bits(build, tiny, device, monkeypatch, arch
     if device == "cpu":
         pytest.skip("exact mode needs a GPU")
     monkeypatch.setattr(networks, "_needs_fsdp", lambda *_: sharded)
-    monkeypatch.setattr(bundles, "REREAD_BYTES_PER_SECOND", 1)
+    monkeypatch.setattr(decode_shapes, "REREAD_BYTES_PER_SECOND", 1)
     folder = tiny(architecture, **{"max_position_embeddings": 1024} | changes)
     settings = [f"model.path={folder}", "model.dtype=bfloat16", "exact=true", "sampling.temperature=0.7"]
     trainer = build(*settings, "trainer.micro_batch_tokens=null", "trainer.learning_rate=1e-4")

@@ -10,6 +10,7 @@ from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import drafts, fp8
 from rollout.ops.backend import (
     INPUT_FIELDS,
+    AttentionScoring,
     AttentionShape,
     ClampedGate,
     DecodeLimits,
@@ -17,11 +18,10 @@ from rollout.ops.backend import (
     DeltaInputs,
     HeadNorms,
     Matrix,
-    Placement,
     Routing,
     Runs,
     SamplingRows,
-    Scoring,
+    TokenPositions,
 )
 from rollout.ops.batches import DecodeBatch, PrefillBatch, PrefillChunk
 from rollout.ops.card import ADA
@@ -54,7 +54,7 @@ half, single, integers = (partial(empty, dtype) for dtype in (torch.bfloat16, to
 
 def layer(query_heads, kv_heads, head_dim, window=None, **scoring):
     shape = AttentionShape(query_heads, kv_heads, head_dim, 16, torch.bfloat16, window=window)
-    return shape, Scoring(**scoring)
+    return shape, AttentionScoring(**scoring)
 
 
 LAYERS = {
@@ -100,8 +100,10 @@ def trainer_rest():
     training_norm.RmsNorm.apply(hidden, half(HIDDEN), 1e-6, 0.0)
     training_norm.gradients(hidden, half(HIDDEN), hidden, 1e-6, residual_grad=hidden)
     gate.gradient_in_place(half(ROWS, 2 * INNER), half(ROWS, INNER))
-    qkv, placement = half(ROWS, 48, 128), Placement(targets, targets, single(64, 128))
-    training_rotary.gradient_in_place(qkv, qkv, HeadNorms(half(128), half(128), 1e-6), placement, kv_heads=8)
+    qkv, token_positions = half(ROWS, 48, 128), TokenPositions(targets, targets, single(64, 128))
+    training_rotary.gradient_in_place(
+        qkv, qkv, HeadNorms(half(128), half(128), 1e-6), token_positions, kv_heads=8
+    )
     totals, entropies = training_logits.summarise(single(ROWS, VOCAB))
     training_logits.gradient(
         single(ROWS, VOCAB), totals, targets, totals, torch.bfloat16, (entropies, totals)
@@ -145,8 +147,8 @@ def gpt_oss_experts():
 def rotation(kv_dtype):
     for head_dim, rotated in ((64, 64), (128, 128), (256, 64), (512, 128)):
         norms, kv = HeadNorms(half(head_dim), half(head_dim), 1e-6), empty(kv_dtype, 2, 4, 16, 8, head_dim)
-        placement = Placement(integers(ROWS), integers(ROWS), single(64, rotated))
-        GpuOps.rotate_and_store(half(ROWS, 48 * head_dim), norms, placement, kv)
+        token_positions = TokenPositions(integers(ROWS), integers(ROWS), single(64, rotated))
+        GpuOps.rotate_and_store(half(ROWS, 48 * head_dim), norms, token_positions, kv)
 
 
 def engine_rest():

@@ -137,7 +137,7 @@ def test_the_private_names_cover_every_tensor_of_the_real_wrappers(pretend_gpu):
 def test_without_a_toolkit_the_message_offers_both_ways_out(tmp_path):
     """In a process of its own, since FlashInfer reads its environment once."""
     program = """
-from rollout.ops.toolkit import explaining_missing_toolkit
+from rollout.ops.requirements import explaining_missing_toolkit
 
 with explaining_missing_toolkit():
     import flashinfer

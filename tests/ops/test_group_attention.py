@@ -9,18 +9,18 @@ import torch
 
 from rollout.memory.device_memory import DeviceMemory
 from rollout.ops import exact_attention, triton_attention
-from rollout.ops.backend import AttentionShape, DecodeLimits, DecodeShape, Runs, Scoring
+from rollout.ops.backend import AttentionScoring, AttentionShape, DecodeLimits, DecodeShape, Runs
 from rollout.ops.batches import DecodeBatch, Drafting, PrefillBatch, PrefillChunk
 from rollout.ops.card import card_of
-from rollout.ops.decode_shapes import bundles_of
-from rollout.ops.kernels import causal, spans
+from rollout.ops.decode_shapes import prefix_groups_of
+from rollout.ops.kernels import causal, decode
 from rollout.ops.reference import ReferenceAttention
 from rollout.ops.triton_attention import TritonAttention
 from tests.cards import CARDS
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 CARD = card_of(DEVICE)
-# (samples, shared pages): past a bundle's width, long enough to be cut, short, alone, and unshared.
+# (samples, shared pages): past a group's width, long enough to be cut, short, alone, and unshared.
 GROUPS = [(35, 3), (3, 70), (2, 1), (1, 5), (3, 0)]
 
 ODD_HEADS, WIDE_HEADS = (9, 3, 64, 16), (4, 2, 128, 32)
@@ -81,7 +81,7 @@ def test_the_shared_part_and_the_merge(heads, kv_heads, head_dim, page_size, sha
         uneven_batch(page_size),
     )
     query, kv, expected = attention_inputs(shape, batch, sharpness)
-    assert (bundles_of(batch, shape, len(batch)).seats >= 0).sum() == 40
+    assert (prefix_groups_of(batch, shape, len(batch)).places >= 0).sum() == 40
     attention = own_attention(shape, limits_of(batch), monkeypatch, multiprocessors=8)
     found = attention.plan_decode(batch, DecodeShape(len(batch), grouped=True))[1](query, kv)
     # The output is in fp16, whose own rounding is left out.
@@ -94,8 +94,8 @@ def test_the_shared_part_and_the_merge(heads, kv_heads, head_dim, page_size, sha
 def test_an_fp8_cache_with_and_without_groups(
     heads, kv_heads, head_dim, page_size, multiprocessors, monkeypatch
 ):
-    monkeypatch.setattr(spans, "FEW_TOKENS", multiprocessors)  # two of the ways to merge
-    monkeypatch.setattr(spans, "PARTS_AT_ONCE", 4)
+    monkeypatch.setattr(decode, "FEW_TOKENS", multiprocessors)  # two of the ways to merge
+    monkeypatch.setattr(decode, "PARTS_AT_ONCE", 4)
     shape = AttentionShape(heads, kv_heads, head_dim, page_size, torch.float16, in_fp8=True)
     batch = uneven_batch(page_size)
     query, kv, _ = attention_inputs(shape, batch, sharpness=3)
@@ -134,7 +134,7 @@ def test_the_largest_error_is_no_more_than_plain_attentions(page_size, flashinfe
 
 @pytest.mark.thorough
 @shapes(on_a_cpu=WIDE_HEADS)
-def test_exact_attention_in_a_prefill_alone_and_in_bundles(heads, kv_heads, head_dim, page_size, monkeypatch):
+def test_exact_attention_in_a_prefill_alone_and_in_groups(heads, kv_heads, head_dim, page_size, monkeypatch):
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
     shape, batch = AttentionShape(heads, kv_heads, head_dim, page_size, dtype), uneven_batch(page_size)
     query, kv, expected = attention_inputs(shape, batch, sharpness=3)
@@ -206,7 +206,7 @@ def test_windows_caps_and_sinks_over_pages_that_lie_apart(window, head_dim, monk
     kv = torch.randn(97, 3, 2, 16, 2, head_dim, device=DEVICE).half().movedim(0, 2)[1]
     for row, position in zip(pages, positions, strict=True):  # what a sample has let go
         kv[:, row[: max(0, position - 20 - (window or 999)) // 16]] = math.nan
-    scoring = Scoring(0.3, 2.0, torch.tensor([-3, 0, 2, 6], device=DEVICE).half())
+    scoring = AttentionScoring(0.3, 2.0, torch.tensor([-3, 0, 2, 6], device=DEVICE).half())
     batch = DecodeBatch(positions, positions, positions, positions, pages, positions * 0, positions)
     lagging = np.maximum(positions - 20, 0)
     drafting = Drafting(int(counts.sum()) - 3, True, positions + 4, positions, positions, [], False)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from rollout.ops.backend import HeadNorms, Matrix, Placement, SamplingRows
+from rollout.ops.backend import HeadNorms, Matrix, SamplingRows, TokenPositions
 from rollout.ops.card import card_of
 from rollout.ops.kernels import linear, norm, one_pass, rotary, sampling
 from rollout.ops.reference import ReferenceOps
@@ -85,10 +85,10 @@ def test_rotate_and_store_equals_the_reference(query_heads, kv_heads, head_dim, 
         qkv = torch.randn(5, (query_heads + 2 * kv_heads) * head_dim)
         norms = HeadNorms(torch.randn(head_dim), torch.randn(head_dim), 1e-6) if with_norms else None
         places = torch.tensor([[0, 15, 16, 17, 63], [3, 3, 1, 1, 2]], dtype=torch.int32)
-        placement = Placement(*places, torch.randn(64, head_dim))
+        token_positions = TokenPositions(*places, torch.randn(64, head_dim))
         kv, expected_kv = torch.zeros(2, 2, 4, 16, kv_heads, head_dim)
-    expected = ReferenceOps().rotate_and_store(qkv, norms, placement, expected_kv)
-    torch.testing.assert_close(rotary.rotate_and_store(qkv, norms, placement, kv), expected)
+    expected = ReferenceOps().rotate_and_store(qkv, norms, token_positions, expected_kv)
+    torch.testing.assert_close(rotary.rotate_and_store(qkv, norms, token_positions, kv), expected)
     torch.testing.assert_close(kv, expected_kv)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from rollout import Engine, SamplingParams
 from rollout.ops import fp8
-from rollout.ops.backend import ClampedGate, DeltaInputs, HeadNorms, Matrix, Placement, Routing
+from rollout.ops.backend import ClampedGate, DeltaInputs, HeadNorms, Matrix, Routing, TokenPositions
 from rollout.ops.gpu import GpuOps
 from rollout.ops.kernels import convolution, delta, experts, gate, norm, one_pass, rotary, tiled
 from rollout.ops.reference import ReferenceOps
@@ -139,10 +139,10 @@ def test_partial_rotation_and_the_kv_write(kv_dtype, monkeypatch):
     qkv, norms = normal(2, (6 + 2 * 2) * 64), HeadNorms(normal(64), normal(64), 1e-6, 1.0)
     qkv[0, -1] = 1000  # past FP8's range
     places = (torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in ([3, 21], [1, 2]))
-    placement = Placement(*places, normal(22, 16).float())
+    token_positions = TokenPositions(*places, normal(22, 16).float())
     kv, expected_kv = torch.zeros(2, 2, 3, 16, 2, 64, device=DEVICE).to(kv_dtype)
-    exact = REFERENCE.rotate_and_store(qkv.float(), norms, placement, expected_kv)
-    assert_close(rotary.rotate_and_store(qkv, norms, placement, kv), exact)
+    exact = REFERENCE.rotate_and_store(qkv.float(), norms, token_positions, expected_kv)
+    assert_close(rotary.rotate_and_store(qkv, norms, token_positions, kv), exact)
     step = torch.finfo(kv_dtype)
     torch.testing.assert_close(kv.float(), expected_kv.float(), rtol=step.eps, atol=step.tiny)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.engine import blueprint
+from rollout.engine import plan
 from rollout.memory.checksums import Checksums, checksums_of
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
 from rollout.ops.reference_drafts import ReferenceDrafter
@@ -140,8 +140,8 @@ def test_a_wrong_kernel_stops_the_start(tiny, monkeypatch, method, name):
             setattr(ops, method, one_element_off(sound))
         return Backend(ops, [attention], ReferenceDrafter())
 
-    monkeypatch.setattr(blueprint, "choose_backend", lambda *_: "faulty")
-    monkeypatch.setattr(blueprint, "create_backend", faulty_backend)
+    monkeypatch.setattr(plan, "choose_backend", lambda *_: "faulty")
+    monkeypatch.setattr(plan, "create_backend", faulty_backend)
     with pytest.raises(RolloutError, match=f"wrong results: {name}"):
         Engine(tiny(), device="cpu", dtype="bfloat16")
 

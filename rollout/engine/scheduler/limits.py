@@ -1,4 +1,4 @@
-"""What a scheduler has to work with."""
+"""The sizes of the cache and of a batch, within which the scheduler works."""
 
 from dataclasses import dataclass
 

@@ -11,9 +11,9 @@ import numpy as np
 from rollout.engine.scheduler.draft_budget import DraftBudget, StepCost
 from rollout.engine.scheduler.expert_log import ExpertLog
 from rollout.engine.scheduler.limits import Limits
+from rollout.engine.scheduler.pages import CacheSpace
 from rollout.engine.scheduler.sequence import Drawn, Sequence
 from rollout.engine.scheduler.slots import SlotTable
-from rollout.engine.scheduler.space import CacheSpace
 from rollout.engine.scheduler.tables import PREFILL_ROW, PageTable, StateTable
 from rollout.ops.batches import DecodeBatch, DecodeResults, PrefillBatch, PrefillChunk, PromptScores
 from rollout.types import FinishReason
@@ -78,7 +78,7 @@ class Scheduler:
             self.counters.drafted_tokens += int(results.drafts.verified[current].sum())
             self.counters.accepted_tokens += int(np.maximum(counts - 1, 0).sum())
         for slot, reason in ended.items():
-            self._finish(self._vacate(slot, publish=reason != "error"), reason)
+            self._finish(self._deallocate(slot, publish=reason != "error"), reason)
 
     def record_prefill(self, batch: PrefillBatch, experts: np.ndarray | None) -> None:
         if self._expert_log and experts is not None:
@@ -103,7 +103,7 @@ class Scheduler:
             if sequence not in self.unfinished:
                 continue
             if sequence.slot is not None:
-                self._vacate(sequence.slot)
+                self._deallocate(sequence.slot)
             elif self._prefill and sequence in self._prefill.sequences:
                 self._prefill.sequences.remove(sequence)
                 if not self._prefill.sequences:
@@ -122,7 +122,7 @@ class Scheduler:
         No batch may be awaiting `record`.
         """
         for slot in list(self._slots.sequences):
-            self._unseat(slot)
+            self._free_slot(slot)
         self._clear()
         for sequence in self.unfinished:
             self._enqueue(sequence)
@@ -152,7 +152,7 @@ class Scheduler:
         self._draft_budget = DraftBudget(
             self.limits.draft_tokens, self.limits.verified_tokens, self._step_cost
         )
-        self._forgets_text = True
+        self._resets_draft_table = True
 
     def _enqueue(self, sequence: Sequence, first: bool = False) -> None:
         key = sequence.all_tokens().tobytes()
@@ -247,7 +247,7 @@ class Scheduler:
         return count * size, sorted(edge * size for edge in edges if edge > count)
 
     def _fork(self, prefill: _Prefill, batch: PrefillBatch) -> None:
-        slots = [self._slots.seat(sequence, prefill.tokens) for sequence in prefill.sequences]
+        slots = [self._slots.assign(sequence, prefill.tokens) for sequence in prefill.sequences]
         batch.page_copies.extend(self._pages.fork(slots, prefill.done))
         if self._blocks:
             batch.block_copies.extend(self._blocks.fork(slots, prefill.done))
@@ -267,8 +267,8 @@ class Scheduler:
             missing = [table.missing(slots, reach) for table in self._tables]
             if self.space.make_room(*map(len, missing)):
                 break
-            # The youngest loses least. Its noise is keyed, so it goes on as if never stopped.
-            self._enqueue(self._vacate(int(slots[-1])), first=True)
+            # Preempt the youngest, which has least to recompute. Keyed noise keeps its tokens the same.
+            self._enqueue(self._deallocate(int(slots[-1])), first=True)
             self.counters.preemptions += 1
             slots = slots[:-1]
         if not len(slots):
@@ -276,21 +276,21 @@ class Scheduler:
         for table, growing in zip(self._tables, missing, strict=True):
             table.grow(growing)
         self.counters.decode_steps += 1
-        forgets_text, self._forgets_text = self._forgets_text, False
+        resets_draft_table, self._resets_draft_table = self._resets_draft_table, False
         blocks = self._blocks.of_rows(slots) if self._blocks else None
-        return self._slots.advance(slots, self._pages.of_rows(slots), blocks, budget, forgets_text)
+        return self._slots.advance(slots, self._pages.of_rows(slots), blocks, budget, resets_draft_table)
 
-    def _vacate(self, slot: int, publish: bool = True) -> Sequence:
-        sequence = self._unseat(slot)
+    def _deallocate(self, slot: int, publish: bool = True) -> Sequence:
+        sequence = self._free_slot(slot)
         if publish:
             for table in self._tables:
                 table.publish(slot, sequence.all_tokens()[:-1])
         self._release(slot)
         return sequence
 
-    def _unseat(self, slot: int) -> Sequence:
+    def _free_slot(self, slot: int) -> Sequence:
         has_drawn = len(self._slots.recorded(slot)[0]) > 0  # else its prefill may never have run
-        sequence = self._slots.vacate(slot, self.weight_version)
+        sequence = self._slots.free(slot, self.weight_version)
         if self._expert_log and has_drawn:
             length = len(sequence.prompt) + len(sequence.token_ids) - 1
             sequence.experts = self._expert_log.extended(sequence.experts, self._pages.held_by(slot), length)

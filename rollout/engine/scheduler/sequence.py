@@ -1,4 +1,4 @@
-"""One sample in the making."""
+"""The state of one sample while it is generated."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

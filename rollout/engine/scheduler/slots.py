@@ -12,17 +12,17 @@ from rollout.ops.batches import (
     DecodeBatch,
     DecodeResults,
     Drafting,
-    Newcomers,
+    NewSequences,
 )
 from rollout.types import FinishReason
 
-VACANT = 0
+FREE = 0
 
 
 class SlotTable:
     """Scheduling runs one step ahead of results: `_positions` advances at launch, `_recorded` after.
 
-    The step that is running may accept up to `_unsettled` draft tokens of a row, which its position lacks.
+    The running step may accept up to `_pending_drafts` tokens of a row, which its position does not count.
     """
 
     def __init__(self, size: int, max_length: int, page_size: int, draft_tokens: int) -> None:
@@ -30,11 +30,11 @@ class SlotTable:
         self._draft_tokens = draft_tokens
         self.sequences: dict[int, Sequence] = {}
         self._page_size = page_size
-        self._new_ticket = itertools.count(VACANT + 1)
-        self._vacant = list(reversed(range(size)))
-        self._tickets = np.full(size, VACANT, np.int64)
+        self._next_admission_id = itertools.count(FREE + 1)
+        self._free_slots = list(reversed(range(size)))
+        self._admission_ids = np.full(size, FREE, np.int64)
         self._positions = np.zeros(size, np.int32)
-        self._unsettled = np.zeros(size, np.int32)
+        self._pending_drafts = np.zeros(size, np.int32)
         self._end_positions = np.zeros(size, np.int32)
         self._prompt_keys = np.zeros(size, np.int32)
         self._first_tokens: dict[int, np.ndarray] = {}  # of the slots that have not run yet
@@ -48,11 +48,11 @@ class SlotTable:
         self._stop_tokens: Counter[int] = Counter()
         self._watches_text = np.zeros(size, bool)
 
-    def seat(self, sequence: Sequence, tokens: np.ndarray) -> int:
+    def assign(self, sequence: Sequence, tokens: np.ndarray) -> int:
         """All but the last of `tokens` have been prefilled. Returns the slot."""
-        slot, params = self._vacant.pop(), sequence.params
-        self._tickets[slot] = next(self._new_ticket)
-        self._recorded[slot] = self._unsettled[slot] = 0
+        slot, params = self._free_slots.pop(), sequence.params
+        self._admission_ids[slot] = next(self._next_admission_id)
+        self._recorded[slot] = self._pending_drafts[slot] = 0
         self._budgets[slot] = sequence.max_tokens - len(sequence.token_ids)
         self._positions[slot] = len(tokens) - 1
         self._end_positions[slot] = len(tokens) - 1 + self._budgets[slot]
@@ -66,16 +66,16 @@ class SlotTable:
         self.sequences[slot], sequence.slot = sequence, slot
         return slot
 
-    def vacate(self, slot: int, weight_version: int) -> Sequence:
+    def free(self, slot: int, weight_version: int) -> Sequence:
         """The sequence, brought up to date. Tokens still on their way are dropped."""
         sequence, (tokens, logprobs) = self.sequences.pop(slot), self.recorded(slot)
         sequence.token_ids += tokens.tolist()
         sequence.logprobs += logprobs.tolist()
         sequence.weight_versions += [weight_version] * len(tokens)
         self._stop_tokens -= Counter(sequence.stop_tokens)
-        self._tickets[slot], sequence.slot = VACANT, None
+        self._admission_ids[slot], sequence.slot = FREE, None
         self._first_tokens.pop(slot, None)
-        self._vacant.append(slot)
+        self._free_slots.append(slot)
         return sequence
 
     def recorded(self, slot: int) -> tuple[np.ndarray, np.ndarray]:
@@ -88,8 +88,8 @@ class SlotTable:
 
     def runnable(self) -> np.ndarray:
         """Oldest first, which also keeps a group's rows together for the GPU's cache."""
-        slots = np.flatnonzero((self._tickets != VACANT) & (self._positions < self._end_positions))
-        return slots[np.argsort(self._tickets[slots])]
+        slots = np.flatnonzero((self._admission_ids != FREE) & (self._positions < self._end_positions))
+        return slots[np.argsort(self._admission_ids[slots])]
 
     def kv_tokens(self, slots: np.ndarray) -> int:
         """About how many a step reads, counting each prompt once."""
@@ -99,37 +99,42 @@ class SlotTable:
 
     def positions(self) -> tuple[np.ndarray, np.ndarray]:
         """The occupied slots, and the least position that each may be at."""
-        slots = np.flatnonzero(self._tickets != VACANT)
+        slots = np.flatnonzero(self._admission_ids != FREE)
         return slots, self._positions[slots]
 
     def reach(self, slots: np.ndarray, budget: int) -> np.ndarray:
         """The last position that each may write in a step with this budget of drafts."""
-        furthest = self._positions[slots] + self._unsettled[slots] + self._depth(budget)
+        furthest = self._positions[slots] + self._pending_drafts[slots] + self._depth(budget)
         return np.minimum(furthest, self._end_positions[slots] - 1)
 
     def advance(
-        self, slots: np.ndarray, pages: np.ndarray, blocks: np.ndarray | None, budget: int, forgets_text: bool
+        self,
+        slots: np.ndarray,
+        pages: np.ndarray,
+        blocks: np.ndarray | None,
+        budget: int,
+        resets_draft_table: bool,
     ) -> DecodeBatch:
         batch = DecodeBatch(
             slots=slots,
-            tickets=self._tickets[slots],
+            admission_ids=self._admission_ids[slots],
             tokens=self._inputs[slots],
             positions=self._positions[slots],
             pages=pages,
             prompt_pages=self._prompt_pages[slots],
             sampling=self._sampling[slots],
-            drafting=self._drafting(slots, budget, forgets_text) if self._draft_tokens else None,
+            drafting=self._drafting(slots, budget, resets_draft_table) if self._draft_tokens else None,
             blocks=blocks,
         )
         self._positions[slots] += 1
-        self._unsettled[slots] += self._depth(budget)
+        self._pending_drafts[slots] += self._depth(budget)
         self._inputs[slots] = TOKEN_ON_DEVICE
         self._first_tokens.clear()
         return batch
 
     def holds(self, batch: DecodeBatch) -> np.ndarray:
         """For each row, whether its sequence is still in its slot."""
-        return self._tickets[batch.slots] == batch.tickets
+        return self._admission_ids[batch.slots] == batch.admission_ids
 
     def record(
         self, batch: DecodeBatch, results: DecodeResults
@@ -160,23 +165,25 @@ class SlotTable:
                 self.sequences[slots[row]].top_logprobs += likeliest[: counts[row]]
         if batch.drafting is not None:
             self._positions[slots[current]] += counts[current] - 1
-            self._unsettled[slots[current]] -= self._depth(batch.drafting.budget)
+            self._pending_drafts[slots[current]] -= self._depth(batch.drafting.budget)
         return counts, ended
 
     def _depth(self, budget: int) -> int:
         return min(budget, self._draft_tokens)
 
-    def _drafting(self, slots: np.ndarray, budget: int, forgets_text: bool) -> Drafting:
-        newcomers: dict[int, Newcomers] = {}
-        for slot, tokens in self._first_tokens.items():  # a group was seated with one array
-            group = newcomers.setdefault(id(tokens), Newcomers([], tokens, int(self._prompt_keys[slot])))
+    def _drafting(self, slots: np.ndarray, budget: int, resets_draft_table: bool) -> Drafting:
+        new_sequences: dict[int, NewSequences] = {}
+        for slot, tokens in self._first_tokens.items():  # the sequences of one prefill share one array
+            group = new_sequences.setdefault(
+                id(tokens), NewSequences([], tokens, int(self._prompt_keys[slot]))
+            )
             group.slots.append(slot)
         return Drafting(
             budget=budget,
-            verifies=budget > 0 or bool(self._unsettled[slots].any()),
+            verifies=budget > 0 or bool(self._pending_drafts[slots].any()),
             reach=self.reach(slots, budget),
             end_positions=self._end_positions[slots],
             prompt_keys=self._prompt_keys[slots],
-            newcomers=list(newcomers.values()),
-            forgets_text=forgets_text,
+            new_sequences=list(new_sequences.values()),
+            resets_draft_table=resets_draft_table,
         )

@@ -10,7 +10,7 @@ from rollout.engine.scheduler.pages import PagePool
 from rollout.ops.batches import SCRATCH_PAGE
 
 PREFILL_ROW = -1
-PAGES_TO_SEAT = 2  # a sample's copy of the prompt's last page, and one to grow into
+PAGES_TO_ADMIT = 2  # a sample's copy of the prompt's last page, and one to grow into
 MOST_SNAPSHOTS = 2  # that one prefill takes
 Copies = list[tuple[int, int]]
 
@@ -46,7 +46,7 @@ class PageTable:
         fresh = pages_for(tokens, self._page_size) - int(self._ends[PREFILL_ROW])
         if self._window is not None:
             fresh = min(fresh, most_pages_in_prefill(self._window, self._chunk_tokens, self._page_size))
-        return fresh + running + PAGES_TO_SEAT * samples
+        return fresh + running + PAGES_TO_ADMIT * samples
 
     def extend_prefill(self, tokens: np.ndarray) -> np.ndarray:
         """Returns the pages of `tokens`. Those before the window are meaningless."""
@@ -58,7 +58,7 @@ class PageTable:
         return self._pages[PREFILL_ROW, :end].copy()
 
     def fork(self, slots: list[int], tokens: int) -> Copies:
-        """Seats the prefill's samples: full pages are shared, and a part-filled one is copied for each."""
+        """Gives each sample the prefill's pages: full ones are shared, and a part-filled one is copied."""
         first, full, end = self._firsts[PREFILL_ROW], tokens // self._page_size, self._ends[PREFILL_ROW]
         pages, copies = self._pages[PREFILL_ROW], []
         self._pages[slots, :end], self._firsts[slots], self._ends[slots] = pages[:end], first, end

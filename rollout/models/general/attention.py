@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from rollout.errors import RolloutError
-from rollout.ops.backend import Scoring
+from rollout.ops.backend import AttentionScoring
 
 MaskFunction = Callable[..., torch.Tensor]
 """Whether a query sees a key, from the batch's, the head's, the query's and the key's indices."""
@@ -23,7 +23,7 @@ class AttentionCall:
     key: torch.Tensor
     value: torch.Tensor
     mask: torch.Tensor | None
-    scoring: Scoring
+    scoring: AttentionScoring
 
     @classmethod
     def of(
@@ -43,7 +43,7 @@ class AttentionCall:
             if isinstance(other, torch.Tensor) and name not in HARMLESS_TENSORS:
                 raise RolloutError(f"its attention takes {name}, which paged attention lacks")
         scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-        return cls(module, query, key, value, attention_mask, Scoring(scale, softcap, s_aux))
+        return cls(module, query, key, value, attention_mask, AttentionScoring(scale, softcap, s_aux))
 
 
 def visible_keys(mask_function: MaskFunction, queries: torch.Tensor, key_count: int) -> torch.Tensor:

@@ -46,7 +46,7 @@ def _plain_logits(model: GeneralModel, ops: Ops, tokens: torch.Tensor) -> torch.
         return model.head_product(hidden.flatten(0, 1), ops).unflatten(0, tokens.shape)
 
     plain = model.plain_model()
-    plain.get_submodule(model.anatomy.head.module).forward = in_fp32
+    plain.get_submodule(model.analysis.head.module).forward = in_fp32
     return plain(input_ids=tokens, use_cache=False).logits.float()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from rollout.errors import RolloutError
-from rollout.models.general.hollow import HollowModel, agree
+from rollout.models.general.tracing import ModelTracer, agree
 
 SMALL, HUGE = 2.0**-20, 2.0**40
 
@@ -26,8 +26,8 @@ class Head:
         return logits if self.scale == 1 else logits * self.scale
 
 
-def find_head(hollow: HollowModel) -> Head:
-    model = hollow.model
+def find_head(tracer: ModelTracer) -> Head:
+    model = tracer.model
     module = model.get_output_embeddings()
     if type(module) is not torch.nn.Linear or module.out_features != model.config.vocab_size:
         raise RolloutError("its head is not one linear layer with a row for each token")
@@ -35,7 +35,7 @@ def find_head(hollow: HollowModel) -> Head:
     given = torch.linspace(-100, 100, module.out_features, dtype=torch.float32).repeat(1, 3, 1)
     given[0, 0], given[0, 1] = SMALL, HUGE
     with module.register_forward_hook(lambda *_: given.clone()):
-        trace = hollow.run(torch.arange(3), torch.arange(3), loudness=1, records_calls=True)
+        trace = tracer.run(torch.arange(3), torch.arange(3), noise_scale=1, records_calls=True)
     scale, largest = trace.logits[0, 0, 0].item() / SMALL, trace.logits[0, 1, 0].item()
     soft_cap = largest if largest < scale * HUGE / 2 else None
     head = Head(name, module.in_features, module.bias is not None, scale, soft_cap)

@@ -8,20 +8,20 @@ import torch
 import torch.nn.functional as F
 
 from rollout.models.general import transformers_internals as internals
-from rollout.models.general.anatomy import Anatomy
+from rollout.models.general.analysis import ModelAnalysis
 from rollout.models.general.attention import AttentionCall
-from rollout.models.general.shortcuts import NO_ROTATION, Attention, Mlp, Norm
+from rollout.models.general.replacements import NO_ROTATION, Attention, Mlp, Norm
 from rollout.models.interface import AttentionLayer, Heads, Step
 from rollout.models.parameters import Weight
 from rollout.models.rotary import Rotation
-from rollout.ops.backend import HeadNorms, Matrix, Placement, Routing, Scoring
+from rollout.ops.backend import AttentionScoring, HeadNorms, Matrix, Routing, TokenPositions
 
 
 class ModulesOnKernels:
     def __init__(
         self,
         model: Any,
-        anatomy: Anatomy,
+        analysis: ModelAnalysis,
         heads: Heads,
         layers: list[AttentionLayer],
         weights: Mapping[str, Weight],
@@ -29,22 +29,22 @@ class ModulesOnKernels:
     ) -> None:
         """`heads` and `layers` are the cache's. `weights` has each stack under its first part's name."""
         self._model, self._heads, self._layers = model, heads, layers
-        self._weights, self._tables, self._head_size = weights, tables, anatomy.heads.size
+        self._weights, self._tables, self._head_size = weights, tables, analysis.heads.size
         internals.route_attention(model, internals.UNMASKED, self._attend_for_module)
-        shortcuts = anatomy.shortcuts
+        replacements = analysis.replacements
         for name, module in model.named_modules():
-            if name == anatomy.head.module:
+            if name == analysis.head.module:
                 module.forward = self._keep_hidden
             elif type(module) is torch.nn.Linear:
                 module.forward = partial(self._linear, module)  # type: ignore[method-assign]
-            elif name in shortcuts.norms:
-                module.forward = partial(self._norm, module, shortcuts.norms[name])
-            elif name in shortcuts.mlps:
-                module.forward = partial(self._mlp, name, module, shortcuts.mlps[name])
-            elif name in shortcuts.experts:
+            elif name in replacements.norms:
+                module.forward = partial(self._norm, module, replacements.norms[name])
+            elif name in replacements.mlps:
+                module.forward = partial(self._mlp, name, module, replacements.mlps[name])
+            elif name in replacements.experts:
                 module.forward = partial(self._experts, module)
-            elif name in shortcuts.attentions and self._can_fuse(shortcuts.attentions[name]):
-                module.forward = partial(self._attention, name, module, shortcuts.attentions[name])
+            elif name in replacements.attentions and self._can_fuse(replacements.attentions[name]):
+                module.forward = partial(self._attention, name, module, replacements.attentions[name])
 
     def __call__(self, tokens: torch.Tensor, step: Step) -> torch.Tensor:
         """What the model gives its head."""
@@ -127,9 +127,9 @@ class ModulesOnKernels:
         step, layer = self._step, self._layers[self._layers_done]
         cache = step.caches[self._layers_done]
         self._layers_done += 1
-        placement = Placement(step.positions, cache.write_pages, self._tables[rotation])
-        query = step.ops.rotate_and_store(qkv.flatten(1).contiguous(), norms, placement, cache.kv)
-        return cache.attend(query, cache.kv, Scoring(layer.scale, layer.soft_cap, sinks))
+        token_positions = TokenPositions(step.positions, cache.write_pages, self._tables[rotation])
+        query = step.ops.rotate_and_store(qkv.flatten(1).contiguous(), norms, token_positions, cache.kv)
+        return cache.attend(query, cache.kv, AttentionScoring(layer.scale, layer.soft_cap, sinks))
 
     def _padded(self, vectors: torch.Tensor) -> torch.Tensor:
         missing = self._heads.size - vectors.shape[-1]

@@ -10,9 +10,9 @@ import torch
 
 from rollout.memory.device_memory import DeviceMemory
 from rollout.models.general import transformers_internals as internals
-from rollout.models.general.anatomy import anatomy_of
+from rollout.models.general.analysis import analysis_of
 from rollout.models.general.kernels import ModulesOnKernels
-from rollout.models.general.shortcuts import NO_ROTATION
+from rollout.models.general.replacements import NO_ROTATION
 from rollout.models.interface import AttentionLayer, Step
 from rollout.models.parameters import Parameters, Weight
 from rollout.models.sharding import Shard, TensorRanks
@@ -23,42 +23,45 @@ from rollout.ops.selection import GPU_HEAD_DIMS
 class GeneralModel:
     def __init__(self, config: Any) -> None:
         self.config = config
-        self.anatomy = anatomy = anatomy_of(config)
+        self.analysis = analysis = analysis_of(config)
         self.ranks = TensorRanks()
         self.recurrent: RecurrentShape | None = None
         # Heads are padded with zeros to a size that the kernels take, on a CPU too, so that tests see it.
-        size = next((size for size in GPU_HEAD_DIMS if size >= anatomy.heads.size), anatomy.heads.size)
-        self.heads = anatomy.heads._replace(size=size)
-        self.attention_layers = [_without_default_scale(layer, size) for layer in anatomy.attention_layers]
+        size = next((size for size in GPU_HEAD_DIMS if size >= analysis.heads.size), analysis.heads.size)
+        self.heads = analysis.heads._replace(size=size)
+        self.attention_layers = [_without_default_scale(layer, size) for layer in analysis.attention_layers]
         self.parameters = Parameters(self.ranks, in_fp8=False)
         self._weights = self._declare_weights()
-        self._rotations = {NO_ROTATION, *(block.rotation for block in anatomy.shortcuts.attentions.values())}
+        self._rotations = {
+            NO_ROTATION,
+            *(block.rotation for block in analysis.replacements.attentions.values()),
+        }
         self._computed_buffers: dict[str, torch.Tensor] = {}
-        self.output_width = anatomy.head.width
-        self.waits_for_device = bool(anatomy.waits)
+        self.output_width = analysis.head.width
+        self.waits_for_device = bool(analysis.waits)
         self.activation_sizes = SimpleNamespace(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            intermediate_size=2 * anatomy.widest_product,  # unfused modules keep more temporaries
+            intermediate_size=2 * analysis.widest_product,  # unfused modules keep more temporaries
         )
 
     def needs(self) -> ModelNeeds:
-        shortcuts, layers = self.anatomy.shortcuts, self.attention_layers
+        replacements, layers = self.analysis.replacements, self.attention_layers
         return ModelNeeds(
             rotated=max(rotation.dimensions for rotation in self._rotations),
-            norm_offset=max((norm.offset for norm in shortcuts.norms.values()), default=0.0),
-            gelu=any(mlp.gelu for mlp in shortcuts.mlps.values()),
-            experts=bool(shortcuts.experts),
+            norm_offset=max((norm.offset for norm in replacements.norms.values()), default=0.0),
+            gelu=any(mlp.gelu for mlp in replacements.mlps.values()),
+            experts=bool(replacements.experts),
             soft_cap=next((layer.soft_cap for layer in layers if layer.soft_cap), None),
             sinks=any(layer.has_sinks for layer in layers),
         )
 
     def allocate(self, memory: DeviceMemory, max_length: int) -> None:
-        self.dtype = self.parameters.targets[self._held_name(f"{self.anatomy.head.module}.weight")].dtype
+        self.dtype = self.parameters.targets[self._held_name(f"{self.analysis.head.module}.weight")].dtype
         model = internals.empty_model(self.config, self.dtype)
         self._place_computed_buffers(model, memory)
         self._bind(model)
-        self._head = model.get_submodule(self.anatomy.head.module)
+        self._head = model.get_submodule(self.analysis.head.module)
         tables = {
             rotation: memory.rebuilt(
                 "rotary table", [max_length, rotation.dimensions], torch.float32, rotation.fill_table
@@ -66,7 +69,7 @@ class GeneralModel:
             for rotation in sorted(self._rotations)
         }
         self._run = ModulesOnKernels(
-            model, self.anatomy, self.heads, self.attention_layers, self._weights, tables
+            model, self.analysis, self.heads, self.attention_layers, self._weights, tables
         )
 
     def __call__(self, tokens: torch.Tensor, step: Step) -> torch.Tensor:
@@ -74,7 +77,7 @@ class GeneralModel:
 
     def logits(self, hidden: torch.Tensor, ops: Ops) -> torch.Tensor:
         """As `Head.finish`, but in place, since the logits are a step's largest tensor."""
-        head, logits = self.anatomy.head, self.head_product(hidden, ops)
+        head, logits = self.analysis.head, self.head_product(hidden, ops)
         if head.soft_cap:
             return logits.mul_(head.scale / head.soft_cap).tanh_().mul_(head.soft_cap)
         return logits if head.scale == 1 else logits.mul_(head.scale)
@@ -89,13 +92,13 @@ class GeneralModel:
 
     def _declare_weights(self) -> dict[str, Weight]:
         """Each by the name of its first part."""
-        tensors, parameters = self.anatomy.tensors, self.parameters
-        parameters.tied = dict(self.anatomy.tied)
+        tensors, parameters = self.analysis.tensors, self.parameters
+        parameters.tied = dict(self.analysis.tied)
         parameters.buffers = {name for name, stored in tensors.items() if stored.is_buffer}
         parameters.scalars = {name for name, stored in tensors.items() if not stored.shape}
         stack_of = {
             f"{layer}.{kind}": [f"{part}.{kind}" for part in stack]
-            for stack in self.anatomy.shortcuts.stacks()
+            for stack in self.analysis.replacements.stacks()
             for layer in stack
             for kind in ("weight", "bias")
         }
@@ -114,7 +117,7 @@ class GeneralModel:
         originals = {
             name: buffer
             for name, buffer in model.named_buffers(remove_duplicate=False)
-            if self._held_name(name) not in self.anatomy.tensors
+            if self._held_name(name) not in self.analysis.tensors
         }
         for dtype in sorted({buffer.dtype for buffer in originals.values()}, key=str):
             group = {name: buffer for name, buffer in originals.items() if buffer.dtype == dtype}
@@ -127,17 +130,17 @@ class GeneralModel:
                 self._computed_buffers[name] = part.view(buffer.shape)
 
     def _bind(self, model: Any) -> Any:
-        for name in (*self.anatomy.tensors, *self.anatomy.tied):
+        for name in (*self.analysis.tensors, *self.analysis.tied):
             held = self._held_name(name)
             internals.set_tensor(
-                model, name, self.parameters.targets[held].view(self.anatomy.tensors[held].shape)
+                model, name, self.parameters.targets[held].view(self.analysis.tensors[held].shape)
             )
         for name, buffer in self._computed_buffers.items():
             internals.set_tensor(model, name, buffer)
         return model
 
     def _held_name(self, name: str) -> str:
-        return self.anatomy.tied.get(name, name)
+        return self.analysis.tied.get(name, name)
 
 
 def _without_default_scale(layer: AttentionLayer, head_size: int) -> AttentionLayer:

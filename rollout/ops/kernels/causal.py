@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rollout.ops.backend import PLAIN_SCORING, Scoring
+from rollout.ops.backend import PLAIN_SCORING, AttentionScoring
 from rollout.ops.card import Card, card_of
 from rollout.ops.kernels.softmax_block import (
     KEYS,
@@ -72,7 +72,7 @@ def attend(
     *,
     exact: bool,
     window: int | None = None,
-    scoring: Scoring = PLAIN_SCORING,
+    scoring: AttentionScoring = PLAIN_SCORING,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, and the base-2 log-sum-exp as [heads, rows]. Without `pages`, a page of `kv` is a row."""
     rows, heads, head_dim = query.shape

@@ -42,9 +42,9 @@ def read_tile(
     else:
         counts = _token_counts(members, runs, WIDTH)
         is_past = number[:, None] >= tl.cumsum(counts, 0)[None, :]
-        seat = tl.sum(is_past.to(tl.int32), 1)
+        member = tl.sum(is_past.to(tl.int32), 1)
         depth = number - tl.sum(tl.where(is_past, counts[None, :], 0), 1)
-        row = tl.load(members + seat, mask=seat < WIDTH, other=-1)
+        row = tl.load(members + member, mask=member < WIDTH, other=-1)
         token = tl.load(runs + 3 * row, mask=row >= 0, other=0) + depth
         ends = tl.minimum(ends, tl.load(runs + 3 * row + 2, mask=row >= 0, other=0) + depth + 1)
         end = tl.max(tl.where(row >= 0, ends, 0))
@@ -54,6 +54,6 @@ def read_tile(
 
 @triton.jit
 def _token_counts(members, runs, WIDTH: tl.constexpr):
-    seat = tl.arange(0, triton.next_power_of_2(WIDTH))
-    rows = tl.load(members + seat, mask=seat < WIDTH, other=-1)
+    member = tl.arange(0, triton.next_power_of_2(WIDTH))
+    rows = tl.load(members + member, mask=member < WIDTH, other=-1)
     return tl.load(runs + 3 * rows + 1, mask=rows >= 0, other=0)

@@ -5,14 +5,18 @@ import triton
 import triton.language as tl
 
 from rollout.ops import fp8
-from rollout.ops.backend import HeadNorms, Placement
+from rollout.ops.backend import HeadNorms, TokenPositions
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
 HEADS_PER_PROGRAM = 8
 
 
 def rotate_and_store(
-    qkv: torch.Tensor, norms: HeadNorms | None, placement: Placement, kv: torch.Tensor, overlap: bool = True
+    qkv: torch.Tensor,
+    norms: HeadNorms | None,
+    token_positions: TokenPositions,
+    kv: torch.Tensor,
+    overlap: bool = True,
 ) -> torch.Tensor:
     page_size, kv_heads, head_dim = kv.shape[2:]
     heads = qkv.shape[1] // head_dim
@@ -22,13 +26,13 @@ def rotate_and_store(
         query,
         kv[0],
         kv[1],
-        *placement,
+        *token_positions,
         *(norms or (None, None, 0.0, 0.0)),
         *kv.stride()[1:4],
         QUERY_HEADS=query.shape[1],
         KV_HEADS=kv_heads,
         HALF=head_dim // 2,
-        ROTATED=placement.rotary_table.shape[1] // 2,
+        ROTATED=token_positions.rotary_table.shape[1] // 2,
         LARGEST=fp8.LARGEST if kv.dtype == fp8.FP8 else None,
         PAGE_SIZE=page_size,
         HEADS=HEADS_PER_PROGRAM,

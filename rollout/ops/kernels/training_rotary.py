@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rollout.ops.backend import HeadNorms, Placement
+from rollout.ops.backend import HeadNorms, TokenPositions
 
 MOST_PROGRAMS = 1024  # each leaves a partial sum of the gains' gradients
 
@@ -13,7 +13,7 @@ def gradient_in_place(
     qkv_grad: torch.Tensor,
     qkv: torch.Tensor | None,
     norms: HeadNorms | None,
-    placement: Placement,
+    token_positions: TokenPositions,
     kv_heads: int,
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Takes `qkv_grad`, [rows, heads, head size], back to before both. Returns the two gains' gradients."""
@@ -24,8 +24,8 @@ def gradient_in_place(
     _gradient[(programs,)](
         qkv_grad,
         qkv,
-        placement.positions,
-        placement.rotary_table,
+        token_positions.positions,
+        token_positions.rotary_table,
         norms.query if norms else None,
         norms.key if norms else None,
         parts,

@@ -92,13 +92,13 @@ class Hook:
         """Here it can still be blamed on the loss. After the backward pass it could be the model's."""
         sources = inputs.logprobs, inputs.entropies
         try:
-            slopes = torch.autograd.grad(losses.sum(), sources, retain_graph=True, allow_unused=True)
+            gradients = torch.autograd.grad(losses.sum(), sources, retain_graph=True, allow_unused=True)
         except RuntimeError as error:
             reason = str(error) if losses.requires_grad else "it must depend on logprobs or entropies"
             raise RolloutError(f"{self.title} has no gradient: {reason.partition('. ')[0]}.") from None
-        if all(slope is None for slope in slopes):
+        if all(gradient is None for gradient in gradients):
             raise RolloutError(f"{self.title} has no gradient: it must depend on logprobs or entropies.")
-        if not all(slope is None or slope.isfinite().all() for slope in slopes):
+        if not all(gradient is None or gradient.isfinite().all() for gradient in gradients):
             raise RolloutError(
                 f"{self.title} is finite, but its gradient is not. A root, logarithm or division at 0 "
                 "does that, even in the branch of torch.where that is not taken."

@@ -38,17 +38,17 @@ class FusedHead:
         return self.matrices.stacked([self._module.weight])
 
     def __call__(self, hidden: torch.Tensor, batch: MicroBatch) -> tuple[torch.Tensor, ...]:
-        keeps_slopes = batch.keeps_logits and torch.is_grad_enabled()
-        return _HeadNode.apply(self, batch.targets, keeps_slopes, hidden, self._module.weight)
+        keeps_grad = batch.keeps_logits and torch.is_grad_enabled()
+        return _HeadNode.apply(self, batch.targets, keeps_grad, hidden, self._module.weight)
 
     def slices(self, count: int) -> Iterator[slice]:
         size = max(1, LOGITS_PER_SLICE // self._module.out_features // TILE_ROWS) * TILE_ROWS
         return (slice(first, first + size) for first in range(0, count, size))
 
     def score(
-        self, hidden: torch.Tensor, targets: torch.Tensor, slopes: torch.Tensor | None
+        self, hidden: torch.Tensor, targets: torch.Tensor, logits_grad: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | float]:
-        """It fills `slopes` with each log-prob's derivative by its scaled logits."""
+        """It fills `logits_grad` with each log-prob's derivative by its scaled logits."""
         if self._vocab_limit is None:
             logits = torch.mm(hidden, self.weight.T, out_dtype=torch.float32)  # unrounded, as in the engine
         else:
@@ -64,11 +64,11 @@ class FusedHead:
             logprobs = logits.gather(1, targets[:, None])[:, 0] - totals
         else:  # the engine's get the same term, and so keep their equal bits
             logprobs -= log_masses
-        if slopes is not None:
-            training_logits.gradient_into(slopes, logits, totals, targets, torch.ones_like(totals))
+        if logits_grad is not None:
+            training_logits.gradient_into(logits_grad, logits, totals, targets, torch.ones_like(totals))
         return logprobs, entropies, log_masses
 
-    def slopes_with_entropy(
+    def gradient_with_entropy(
         self, hidden: torch.Tensor, targets: torch.Tensor, scales: torch.Tensor, entropy_scales: torch.Tensor
     ) -> torch.Tensor:
         """The loss's derivative by the logits."""
@@ -85,21 +85,21 @@ class _HeadNode(torch.autograd.Function):
         context: Any,
         head: FusedHead,
         targets: torch.Tensor,
-        keeps_slopes: bool,
+        keeps_grad: bool,
         hidden: torch.Tensor,
         parameter: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         logprobs, entropies, log_masses = (
             hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3)
         )
-        slopes = hidden.new_empty(len(hidden), len(parameter)) if keeps_slopes else None
+        logits_grad = hidden.new_empty(len(hidden), len(parameter)) if keeps_grad else None
         for rows in head.slices(len(hidden)):
-            own_slopes = None if slopes is None else slopes[rows]
+            own_grad = None if logits_grad is None else logits_grad[rows]
             logprobs[rows], entropies[rows], log_masses[rows] = head.score(
-                hidden[rows], targets[rows], own_slopes
+                hidden[rows], targets[rows], own_grad
             )
         context.head, context.parameter = head, parameter
-        context.save_for_backward(hidden, targets, slopes)
+        context.save_for_backward(hidden, targets, logits_grad)
         context.set_materialize_grads(False)  # most losses leave the entropies out
         context.mark_non_differentiable(log_masses)
         return logprobs, entropies, log_masses
@@ -111,22 +111,22 @@ class _HeadNode(torch.autograd.Function):
         gradients: Gradients = {}
         total = head.matrices.gradient_of(context.parameter, gradients)
         hidden_grad = torch.empty_like(hidden)
-        if entropy_scales is not None:  # kept slopes are those of the log-probs alone
+        if entropy_scales is not None:  # the kept gradient is that of the log-probs alone
             for rows in head.slices(len(hidden)):
-                slopes = head.slopes_with_entropy(
+                logits_grad = head.gradient_with_entropy(
                     hidden[rows], targets[rows], scales[rows], entropy_scales[rows]
                 )
-                hidden_grad[rows] = torch.mm(slopes, head.weight, out_dtype=torch.float32)
-                torch.addmm(total, slopes.T, hidden[rows], out_dtype=torch.float32, out=total)
+                hidden_grad[rows] = torch.mm(logits_grad, head.weight, out_dtype=torch.float32)
+                torch.addmm(total, logits_grad.T, hidden[rows], out_dtype=torch.float32, out=total)
             return None, None, None, hidden_grad, gradients.get(context.parameter)
         scales = scales[:, None]
         for rows in [slice(None)] if kept is not None and len(kept) else head.slices(len(hidden)):
-            slopes = kept
+            logits_grad = kept
             if kept is None:
-                slopes = hidden.new_empty(len(hidden[rows]), len(total))
-                head.score(hidden[rows], targets[rows], slopes)
+                logits_grad = hidden.new_empty(len(hidden[rows]), len(total))
+                head.score(hidden[rows], targets[rows], logits_grad)
             # The scales go onto the narrow side of each product.
-            hidden_grad[rows] = torch.mm(slopes, head.weight, out_dtype=torch.float32).mul_(scales[rows])
+            hidden_grad[rows] = torch.mm(logits_grad, head.weight, out_dtype=torch.float32).mul_(scales[rows])
             scaled = (hidden[rows] * scales[rows]).to(hidden.dtype)
-            torch.addmm(total, slopes.T, scaled, out_dtype=torch.float32, out=total)
+            torch.addmm(total, logits_grad.T, scaled, out_dtype=torch.float32, out=total)
         return None, None, None, hidden_grad, gradients.get(context.parameter)

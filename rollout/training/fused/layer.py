@@ -50,7 +50,7 @@ class FusedLayer:
         attention_input = self._norm(self._module.input_layernorm, residual, add_to=None)
         qkv = self._qkv(attention_input)
         kv = qkv.new_empty(2, len(qkv), 1, *self._kv_shape)
-        query = rotary.rotate_and_store(qkv, self._head_gains(), row.placement, kv, overlap=False)
+        query = rotary.rotate_and_store(qkv, self._head_gains(), row.token_positions, kv, overlap=False)
         attended, log_sums = causal.attend(query, kv, row.query_tiles, None, exact=self._matrices.exact)
         midway = self._out(attended.flatten(1))
         mlp_input = self._norm(self._module.post_attention_layernorm, residual, add_to=midway)
@@ -99,7 +99,7 @@ class FusedLayer:
             key_tiles=row.key_tiles,
         )
         if gain_grads := training_rotary.gradient_in_place(
-            qkv_grad, kept.qkv, self._head_gains(), row.placement, kv_heads=self._kv_shape[0]
+            qkv_grad, kept.qkv, self._head_gains(), row.token_positions, kv_heads=self._kv_shape[0]
         ):
             gradients.update(zip((module.weight for module in self._head_norms), gain_grads, strict=True))
         self._qkv.add_gradients(gradients, qkv_grad.flatten(1), kept.attention_input)

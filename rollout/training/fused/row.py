@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from rollout.models.rotary import Rotation
-from rollout.ops.backend import Placement, upload
+from rollout.ops.backend import TokenPositions, upload
 from rollout.ops.kernels import causal, causal_gradient
 from rollout.training.micro_batches import MicroBatch
 from rollout.training.packing import Packing
@@ -17,7 +17,7 @@ class Row:
         table = torch.empty(max(packing.key_lengths), rotation.dimensions, device=device)
         rotation.fill_table(table)
         pages = torch.arange(len(batch.positions), device=device)  # of one token each
-        self.placement = Placement(batch.positions, pages, table)
+        self.token_positions = TokenPositions(batch.positions, pages, table)
         self.query_tiles, self.key_tiles = tiles_of(packing, device)
         self.recomputed_layers = batch.recomputed_layers
 

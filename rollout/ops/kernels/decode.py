@@ -1,4 +1,4 @@
-"""Decode attention in parts. A span is a run of keys that a few rows attend to; a merge joins spans."""
+"""Split-KV decode attention. A span is a run of keys that a few rows attend to; a merge joins spans."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rollout.ops.backend import PLAIN_SCORING, Runs, Scoring
+from rollout.ops.backend import PLAIN_SCORING, AttentionScoring, Runs
 from rollout.ops.fp8 import FP8
 from rollout.ops.kernels.causal import FEWEST_KEYS, page_stride, paged_rows
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
@@ -58,20 +58,20 @@ def merging_of(tokens: int, heads: int) -> Merging:
 def attend(
     query: torch.Tensor,
     kv: torch.Tensor,
-    scoring: Scoring = PLAIN_SCORING,
+    scoring: AttentionScoring = PLAIN_SCORING,
     *,
     pages: torch.Tensor,
     tables: list[torch.Tensor],
-    seats: torch.Tensor,
+    part_ranges: torch.Tensor,
     runs: Runs | None,
     window: int | None,
     depth: int,
     most_parts: int,
 ) -> torch.Tensor:
-    """Each table of spans is one launch. A row has up to `depth` tokens, and a seat.
+    """Each table of spans is one launch. A row has up to `depth` tokens.
 
-    That is the number of its first part, and how many it has. A part holds a span's fp32 output and
-    base-2 log-sum-exp. A row with only one goes straight to the output.
+    `part_ranges` gives the number of each row's first part, and how many it has. A part holds a span's fp32
+    output and base-2 log-sum-exp. A row with only one goes straight to the output.
     """
     tokens, heads, head_dim = query.shape
     page_size, kv_heads = kv.shape[2:4]
@@ -90,7 +90,7 @@ def attend(
             kv[1],
             spans,
             pages,
-            seats,
+            part_ranges,
             run_table,
             output,
             parts,
@@ -115,21 +115,21 @@ def attend(
         )
     merging = merging_of(tokens, heads)
     _merge[tokens, triton.cdiv(heads, merging.heads)](
-        *(output, parts, weights, seats, run_table, owners, merging.parts, merging.heads),
+        *(output, parts, weights, part_ranges, run_table, owners, merging.parts, merging.heads),
         num_warps=merging.warps,
         **common,
     )
     return output
 
 
-@triton.jit(do_not_specialize_on_alignment=["spans", "pages", "seats"])
+@triton.jit(do_not_specialize_on_alignment=["spans", "pages", "part_ranges"])
 def _attend(
     query,
     keys,
     values,
     spans,
     pages,
-    seats,
+    part_ranges,
     runs,
     output,
     parts,
@@ -171,8 +171,8 @@ def _attend(
         )
         head += kv_head * HEADS_PER_KV
         place, exists = (token * HEADS + head)[:, None] * HEAD_DIM + column, row >= 0
-        first_part = tl.load(seats + 2 * row, mask=exists, other=0)
-        part_count = tl.load(seats + 2 * row + 1, mask=exists, other=0)
+        first_part = tl.load(part_ranges + 2 * row, mask=exists, other=0)
+        part_count = tl.load(part_ranges + 2 * row + 1, mask=exists, other=0)
         wait_for_previous(OVERLAP)
         queries = tl.load(query + place, mask=exists[:, None], other=0.0)
         if IN_FP8:  # one instruction widens FP8 to fp16, and three slow ones to bf16
@@ -234,12 +234,12 @@ def _widen(pairs, COMPILED: tl.constexpr):
     return low, high
 
 
-@triton.jit(do_not_specialize_on_alignment=["seats", "owners"])
+@triton.jit(do_not_specialize_on_alignment=["part_ranges", "owners"])
 def _merge(
     output,
     parts,
     weights,
-    seats,
+    part_ranges,
     runs,
     owners,
     PARTS: tl.constexpr,
@@ -253,11 +253,11 @@ def _merge(
     release_next(OVERLAP)
     token = tl.program_id(0)
     if runs is None:
-        first_part, count, depth = tl.load(seats + 2 * token), tl.load(seats + 2 * token + 1), 0
+        first_part, count, depth = tl.load(part_ranges + 2 * token), tl.load(part_ranges + 2 * token + 1), 0
     else:
         row = tl.load(owners + token)
-        first_part, depth = tl.load(seats + 2 * row), token - tl.load(runs + 3 * row)
-        count = tl.where(depth < tl.load(runs + 3 * row + 1), tl.load(seats + 2 * row + 1), 0)
+        first_part, depth = tl.load(part_ranges + 2 * row), token - tl.load(runs + 3 * row)
+        count = tl.where(depth < tl.load(runs + 3 * row + 1), tl.load(part_ranges + 2 * row + 1), 0)
     head = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[None, :, None]
     column = tl.arange(0, HEAD_DIM)[None, None, :]
     wait_for_previous(OVERLAP)

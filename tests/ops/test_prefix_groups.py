@@ -1,7 +1,7 @@
 import numpy as np
 
 from rollout.ops.batches import SCRATCH_PAGE, DecodeBatch
-from rollout.ops.bundles import find_bundles, is_worth_grouping
+from rollout.ops.decode_shapes import find_prefix_groups, is_worth_grouping
 from rollout.ops.page_lists import compress
 
 
@@ -10,18 +10,18 @@ def batch_of(pages, prompt_pages):
     return DecodeBatch(unused, unused, unused, unused, np.array(pages), np.array(prompt_pages), unused)
 
 
-def test_rows_that_share_a_prompt_are_bundled_wherever_they_sit():
+def test_rows_that_share_a_prompt_are_grouped_wherever_they_sit():
     pages = [[1, 2, 10], [3, 11, 0], [1, 2, 12], [4, 5, 13], [3, 14, 0], [1, 2, 15], [16, 0, 0], [17, 0, 0]]
     batch = batch_of(pages, [2, 1, 2, 2, 1, 2, 0, 0])
-    bundles = find_bundles(batch, width=4, capacity=8)
-    assert (bundles.leaders.tolist(), bundles.saved_pages) == ([0, 1], 5)
-    assert bundles.seats.tolist() == [0, 4, 1, -1, 5, 2, -1, -1]
-    assert find_bundles(batch, width=4, capacity=1).seats.tolist() == [0, -1, 1, -1, -1, 2, -1, -1]
+    groups = find_prefix_groups(batch, width=4, capacity=8)
+    assert (groups.leaders.tolist(), groups.saved_pages) == ([0, 1], 5)
+    assert groups.places.tolist() == [0, 4, 1, -1, 5, 2, -1, -1]
+    assert find_prefix_groups(batch, width=4, capacity=1).places.tolist() == [0, -1, 1, -1, -1, 2, -1, -1]
 
 
-def test_a_large_group_takes_several_bundles():
-    bundles = find_bundles(batch_of([[1, 10 + row] for row in range(5)], [1] * 5), width=2, capacity=8)
-    assert bundles.seats.tolist() == [0, 1, 2, 3, -1]
+def test_a_prompt_with_many_samples_takes_several_groups():
+    groups = find_prefix_groups(batch_of([[1, 10 + row] for row in range(5)], [1] * 5), width=2, capacity=8)
+    assert groups.places.tolist() == [0, 1, 2, 3, -1]
 
 
 def test_grouping_is_chosen_for_long_prompts_only():

@@ -1,6 +1,6 @@
-"""Decode attention that takes its keys in the order that a prefill would.
+"""Exact mode's decode attention, which takes its keys in the order that a prefill would.
 
-A row goes on from the very state that its bundle reached, whether or not that was at the end of a split.
+A row goes on from the very state that its group reached, whether or not that was at the end of a split.
 Few rows would leave the GPU idle, so their splits get programs of their own, and are folded afterwards.
 """
 
@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rollout.ops.backend import PLAIN_SCORING, Runs, Scoring
+from rollout.ops.backend import PLAIN_SCORING, AttentionScoring, Runs
 from rollout.ops.kernels.causal import paged_rows
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 from rollout.ops.kernels.query_tiles import FEWEST_QUERIES, count_tiles, queries_per_tile, read_tile
@@ -25,8 +25,8 @@ from rollout.ops.kernels.softmax_block import (
 
 SPAN_FIELDS = 3  # where its page list starts, its first key and its end; its rows follow, padded with -1
 STAGES = 5
-# What a launch does. A bundle's leaves two states for each query: the folded splits', and the open one's.
-WHOLE_ROWS, BUNDLES, AFTER_BUNDLES, SPLITS = map(tl.constexpr, range(4))
+# What a launch does. PREFIXES leaves two states for each query: the folded splits', and the open one's.
+WHOLE_ROWS, PREFIXES, AFTER_PREFIXES, SPLITS = map(tl.constexpr, range(4))
 
 
 def warps_of(queries: int, head_dim: int, in_splits: bool) -> int:
@@ -38,26 +38,26 @@ def warps_of(queries: int, head_dim: int, in_splits: bool) -> int:
 def attend(
     query: torch.Tensor,
     kv: torch.Tensor,
-    scoring: Scoring = PLAIN_SCORING,
+    scoring: AttentionScoring = PLAIN_SCORING,
     *,
     pages: torch.Tensor,
     row_spans: torch.Tensor,
-    bundle_spans: torch.Tensor,
+    prefix_spans: torch.Tensor,
     split_spans: torch.Tensor,
     runs: Runs | None,
     depth: int,
     most_keys: int,
 ) -> torch.Tensor:
-    """A row's span starts where its bundle's ends, at a whole number of blocks, or else at 0.
+    """A row's span starts where its group's ends, at a whole number of blocks, or else at 0.
 
-    A step without bundles may have `split_spans`, which cut the rows' spans at the ends of splits.
+    A step without groups may have `split_spans`, which cut the rows' spans at the ends of splits.
     """
     assert scoring == PLAIN_SCORING, "exact mode refuses other models"
     tokens, heads, head_dim = query.shape
     page_size, kv_heads = kv.shape[2:4]
     in_splits = len(split_spans) > 0
-    if len(bundle_spans):
-        launches, state_count = [(bundle_spans, BUNDLES), (row_spans, AFTER_BUNDLES)], 2
+    if len(prefix_spans):
+        launches, state_count = [(prefix_spans, PREFIXES), (row_spans, AFTER_PREFIXES)], 2
     elif in_splits:
         launches, state_count = [(split_spans, SPLITS)], triton.cdiv(most_keys, SPLIT_KEYS.value)
     else:
@@ -162,7 +162,7 @@ def _attend(
         queries = tl.load(query + place, mask=exists[:, None], other=0.0)
         past_peak, past_mass, past_total = empty_softmax(QUERIES, HEAD_DIM, False)
         peak, mass, total = empty_softmax(QUERIES, HEAD_DIM, True)
-        if JOB == AFTER_BUNDLES:
+        if JOB == AFTER_PREFIXES:
             goes_on = tl.where(start > 0, row, -1) >= 0
             past_peak, past_mass, past_total = _load_state(totals, peaks_and_masses, state, goes_on, HEAD_DIM)
             peak, open_mass, total = _load_state(totals, peaks_and_masses, state + 1, goes_on, HEAD_DIM)
@@ -182,13 +182,13 @@ def _attend(
             if JOB == SPLITS:
                 _store_state(totals, peaks_and_masses, state + split, exists, peak, mass, total, HEAD_DIM)
                 peak, mass, total = empty_softmax(QUERIES, HEAD_DIM, True)
-            elif JOB != BUNDLES or split_end <= end:
+            elif JOB != PREFIXES or split_end <= end:
                 past_peak, past_mass, past_total = fold(
                     past_peak, past_mass, past_total, peak, one_column(mass), total
                 )
                 peak, mass, total = empty_softmax(QUERIES, HEAD_DIM, True)
 
-        if JOB == BUNDLES:
+        if JOB == PREFIXES:
             _store_state(totals, peaks_and_masses, state, exists, past_peak, past_mass, past_total, HEAD_DIM)
             _store_state(totals, peaks_and_masses, state + 1, exists, peak, mass, total, HEAD_DIM)
         elif JOB != SPLITS:

@@ -11,8 +11,8 @@ from rollout.errors import RolloutError, list_some
 from rollout.models.general import transformers_internals as internals
 from rollout.models.general.attention import window_of
 from rollout.models.general.head import Head, find_head
-from rollout.models.general.hollow import TOKENS, HollowModel, Trace, agree
-from rollout.models.general.shortcuts import Shortcuts, find_shortcuts
+from rollout.models.general.replacements import Replacements, find_replacements
+from rollout.models.general.tracing import TOKENS, ModelTracer, Trace, agree
 from rollout.models.interface import AttentionLayer, Heads
 from rollout.models.rotary import longest_context, longest_fixed_rotation
 
@@ -32,7 +32,7 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelAnalysis:
     tensors: dict[str, Stored]
     tied: dict[str, str]
     attention_layers: list[AttentionLayer]
@@ -42,15 +42,15 @@ class Anatomy:
     head: Head
     widest_product: int
     """The most values that a token gives a product, counting each of its experts."""
-    shortcuts: Shortcuts
+    replacements: Replacements
     waits: tuple[str, ...]
     """What in a forward pass makes the host wait for the device, so that no graph can hold it."""
 
 
-_remembered: dict[tuple[type, str], Anatomy] = {}
+_remembered: dict[tuple[type, str], ModelAnalysis] = {}
 
 
-def anatomy_of(config: Any) -> Anatomy:
+def analysis_of(config: Any) -> ModelAnalysis:
     key = type(config), config.to_json_string(use_diff=False)
     if key not in _remembered:
         if len(_remembered) >= MOST_REMEMBERED:
@@ -67,28 +67,30 @@ def anatomy_of(config: Any) -> Anatomy:
     return _remembered[key]
 
 
-def _examine(config: Any) -> Anatomy:
+def _examine(config: Any) -> ModelAnalysis:
     _require_attention_only(config)
     # Built in bf16, to see which buffers stay in fp32.
     model = internals.empty_model(config, torch.bfloat16)
     tensors, tied = _stored_tensors(model)
     with torch.device("cpu"):
-        hollow = HollowModel(model)
+        tracer = ModelTracer(model)
         buffers = dict(model.named_buffers())
         tokens = (torch.arange(TOKENS) * 7 + 5) % config.vocab_size
-        masked = hollow.run(tokens, torch.arange(TOKENS), internals.MASKED, loudness=4)
+        masked = tracer.run(tokens, torch.arange(TOKENS), internals.MASKED, noise_scale=4)
         layers, heads = _attention_layers(masked, longest_context(config)), _heads(masked)
-        _require_same_as_eager(masked, hollow.run(tokens, None, internals.EAGER, loudness=4))
-        head = find_head(hollow)
+        _require_same_as_eager(masked, tracer.run(tokens, None, internals.EAGER, noise_scale=4))
+        head = find_head(tracer)
         last = min(longest_context(config), longest_fixed_rotation(config)) - 1
         positions = torch.arange(TOKENS) * last // (TOKENS - 1)
-        waits = _require_separate_tokens(hollow, tokens, positions)
+        waits = _require_separate_tokens(tracer, tokens, positions)
         _require_no_state(model, buffers)
-        shortcuts = find_shortcuts(hollow, config, tokens, positions, heads)
+        replacements = find_replacements(tracer, config, tokens, positions, heads)
     for name, module in model.named_modules():
-        if internals.is_experts(module) and name not in shortcuts.experts:
+        if internals.is_experts(module) and name not in replacements.experts:
             waits.add(f"the loop over experts in {type(module).__name__}")
-    return Anatomy(tensors, tied, layers, heads, head, masked.widest_product, shortcuts, tuple(sorted(waits)))
+    return ModelAnalysis(
+        tensors, tied, layers, heads, head, masked.widest_product, replacements, tuple(sorted(waits))
+    )
 
 
 def _require_attention_only(config: Any) -> None:
@@ -163,22 +165,22 @@ def _require_same_as_eager(masked: Trace, eager: Trace) -> None:
         raise RolloutError("its attention, or its numbering of positions, is not the standard one")
 
 
-def _require_separate_tokens(hollow: HollowModel, tokens: torch.Tensor, positions: torch.Tensor) -> set[str]:
+def _require_separate_tokens(tracer: ModelTracer, tokens: torch.Tensor, positions: torch.Tensor) -> set[str]:
     """The tokens of many sequences share a row, so only attention may look from one to another.
 
     Returns what made the host wait.
     """
-    row = hollow.run(tokens, positions, records_waits=True)
+    row = tracer.run(tokens, positions, records_waits=True)
     if any(call.mask is not None for call in row.attentions):
         raise RolloutError("it makes or changes its attention masks itself")
     order, one = torch.arange(TOKENS) * 3 % TOKENS, torch.tensor([2])
     try:
-        shuffled = hollow.run(tokens[order], positions[order], first_index=FAR_INDEX)
+        shuffled = tracer.run(tokens[order], positions[order], first_index=FAR_INDEX)
     except IndexError as error:
         raise RolloutError(
             "it numbers its tokens by their place in the batch, not by position_ids"
         ) from error
-    alone = hollow.run(tokens[one], positions[one], records_waits=True)  # some models have a path for this
+    alone = tracer.run(tokens[one], positions[one], records_waits=True)  # some models have a path for this
     for other, chosen in ((shuffled, order), (alone, one)):
         pairs = zip(_by_token(other), _by_token(row), strict=True)
         if not all(agree(found, expected[chosen], 1e-3) for found, expected in pairs):

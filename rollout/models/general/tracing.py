@@ -49,7 +49,7 @@ class Trace:
     logits: torch.Tensor = field(init=False)
 
 
-class HollowModel:
+class ModelTracer:
     def __init__(self, model: Any) -> None:
         """Takes over an `empty_model`."""
         self.model = model
@@ -68,17 +68,17 @@ class HollowModel:
         tokens: torch.Tensor,
         positions: torch.Tensor | None,
         attention: str = internals.UNMASKED,
-        loudness: float | None = None,
+        noise_scale: float | None = None,
         first_index: int = 0,
         records_calls: bool = False,
         records_waits: bool = False,
     ) -> Trace:
-        """With a `loudness`, products give noise of that size, the same in every pass, whatever their input.
+        """With a `noise_scale`, products give the same noise of that size in every pass, for any input.
 
         Unmasked attention looks at each token alone. A model that counts its tokens starts at `first_index`.
         """
         trace = Trace()
-        stand_ins = _StandIns(trace, loudness, first_index)
+        stand_ins = _StandIns(trace, noise_scale, first_index)
         internals.route_attention(self.model, attention, partial(_attend, trace), partial(_make_mask, trace))
         with ExitStack() as stack:
             for name, module in self.model.named_modules():
@@ -94,8 +94,8 @@ class HollowModel:
 
 
 class _StandIns(TorchFunctionMode):
-    def __init__(self, trace: Trace, loudness: float | None, first_index: int) -> None:
-        self._trace, self._loudness, self._first_index = trace, loudness, first_index
+    def __init__(self, trace: Trace, noise_scale: float | None, first_index: int) -> None:
+        self._trace, self._noise_scale, self._first_index = trace, noise_scale, first_index
         self._generator = torch.Generator().manual_seed(1)
 
     def __torch_function__(
@@ -116,10 +116,10 @@ class _StandIns(TorchFunctionMode):
 
     def _product(self, hidden: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
         self._trace.widest_product = max(self._trace.widest_product, hidden.shape[-1])
-        if self._loudness:
+        if self._noise_scale:
             self._trace.product_inputs.append(hidden.nan_to_num())  # noise may overflow in a deep model
             shape = (*hidden.shape[:-1], len(gains))
-            return torch.randn(shape, generator=self._generator, dtype=hidden.dtype) * self._loudness
+            return torch.randn(shape, generator=self._generator, dtype=hidden.dtype) * self._noise_scale
         columns = torch.arange(len(gains)) % hidden.shape[-1]
         return F.rms_norm(hidden, hidden.shape[-1:], eps=1e-6).index_select(-1, columns) * gains.tanh()
 

@@ -33,7 +33,7 @@ from rollout.weights.layout import Layout
 logger = logging.getLogger(__name__)
 
 
-class Blueprint:
+class EnginePlan:
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -83,13 +83,13 @@ class Blueprint:
             max_model_len=length,
             tensor_parallel=ranks.count,
             draft_tokens=choose_draft_tokens(speculation, self._backend, self.decoder.recurrent is not None),
-            rations_drafts=speculation == "auto",
+            budgets_drafts=speculation == "auto",
             **limits,
         )
         if record_experts:
             self.limits = replace(self.limits, recorded_experts=recorded_experts_of(self.decoder))
-        is_rationed = speculation == "auto" and self.limits.draft_tokens
-        self.step_cost = step_cost_of(config, self.decoder, self._cache) if is_rationed else None
+        has_draft_budget = speculation == "auto" and self.limits.draft_tokens
+        self.step_cost = step_cost_of(config, self.decoder, self._cache) if has_draft_budget else None
         self.text = TextCodec(folder, config)
         if general:
             _announce(general, implementation, self._backend)
@@ -134,10 +134,10 @@ def _announce(model: GeneralModel, implementation: str, backend: str) -> None:
     message = f"{kind} runs on the general path: transformers' own modules, with the engine's attention."
     if implementation == "auto" and kind in ARCHITECTURES:
         message += f" The native path refuses it. {native_obstacle(model.config)}"
-    if model.anatomy.waits and backend != "reference":
+    if model.analysis.waits and backend != "reference":
         message += (
             " It runs without CUDA graphs, and so more slowly, as its forward pass waits for the device in "
-            f"{list_some(model.anatomy.waits)}."
+            f"{list_some(model.analysis.waits)}."
         )
     logger.warning(message)
 

@@ -13,14 +13,14 @@ from torch.func import functional_call
 
 from rollout.models.description import layer_types_of
 from rollout.models.general import transformers_internals as internals
-from rollout.models.general.hollow import HollowModel, Trace, agree
+from rollout.models.general.tracing import ModelTracer, Trace, agree
 from rollout.models.interface import Heads
 from rollout.models.rotary import Rotation, rotation_of
-from rollout.ops.backend import HeadNorms, Matrix, Placement, Routing
+from rollout.ops.backend import HeadNorms, Matrix, Routing, TokenPositions
 from rollout.ops.reference import ReferenceOps
 
 NO_ROTATION = Rotation((0.0,), 1.0)
-LOUDNESSES = (1.0, 1e4)  # the second shows a clamp
+NOISE_SCALES = (1.0, 1e4)  # the second shows a clamp
 MLP_INPUTS = (("gate_proj", "up_proj"), ("gate_up_proj",))
 ATTENTION_INPUTS = (("q_proj", "k_proj", "v_proj"), ("qkv_proj",))
 HEAD_NORMS = ("q_norm", "k_norm")
@@ -44,7 +44,7 @@ class Attention(NamedTuple):
 
 
 @dataclass
-class Shortcuts:
+class Replacements:
     """By the module's name."""
 
     norms: dict[str, Norm] = field(default_factory=dict)
@@ -58,11 +58,14 @@ class Shortcuts:
         return [[f"{name}.{part}" for part in block.inputs] for name, block in blocks.items()]
 
 
-def find_shortcuts(
-    hollow: HollowModel, config: Any, tokens: torch.Tensor, positions: torch.Tensor, heads: Heads
-) -> Shortcuts:
-    traces = [hollow.run(tokens, positions, loudness=loudness, records_calls=True) for loudness in LOUDNESSES]
-    modules, found = dict(hollow.model.named_modules()), Shortcuts()
+def find_replacements(
+    tracer: ModelTracer, config: Any, tokens: torch.Tensor, positions: torch.Tensor, heads: Heads
+) -> Replacements:
+    traces = [
+        tracer.run(tokens, positions, noise_scale=noise_scale, records_calls=True)
+        for noise_scale in NOISE_SCALES
+    ]
+    modules, found = dict(tracer.model.named_modules()), Replacements()
     for name, module in modules.items():
         if internals.is_experts(module) and _are_gated_experts(module):
             found.experts.add(name)
@@ -126,7 +129,7 @@ def _are_gated_experts(module: Any) -> bool:
                 functional_call(module, weights, (hidden * size, choices, shares)),
                 REFERENCE.experts(hidden * size, scores, routing, Matrix(gate_and_up), Matrix(down)),
             )
-            for size in LOUDNESSES
+            for size in NOISE_SCALES
         )
     except RuntimeError:  # its code holds the sizes of its own matrices
         return False
@@ -190,8 +193,8 @@ def _is_attention(
             return False
     rows = torch.arange(len(positions))
     kv = qkv.new_empty(2, len(rows), 1, heads.kv, heads.size)
-    placement = Placement(rows, rows, attention.rotation.table_at(positions))
-    query = REFERENCE.rotate_and_store(qkv, norms, placement, kv)
+    token_positions = TokenPositions(rows, rows, attention.rotation.table_at(positions))
+    query = REFERENCE.rotate_and_store(qkv, norms, token_positions, kv)
     pairs = zip((call.query, call.key, call.value), (query, kv[0], kv[1]), strict=True)
     return agree(attended, trace.attention_outputs[numbers[0]], 0) and all(
         agree(found.transpose(1, 2), expected) for found, expected in pairs
