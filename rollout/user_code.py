@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from rollout.errors import RolloutError, list_some
-from rollout.tracking.secret_values import mask
+from rollout.redaction.secret_values import mask
 
 MODULE_PREFIX = "rollout_user_"
 
@@ -73,6 +73,32 @@ class UserCode:
             module.__file__ = str(path)
             exec(compile(self.source, path, "exec", dont_inherit=True), vars(module))
         return sys.modules[name]
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Those of a user's function or class that can be given by keyword."""
+
+    names: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
+    takes_any_name: bool = False
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Parameters":
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except ValueError:  # it is not written in Python
+            return cls()
+        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        return cls(
+            names=tuple(each.name for each in named),
+            required=tuple(each.name for each in named if each.default is each.empty),
+            takes_any_name=any(each.kind == each.VAR_KEYWORD for each in parameters),
+        )
+
+    def select(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        """The offered keywords that it takes."""
+        return {name: value for name, value in offered.items() if self.takes_any_name or name in self.names}
 
 
 def find_code(kind: str, setting: str, forms: str) -> UserCode:

@@ -136,11 +136,6 @@ class ReplyFormat:
 DEFAULT_FORMAT = ReplyFormat()
 
 
-def split_reply(text: str, tools: Schemas, is_thinking: bool = False, is_whole: bool = True) -> Reply:
-    """In the default format. `is_thinking` says that the prompt opened the reasoning."""
-    return DEFAULT_FORMAT.split(text, tools, THINK if is_thinking else "", is_whole)
-
-
 def graded_part(text: str) -> Reply:
     """In the default format."""
     return DEFAULT_FORMAT.graded_part(text)

@@ -122,9 +122,6 @@ class ChatFormat:
             )
         return False
 
-    def opens_reasoning(self, prompt_ids: Sequence[int]) -> bool:
-        return bool(self.opened_thought(prompt_ids))
-
     def opened_thought(self, prompt_ids: Sequence[int]) -> str:
         """The tag with which the prompt has opened the reply's reasoning, if it has."""
         for tag, _ in self.reply_format.thought_tags:

@@ -24,7 +24,7 @@ from rollout.cli.keys import (
     set_key_of,
 )
 from rollout.errors import RolloutError
-from rollout.tracking.secret_values import hidden_options, hide
+from rollout.redaction.secret_values import hidden_options, hide
 
 logger = logging.getLogger(__name__)
 MOST_VALUES = 100_000

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.resolvers import oc
 
 from rollout.cli.keys import FREE_FORM
-from rollout.tracking import secret_values
+from rollout.redaction import secret_values
 
 _variables_read: dict[str, str] = {}
 

@@ -22,10 +22,10 @@ from rollout.cli.settings import compose_config, load_config
 from rollout.cli.sweep_values import combinations, suggesting_multirun
 from rollout.config import BenchConfig, EvalConfig, GenerateConfig, ServeConfig, TrainConfig
 from rollout.errors import RolloutError, Stopped
+from rollout.redaction.secret_values import mask, masked_output
 from rollout.tracking.comparison import is_run, write_comparison
 from rollout.tracking.logs import RunLogs
 from rollout.tracking.report import write_report
-from rollout.tracking.secret_values import mask, masked_output
 from rollout.tracking.terminal import PrintableFormatter, printable
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")

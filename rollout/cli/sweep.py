@@ -23,9 +23,9 @@ from rollout.controller.run_folder import CONFIG_FILE, allowed_changes, locked_f
 from rollout.controller.stopping import SIGNALS, StopSignals
 from rollout.errors import RolloutError, Stopped, list_some
 from rollout.models.registry import read_json
+from rollout.redaction.secret_values import mask
 from rollout.tracking.comparison import SWEEP_FILE, write_comparison
 from rollout.tracking.logs import RunLogs, replace_file
-from rollout.tracking.secret_values import mask
 from rollout.tracking.terminal import printable
 
 logger = logging.getLogger(__name__)

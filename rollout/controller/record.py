@@ -16,8 +16,8 @@ from rollout.controller.changes import ALGORITHM_CODE, DATA, REWARD_CODE, VAL_RO
 from rollout.controller.code_digests import built_in_digest, code_digest
 from rollout.controller.pinned_models import COMMITS, MADE_FROM, model_sections, naming_the_setting
 from rollout.controller.task import Task
+from rollout.redaction.secret_values import hidden_options, hide, is_expression, value_at
 from rollout.rewards.sources import VERL_DEFAULT_NAME
-from rollout.tracking.secret_values import hidden_options, hide, is_expression, value_at
 from rollout.weights.digests import description_digest, weights_digest
 from rollout.weights.files import find_model
 

@@ -13,7 +13,7 @@ from rollout.controller.open_groups import OpenGroups, TrajectoryGroup
 from rollout.controller.task import Problem
 from rollout.episodes.trajectory import PROGRESS, lists_of, tokens_of
 from rollout.errors import RolloutError
-from rollout.tracking.secret_values import mask
+from rollout.redaction.secret_values import mask
 from rollout.types import SamplingParams
 
 FILE_NAME = "open_groups.json"

@@ -9,15 +9,13 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
-import numpy as np
-
 from rollout.chat.replies import Schemas
 from rollout.chat.templates import ChatFormat
 from rollout.config import EvalConfig, TrainConfig
 from rollout.data import arithmetic
 from rollout.data.examples import Example
 from rollout.data.held_out import Split
-from rollout.data.prompts import PromptEncoder, PromptLimit, check_template, prompt_encoder
+from rollout.data.prompts import Problem, PromptEncoder, PromptLimit, check_template, prompt_encoder
 from rollout.data.splits import Sets, UnstoredSplit, read_sets, row_reader
 from rollout.engine.text import TextCodec
 from rollout.episodes.outline import Outline
@@ -33,14 +31,6 @@ from rollout.user_code import UserCode
 
 logger = logging.getLogger(__name__)
 FILE_MAX_TOKENS = 256
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Problem:
-    prompt_ids: np.ndarray
-    example: Example
-    dataset: str | None = None
-    """The name of its set, if the sets have names."""
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rollout.chat.conversations import Messages as Messages
-from rollout.chat.conversations import as_chat, read_messages, without_nulls
-from rollout.chat.conversations import unflattened as unflattened
+from rollout.chat.conversations import Messages, as_chat, read_messages, unflattened, without_nulls
 from rollout.data.cells import answer_text
-from rollout.data.columns import ANSWER_KEYS as ANSWER_KEYS
-from rollout.data.columns import BOOKKEEPING_KEYS, Columns, find_columns, plain_name, wanted_prompt_keys
-from rollout.data.columns import PROMPT_KEYS as PROMPT_KEYS
+from rollout.data.columns import (
+    ANSWER_KEYS,
+    BOOKKEEPING_KEYS,
+    Columns,
+    find_columns,
+    plain_name,
+    wanted_prompt_keys,
+)
 from rollout.data.context import CONTEXT_KEYS, NO_CONTEXT, Context, read_context, refuse_media
-from rollout.data.context import MEDIA_KEYS as MEDIA_KEYS
 from rollout.data.formats import file_format, read_rows
 from rollout.data.questions import whole_question
 from rollout.data.sources import find_files
@@ -181,12 +183,6 @@ class RowReader:
                 "data.last_reply=reference to take such messages off, or continue to have the model go on."
             )
         return True
-
-
-def read_examples(
-    source: str, prompt_key: str | None = None, answer_key: str | None = None
-) -> Iterator[Example]:
-    return RowReader(prompt_key, answer_key).read(source)
 
 
 def _read_prompt(value: Any, from_arrow: bool) -> str | Messages | None:

@@ -10,20 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from rollout.data.cells import AmbiguousNumber, WrittenNumber
-from rollout.data.delimited import DELIMITERS, MOST_TITLE_LINES, TOTALS, delimited_rows
+from rollout.data.cells import WrittenNumber
+from rollout.data.delimited import delimited_rows
 from rollout.errors import RolloutError
-
-__all__ = [
-    "DELIMITERS",
-    "MOST_TITLE_LINES",
-    "TOTALS",
-    "AmbiguousNumber",
-    "Rows",
-    "WrittenNumber",
-    "file_format",
-    "read_rows",
-]
 
 Rows = Iterator[tuple[str, Any]]
 """Each row, after its place in the file."""

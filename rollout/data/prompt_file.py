@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from rollout.config import RowsConfig
-from rollout.controller.task import Problem
 from rollout.data.examples import Example
-from rollout.data.prompts import PromptLimit
+from rollout.data.prompts import Problem, PromptLimit
 from rollout.data.sources import find_files
 from rollout.data.splits import row_reader
 from rollout.errors import RolloutError

@@ -19,6 +19,14 @@ from rollout.errors import RolloutError
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Problem:
+    prompt_ids: np.ndarray
+    example: Example
+    dataset: str | None = None
+    """The name of its set, if the sets have names."""
+
+
 @dataclass(frozen=True)
 class PromptLimit:
     """A prompt is never truncated: it would no longer be the question that its answer belongs to."""

@@ -1,4 +1,4 @@
-"""The tasks of the reasoning-gym package as rows, and its scorers as a reward."""
+"""The tasks of the reasoning-gym package as rows."""
 
 import dataclasses
 import difflib
@@ -13,17 +13,14 @@ from typing import Any
 
 import yaml
 
-from rollout.chat.replies import graded_part
 from rollout.config.dataset_names import REASONING_GYM
 from rollout.data.cells import answer_text
 from rollout.data.examples import Example
 from rollout.errors import RolloutError, require_integer
-from rollout.rewards.confinement import run_confined
 from rollout.user_code import describe
 
 DEFAULT_OPTIONS = {"size": 2000, "seed": 0}  # the package's own seed would differ in every process
 FORM = f"{REASONING_GYM}TASK:OPTION=VALUE:OPTION=VALUE"
-SCORERS_PACKAGES = ("reasoning_gym", "sympy", "mpmath", "numpy")
 
 
 def examples(source: str) -> list[Example]:
@@ -43,30 +40,6 @@ def examples(source: str) -> list[Example]:
     return made
 
 
-def compute_score(
-    data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]
-) -> float:
-    """The task's own score for what the last <answer> tags hold, or else for the whole reply."""
-    if not str(data_source).startswith(REASONING_GYM):
-        raise RolloutError(f"reward=reasoning_gym scores only the rows of data.train={REASONING_GYM}TASK.")
-    dataset = _dataset(data_source)
-    from reasoning_gym.utils import extract_answer
-
-    reply = graded_part(solution_str).content
-    answer = extract_answer(reply)
-
-    def score(text: str | None) -> float | None:
-        # Many scorers hand the text to eval, some of them through sympy.
-        return run_confined(lambda: dataset.score_answer(text, extra_info), SCORERS_PACKAGES)
-
-    if (value := score(reply.strip() if answer is None else answer)) is not None:
-        return value
-    # Some scorers raise on a reply that they cannot parse. One that fails on the right answer is broken.
-    if extra_info["answer"] is not None and score(extra_info["answer"]) is None:
-        raise RolloutError(f"The scorer of {data_source} fails on the row's own answer.")
-    return 0.0
-
-
 @cache
 def _row_maker() -> subprocess.Popen[bytes]:
     """With a fixed hash seed, since some tasks draw from sets of strings. It ends with this process."""
@@ -80,7 +53,7 @@ def _row_maker() -> subprocess.Popen[bytes]:
 
 
 def _make_examples(source: str) -> list[Example]:
-    dataset, made = _dataset(source), []
+    dataset, made = load_dataset(source), []
     for index in range(len(dataset)):
         origin = f"{source}, item {index}"
         entry = _entry(dataset, index, origin)
@@ -90,7 +63,7 @@ def _make_examples(source: str) -> list[Example]:
 
 
 @cache
-def _dataset(source: str) -> Any:
+def load_dataset(source: str) -> Any:
     try:
         from reasoning_gym.factory import DATASETS, create_dataset
     except ImportError as error:

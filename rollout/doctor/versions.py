@@ -24,9 +24,8 @@ def _check_trainers() -> Iterator[Finding]:
     for package, version in installed.items():
         # ms-swift and veRL bring an old TRL for their own use.
         if package == "trl" and len(installed) > 1 and not versions.is_tested(package, version):
-            detail = (
-                f"{version}, taken to be another trainer's; TRL's adapter needs {versions.TESTED[package]}"
-            )
+            needed = versions.tested_ranges()[package]
+            detail = f"{version}, taken to be another trainer's; TRL's adapter needs {needed}"
             yield Finding(package, "skipped", detail)
         else:
             yield _judge(package, version)

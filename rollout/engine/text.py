@@ -3,7 +3,7 @@
 import array
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollout.engine.continuation import Continuation, StopWatcher, TokenIds
+from rollout.engine.continuation import Continuation, TokenIds
 from rollout.engine.tokenizer_files import load_tokenizer
 from rollout.engine.turn_ends import find_turn_ends
 from rollout.engine.vocabulary import Vocabulary
@@ -107,10 +107,6 @@ class TextCodec:
     ) -> Continuation:
         self._require_tokenizer("A stop string" if stop else "Text")
         return Continuation(self.vocabulary, prompt_ids, stop, keep)
-
-    def stop_watcher(self, stop: Sequence[str], earlier: Sequence[int] = ()) -> Callable[[int], bool]:
-        """A function to call with each new token, which is true once a stop string has appeared."""
-        return StopWatcher(self.continuation((), stop), earlier)
 
     def offsets_in(self, prompt: str) -> list[int]:
         """The character of a text prompt in which each of its tokens begins."""

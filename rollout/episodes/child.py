@@ -13,7 +13,7 @@ from rollout.episodes.observations import Observation, as_messages, as_observati
 from rollout.episodes.outline import Loaded, Outline
 from rollout.episodes.processes import BrokenContract
 from rollout.episodes.state import public_state
-from rollout.user_code import place_of
+from rollout.user_code import Parameters, place_of
 
 
 class Child:
@@ -54,9 +54,7 @@ class Child:
     def reset(self, row: dict[str, Any]) -> Observation | None:
         if not callable(reset := getattr(self._instance, "reset", None)):
             return None
-        parameters = inspect.signature(reset).parameters
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        columns = {name: value for name, value in row.items() if takes_any or name in parameters}
+        columns = Parameters.of(reset).select(row)
         observation = self._hook(reset, f"the row's columns ({', '.join(row)}) by name", [], columns)
         # It is not cut, since it is the question.
         if messages := as_messages(observation):

@@ -21,7 +21,7 @@ from rollout.episodes.child import Child
 from rollout.episodes.outline import outline_of
 from rollout.episodes.processes import GRACE_S, CallFailed, CallLost, HostSettings, no_answer, shut_down
 from rollout.errors import RolloutError
-from rollout.tracking.secret_values import masked_output
+from rollout.redaction.secret_values import masked_output
 from rollout.user_code import describe
 from rollout.workers.programs import end_programs, end_programs_with_this_process, new_mark, take_mark
 

@@ -6,7 +6,7 @@ from rollout.chat.replies import Schemas
 from rollout.config import TrainConfig
 from rollout.episodes.processes import CallFailed, Host, HostSettings
 from rollout.errors import RolloutError
-from rollout.tracking.secret_values import registered_keys
+from rollout.redaction.secret_values import registered_keys
 from rollout.user_code import UserCode, find_code
 
 BUILT_IN_TOOLS = {"calculator": "rollout.episodes.calculator:calculator"}

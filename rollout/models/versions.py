@@ -1,8 +1,13 @@
-"""The releases of other packages that the project is tested with. pyproject.toml has the same ranges."""
+"""The releases of other packages that the project is tested with."""
 
 import importlib
 import importlib.metadata
 import logging
+import re
+import tomllib
+from functools import cache
+from itertools import chain
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
@@ -11,20 +16,19 @@ from rollout.errors import RolloutError
 logger = logging.getLogger(__name__)
 
 # Each has an upper bound, because the project rests on something that the package does not promise to keep.
-LIBRARIES = {
-    "cuda-bindings": ">=12.9,<13.6",
-    "flashinfer-python": "==0.7.6.post1",
-    "peft": ">=0.18,<0.23",
-    "ray": ">=2.61,<2.62",
-    "torch": ">=2.11,<2.15",
-    "transformers": ">=5.10,<5.28",
-}
-TRAINERS = {
-    "ms-swift": ">=4.6,<4.7",
-    "trl": ">=1.20,<1.22",
-    "verl": ">=0.9.1,<0.9.2",
-}
-TESTED = LIBRARIES | TRAINERS
+LIBRARIES = ("cuda-bindings", "flashinfer-python", "peft", "ray", "torch", "transformers")
+TRAINERS = ("ms-swift", "trl", "verl")
+_NAME_AND_RANGE = re.compile(r"([\w-]+)(?:\[.*\])?(.*)")  # as written, as packaging would sort the bounds
+
+
+@cache
+def tested_ranges() -> dict[str, str]:
+    """From pyproject.toml. A wheel carries it inside the package; a checkout has it beside it."""
+    package = Path(__file__).parents[1]
+    folder = package if (package / "pyproject.toml").is_file() else package.parent
+    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+    lines = chain(project["dependencies"], *project["optional-dependencies"].values())
+    return dict(_NAME_AND_RANGE.findall("\n".join(lines)))
 
 
 def installed_version(package: str) -> str | None:
@@ -35,11 +39,11 @@ def installed_version(package: str) -> str | None:
 
 
 def is_tested(package: str, version: str) -> bool:
-    return SpecifierSet(TESTED[package]).contains(version, prereleases=True)
+    return SpecifierSet(tested_ranges()[package]).contains(version, prereleases=True)
 
 
 def install_advice(package: str) -> str:
-    return f"Run: pip install '{package}{TESTED[package]}'"
+    return f"Run: pip install '{package}{tested_ranges()[package]}'"
 
 
 def warn_if_untested(package: str) -> None:

@@ -23,7 +23,8 @@ def require_arguments(setting: str, signature: Signature, task: Task) -> None:
     for name in signature.options:
         if name in offered:
             raise RolloutError(f"{reward} gets {name} from the data or the sample. Rename that option.")
-    if missing := [name for name in signature.required if name not in {*offered, *signature.options}]:
+    offered.update(signature.options)
+    if missing := [name for name in signature.parameters.required if name not in offered]:
         raise RolloutError(
             f"{reward} needs {list_some(missing)}, which the data lacks. Its columns are {task.columns}. "
             f"A constant goes in reward_options.{missing[0]}."
@@ -63,7 +64,7 @@ def _likely_forms(signature: Signature, example: Example, completions: str) -> l
         return [False]
     if completions != "auto":
         return [completions == "messages"]
-    names, row = signature.names, example.row
+    names, row = signature.parameters.names, example.row
     is_trl = "prompts" in names or not ("messages" in names or {"messages", "reward_model"} & row.keys())
     likely = is_trl and not isinstance(example.prompt, str) and not signature.is_class
     return [likely, not likely]

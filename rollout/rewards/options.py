@@ -1,7 +1,6 @@
 """Which of `reward_options` go to which reward."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollout.errors import RolloutError
@@ -15,16 +14,6 @@ def options_for(source: RewardSource, sources: Sequence[RewardSource], options: 
     sections = _sections(sources, options)
     shared = {key: value for key, value in options.items() if key not in sections}
     return shared | dict(sections.get(source.name, {}))
-
-
-def taken_by(function: Callable[..., Any], options: Options) -> dict[str, Any]:
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # a class whose constructor is not in Python
-        return {}
-    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return dict(options)
-    return {key: value for key, value in options.items() if key in parameters}
 
 
 def require_all_taken(

@@ -8,12 +8,12 @@ from typing import Any
 
 from rollout.chat.replies import for_default_reader
 from rollout.rewards.built_in import AGAINST_ANSWER, well_formed
-from rollout.rewards.options import Options, options_for, taken_by
+from rollout.rewards.options import Options, options_for
 from rollout.rewards.references import Reference, reference_of
 from rollout.rewards.signatures import Case, Invocation, Signature, Verdict, signature_of
 from rollout.rewards.sources import ALIASES, RewardSource
 from rollout.rewards.trial import why_unearnable
-from rollout.user_code import UserCode, describe
+from rollout.user_code import Parameters, UserCode, describe
 from rollout.workers.calls import Failure
 from rollout.workers.programs import end_programs_with_this_process
 
@@ -90,9 +90,10 @@ class ScorerProcess(Scorer):
 
 def _load(code: UserCode, options: Options) -> tuple[Callable[..., Any], Signature]:
     found = code.load()
-    for_constructor = taken_by(found, options) if inspect.isclass(found) else {}
+    for_constructor = Parameters.of(found).select(options) if inspect.isclass(found) else {}
     function = code.load(build_classes=True, keywords=for_constructor)
-    signature, for_calls = signature_of(function, code.setting), taken_by(function, options)
+    signature = signature_of(function, code.setting)
+    for_calls = signature.parameters.select(options)
     return function, replace(signature, options=for_calls, taken_options=(*(for_constructor | for_calls),))
 
 

@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rollout.chat.conversations import Messages, as_chat
+from rollout.chat.conversations import Messages, as_chat, unflattened
 from rollout.chat.replies import DEFAULT_FORMAT, ReplyFormat
-from rollout.data.examples import Example, unflattened
+from rollout.data.examples import Example
 from rollout.episodes.trajectory import Verdict
 from rollout.errors import RolloutError
 from rollout.types import Episode, Sample
-from rollout.user_code import place_of
+from rollout.user_code import Parameters, place_of
 
 ANSWER_NAMES = ("answer", "solution", "ground_truth")
 VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -67,9 +67,7 @@ class Signature:
     place: str = ""
     is_async: bool = False
     is_class: bool = False
-    names: tuple[str, ...] = ()
-    required: tuple[str, ...] = ()
-    takes_any_name: bool = False
+    parameters: Parameters = field(default_factory=Parameters)
     options: Mapping[str, Any] = field(default_factory=dict)
     """Those of `reward_options` that each call gets."""
     taken_options: tuple[str, ...] = ()
@@ -83,27 +81,25 @@ class Signature:
 def signature_of(function: Callable[..., Any], setting: str) -> Signature:
     place = place_of(function)
     try:
-        parameters = inspect.signature(function).parameters.values()
+        kinds = [each.kind for each in inspect.signature(function).parameters.values()]
     except ValueError:
         raise RolloutError(f"The reward {setting} has no signature. Wrap it in a Python function.") from None
-    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    names = tuple(each.name for each in named)
+    if inspect.Parameter.POSITIONAL_ONLY in kinds:
+        raise RolloutError(f"The reward {setting} ({place}) is called by keyword. Take the / out of it.")
+    parameters = Parameters.of(function)
+    names = parameters.names
     if not {"solution_str", "solution_strs", "completions", "completion_ids", "environments"} & set(names):
         raise RolloutError(
             f"The reward {setting} ({place}) takes ({', '.join(names)}). Give it veRL's parameters, "
             f"({', '.join(VERL_NAMES)}) or ({', '.join(BATCH_NAMES)}), or TRL's and ms-swift's, "
             "(completions, **columns)."
         )
-    if any(parameter.kind == parameter.POSITIONAL_ONLY for parameter in named):
-        raise RolloutError(f"The reward {setting} ({place}) is called by keyword. Take the / out of it.")
     return Signature(
         style="sample" if "solution_str" in names else "batch" if "solution_strs" in names else "group",
         place=place,
         is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
         is_class=not inspect.isroutine(function) and not isinstance(function, partial),
-        names=names,
-        required=tuple(each.name for each in named if each.default is each.empty),
-        takes_any_name=any(each.kind == each.VAR_KEYWORD for each in parameters),
+        parameters=parameters,
     )
 
 
@@ -120,11 +116,7 @@ class Invocation:
             offered = self._for_batch(case, row)
         else:
             offered = self._for_group(case, row, last_step)
-        self.keywords = {
-            name: value
-            for name, value in offered.items()
-            if signature.takes_any_name or name in signature.names
-        } | dict(signature.options)
+        self.keywords = signature.parameters.select(offered) | dict(signature.options)
 
     def verdicts(self, result: Any) -> list[Verdict]:
         if self._signature.style == "sample":
@@ -161,7 +153,7 @@ class Invocation:
     def _for_sample(self, case: Case, row: dict[str, Any]) -> dict[str, Any]:
         example = case.example
         # Other columns are offered only by name, since veRL's functions pass their keywords on.
-        return {name: value for name, value in row.items() if name in self._signature.names} | {
+        return {name: value for name, value in row.items() if name in self._signature.parameters.names} | {
             "data_source": row.get("data_source"),
             "solution_str": case.samples[0].text,
             "ground_truth": example.answer if example.ground_truth is None else example.ground_truth,

@@ -7,7 +7,7 @@ from rollout.rewards.built_in import BUILT_IN
 from rollout.user_code import UserCode, find_code
 
 VERL_DEFAULT_NAME = "compute_score"
-ALIASES = {"reasoning_gym": "rollout.data.reasoning_gym_tasks:compute_score"}
+ALIASES = {"reasoning_gym": "rollout.rewards.reasoning_gym_scores:compute_score"}
 FORMS = f"reward must be one of {', '.join([*BUILT_IN, *ALIASES])}, or FILE.py:FUNCTION"
 
 

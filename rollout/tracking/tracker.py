@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from rollout.errors import RolloutError
+from rollout.redaction.secret_values import mask
 from rollout.tracking.logs import Row, RunLogs
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.report import write_report
-from rollout.tracking.secret_values import mask
 from rollout.tracking.wandb_run import WandbRun
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from rollout.config import TrainConfig
+from rollout.redaction.secret_values import hidden_options, hide, mask
 from rollout.tracking.logs import Row
-from rollout.tracking.secret_values import hidden_options, hide, mask
 from rollout.tracking.terminal import as_text, printable
 
 logger = logging.getLogger(__name__)

@@ -26,7 +26,7 @@ from rollout.training.tensor_files import (
     write_one_file,
     write_tensors,
 )
-from rollout.weights.file_names import INDEX_FILE, SINGLE_FILE
+from rollout.weights.file_names import INDEX_FILE, SINGLE_FILE, read_weight_map
 from rollout.weights.files import find_model
 from rollout.weights.hub import HubModel
 
@@ -109,10 +109,10 @@ def _tensor_names(path: Path) -> list[str]:
     index = path.with_name(INDEX_FILE)
     try:
         if index.exists():
-            return [*json.loads(index.read_bytes())["weight_map"].keys()]
+            return list(read_weight_map(index))
         with safe_open(path, "pt") as file:
             return file.keys()
-    except (OSError, AttributeError, KeyError, SafetensorError, TypeError, ValueError):
+    except (OSError, SafetensorError, ValueError):
         return []
 
 

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from rollout.errors import list_some
 from rollout.memory.checksums import Checksums, differing
 from rollout.training.failures import READ_ADVICE, damaged, failing_together
+from rollout.weights.file_names import read_weight_map
 
 FILE_BYTES = 2**32
 LARGEST_CHECKSUM = 2**32 - 1
@@ -93,11 +94,11 @@ def read_tensors(path: Path, names: Iterable[str]) -> Iterator[tuple[str, torch.
         yield from _read_file(path, names)
         return
     try:
-        parts = json.loads(index.read_bytes())["weight_map"]
+        parts = read_weight_map(index)
         names_in: dict[Path, list[str]] = {path.with_name(part): [] for part in parts.values()}
         for name in names:
             names_in[path.with_name(parts[name])].append(name)
-    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except (OSError, KeyError, ValueError) as error:
         raise damaged(index, error) from error
     for part, its_names in names_in.items():
         yield from _read_file(part, its_names)

@@ -1,5 +1,6 @@
 """Which of a model's files hold its weights, and which go with them into a checkpoint."""
 
+import json
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -51,9 +52,15 @@ def weight_entry_points(folder: Path) -> tuple[str, ...]:
 def shard_names(folder: Path, entry_point: str) -> list[str]:
     if not entry_point.endswith(INDEX_SUFFIX):
         return [entry_point]
-    weight_map = read_json(folder / entry_point).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise RolloutError(
-            f"Cannot read {folder / entry_point}: its weight_map names no files. Fetch it again."
-        )
-    return sorted(set(weight_map.values()))
+    try:
+        return sorted(set(read_weight_map(folder / entry_point).values()))
+    except (OSError, ValueError) as error:
+        raise RolloutError(f"Cannot read {folder / entry_point}: {error}. Fetch it again.") from error
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    """The file of each tensor. It raises OSError or ValueError, as the remedy depends on the caller."""
+    match json.loads(index.read_bytes()):
+        case {"weight_map": dict(files)} if all(isinstance(name, str) for name in files.values()):
+            return files
+    raise ValueError("its weight_map names no files")

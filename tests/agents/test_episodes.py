@@ -16,7 +16,7 @@ from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
 from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import start_dialogue
-from rollout.tracking import secret_values
+from rollout.redaction import secret_values
 from rollout.types import OBSERVED
 from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, Reciting, ids_of, samples_of
 from tests.jobs import train_on_all

@@ -287,7 +287,7 @@ def test_no_other_reward_reads_the_analysis(model, tmp_path, monkeypatch):
     def is_final(solution_str, **_):
         return solution_str == "Score: 5"
 
-    monkeypatch.setattr("rollout.data.reasoning_gym_tasks.compute_score", is_final)
+    monkeypatch.setattr("rollout.rewards.reasoning_gym_scores.compute_score", is_final)
     scorer = Scorer()
     scorer.start(find_rewards(["reasoning_gym"], None), task.columns, "", 10, 1, {})
     assert scorer.run([case])[0][0].value == 1

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollout.chat.replies import BrokenCall, Reply, ToolCall, split_reply
+from rollout.chat.replies import DEFAULT_FORMAT, THINK, BrokenCall, Reply, ToolCall
 from rollout.chat.templates import ChatFormat
 from rollout.engine.text import TextCodec
 from rollout.episodes.calculator import calculator
@@ -30,12 +30,14 @@ TAGGED = "<function=f>\n<parameter=s>\n007\n</parameter>\n<parameter=n>\n[1, 2]\
 )
 def test_each_call_format(call):
     text = f"<think>\nwhy\n</think>\n\nWait.\n<tool_call>\n{call}\n</tool_call>\n<tool_call>{call}"
-    assert split_reply(text, TOOLS) == Reply("why", "Wait.", [ToolCall("f", {"s": "007", "n": [1, 2]})] * 2)
+    assert DEFAULT_FORMAT.split(text, TOOLS) == Reply(
+        "why", "Wait.", [ToolCall("f", {"s": "007", "n": [1, 2]})] * 2
+    )
 
 
 def test_a_call_that_is_only_thought_of_is_not_made():
     text = '<tool_call>{"name": "f"}</tool_call>'
-    assert split_reply(f"{text}</think>No.", TOOLS, is_thinking=True) == Reply(text, "No.", [])
+    assert DEFAULT_FORMAT.split(f"{text}</think>No.", TOOLS, opened=THINK) == Reply(text, "No.", [])
 
 
 @pytest.mark.parametrize(
@@ -47,7 +49,7 @@ def test_a_call_that_is_only_thought_of_is_not_made():
     ids=lambda call: call[:40],
 )
 def test_a_broken_call_stays_in_the_content(call):
-    reply = split_reply(text := f"<tool_call>{call}</tool_call>", TOOLS)
+    reply = DEFAULT_FORMAT.split(text := f"<tool_call>{call}</tool_call>", TOOLS)
     assert reply.content == text
     assert "tool call" in reply.calls[0].problem
 
@@ -67,7 +69,7 @@ BARE = '{"name": "f", "parameters": {"s": "a"}}'
     ],
 )
 def test_llamas_bare_call(text, content, count):
-    reply = split_reply(text, TOOLS)
+    reply = DEFAULT_FORMAT.split(text, TOOLS)
     assert (reply.content, reply.calls) == (content, [ToolCall("f", {"s": "a"})] * count)
 
 
@@ -85,13 +87,16 @@ def test_llamas_bare_call(text, content, count):
     ],
 )
 def test_a_reply_in_json_is_no_call(text):
-    assert split_reply(text, TOOLS) == Reply("", text, [])
+    assert DEFAULT_FORMAT.split(text, TOOLS) == Reply("", text, [])
 
 
 def test_json_streams_once_it_cannot_be_a_call_and_a_tagged_call_can_be_broken():
-    assert [split_reply(text, TOOLS, is_whole=False).content for text in ('{"na', '{"ci')] == ["", '{"ci']
-    assert split_reply(BARE, []).content == BARE
-    assert isinstance(split_reply("<|python_tag|>f(s='a')", TOOLS).calls[0], BrokenCall)
+    assert [DEFAULT_FORMAT.split(text, TOOLS, is_whole=False).content for text in ('{"na', '{"ci')] == [
+        "",
+        '{"ci',
+    ]
+    assert DEFAULT_FORMAT.split(BARE, []).content == BARE
+    assert isinstance(DEFAULT_FORMAT.split("<|python_tag|>f(s='a')", TOOLS).calls[0], BrokenCall)
 
 
 @pytest.mark.parametrize(
@@ -119,12 +124,12 @@ def test_json_streams_once_it_cannot_be_a_call_and_a_tagged_call_can_be_broken()
 def test_the_tag_form_is_typed_by_the_schema(schema, written, value):
     parameters = {"properties": {"p": schema}, "$defs": {"Code": {"type": "string"}}}
     text = f"<tool_call>\n<function=f>\n<parameter=p>\n{written}\n</parameter>\n</function>\n</tool_call>"
-    [call] = split_reply(text, [{"function": {"name": "f", "parameters": parameters}}]).calls
+    [call] = DEFAULT_FORMAT.split(text, [{"function": {"name": "f", "parameters": parameters}}]).calls
     assert repr(call.arguments) == repr({"p": value})
 
 
 def test_a_call_with_unpaired_quotes_does_not_swallow_the_next():
-    broken, sound = split_reply(
+    broken, sound = DEFAULT_FORMAT.split(
         f'<tool_call>{{"name": "f}}</tool_call><tool_call>{BARE}</tool_call>', TOOLS
     ).calls
     assert (type(broken), sound) == (BrokenCall, ToolCall("f", {"s": "a"}))
@@ -142,17 +147,21 @@ seeded = settings(derandomize=True, deadline=None, max_examples=400)
 )
 def test_a_string_argument_may_hold_any_text(values, frame):
     text = "".join(frame.format(json.dumps({"name": "f", "arguments": {"s": value}})) for value in values)
-    assert split_reply(text, TOOLS) == Reply("", "", [ToolCall("f", {"s": value}) for value in values])
+    assert DEFAULT_FORMAT.split(text, TOOLS) == Reply(
+        "", "", [ToolCall("f", {"s": value}) for value in values]
+    )
 
 
 @seeded
 @given(
-    st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.booleans(), st.sampled_from([TOOLS, []])
+    st.lists(st.sampled_from(PIECES), max_size=8).map("".join),
+    st.sampled_from(["", THINK]),
+    st.sampled_from([TOOLS, []]),
 )
-def test_what_is_streamed_is_never_taken_back(text, is_thinking, tools):
-    later = split_reply(text, tools, is_thinking)
+def test_what_is_streamed_is_never_taken_back(text, opened, tools):
+    later = DEFAULT_FORMAT.split(text, tools, opened)
     for end in reversed(range(len(text) + 1)):
-        earlier = split_reply(text[:end], tools, is_thinking, is_whole=False)
+        earlier = DEFAULT_FORMAT.split(text[:end], tools, opened, is_whole=False)
         assert later.reasoning.startswith(earlier.reasoning)
         assert later.content.startswith(earlier.content)
         later = earlier

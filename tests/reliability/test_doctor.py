@@ -30,7 +30,7 @@ def test_a_sound_machine_passes(device, capsys):
 
 @pytest.mark.thorough
 def test_each_failure_has_a_remedy_and_the_rest_still_run(monkeypatch, capsys):
-    monkeypatch.setitem(versions.TESTED, "ray", ">=999")
+    monkeypatch.setitem(versions.tested_ranges(), "ray", ">=999")
     monkeypatch.setattr(sharing, "COUNT", 2000)  # the other process still sums 1000
     wake_up = Engine.wake_up
     monkeypatch.setattr(

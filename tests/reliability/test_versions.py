@@ -2,19 +2,16 @@ import logging
 import os
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 
 from rollout.doctor.versions import check_versions
 from rollout.models import versions
 from tests.jobs import ROLLOUT, TIMEOUT_S
 
 ROOT = Path(__file__).parents[2]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def ranges(lines):
@@ -36,17 +33,15 @@ def pretend(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("package", versions.TESTED)
-def test_the_tested_range_is_the_one_that_pip_installs(package):
-    extra = PROJECT["optional-dependencies"].get(package.removeprefix("ms-"), [])
-    assert ranges(PROJECT["dependencies"] + extra)[package] == SpecifierSet(versions.TESTED[package])
+@pytest.mark.parametrize("package", versions.LIBRARIES + versions.TRAINERS)
+def test_each_tested_range_has_an_upper_bound(package):
     assert not versions.is_tested(package, "999")
 
 
 @pytest.mark.parametrize("trainer", versions.TRAINERS)
 def test_the_suites_run_inside_the_ranges(trainer):
     suite = pins("scripts/constraints.txt") | pins(f"scripts/trainers/{trainer.removeprefix('ms-')}.txt")
-    packages = [trainer, *versions.LIBRARIES.keys() & suite.keys()]
+    packages = [trainer, *suite.keys() & versions.LIBRARIES]
     assert [package for package in packages if not versions.is_tested(package, suite[package])] == []
 
 
@@ -66,10 +61,10 @@ def test_the_doctor_names_what_is_outside_its_range(pretend, changes, failed):
     pretend(changes)
     findings = {finding.name: finding for finding in check_versions()}
     assert [name for name, finding in findings.items() if finding.status == "FAILED"] == failed
-    assert findings.keys() & versions.TRAINERS.keys() == changes.keys() & versions.TRAINERS.keys()
+    assert findings.keys() & versions.TRAINERS == changes.keys() & versions.TRAINERS
     for name in failed:
         assert findings[name].detail == (changes[name] or "not installed")
-        assert f"pip install '{name}{versions.TESTED[name]}'" in findings[name].remedy
+        assert f"pip install '{name}{versions.tested_ranges()[name]}'" in findings[name].remedy
 
 
 @pytest.mark.parametrize(("version", "warnings"), [("1.21.2", 0), ("1.17.1", 1)])

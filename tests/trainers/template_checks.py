@@ -10,7 +10,7 @@ import trl
 from rollout import RolloutError
 from rollout.chat.hermes import as_plain_messages
 from rollout.chat.templates import ChatFormat
-from rollout.data.examples import read_examples
+from rollout.data.examples import RowReader
 from rollout.data.prompts import PromptEncoder
 from rollout.engine.text import TextCodec
 from tests.models import byte_tokenizer
@@ -52,7 +52,7 @@ def model(template, tmp_path):
 
     def ids_of(row):
         (tmp_path / "rows.jsonl").write_text(json.dumps(row))
-        [example] = read_examples(str(tmp_path / "rows.jsonl"))
+        [example] = RowReader().read(str(tmp_path / "rows.jsonl"))
         return PromptEncoder(text, chat, None, ()).encode(example).tolist()
 
     def reference(messages, **options):
@@ -107,12 +107,12 @@ def test_a_templated_prompt_is_not_wrapped_again(model):
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_thinking_is_open_only_where_the_last_turn_opens_it(model, template):
     ids = model.ids_of({"prompt": "Use <think> tags."})
-    assert model.chat.opens_reasoning(ids) == (template in ("qwen3_5_think", "deepseek_r1_distill"))
+    assert bool(model.chat.opened_thought(ids)) == (template in ("qwen3_5_think", "deepseek_r1_distill"))
     for start, is_open in [("<think>\nHm,", True), ("<think>\nHm.\n</think>\n\nSo", False)]:
         ids = model.ids_of({"prompt": [QUESTION, said("assistant", start)], "answer": 4})
         text = model.tokenizer.decode(ids)
         assert (text.endswith(start), text.count("<think>")) == (True, 1)
-        assert model.chat.opens_reasoning(ids) == is_open
+        assert bool(model.chat.opened_thought(ids)) == is_open
 
 
 @pytest.mark.parametrize("role", ["user", "tool"])

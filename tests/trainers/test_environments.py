@@ -10,7 +10,8 @@ import pytest
 import reasoning_gym
 
 from rollout import RolloutError
-from rollout.data.reasoning_gym_tasks import compute_score, examples
+from rollout.data.reasoning_gym_tasks import examples
+from rollout.rewards.reasoning_gym_scores import compute_score
 from tests.agents.playing import episodes_of, play
 from tests.agents.test_environment_life import wait_until
 from tests.jobs import train

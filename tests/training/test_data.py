@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from rollout import RolloutError
 from rollout.cli.main import main
-from rollout.data.examples import read_examples
+from rollout.data.examples import RowReader
 
 PAIRS = [('Caf\u00e9, "th\u00e9"; \u8336?\u2028\nOn two lines', "18"), ("[1, 2] plus one?", "0.25")]
 CHATS = [([{"role": "user", "content": question}], answer) for question, answer in PAIRS]
@@ -28,7 +28,7 @@ SHAPES = {
 
 
 def read(source, **keys):
-    return [(each.prompt, each.answer) for each in read_examples(str(source), **keys)]
+    return [(each.prompt, each.answer) for each in RowReader(**keys).read(str(source))]
 
 
 def as_jsonl(rows):

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 from rollout import RolloutError
-from rollout.data.examples import read_examples
+from rollout.data.examples import RowReader
 from rollout.data.sources import find_files
 
 ROWS = [{"question": f"Caf\u00e9 {number}?", "answer": str(number)} for number in range(12)]
@@ -25,7 +25,7 @@ FLOAT32 = pyarrow.float32()
 
 
 def read(source):
-    return [(example.prompt, example.answer) for example in read_examples(str(source))]
+    return [(example.prompt, example.answer) for example in RowReader().read(str(source))]
 
 
 def read_text(path, text):
@@ -160,7 +160,7 @@ def test_numbers_in_a_json_list_are_not_rounded(tmp_path):
 )
 def test_a_number_in_a_cell(tmp_path, delimiter, cell, expected):
     (tmp_path / "a.csv").write_text(f"question{delimiter}answer\n{cell}{delimiter}{cell}\n")
-    [example] = pickle.loads(pickle.dumps(list(read_examples(str(tmp_path / "a.csv")))))
+    [example] = pickle.loads(pickle.dumps(list(RowReader().read(str(tmp_path / "a.csv")))))
     assert (example.prompt, example.row["answer"], example.answer) == (cell, cell, expected)
 
 
@@ -339,7 +339,7 @@ def test_a_partitioned_table_keeps_its_columns(tmp_path):
     rows = [row | {"level": index // 4, "source": "a/b"} for index, row in enumerate(ROWS)]
     table = pyarrow.Table.from_pylist(rows)
     pyarrow.parquet.write_to_dataset(table, tmp_path, partition_cols=["source", "level"])
-    assert [example.row for example in read_examples(str(tmp_path))] == rows
+    assert [example.row for example in RowReader().read(str(tmp_path))] == rows
 
 
 def test_a_saved_dataset_is_read_one_split_at_a_time(tmp_path):

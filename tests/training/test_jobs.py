@@ -189,6 +189,7 @@ def test_an_install_outside_the_checkout_trains(job, tmp_path, source):
 
     clean = {"cwd": tmp_path, "env": {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}}
     assert str(site_packages) in run([python, "-c", "import rollout; print(rollout.__file__)"], **clean)
+    run([python, "-c", "from rollout.models import versions; versions.tested_ranges()['ray']"], **clean)
     run([tmp_path / "venv/bin/rollout", "train", *job, "device=cpu", "steps=1"], **clean)
     [folder] = (tmp_path / "outputs").iterdir()
     assert [row["step"] for row in read_metrics(folder)] == [0, 1]

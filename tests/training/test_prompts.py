@@ -17,7 +17,7 @@ from rollout.config import TrainConfig
 from rollout.controller.checkpoints import RunState
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
-from rollout.data.examples import read_examples
+from rollout.data.examples import RowReader
 from tests.jobs import train_on_all
 from tests.training.test_data import save
 
@@ -102,7 +102,7 @@ def test_each_shape_of_row_gives_the_model_all_that_it_says(show, tokenizer, row
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".json"])
 def test_each_shape_is_the_same_in_each_format(tmp_path, suffix):
     for row, messages in SHAPES:
-        [example] = read_examples(str(save(tmp_path / f"rows{suffix}", [row])))
+        [example] = RowReader().read(str(save(tmp_path / f"rows{suffix}", [row])))
         assert (example.messages, example.answer) == (messages, "4"), row
 
 
@@ -156,10 +156,10 @@ def test_only_parquets_own_nulls_are_taken_out(tmp_path):
             "tools": [{"type": "function", "function": other}],
         },
     ]
-    examples = read_examples(str(save(tmp_path / "rows.parquet", rows)))
+    examples = RowReader().read(str(save(tmp_path / "rows.parquet", rows)))
     assert [{"messages": example.prompt, "tools": example.tools} for example in examples] == rows
     typed = [QUESTION, called("add", {"a": None}), said("tool", "4")]
-    [example] = read_examples(str(save(tmp_path / "rows.jsonl", [{"messages": typed}])))
+    [example] = RowReader().read(str(save(tmp_path / "rows.jsonl", [{"messages": typed}])))
     assert example.prompt == typed
 
 
@@ -317,6 +317,6 @@ def test_a_run_resumes_where_the_same_command_now_reads_differently(
 def test_an_empty_part_is_no_error_unless_all_are(tmp_path):
     (tmp_path / "part-0.jsonl").touch()
     with pytest.raises(RolloutError, match="has no rows"):
-        list(read_examples(str(tmp_path)))
+        list(RowReader().read(str(tmp_path)))
     save(tmp_path / "part-1.jsonl", [{"prompt": "q"}])
-    assert [example.prompt for example in read_examples(str(tmp_path))] == ["q"]
+    assert [example.prompt for example in RowReader().read(str(tmp_path))] == ["q"]

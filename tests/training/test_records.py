@@ -15,7 +15,7 @@ from rollout.config import TrainConfig
 from rollout.controller.checkpoints import RunState
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
-from rollout.tracking import secret_values
+from rollout.redaction import secret_values
 from rollout.weights import digests
 from tests.jobs import write_sevens
 

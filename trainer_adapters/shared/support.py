@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout import Engine, RolloutError
 from rollout.errors import require_choice
-from rollout.models.versions import TESTED
+from rollout.models.versions import tested_ranges
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def require_names(package: str, owner: Any, names: Iterable[str]) -> None:
     if missing := [name for name in names if not hasattr(owner, name)]:
         raise RolloutError(
             f"{getattr(owner, '__name__', owner)} has no {', '.join(missing)}, which this adapter needs. "
-            f"It supports {package}{TESTED[package]}."
+            f"It supports {package}{tested_ranges()[package]}."
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from verl.workers.rollout import base
 
-from rollout.models.versions import TESTED
+from rollout.models.versions import tested_ranges
 
 
 def register_weight_sync(name: str, class_path: str) -> None:
@@ -14,7 +14,7 @@ def register_weight_sync(name: str, class_path: str) -> None:
     else:  # veRL would hide an error
         warnings.warn(
             "This veRL has no _ROLLOUT_REGISTRY, which the rollout engine needs. "
-            f"It supports verl{TESTED['verl']}.",
+            f"It supports verl{tested_ranges()['verl']}.",
             stacklevel=1,
         )
 

@@ -4,6 +4,7 @@ import inspect
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,7 +15,7 @@ from rollout.errors import RolloutError, list_some
 from rollout.training.algorithm.advantages import ADVANTAGES
 from rollout.training.algorithm.inputs import AdvantageInputs, LossInputs
 from rollout.training.algorithm.losses import LOSSES
-from rollout.user_code import UserCode, describe, find_code, place_of
+from rollout.user_code import Parameters, UserCode, describe, find_code, place_of
 
 BUILT_IN = {"loss": LOSSES, "advantage": ADVANTAGES}
 Results = tuple[torch.Tensor, dict[str, torch.Tensor]]
@@ -39,13 +40,10 @@ class Hook:
         self.title = f"The {kind} {setting}" + (f" ({place_of(self._function)})" if self.code else "")
         self._metric_prefix = f"{kind}/" if self.code else "train/"
         self._unit = "token" if kind == "loss" else "sample"
+        parameters = Parameters.of(partial(self._function, None))  # those after the inputs
+        self.option_names = list(parameters.names)
+        self.options = parameters.select(config.options)
         signature = inspect.signature(self._function)
-        parameters = list(signature.parameters.values())[1:]
-        self.option_names = [parameter.name for parameter in parameters]
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
-        self.options = {
-            name: value for name, value in config.options.items() if takes_any or name in self.option_names
-        }
         try:
             signature.bind(None, **self.options)
         except TypeError as error:
