@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from rollout import Engine, SamplingParams
 from rollout.bench.workloads import draw_workload
-from rollout.cli.settings import CONFIG_FOLDER, load_config
-from rollout.config import TrainConfig
+from rollout.cli.settings import load_config
+from rollout.config import CONFIG_FOLDER, TrainConfig
 from rollout.training.interface import ScoredGroup, load_trainer_class, share_of, train_share
 
 PARAMS = SamplingParams(n=8, max_tokens=256, ignore_eos=True, seed=0)

@@ -25,8 +25,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
 from rollout import Sample
-from rollout.cli.settings import CONFIG_FOLDER, load_config
-from rollout.config import TrainConfig
+from rollout.cli.settings import load_config
+from rollout.config import CONFIG_FOLDER, TrainConfig
 from rollout.training.interface import ScoredGroup
 
 LEARNING_RATE = 1e-6

@@ -18,6 +18,11 @@ Ending = Literal["finished", "length", "max_turns", "environment_error", "error"
 Alternatives = dict[int, float]
 """The likeliest tokens at one position, with their log-probs."""
 
+# Sources of rows that are generated, and have no file.
+BUILT_IN_TASK = "arithmetic"
+REASONING_GYM = "reasoning_gym:"
+SEEDS = "seeds:"
+
 OBSERVED = -1  # the weight version of a token that a tool or an environment supplied
 MAX_TOP_LOGPROBS = 20
 MAX_SAMPLES = 65_536

@@ -1,6 +1,4 @@
-defaults:
-  - grpo
-  - _self_
+defaults: [grpo, _self_]
 
 name: dr_grpo
 advantage: centred

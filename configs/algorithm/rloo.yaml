@@ -1,6 +1,4 @@
-defaults:
-  - grpo
-  - _self_
+defaults: [grpo, _self_]
 
 name: rloo
 advantage: leave_one_out

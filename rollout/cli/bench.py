@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rollout.bench.suite import Suite
-from rollout.cli.settings import CONFIG_FOLDER, load_config
-from rollout.config import BenchConfig, TrainConfig
+from rollout.cli.settings import load_config
+from rollout.config import CONFIG_FOLDER, BenchConfig, TrainConfig
 from rollout.weights.files import pin_model
 
 SHAPES = {folder.name: folder for folder in (CONFIG_FOLDER / "shapes").iterdir()}

@@ -13,7 +13,7 @@ import yaml
 from omegaconf._utils import get_yaml_loader
 
 from rollout.cli.escapes import LATEX_COMMAND, escape_all_dollars
-from rollout.cli.keys import (
+from rollout.config.keys import (
     PROSE_KEYS,
     KeyTypes,
     flattened,

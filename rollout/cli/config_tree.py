@@ -8,14 +8,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from rollout.cli.config_files import ConfigFile
 from rollout.cli.hydra_internals import expand_defaults
-from rollout.cli.keys import KeyTypes, has_keys_under, key_types
+from rollout.config import CONFIG_FOLDER
+from rollout.config.keys import KeyTypes, has_keys_under, key_types
 from rollout.errors import RolloutError
 
-_PACKAGE = Path(__file__).parent.parent
-# A wheel carries the configs inside the package; a checkout has them beside it.
-CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 GROUPS = ("algorithm", "recipe")
 _ROOT, _BASE = "<command>", "<defaults>"
 _GROUP_WORD = re.compile(r"[+~]?(?P<group>[\w-]+(?:/[\w-]+)*)(?:@[\w.]*)?(?:=(?P<option>.*))?")
@@ -48,7 +48,8 @@ class ConfigTree:
     """The command's defaults always come first, whether or not a defaults list names them."""
 
     def __init__(self, command: str, schema: type, user: UserConfigs) -> None:
-        self.schema = schema
+        self.defaults = OmegaConf.structured(schema)
+        """Made once, so that the runs of a sweep share the default output_dir."""
         self.types: KeyTypes = key_types(schema)
         self.started = datetime.now()
         """For ${now:...}, which must be the same in every run of a sweep."""
@@ -59,7 +60,8 @@ class ConfigTree:
         self._folders = [self._first_folder] if self._first_folder else []
         self._folders += [_folder("--config-dir", folder) for folder in user.dirs]
         # By the names that Hydra knows them by, in which a slash would mean a group.
-        self._given = {_BASE: CONFIG_FOLDER / f"{command}.yaml"}
+        base = CONFIG_FOLDER / f"{command}.yaml"
+        self._given = {_BASE: base} if base.exists() else {}
         if primary := user.name or (command if user.path else None):
             self._add_primary(primary.removesuffix(".yaml"))
         for number, path in enumerate(user.files):
@@ -168,8 +170,8 @@ class ConfigTree:
         is_base = [isinstance(entry, str) and _target(entry) == self._command for entry in file.defaults]
         if any(is_base[1:]):
             raise RolloutError(
-                f"In {file.path}, {self._command} must be first in the defaults list. It sets every key, so "
-                "it would undo whatever comes before it."
+                f"In {file.path}, {self._command} must be first in the defaults list. Its values are the "
+                "defaults, which cannot win over what comes before it."
             )
         return file.defaults[sum(is_base) :]
 

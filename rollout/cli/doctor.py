@@ -24,7 +24,7 @@ DEADLINES = (
 )
 
 
-def doctor(device_name: str, overrides: Sequence[str] = (), deadline_s: float = DEADLINE_S) -> None:
+def doctor(device_name: str, overrides: Sequence[str], deadline_s: float) -> None:
     device = choose_device(device_name)
     config = _config(device_name, overrides, deadline_s) if overrides else None
     backend = config.engine.backend if config else "auto"

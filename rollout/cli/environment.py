@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.resolvers import oc
 
-from rollout.cli.keys import FREE_FORM
+from rollout.config.keys import FREE_FORM
 from rollout.redaction import secret_values
 
 _variables_read: dict[str, str] = {}

@@ -5,14 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rollout.cli.config_tree import ConfigTree
-from rollout.cli.settings import Files, config_tree, merge_layers, read_layers
+from rollout.cli.settings import merge_layers, read_layers
 from rollout.config import EvalConfig
 
 logger = logging.getLogger(__name__)
-
-
-def load_eval_config(overrides: Sequence[str], files: Files = None) -> EvalConfig:
-    return eval_config(config_tree("train", EvalConfig, files), overrides)
 
 
 def eval_config(tree: ConfigTree, overrides: Sequence[str]) -> EvalConfig:

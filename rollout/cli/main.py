@@ -225,7 +225,6 @@ def _config_parser(command: str, description: str, words: str) -> argparse.Argum
     parser.add_argument("words", nargs="*", metavar=words, help="for example, model.path=Qwen/Qwen3-1.7B")
     parser.add_argument(
         "--config",
-        "--conf",
         type=Path,
         action="append",
         metavar="FILE",

@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from rollout.cli.escapes import LATEX_COMMAND
-from rollout.cli.keys import (
+from rollout.config.keys import (
     PROSE_KEYS,
     TEMPLATE_OPTIONS,
     KeyTypes,

@@ -1,49 +1,41 @@
 """Composes a command's config with Hydra, and checks it against its dataclass."""
 
-import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeVar
 
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
-from omegaconf.errors import (
-    GrammarParseError,
-    InterpolationResolutionError,
-    MissingMandatoryValue,
-    OmegaConfBaseException,
-)
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from rollout.cli.config_tree import CONFIG_FOLDER, GROUPS, ConfigTree, Layer, UserConfigs
+from rollout.cli.config_tree import GROUPS, ConfigTree, Layer, UserConfigs
 from rollout.cli.environment import register_hidden_options
 from rollout.cli.escapes import escape_latex_dollars
-from rollout.cli.keys import (
+from rollout.cli.overrides import parse_override
+from rollout.config.keys import (
     FREE_FORM,
     KeyTypes,
     has_keys_under,
     is_free_form,
+    is_known,
     is_text_list,
     map_texts,
     set_key_of,
+    suggestion,
 )
-from rollout.cli.overrides import parse_override
-from rollout.data import arithmetic
 from rollout.errors import RolloutError, list_some
+from rollout.types import BUILT_IN_TASK
 
-__all__ = ["CONFIG_FOLDER", "compose_config", "config_tree", "load_config", "merge_layers", "read_layers"]
 Config = TypeVar("Config")
-Files = Path | Sequence[Path] | UserConfigs | None
 
 
-def load_config(name: str, schema: type[Config], overrides: Sequence[str], file: Files = None) -> Config:
+def load_config(
+    name: str, schema: type[Config], overrides: Sequence[str], files: Path | UserConfigs | None = None
+) -> Config:
     """Later wins: the defaults, the chosen groups, the user's files, then the other overrides."""
-    return compose_config(config_tree(name, schema, file), overrides)
-
-
-def config_tree(name: str, schema: type, files: Files) -> ConfigTree:
-    if not isinstance(files, UserConfigs):
-        files = UserConfigs([files] if isinstance(files, Path) else files or [])
-    return ConfigTree(name, schema, files)
+    user = UserConfigs([files]) if isinstance(files, Path) else files or UserConfigs()
+    return compose_config(ConfigTree(name, schema, user), overrides)
 
 
 def read_layers(tree: ConfigTree, overrides: Sequence[str]) -> list[Layer]:
@@ -67,7 +59,7 @@ def merge_layers(tree: ConfigTree, layers: Sequence[Layer]) -> Any:
         variables = _variables(layers, types)
         for layer in layers:
             _require_known(layer, types, variables)
-        merged = OmegaConf.structured(tree.schema)
+        merged = deepcopy(tree.defaults)
         with open_dict(merged):
             merged.merge_with({name: {} for name in variables})
         for settings in _with_sets_joined(given, types):
@@ -88,8 +80,6 @@ def merge_layers(tree: ConfigTree, layers: Sequence[Layer]) -> Any:
 def _hint(error: OmegaConfBaseException) -> str:
     if isinstance(error, GrammarParseError | InterpolationResolutionError):
         return r". If the ${ is text and names no setting, write \${."
-    if isinstance(error, MissingMandatoryValue) and str(error.full_key).startswith("algorithm."):
-        return ". Start your algorithm's file from one of ours, with `defaults: [grpo, _self_]`."
     return ""
 
 
@@ -101,10 +91,8 @@ def _variables(layers: Sequence[Layer], types: KeyTypes) -> set[str]:
 
 
 def _require_known(layer: Layer, types: KeyTypes, variables: Collection[str]) -> None:
-    open_sections = (*variables, *(section for section in FREE_FORM if section in types))
     for key, value in layer.settings.items():
-        is_open = set_key_of(key, types) or any(has_keys_under(section, [key]) for section in open_sections)
-        if not (key in types or is_open or (value == {} and has_keys_under(key, types))):
+        if not (is_known(key, value, types) or any(has_keys_under(name, [key]) for name in variables)):
             raise _unknown(key, list(types), layer)
 
 
@@ -119,7 +107,7 @@ def _with_sets_joined(given: Sequence[Mapping[str, Any]], types: KeyTypes) -> li
             elif set_key:
                 earlier = sets.get(set_key)
                 if not isinstance(earlier, list):
-                    earlier = [] if earlier in (None, arithmetic.NAME) else [earlier]
+                    earlier = [] if earlier in (None, BUILT_IN_TASK) else [earlier]
                 sets[set_key] = [*earlier, {key.removeprefix(f"{set_key}."): value}]
     others = [{key: settings[key] for key in settings if not set_key_of(key, types)} for settings in given]
     return [*others, sets]
@@ -149,9 +137,8 @@ def _in_shape(key: str, value: Any, kind: Any) -> Any:
 
 
 def _unknown(key: str, known: list[str], layer: Layer) -> RolloutError:
-    inside = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")]
-    close = inside or difflib.get_close_matches(key, [*known, *GROUPS], n=1)
-    hint = f"Did you mean {'? Or '.join(close)}?" if close else "--show-config lists the keys."
+    close = suggestion(key, [*known, *GROUPS])
+    hint = close or "--show-config lists the keys."
     if key.startswith("hydra."):
         hint = "Hydra's own settings are not read. output_dir names the folder of a run or a sweep."
     elif layer.package and (key.removeprefix(f"{layer.package}.") in known or not close):

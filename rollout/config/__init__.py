@@ -1,6 +1,6 @@
-"""The types and limits of every config key. Defaults and meanings are in configs/."""
+"""Every config key, with its type, limits, default and meaning."""
 
-from rollout.config.data import DataConfig, PromptFileConfig, RowsConfig, SplitsConfig
+from rollout.config.data import DataConfig, PromptFileConfig, RowsConfig
 from rollout.config.episodes import EpisodesConfig, PartialConfig
 from rollout.config.generation import (
     BenchConfig,
@@ -28,16 +28,16 @@ from rollout.config.running import (
     RayConfig,
     RecoveryConfig,
     SamplesConfig,
-    Schedule,
     SyncConfig,
     ValidationConfig,
     WandbConfig,
 )
-from rollout.config.settings import from_settings
+from rollout.config.settings import CONFIG_FOLDER, from_settings
 from rollout.config.training import EvalConfig, PolicyConfig, TrainConfig
 
 __all__ = [
     "BUILT_IN_TRAINER",
+    "CONFIG_FOLDER",
     "DEFAULT_MICRO_BATCH_TOKENS",
     "AlgorithmConfig",
     "BenchConfig",
@@ -61,10 +61,8 @@ __all__ = [
     "RowsConfig",
     "SamplesConfig",
     "SamplingConfig",
-    "Schedule",
     "ScoringConfig",
     "ServeConfig",
-    "SplitsConfig",
     "StandaloneConfig",
     "SyncConfig",
     "TeacherConfig",

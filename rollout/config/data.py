@@ -1,50 +1,45 @@
 """Which rows a job reads, and how they become prompts."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import field
+from typing import Annotated, Any
+
+from pydantic.dataclasses import dataclass
 
 from rollout.config.dataset_names import named_sets
-from rollout.errors import require_choice, require_integer
+from rollout.config.section import PositiveInt, Section, one_of
+from rollout.types import BUILT_IN_TASK
 
 
 @dataclass
-class RowsConfig:
+class RowsConfig(Section):
     """How a data file's rows become prompts."""
 
-    prompt_key: str | None = None
+    prefix = "data."
+    prompt_key: str | None = None  # the prompts' column, if it is not one that we look for; a.b is nested
     answer_key: str | None = None
-    max_prompt_tokens: int | None = None
-    overlong: str = "error"
-    system_prompt: str | None = None
-    chat_template_options: dict[str, Any] = field(default_factory=dict)
+    max_prompt_tokens: PositiveInt | None = None  # null: what the context leaves after sampling.max_tokens
+    # drop leaves longer prompts out, and says how many.
+    overlong: Annotated[str, one_of("error", "drop")] = "error"
+    system_prompt: str | None = None  # for rows without one of their own
+    chat_template_options: dict[str, Any] = field(default_factory=dict)  # such as {enable_thinking: false}
+    # Columns that are not for the model, such as [system, tools]. Rewards still get them.
     ignore_columns: list[str] = field(default_factory=list)
-    last_reply: str = "auto"
-
-    def __post_init__(self) -> None:
-        require_choice("data.last_reply", self.last_reply, ["auto", "reference", "continue"])
-        require_choice("data.overlong", self.overlong, ["error", "drop"])
-        if self.max_prompt_tokens is not None:
-            require_integer("data.max_prompt_tokens", self.max_prompt_tokens, 1)
+    # A prompt's last message, if it is the assistant's: reference takes it off, continue goes on from it.
+    last_reply: Annotated[str, one_of("auto", "reference", "continue")] = "auto"
 
 
 @dataclass
-class SplitsConfig:
-    train: Any
-    """None, a path, or several; those are {NAME: PATH} once they have been checked."""
-    val: Any
-    val_size: int | None
+class DataConfig(RowsConfig):
+    # A file, a glob or hf://datasets/OWNER/NAME/FILES. Or {NAME: PATH}, which a list of paths also becomes.
+    train: Any = BUILT_IN_TASK
+    val: Any = None  # likewise; null holds rows out of each set of data.train
+    val_size: PositiveInt | None = 128  # the most rows of each set to validate on; null takes all
 
-
-@dataclass
-class DataConfig(RowsConfig, SplitsConfig):
     def __post_init__(self) -> None:
-        super().__post_init__()
         self.train = named_sets("data.train", self.train)
         self.val = named_sets("data.val", self.val)
-        if self.val_size is not None:
-            require_integer("data.val_size", self.val_size, 1)
 
 
 @dataclass
 class PromptFileConfig(RowsConfig):
-    path: str | None = None
+    path: str | None = None  # a file, a folder, a glob or hf://datasets/OWNER/NAME/FILES, instead of prompts

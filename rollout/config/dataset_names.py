@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout.errors import RolloutError
+from rollout.types import REASONING_GYM
 
-# Sources that are generated, and have no file.
-REASONING_GYM = "reasoning_gym:"
-SEEDS = "seeds:"
 # val/reward/mean is the mean of all sets, so no set may be called reward.
 RESERVED = ("reward", "response", "episode", "partial")
 MAX_NAME_LENGTH = 64

@@ -1,34 +1,34 @@
 """Samples of several turns, or of several steps."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import field
+from typing import Annotated, Any
 
-from rollout.errors import RolloutError, require_integer, require_number
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from rollout.config.section import NonNegativeInt, PositiveInt, Section
+from rollout.errors import RolloutError
 
 
 @dataclass
-class EpisodesConfig:
-    tools: list[str]
-    environment: str | None
-    max_turns: int
-    timeout_s: float
-    max_observation_characters: int
-    options: dict[str, Any] = field(default_factory=dict)
-    max_open: int = 512
+class EpisodesConfig(Section):
+    prefix = "episodes."
+    # calculator, FILE.py:FUNCTION, or one FILE.py:CLASS whose methods are tools.
+    tools: list[str] = field(default_factory=list)
+    environment: str | None = None  # FILE.py:CLASS, or openenv
+    max_turns: PositiveInt = 8  # of the model; sampling.max_tokens covers them all, with the observations
+    timeout_s: Annotated[float, Field(ge=0.1, le=1e6)] = 60  # for one call of a tool, or of a method
+    max_observation_characters: PositiveInt = 8000
+    options: dict[str, Any] = field(default_factory=dict)  # keywords of the environment's or tools' class
+    max_open: PositiveInt = 512  # instances of the class at a time, and calls of functions; others wait
 
     def __post_init__(self) -> None:
-        require_integer("episodes.max_turns", self.max_turns, 1)
-        require_number("episodes.timeout_s", self.timeout_s, 0.1, 1e6)
-        require_integer("episodes.max_observation_characters", self.max_observation_characters, 1)
-        require_integer("episodes.max_open", self.max_open, 1)
         if self.tools and self.environment:
             raise RolloutError("Set episodes.tools or episodes.environment, not both.")
 
 
 @dataclass
-class PartialConfig:
-    extra_prompts: int
-    max_staleness: int
-
-    def __post_init__(self) -> None:
-        require_integer("partial.max_staleness", self.max_staleness, 1)
+class PartialConfig(Section):
+    prefix = "partial."
+    extra_prompts: NonNegativeInt = 0  # started beyond prompts_per_step; unfinished groups go on later
+    max_staleness: PositiveInt = 3  # how many updates old a trained token may be

@@ -1,12 +1,16 @@
 """The model, the engine and its sampling, and the commands that need no more."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, field
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from rollout.config.data import PromptFileConfig
+from rollout.config.section import PositiveInt, Section, one_of
 from rollout.engine.sizing import KV_DTYPES, choose_dtype
 from rollout.engine.speculation import read_speculation
-from rollout.errors import RolloutError, require_choice, require_integer, require_number
+from rollout.errors import RolloutError, require_integer
 from rollout.models.registry import IMPLEMENTATIONS, QUANTIZATIONS
 from rollout.ops.selection import BACKENDS, PAGE_SIZES
 from rollout.types import SamplingParams
@@ -14,50 +18,52 @@ from rollout.weights.files import LOAD_FORMATS
 
 
 @dataclass
-class ModelConfig:
-    path: str
-    dtype: str
-    load_format: str
+class ModelConfig(Section):
+    prefix = "model."
+    path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a folder, or the hub's NAME or NAME@REVISION
+    dtype: str = "auto"  # bfloat16 on a GPU and float32 on a CPU; or name one of those, or float16
+    load_format: Annotated[str, one_of(*LOAD_FORMATS)] = "safetensors"  # dummy: random, from config.json
 
     def __post_init__(self) -> None:
-        choose_dtype(self.dtype, "cpu")
-        require_choice("model.load_format", self.load_format, LOAD_FORMATS)
+        require_dtype(self.prefix, self.dtype)
 
 
 @dataclass
-class EngineConfig:
-    max_model_len: int | None
-    gpu_memory_utilization: float
-    kv_cache_tokens: int | None
-    page_size: int
-    max_batch_size: int
-    prefill_chunk_tokens: int
-    group_attention: bool
-    backend: str
-    poison_on_wake: bool
-    quantization: str | None
-    kv_cache_dtype: str
-    speculation: Any = "auto"
-    implementation: str = "auto"
+class EngineConfig(Section):
+    """The Engine keywords of the same names, whose other limits it checks against the model."""
+
+    prefix = "engine."
+    max_model_len: int | None = None  # null: the longest prompt plus sampling.max_tokens
+    gpu_memory_utilization: float = 0.8
+    kv_cache_tokens: int | None = None
+    page_size: Annotated[int, one_of(*PAGE_SIZES)] = 16
+    max_batch_size: int = 512
+    prefill_chunk_tokens: int = 8192
+    group_attention: bool = True
+    backend: Annotated[str, one_of(*BACKENDS)] = "auto"  # FlashInfer on a GPU; triton needs no CUDA toolkit
+    poison_on_wake: bool = False
+    quantization: Annotated[str | None, one_of(*QUANTIZATIONS)] = None  # or fp8
+    kv_cache_dtype: Annotated[str, one_of(*KV_DTYPES)] = "auto"  # or fp8
+    speculation: Any = "auto"  # or off, or a fixed number of draft tokens
+    # auto is native where it can be; transformers is the general path over that library's modules.
+    implementation: Annotated[str, one_of(*IMPLEMENTATIONS)] = "auto"
 
     def __post_init__(self) -> None:
         self.speculation = read_speculation(self.speculation, "engine.speculation") or "off"
-        require_choice("engine.implementation", self.implementation, IMPLEMENTATIONS)
-        require_choice("engine.backend", self.backend, BACKENDS)
-        require_choice("engine.page_size", self.page_size, PAGE_SIZES)
-        require_choice("engine.quantization", self.quantization, QUANTIZATIONS)
-        require_choice("engine.kv_cache_dtype", self.kv_cache_dtype, KV_DTYPES)
 
 
 @dataclass
-class SamplingConfig:
-    n: int
-    max_tokens: int | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    stop: list[str]
+class SamplingConfig(Section):
+    """The SamplingParams fields of the same names, with its limits."""
+
+    prefix = "sampling."
+    n: int = 1
+    max_tokens: int | None = 256
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stop: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         try:
@@ -71,18 +77,91 @@ class SamplingConfig:
 
 
 @dataclass
-class GenerationConfig:
+class GenerationConfig(Section):
     """What every command that runs an engine has."""
 
-    device: str
-    model: ModelConfig
-    engine: EngineConfig
-    sampling: SamplingConfig
-    exact: bool = field(default=False, kw_only=True)
+    device: str = "auto"  # or cpu, or cuda
+    model: ModelConfig = field(default_factory=ModelConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    exact: bool = False  # log-probs do not depend on the batch, and equal the built-in trainer's bit for bit
 
     def engine_keywords(self, **changes: Any) -> dict[str, Any]:
         model = {"dtype": self.model.dtype, "load_format": self.model.load_format}
         return {"device": self.device, "exact": self.exact, **model, **asdict(self.engine), **changes}
+
+
+@dataclass
+class StandaloneConfig(GenerationConfig):
+    """What the commands without a trainer have."""
+
+    workers: int = 1  # one runs in the command's own process, and more over Ray
+    tensor_parallel: int = 1  # how many workers share one copy of the model
+
+    def __post_init__(self) -> None:
+        require_whole_replicas(self.workers, self.tensor_parallel)
+
+
+@dataclass
+class GenerateConfig(StandaloneConfig):
+    seed: int | None = None  # null: different samples on each run
+    data: PromptFileConfig = field(default_factory=PromptFileConfig)
+    output: str | None = None  # the JSONL file for data.path's samples; name an unfinished one to continue it
+
+
+@dataclass
+class ServeConfig(StandaloneConfig):
+    # The defaults of requests. A null max_tokens is 16 for a completion, and the context's rest for a chat.
+    sampling: SamplingConfig = field(default_factory=lambda: SamplingConfig(max_tokens=None))
+    host: str = "127.0.0.1"  # any address that is not loopback needs api_key
+    port: Annotated[int, Field(ge=0, le=65_535)] = 8000  # 0 takes a free one
+    api_key: str | None = None  # configs/serve.yaml takes it from ROLLOUT_API_KEY
+    model_name: str | None = None  # what requests call the model; null: model.path
+    max_body_mib: Annotated[float, Field(ge=0.001, le=1024)] = 8
+    max_queued_samples: PositiveInt = 4096  # running or waiting; more get a 429
+    max_logprobs: PositiveInt = 500_000  # in one answer, counting those of echoed prompts and of alternatives
+    # A client that sends or reads nothing for this long is dropped.
+    client_timeout_seconds: Annotated[float, Field(ge=0.001)] = 30
+    max_connections: PositiveInt = 8192  # past it, the longest idle one is dropped; if none is idle, a 503
+
+
+@dataclass
+class BenchConfig(GenerationConfig):
+    # Its path may also be a folder name in configs/shapes.
+    model: ModelConfig = field(default_factory=lambda: ModelConfig(path="qwen3-1.7b", load_format="dummy"))
+    # There are also recorded and long-response.
+    workloads: list[str] = field(default_factory=lambda: ["math", "long-prompt", "tail"])
+    recording: str | None = None  # a JSONL file to replay as the recorded workload, in place of ours
+    prompt_scale: Annotated[float, Field(ge=0, le=1000)] = 1  # multiplies each workload's number of prompts
+    repeats: PositiveInt = 1  # of each generation; the median is reported
+    # docs/performance.md says what each one times. There are also update, and partial, which takes minutes.
+    measure: list[str] = field(
+        default_factory=lambda: [
+            "generate",
+            "filters",
+            "sleep",
+            "no-group-attention",
+            "transformers",
+            "step",
+            "busy",
+        ]
+    )
+    # update is timed with each of these as trainer.memory_gib.
+    update_memory_gib: list[float | None] = field(default_factory=lambda: [None])
+    peak_bytes_per_second: Annotated[float, Field(ge=1)] = 3.0e12  # an H100's, for the floor
+    peak_flops: Annotated[float, Field(ge=1)] = 798.0e12  # likewise
+    output: str = "bench.json"
+
+    def __post_init__(self) -> None:
+        if not self.workloads:
+            raise RolloutError("workloads is empty. Name at least one.")
+
+
+def require_dtype(prefix: str, dtype: str) -> None:
+    try:
+        choose_dtype(dtype, "cpu")
+    except RolloutError as error:
+        raise RolloutError(f"{prefix}{error}") from None
 
 
 def require_whole_replicas(workers: int, tensor_parallel: int) -> None:
@@ -92,63 +171,3 @@ def require_whole_replicas(workers: int, tensor_parallel: int) -> None:
         raise RolloutError(
             f"workers={workers} counts GPUs, and must be a multiple of tensor_parallel={tensor_parallel}."
         )
-
-
-@dataclass(kw_only=True)
-class StandaloneConfig(GenerationConfig):
-    """What the commands without a trainer have. One worker runs in their own process, and more over Ray."""
-
-    workers: int = 1
-    tensor_parallel: int = 1
-
-    def __post_init__(self) -> None:
-        require_whole_replicas(self.workers, self.tensor_parallel)
-
-
-@dataclass
-class GenerateConfig(StandaloneConfig):
-    seed: int | None
-    data: PromptFileConfig = field(default_factory=PromptFileConfig)
-    output: str | None = None
-
-
-@dataclass
-class ServeConfig(StandaloneConfig):
-    host: str
-    port: int
-    api_key: str | None
-    model_name: str | None
-    max_body_mib: float
-    max_queued_samples: int
-    max_logprobs: int = 500_000
-    client_timeout_seconds: float = 30.0
-    max_connections: int = 8192
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_integer("port", self.port, 0, 65_535)
-        require_number("max_body_mib", self.max_body_mib, 0.001, 1024)
-        require_integer("max_queued_samples", self.max_queued_samples, 1)
-        require_integer("max_logprobs", self.max_logprobs, 1)
-        require_integer("max_connections", self.max_connections, 1)
-        require_number("client_timeout_seconds", self.client_timeout_seconds, 0.001)
-
-
-@dataclass
-class BenchConfig(GenerationConfig):
-    workloads: list[str]
-    prompt_scale: float
-    repeats: int
-    measure: list[str]
-    peak_bytes_per_second: float
-    peak_flops: float
-    output: str
-    update_memory_gib: list[float | None] = field(default_factory=lambda: [None])
-    recording: str | None = None
-
-    def __post_init__(self) -> None:
-        require_integer("The number of workloads", len(self.workloads), 1)
-        require_number("prompt_scale", self.prompt_scale, 0, 1000)
-        require_integer("repeats", self.repeats, 1)
-        require_number("peak_bytes_per_second", self.peak_bytes_per_second, 1)
-        require_number("peak_flops", self.peak_flops, 1)

@@ -1,9 +1,13 @@
 """What is learnt from a batch, and by which trainer."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import field
+from typing import Annotated, Any
 
-from rollout.errors import RolloutError, require_choice, require_integer, require_number
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from rollout.config.section import Fraction, NonNegativeFloat, NonNegativeInt, PositiveInt, Section, one_of
+from rollout.errors import RolloutError
 from rollout.weights.files import LOAD_FORMATS
 
 BUILT_IN_TRAINER = "rollout.training.trainer.NativeTrainer"
@@ -14,53 +18,50 @@ IMPORTANCE_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequen
 
 
 @dataclass
-class AlgorithmConfig:
-    name: str
-    advantage: str
-    ratio: str
-    average: str
-    clip_low: float
-    clip_high: float
-    updates_per_step: int
-    epochs_per_step: int
-    kl_coef: float
-    importance_cap: float | None
-    dynamic_sampling: bool
-    max_sampling_rounds: int
-    gamma: float
-    gae_lambda: float
-    value_clip: float | None
-    critic_learning_rate: float | None
-    loss: str = "clipped"
-    options: dict[str, Any] = field(default_factory=dict)
-    entropy_coef: float = 0.0
-    keep_reference: bool = False
-    teacher_coef: float = 0.0
-    importance: str = "token_truncate"
-    importance_floor: float = 0.0
-    dynamic_sampling_reward: str | None = None
-    overlong_buffer: int = 0
-    overlong_penalty: float = 1.0
-    mask_truncated: bool = False
+class AlgorithmConfig(Section):
+    """The defaults are GRPO's. Each file of configs/algorithm has another algorithm's differences."""
+
+    prefix = "algorithm."
+    name: str = "grpo"
+    # Within a prompt's samples: standardised, centred or leave_one_out. Or gae, which trains a critic;
+    # none, to learn from a teacher alone; or FILE.py:FUNCTION.
+    advantage: str = "standardised"
+    loss: str = "clipped"  # or cispo, sapo, dppo, cross_entropy, or FILE.py:FUNCTION
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the loss and the advantage
+    ratio: Annotated[str, one_of("token", "sample")] = "token"  # sample: its tokens' geometric mean
+    # Of the loss, over all tokens. samples: each weighs the same; sums: of each sample's sum;
+    # max_tokens: as if each were that long.
+    average: Annotated[str, one_of("tokens", "samples", "sums", "max_tokens")] = "tokens"
+    clip_low: Fraction = 0.2  # the probability ratio is clipped to [1 - clip_low, 1 + clip_high]
+    clip_high: NonNegativeFloat = 0.2
+    # Parts of a rollout, each with an optimizer step. The clip acts from the second on.
+    updates_per_step: PositiveInt = 1
+    epochs_per_step: PositiveInt = 1  # passes over those parts
+    entropy_coef: Annotated[float, Field(ge=-1e6, le=1e6)] = 0  # of a bonus for each token's entropy
+    kl_coef: NonNegativeFloat = 0  # above 0, the starting model is the reference
+    keep_reference: bool = False  # give your own loss the reference's log-probs, although kl_coef is 0
+    teacher_coef: NonNegativeFloat = 0  # of the teacher's log-prob minus the policy's, in each advantage
+
+    # Each token is weighted by the trainer-to-rollout probability ratio.
+    importance: Annotated[str, one_of(*IMPORTANCE_MODES)] = "token_truncate"
+    # A larger ratio is truncated or masked. null turns the correction off.
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2
+    importance_floor: Fraction = 0  # likewise, a smaller one
+
+    dynamic_sampling: bool = False  # replace prompts whose samples all got the same reward
+    dynamic_sampling_reward: str | None = None  # NAME, or NAME/KEY of a dict that it returns; null: the total
+    max_sampling_rounds: PositiveInt = 4  # of prompts_per_step each, with dynamic sampling
+    overlong_buffer: NonNegativeInt = 0  # over the last so many of sampling.max_tokens, a penalty grows
+    overlong_penalty: NonNegativeFloat = 1  # from 0 to this
+    mask_truncated: bool = False  # cut-off samples count in their group's advantages, but not in the loss
+
+    # With a critic only.
+    gamma: Fraction = 1
+    gae_lambda: Fraction = 1
+    value_clip: NonNegativeFloat | None = None  # how far a value may move from its old one; null is no clip
+    critic_learning_rate: NonNegativeFloat | None = None  # null: 5 times trainer.learning_rate
 
     def __post_init__(self) -> None:
-        require_choice("algorithm.ratio", self.ratio, ["token", "sample"])
-        require_choice("algorithm.average", self.average, ["tokens", "samples", "sums", "max_tokens"])
-        require_choice("algorithm.importance", self.importance, IMPORTANCE_MODES)
-        require_number("algorithm.entropy_coef", self.entropy_coef, -1e6, 1e6)
-        require_integer("algorithm.overlong_buffer", self.overlong_buffer, 0)
-        for name in ("clip_low", "gamma", "gae_lambda", "importance_floor"):
-            require_number(f"algorithm.{name}", getattr(self, name), 0, 1)
-        for name in ("clip_high", "kl_coef", "teacher_coef", "overlong_penalty"):
-            require_number(f"algorithm.{name}", getattr(self, name), 0)
-        for name in ("updates_per_step", "epochs_per_step", "max_sampling_rounds"):
-            require_integer(f"algorithm.{name}", getattr(self, name), 1)
-        for name, low in (("importance_cap", 1), ("value_clip", 0), ("critic_learning_rate", 0)):
-            if getattr(self, name) is not None:
-                require_number(f"algorithm.{name}", getattr(self, name), low)
-        self._refuse_idle_settings()
-
-    def _refuse_idle_settings(self) -> None:
         if self.importance_cap is None and (self.importance != "token_truncate" or self.importance_floor):
             raise RolloutError("algorithm.importance and importance_floor need algorithm.importance_cap.")
         if self.loss == "dppo" and self.importance_cap is not None:
@@ -102,65 +103,52 @@ class AlgorithmConfig:
 
 
 @dataclass
-class TeacherConfig:
-    path: str | None = None
-    load_format: str = "safetensors"
-
-    def __post_init__(self) -> None:
-        require_choice("teacher.load_format", self.load_format, LOAD_FORMATS)
+class TeacherConfig(Section):
+    prefix = "teacher."
+    path: str | None = None  # a model with the same tokenizer, for distillation or your own loss
+    load_format: Annotated[str, one_of(*LOAD_FORMATS)] = "safetensors"
 
 
 @dataclass
-class LoraConfig:
-    rank: int
-    alpha: float | None
-    targets: list[str]
+class LoraConfig(Section):
+    prefix = "lora."
+    rank: NonNegativeInt = 0  # 0 trains every weight
+    alpha: Annotated[float, Field(ge=1e-6)] | None = None  # null: twice the rank
+    targets: list[str] = field(default_factory=list)  # as [q_proj, v_proj]; empty: the blocks' linear layers
 
     def __post_init__(self) -> None:
-        require_integer("lora.rank", self.rank, 0)
-        if self.alpha is not None:
-            require_number("lora.alpha", self.alpha, 1e-6)
         if self.rank == 0 and (self.alpha is not None or self.targets):
             raise RolloutError("lora.alpha and lora.targets need lora.rank, such as lora.rank=16.")
 
 
 @dataclass
-class TrainerConfig:
-    class_path: str
-    learning_rate: float | None
-    weight_decay: float
-    max_grad_norm: float
-    micro_batch_tokens: int | None
-    gradient_checkpointing: bool | None
-    offload: bool | None
-    memory_gib: float | None = None
-    warmup_steps: int = 0
-    lr_schedule: str | None = "constant"
-    min_lr_ratio: float = 0.0
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: float = 1e-8
-    routing_replay: bool = False
+class TrainerConfig(Section):
+    prefix = "trainer."
+    class_path: str = BUILT_IN_TRAINER
+    learning_rate: NonNegativeFloat | None = None  # null: 2e-5, or 1e-5 for the built-in task
+    warmup_steps: NonNegativeInt = 0  # the rate rises from 0 over this many steps
+    # After the warm-up, linear and cosine fall over the rest of `steps`.
+    # null: constant, or linear for the built-in task at its own rate.
+    lr_schedule: Annotated[str, one_of("constant", "linear", "cosine")] | None = None
+    min_lr_ratio: Fraction = 0  # the share of the rate that they fall to
+    betas: list[Annotated[float, Field(ge=0, le=0.999999)]] = field(default_factory=lambda: [0.9, 0.999])
+    eps: Annotated[float, Field(ge=1e-30)] = 1e-8  # AdamW's, as the betas are
+    weight_decay: NonNegativeFloat = 0
+    max_grad_norm: Annotated[float, Field(ge=1e-12)] = 1
+    routing_replay: bool = False  # a mixture of experts is trained with the experts that the engine chose
+    # What an update plans to allocate at most. null: 90% of what is free.
+    memory_gib: Annotated[float, Field(ge=0.001)] | None = None
+
+    # These three are chosen from the GPU's memory where they are null.
+    micro_batch_tokens: PositiveInt | None = None  # per worker, with prompts; a longer sample goes alone
+    gradient_checkpointing: bool | None = None  # true recomputes every layer, and false none
+    offload: bool | None = None  # true leaves the GPU while the engine is awake, and false stays
 
     def __post_init__(self) -> None:
-        require_integer("trainer.warmup_steps", self.warmup_steps, 0)
-        require_choice(
-            "trainer.lr_schedule", self.lr_schedule or "constant", ["constant", "linear", "cosine"]
-        )
-        require_number("trainer.min_lr_ratio", self.min_lr_ratio, 0, 1)
         if self.min_lr_ratio and not self.rate_falls:
             raise RolloutError("trainer.min_lr_ratio needs trainer.lr_schedule=linear or cosine.")
         if len(self.betas) != 2:
             raise RolloutError(f"trainer.betas must be two numbers, such as [0.9,0.99], not {self.betas}.")
-        for beta in self.betas:
-            require_number("Each of trainer.betas", beta, 0, 0.999999)
-        require_number("trainer.eps", self.eps, 1e-30)
-        require_number("trainer.learning_rate", self.peak_rate, 0)
-        require_number("trainer.weight_decay", self.weight_decay, 0)
-        require_number("trainer.max_grad_norm", self.max_grad_norm, 1e-12)
-        if self.micro_batch_tokens is not None:
-            require_integer("trainer.micro_batch_tokens", self.micro_batch_tokens, 1)
-        if self.memory_gib is not None:
-            require_number("trainer.memory_gib", self.memory_gib, 0.001)
         if self.class_path == RELEASED_TRAINER:
             self.class_path = BUILT_IN_TRAINER
         if self.class_path != BUILT_IN_TRAINER:  # only that one is known to choose them itself

@@ -1,80 +1,84 @@
 """How samples are scored."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import field
+from typing import Annotated, Any
 
-from rollout.engine.sizing import choose_dtype
-from rollout.errors import RolloutError, require_choice, require_integer, require_number
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from rollout.config.generation import require_dtype
+from rollout.config.section import Fraction, PositiveInt, Section, one_of
+from rollout.errors import RolloutError, require_number
 from rollout.types import SamplingParams
 
 
 @dataclass
-class ScoringConfig:
-    workers: int | None
-    async_calls: int
-    timeout_s: float
-    on_failure: Any
-    max_failed_fraction: float
-    completions: str
-    format_pattern: str
+class ScoringConfig(Section):
+    prefix = "scoring."
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None  # null: one for each of Ray's CPUs, up to 8
+    async_calls: PositiveInt = 32  # of an async function, at once in each worker
+    timeout_s: Annotated[float, Field(ge=0.1, le=1e7)] = 60  # for one call
+    on_failure: Any = "lowest"  # 0, or its group's lowest if less; skip the sample; stop the run; or a number
+    # Of a batch, not counting failures that a reply is shown to cause. More ends the run.
+    max_failed_fraction: Fraction = 0.5
+    # How a TRL or ms-swift function gets them.
+    completions: Annotated[str, one_of("auto", "text", "messages")] = "auto"
+    format_pattern: str = r"<think>.*</think>\s*<answer>.*</answer>"  # of the format reward
 
     def __post_init__(self) -> None:
-        if self.workers is not None:
-            require_integer("scoring.workers", self.workers, 1, 1024)
-        require_integer("scoring.async_calls", self.async_calls, 1)
-        require_number("scoring.timeout_s", self.timeout_s, 0.1, 1e7)
         if self.on_failure not in ("lowest", "skip", "stop"):
             require_number("scoring.on_failure (unless lowest, skip or stop)", self.on_failure, -1e9, 1e9)
-        require_number("scoring.max_failed_fraction", self.max_failed_fraction, 0, 1)
-        require_choice("scoring.completions", self.completions, ["auto", "text", "messages"])
         _compiled("scoring.format_pattern", self.format_pattern)
 
 
 @dataclass
-class ClassifierConfig:
-    path: str | None = None
-    dtype: str = "auto"
-    input: str = "auto"
-    label: str | None = None
-    output: str = "auto"
-    max_model_len: int | None = None
-    overlong: str = "fail"
-    batch_tokens: int = 8192
+class ClassifierConfig(Section):
+    """A transformers sequence classifier, for reward=classifier."""
+
+    prefix = "classifier."
+    path: str | None = None  # a folder, or the hub's NAME or NAME@REVISION
+    dtype: str = "auto"  # as model.dtype
+    # pair is the prompt and the reply. auto: chat if it has a chat template, else pair.
+    input: Annotated[str, one_of("auto", "chat", "pair", "reply")] = "auto"
+    label: str | None = None  # a name or an index; needed if it has several
+    # auto: the probability of one class among several, else the logit.
+    output: Annotated[str, one_of("auto", "logit", "probability")] = "auto"
+    max_model_len: int | None = None  # null: the model's own limit
+    overlong: Annotated[str, one_of("fail", "cut_start", "cut_end")] = "fail"  # the sample is not scored
+    batch_tokens: PositiveInt = 8192  # in one forward pass, with padding
 
     def __post_init__(self) -> None:
-        _require_dtype("classifier", self.dtype)
-        require_choice("classifier.input", self.input, ["auto", "chat", "pair", "reply"])
-        require_choice("classifier.output", self.output, ["auto", "logit", "probability"])
-        require_choice("classifier.overlong", self.overlong, ["fail", "cut_start", "cut_end"])
-        require_integer("classifier.batch_tokens", self.batch_tokens, 1)
+        require_dtype(self.prefix, self.dtype)
 
 
 @dataclass
-class JudgeConfig:
-    path: str | None = None
-    dtype: str = "auto"
+class JudgeConfig(Section):
+    """A chat model on our engine, for reward=judge."""
+
+    prefix = "judge."
+    path: str | None = None  # a folder, or the hub's NAME or NAME@REVISION
+    dtype: str = "auto"  # as model.dtype
+    # Jinja, over prompt, reply, thinking, messages, answer and row. null asks for a score from 0 to 10.
     template: str | None = None
-    score_pattern: str = r"(?i)\bscore\**:[\s*]*(-?\d+(?:\.\d+)?)"
-    scale: list[float] = field(default_factory=lambda: [0.0, 10.0])
-    choices: list[str] = field(default_factory=list)
+    score_pattern: str = r"(?i)\bscore\**:[\s*]*(-?\d+(?:\.\d+)?)"  # its last match counts
+    # The worst score and the best, which become rewards of 0 and 1.
+    scale: list[Annotated[float, Field(ge=-1e9, le=1e9)]] = field(default_factory=lambda: [0, 10])
+    choices: list[str] = field(default_factory=list)  # words in place of a scale, from worst to best
     max_tokens: int = 512
-    temperature: float = 0.0
-    thinking: bool | None = None
-    max_model_len: int | None = None
-    tensor_parallel: int = 1
+    temperature: float = 0
+    thinking: bool | None = None  # its chat template's enable_thinking
+    max_model_len: int | None = None  # null: the model's context
+    tensor_parallel: PositiveInt = 1
 
     def __post_init__(self) -> None:
-        _require_dtype("judge", self.dtype)
-        require_integer("judge.tensor_parallel", self.tensor_parallel, 1)
+        require_dtype(self.prefix, self.dtype)
         try:
             self.params(seed=0)
         except RolloutError as error:
             raise RolloutError(f"judge: {error}") from None
         if _compiled("judge.score_pattern", self.score_pattern).groups != 1:
             raise RolloutError("judge.score_pattern needs exactly one group, in ( ), around the score.")
-        for end in self.scale:
-            require_number("Each end of judge.scale", end, -1e9, 1e9)
         if len(self.scale) != 2 or self.scale[0] == self.scale[1]:
             raise RolloutError(
                 f"judge.scale must be the worst score and the best, as [1,5], not {self.scale}."
@@ -91,13 +95,6 @@ class JudgeConfig:
 
     def params(self, seed: int) -> SamplingParams:
         return SamplingParams(max_tokens=self.max_tokens, temperature=self.temperature, seed=seed)
-
-
-def _require_dtype(section: str, dtype: str) -> None:
-    try:
-        choose_dtype(dtype, "cpu")
-    except RolloutError as error:
-        raise RolloutError(f"{section}.{error}") from None
 
 
 def _compiled(key: str, pattern: str) -> re.Pattern[str]:

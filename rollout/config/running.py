@@ -1,24 +1,27 @@
 """How a run is placed, watched and saved. None of it changes what is learnt."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
+from typing import Annotated
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from rollout.config.generation import SamplingConfig
-from rollout.errors import RolloutError, require_choice, require_integer, require_number
+from rollout.config.section import NonNegativeFloat, NonNegativeInt, PositiveInt, Section, one_of
+from rollout.errors import RolloutError
 from rollout.types import SamplingParams
 
-
-@dataclass
-class SyncConfig:
-    bucket_mib: float
-    transport: str
-
-    def __post_init__(self) -> None:
-        require_number("sync.bucket_mib", self.bucket_mib, 0.001, 16_384)
-        require_choice("sync.transport", self.transport, ["auto", "shared_memory"])
+Timeout = Annotated[float, Field(ge=3, le=1e7)]
 
 
 @dataclass
-class Schedule:
+class SyncConfig(Section):
+    prefix = "sync."
+    bucket_mib: Annotated[float, Field(ge=0.001, le=16_384)] = 256  # each trainer holds two
+    transport: Annotated[str, one_of("auto", "shared_memory")] = "auto"  # auto: CUDA IPC where it works
+
+
+class Schedule(Section):
     every: int
 
     def is_due(self, step: int, last_step: int) -> bool:
@@ -27,15 +30,15 @@ class Schedule:
 
 @dataclass
 class ValidationConfig(Schedule):
-    n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    max_tokens: int | None = None
+    prefix = "validation."
+    every: NonNegativeInt = 5  # steps; the first and last are always validated, and 0 means only those
+    n: int = 1  # samples of each prompt; pass@K is reported for the powers of two up to n, and for n
+    temperature: float | None = None  # null: greedy for one sample, and sampling.temperature for more
+    top_p: float | None = None  # null: sampling.top_p
+    max_tokens: int | None = None  # null: sampling.max_tokens
+    # Those that decide whether a sample passes. docs/evaluation.md says which do if it is empty.
     pass_rewards: list[str] = field(default_factory=list)
-    pass_threshold: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_number("validation.pass_threshold", self.pass_threshold, -1e30, 1e30)
+    pass_threshold: Annotated[float, Field(ge=-1e30, le=1e30)] = 1  # each must reach it, before its weight
 
     def params(self, sampling: SamplingConfig) -> SamplingParams:
         temperature = self.temperature
@@ -57,76 +60,60 @@ class ValidationConfig(Schedule):
 
 @dataclass
 class CheckpointConfig(Schedule):
-    keep: int | None
-    weights_every: int = 0
-    best: str | None = None
-    best_is: str = "highest"
+    prefix = "checkpoint."
+    every: NonNegativeInt = 50  # steps; the last is always saved, and 0 means only that one
+    keep: PositiveInt | None = None  # how many of the newest to keep; null keeps all
+    weights_every: NonNegativeInt = 0  # steps between extra ones of the model alone, all kept; 0 writes none
+    best: str | None = None  # a metric, such as val/reward/mean, by which checkpoints/best is chosen
+    best_is: Annotated[str, one_of("highest", "lowest")] = "highest"
 
     def __post_init__(self) -> None:
-        require_integer("checkpoint.weights_every", self.weights_every, 0)
-        require_choice("checkpoint.best_is", self.best_is, ["highest", "lowest"])
         if self.best is not None and not self.best.startswith("val/"):
             raise RolloutError(
                 f"checkpoint.best must name a validation metric, such as val/reward/mean, not {self.best!r}."
             )
-        if self.keep is not None:
-            require_integer("checkpoint.keep", self.keep, 1)
 
 
 @dataclass
-class GuardConfig:
-    logprob_gap: float | None
-
-    def __post_init__(self) -> None:
-        if self.logprob_gap is not None:
-            require_number("guard.logprob_gap", self.logprob_gap, 0)
+class GuardConfig(Section):
+    prefix = "guard."
+    # The largest mean gap to train on. null: 0.01 in float32, 0.15 in half precision, 0.3 with FP8.
+    logprob_gap: NonNegativeFloat | None = None
 
 
 @dataclass
-class RecoveryConfig:
-    restarts_per_step: int
-    engine_timeout_s: float
-    start_timeout_s: float
-    trainer_timeout_s: float
-    stop_grace_s: float = 10
-
-    def __post_init__(self) -> None:
-        require_number("recovery.stop_grace_s", self.stop_grace_s, 0, 1e7)
-        require_integer("recovery.restarts_per_step", self.restarts_per_step, 0)
-        for name in ("engine_timeout_s", "start_timeout_s", "trainer_timeout_s"):
-            require_number(f"recovery.{name}", getattr(self, name), 3, 1e7)
+class RecoveryConfig(Section):
+    prefix = "recovery."
+    restarts_per_step: NonNegativeInt = 3  # of engines that died or stalled
+    engine_timeout_s: Timeout = 300  # for one batch, wake or bucket
+    start_timeout_s: Timeout = 3600  # for an engine's start, which may compile kernels
+    trainer_timeout_s: Timeout = 14_400  # for one step, save or load
+    # After a signal, a step that is being trained has this long to finish, and is then undone.
+    stop_grace_s: Annotated[float, Field(ge=0, le=1e7)] = 10
 
 
 @dataclass
-class WandbConfig:
-    project: str | None
-    entity: str | None
-    name: str | None
-    mode: str | None
+class WandbConfig(Section):
+    prefix = "wandb."
+    project: str | None = None  # set it to log to W&B
+    entity: str | None = None
+    name: str | None = None  # null: the last part of output_dir
+    mode: Annotated[str, one_of("online", "offline")] | None = None  # null: WANDB_MODE, or else online
 
     def __post_init__(self) -> None:
-        if self.mode is not None:
-            require_choice("wandb.mode", self.mode, ["online", "offline"])
         if self.project is None and (self.entity or self.name or self.mode):
             raise RolloutError("W&B is off until wandb.project is set. Set it, or leave the other keys out.")
 
 
 @dataclass
-class SamplesConfig:
-    prompts: int | None
-
-    def __post_init__(self) -> None:
-        if self.prompts is not None:
-            require_integer("samples.prompts", self.prompts, 0)
+class SamplesConfig(Section):
+    prefix = "samples."
+    prompts: NonNegativeInt | None = None  # how many prompts' samples to save at each step; null saves all
 
 
 @dataclass
-class RayConfig:
-    address: str | None
-    cpus_per_worker: int | None
-    placement_timeout_s: float
-
-    def __post_init__(self) -> None:
-        if self.cpus_per_worker is not None:
-            require_integer("ray.cpus_per_worker", self.cpus_per_worker, 1)
-        require_number("ray.placement_timeout_s", self.placement_timeout_s, 1)
+class RayConfig(Section):
+    prefix = "ray."
+    address: str | None = None  # null: RAY_ADDRESS if set (`ray job submit` sets it), else a private Ray
+    cpus_per_worker: PositiveInt | None = None  # null: an equal share of a node, at most 8
+    placement_timeout_s: Annotated[float, Field(ge=1)] = 120

@@ -1,16 +1,14 @@
 """Builds a config from the command line's keys and Python values."""
 
-import difflib
-import os
-from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
-from datetime import datetime
-from numbers import Integral, Real
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar
 
 import yaml
 
+from rollout.config.keys import KeyTypes, flattened, is_known, is_text_list, key_types, suggestion
+from rollout.config.section import plain
 from rollout.config.training import TrainConfig
 from rollout.errors import RolloutError, require_choice
 
@@ -21,55 +19,54 @@ CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PA
 
 
 def from_settings(schema: type[Config], settings: Mapping[str, Any]) -> Config:
-    """Keys may be dotted or nested. `"algorithm": NAME` takes that preset, under any algorithm.* keys."""
-    given = dict(_flattened(settings))
-    name = given.pop("algorithm", given.get("algorithm.name", "grpo"))
-    require_choice("algorithm", name, sorted(path.stem for path in CONFIG_FOLDER.glob("algorithm/*.yaml")))
-    known, values = list(_keys(schema)), {}
-    for path in [*CONFIG_FOLDER.glob("shared/*.yaml"), CONFIG_FOLDER / "train.yaml"]:
-        values |= _flattened(yaml.safe_load(path.read_text()))
-    for preset in ("grpo", name):
-        text = (CONFIG_FOLDER / "algorithm" / f"{preset}.yaml").read_text()
-        values |= _flattened({"algorithm": yaml.safe_load(text)})
-    values["output_dir"] = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
-    if not issubclass(schema, TrainConfig):
-        values |= {"sampling.n": 1, "sampling.max_tokens": 256}
+    """Keys may be dotted or nested. `"algorithm": NAME` takes that preset; algorithm.* keys win over it."""
+    if not isinstance(settings, Mapping):
+        raise RolloutError(
+            f'Settings must map keys to values, as {{"lora.rank": 16}} does, not {settings!r}.'
+        )
+    types, given = key_types(schema), {}
+    for key, value in flattened(plain(settings)):
+        if key in given:
+            raise RolloutError(f"The settings have {key} twice. Keep one.")
+        given[key] = [value] if is_text_list(types.get(key)) and isinstance(value, str) else value
+    if "algorithm.name" in types:
+        name = given.pop("algorithm", given.get("algorithm.name", "grpo"))
+        given = _preset(name) | given
     for key, value in given.items():
-        owner = next((name for name in known if f"{key}.".startswith(f"{name}.")), None)
-        if owner is None:
-            if any(f"{key}.".startswith(f"{name}.") for name in _keys(TrainConfig)):
-                raise RolloutError(f"Only `rollout train` reads {key}. Leave it out.")
-            close = difflib.get_close_matches(key, known, n=1, cutoff=0)
-            raise RolloutError(f"Unknown config key {key!r}. Did you mean {close[0]}?")
-        values[key] = value
-    return _build(schema, values, "")
+        _require_known(key, value, types)
+
+    values = _nested(given)
+    for field in fields(schema):  # type: ignore[arg-type]
+        if is_dataclass(field.type) and field.name in values:
+            values[field.name] = replace(field.default_factory(), **values[field.name])  # type: ignore[misc]
+    return schema(**values)
 
 
-def _build(schema: Any, values: Mapping[str, Any], prefix: str) -> Any:
-    fields = {}
-    for name, kind in get_type_hints(schema).items():
-        key = prefix + name
-        inner = {k.removeprefix(f"{key}."): value for k, value in values.items() if k.startswith(f"{key}.")}
-        fields[name] = _build(kind, values, f"{key}.") if is_dataclass(kind) else inner or values[key]
-    return schema(**fields)
+def _preset(name: Any) -> dict[str, Any]:
+    paths = {path.stem: path for path in sorted(CONFIG_FOLDER.glob("algorithm/*.yaml"))}
+    require_choice("algorithm", name, paths)
+    preset = yaml.safe_load(paths[name].read_text()) or {}
+    return {f"algorithm.{key}": value for key, value in preset.items() if key != "defaults"}
 
 
-def _keys(schema: Any, prefix: str = "") -> Iterator[str]:
-    for name, kind in get_type_hints(schema).items():
-        yield from _keys(kind, f"{prefix}{name}.") if is_dataclass(kind) else [prefix + name]
+def _require_known(key: str, value: Any, types: KeyTypes) -> None:
+    if is_known(key, value, types):
+        return
+    if key == "recipe" or is_known(key, value, key_types(TrainConfig)):
+        raise RolloutError(f"Only `rollout train` reads {key}. Leave it out.")
+    hint = suggestion(key, list(types)) or "`rollout train --show-config` lists the keys."
+    raise RolloutError(f"Unknown config key {key!r}. {hint}")
 
 
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, _plain(value)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Real) and not isinstance(value, bool):
-        return int(value) if isinstance(value, Integral) else float(value)
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _nested(given: Mapping[str, Any]) -> dict[str, Any]:
+    """In sorted order, so that algorithm.options.NAME adds to what algorithm.options gives."""
+    nested: dict[str, Any] = {}
+    for key in sorted(given):
+        *sections, name = key.split(".")
+        inside = nested
+        for section in sections:
+            inside = inside.setdefault(section, {})
+            if not isinstance(inside, dict):
+                raise RolloutError(f"{key} cannot be set, as {section} is {inside!r} and not a mapping.")
+        inside[name] = given[key]
+    return nested

@@ -1,11 +1,15 @@
-"""All of a training run's settings, and the checks that span their sections."""
+"""The settings of a Policy and of a training run, and the checks that span their sections."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, field
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from rollout.config.data import DataConfig
 from rollout.config.episodes import EpisodesConfig, PartialConfig
-from rollout.config.generation import GenerationConfig, require_whole_replicas
+from rollout.config.generation import GenerationConfig, SamplingConfig, require_whole_replicas
 from rollout.config.learning import AlgorithmConfig, LoraConfig, TeacherConfig, TrainerConfig
 from rollout.config.rewards import ClassifierConfig, JudgeConfig, ScoringConfig
 from rollout.config.running import (
@@ -18,38 +22,37 @@ from rollout.config.running import (
     ValidationConfig,
     WandbConfig,
 )
+from rollout.config.section import PositiveInt, one_of
 from rollout.engine.exactness import refuse_inexact
-from rollout.errors import RolloutError, require_choice, require_integer, require_number
+from rollout.errors import RolloutError, require_integer
 
 
-@dataclass(kw_only=True)
+@dataclass
 class PolicyConfig(GenerationConfig):
     """The engines and the trainers, without the data and rewards of `rollout train`."""
 
-    steps: int
-    seed: int
-    workers: int
-    tensor_parallel: int
-    sleep_level: int
-    output_dir: str
-    algorithm: AlgorithmConfig
-    trainer: TrainerConfig
-    lora: LoraConfig
-    sync: SyncConfig
-    guard: GuardConfig
-    recovery: RecoveryConfig
-    ray: RayConfig
+    device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
+    steps: PositiveInt = 10
+    seed: Annotated[int, Field(ge=0, le=2**63 - 1)] = 0
+    workers: int = 1  # each is an engine and a trainer that share a GPU
+    tensor_parallel: int = 1  # how many workers' engines share one copy of the model
+    sleep_level: Annotated[int, Field(ge=1, le=2)] = 2  # 1 also keeps the engine's weights on the host
+    # Name an earlier run's to resume it.
+    output_dir: str = field(default_factory=lambda: f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}")
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    sync: SyncConfig = field(default_factory=SyncConfig)
+    guard: GuardConfig = field(default_factory=GuardConfig)
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    ray: RayConfig = field(default_factory=RayConfig)
 
     def __post_init__(self) -> None:
-        require_choice("device", self.device, ["auto", "cpu", "cuda"])
         require_whole_replicas(self.workers, self.tensor_parallel)
-        require_integer("seed", self.seed, 0, 2**63 - 1)
         self._check_training()
 
     def _check_training(self) -> None:
-        require_integer("steps", self.steps, 1)
-        require_choice("sleep_level", self.sleep_level, [1, 2])
         if self.algorithm.teacher_coef and not self.teacher.path:
             raise RolloutError("Distillation needs a teacher. Name a model in teacher.path.")
         if self.exact:
@@ -62,28 +65,34 @@ class PolicyConfig(GenerationConfig):
         }
 
 
-@dataclass(kw_only=True)
+@dataclass
 class TrainConfig(PolicyConfig):
-    prompts_per_step: int
-    data: DataConfig
-    reward: Any
-    """One name, several or none; a list once it has been checked."""
-    reward_weights: list[float] | None
-    scoring: ScoringConfig
-    episodes: EpisodesConfig
-    partial: PartialConfig
-    validation: ValidationConfig
-    checkpoint: CheckpointConfig
-    samples: SamplesConfig
-    wandb: WandbConfig
-    allow_changes: bool = False
+    # A null max_tokens is 16 for the built-in task, and 256 for a file.
+    sampling: SamplingConfig = field(default_factory=lambda: SamplingConfig(n=8, max_tokens=None))
+    prompts_per_step: int = 8
+    allow_changes: bool = False  # resume although settings that affect what is learnt differ
+    data: DataConfig = field(default_factory=DataConfig)
+    # gsm8k, math, exact, format, environment, reasoning_gym, classifier, judge, FILE.py:FUNCTION, or a list.
+    # auto is gsm8k, or none with algorithm=sft. null is for distillation alone. Once checked, it is a list.
+    reward: Any = "auto"
+    reward_weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None = None  # null gives each reward 1
+    # Keyword arguments of your own rewards: KEY for all that take it, NAME.KEY for one.
     reward_options: dict[str, Any] = field(default_factory=dict)
+    scoring: ScoringConfig = field(default_factory=ScoringConfig)
     classifier: ClassifierConfig = field(default_factory=ClassifierConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
+    episodes: EpisodesConfig = field(default_factory=EpisodesConfig)
+    partial: PartialConfig = field(default_factory=PartialConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    samples: SamplesConfig = field(default_factory=SamplesConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.validation, ValidationConfig):  # a program may give a plain Schedule
-            self.validation = ValidationConfig(self.validation.every)
+        if self.reward in ("auto", ["auto"]):
+            self.reward = None if self.algorithm.is_supervised else "gsm8k"
+        if self.algorithm.is_supervised:
+            self._refuse_rl_settings()
         if self.teacher.path and self.validation.temperature is None:  # only such samples measure a KL
             self.validation.temperature = self.sampling.temperature
         self.validation.params(self.sampling)
@@ -96,11 +105,7 @@ class TrainConfig(PolicyConfig):
         return bool(self.classifier.path or self.judge.path)
 
     def _check_training(self) -> None:
-        if self.algorithm.is_supervised:
-            self._refuse_rl_settings()
         super()._check_training()
-        require_integer("validation.every", self.validation.every, 0)
-        require_integer("checkpoint.every", self.checkpoint.every, 0)
         require_integer(
             "prompts_per_step (one for each worker, and for each update)",
             self.prompts_per_step,
@@ -117,20 +122,21 @@ class TrainConfig(PolicyConfig):
         }
 
     def _refuse_rl_settings(self) -> None:
-        algorithm = self.algorithm
-        is_set = {
-            "teacher.path": self.teacher.path,
-            "algorithm.advantage": algorithm.advantage != "none",
-            "algorithm.kl_coef": algorithm.kl_coef,
-            "algorithm.teacher_coef": algorithm.teacher_coef,
-            "algorithm.dynamic_sampling": algorithm.dynamic_sampling,
-            "partial.extra_prompts": self.partial.extra_prompts,
-            "episodes.tools": self.episodes.tools,
-            "episodes.environment": self.episodes.environment,
-            "trainer.routing_replay": self.trainer.routing_replay,
-        }
-        if keys := [key for key, value in is_set.items() if value]:
-            raise RolloutError(f"Supervised training would ignore {', '.join(keys)}. Leave that out.")
+        supervised = AlgorithmConfig(self.algorithm.name, "none", "cross_entropy", importance_cap=None)
+        keys = _differences(self.algorithm, supervised)
+        for section in (self.teacher, self.episodes, self.partial, self.guard):
+            keys += _differences(section, type(section)())
+        if self.trainer.routing_replay:
+            keys.append("trainer.routing_replay")
+        if keys:
+            raise RolloutError(
+                f"Supervised training would ignore {', '.join(keys)}. Use algorithm=sft, and leave that out."
+            )
+        sampled = _differences(self.validation, ValidationConfig(every=self.validation.every))
+        if sampled and not self.reward:
+            raise RolloutError(
+                f"algorithm=sft samples only to validate by a reward. Name one, or leave out {sampled[0]}."
+            )
 
     def _check_sampling(self) -> None:
         if self.sampling.temperature == 0:
@@ -166,8 +172,6 @@ class TrainConfig(PolicyConfig):
             )
 
     def _check_rewards(self) -> None:
-        if self.reward in ("auto", ["auto"]):
-            self.reward = None if self.algorithm.is_supervised else "gsm8k"
         if not isinstance(self.reward, list):
             self.reward = [] if self.reward is None else [self.reward]
         if not all(isinstance(name, str) for name in self.reward):
@@ -184,8 +188,6 @@ class TrainConfig(PolicyConfig):
                 f"There are {len(self.reward)} rewards and {len(self.reward_weights)} reward_weights. "
                 "Give one weight for each."
             )
-        for weight in self.reward_weights or ():
-            require_number("Each of reward_weights", weight, -1e6, 1e6)
 
     def _check_reward_models(self) -> None:
         for name, path in (("classifier", self.classifier.path), ("judge", self.judge.path)):
@@ -203,4 +205,10 @@ class EvalConfig(TrainConfig):
     """Training's keys, so that a run's settings can be given as they are."""
 
     def _check_training(self) -> None:
-        """Nothing is trained."""
+        """Nothing is trained, so its limits do not hold."""
+        if self.algorithm.is_supervised and not self.reward:
+            raise RolloutError("rollout eval measures a reward, and algorithm=sft has none. Name one.")
+
+
+def _differences(section: Any, other: Any) -> list[str]:
+    return [section.prefix + name for name, value in asdict(section).items() if value != getattr(other, name)]

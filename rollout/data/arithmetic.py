@@ -1,8 +1,9 @@
 """The built-in task: sums that a small model can do, but rarely gets to within a short reply."""
 
 from rollout.data.examples import Example
+from rollout.types import BUILT_IN_TASK
 
-NAME = "arithmetic"
+NAME = BUILT_IN_TASK
 MAX_TOKENS = 16
 # The form is learnt in a few steps. After that, full-sized updates only wear the arithmetic away.
 LEARNING_RATE, LR_SCHEDULE = 1e-5, "linear"

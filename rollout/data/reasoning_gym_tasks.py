@@ -13,10 +13,10 @@ from typing import Any
 
 import yaml
 
-from rollout.config.dataset_names import REASONING_GYM
 from rollout.data.cells import answer_text
 from rollout.data.examples import Example
 from rollout.errors import RolloutError, require_integer
+from rollout.types import REASONING_GYM
 from rollout.user_code import describe
 
 DEFAULT_OPTIONS = {"size": 2000, "seed": 0}  # the package's own seed would differ in every process

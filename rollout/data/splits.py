@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.config import DataConfig, RowsConfig
-from rollout.config.dataset_names import REASONING_GYM, SEEDS
 from rollout.data import arithmetic, reasoning_gym_tasks
 from rollout.data.examples import Example, RowReader
 from rollout.data.held_out import Split, choose_rows, draw_rows, new_split, written_prompt
 from rollout.data.sources import find_files
 from rollout.errors import RolloutError
+from rollout.types import REASONING_GYM, SEEDS
 
 logger = logging.getLogger(__name__)
 Sets = dict[str | None, list[Example]]

@@ -3,10 +3,10 @@
 from typing import Any
 
 from rollout.chat.replies import graded_part
-from rollout.data.dataset_names import REASONING_GYM
 from rollout.data.reasoning_gym_tasks import load_dataset
 from rollout.errors import RolloutError
 from rollout.rewards.confinement import run_confined
+from rollout.types import REASONING_GYM
 
 SCORERS_PACKAGES = ("reasoning_gym", "sympy", "mpmath", "numpy")
 

@@ -4,8 +4,8 @@ import pytest
 
 from rollout import RolloutError
 from rollout.cli.main import main
-from rollout.cli.settings import CONFIG_FOLDER, load_config
-from rollout.config import TrainConfig
+from rollout.cli.settings import load_config
+from rollout.config import CONFIG_FOLDER, TrainConfig
 from rollout.controller import launch
 
 

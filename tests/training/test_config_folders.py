@@ -1,6 +1,7 @@
 """The user's own Hydra configs: folders, defaults lists and groups."""
 
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,8 @@ import yaml
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from rollout.cli.evaluate import load_eval_config
 from rollout.cli.main import main
-from rollout.cli.settings import CONFIG_FOLDER
+from rollout.config import CONFIG_FOLDER, TrainConfig
 
 FILES = {
     "mine": "defaults: [train, model: small, _self_, override algorithm: dapo]\nsteps: 7\nseed: 1",
@@ -40,8 +40,8 @@ def conf(tmp_path, monkeypatch):
 
 @pytest.fixture
 def shown(capsys):
-    def show(line):
-        status = main(["train", *line.split(), "--show-config"])
+    def show(line, command="train"):
+        status = main([command, *line.split(), "--show-config"])
         output = capsys.readouterr()
         assert status == 0, output.err
         return yaml.safe_load(output.out)
@@ -63,8 +63,8 @@ def test_the_result_is_what_hydra_itself_composes(shown, tmp_path, name, overrid
     for folder in (CONFIG_FOLDER, "conf"):
         shutil.copytree(folder, "both", dirs_exist_ok=True)
     with initialize_config_dir(str(tmp_path / "both"), version_base="1.3"):
-        expected = OmegaConf.to_container(compose(name, ["output_dir=run", *overrides.split()]))
-    expected["reward"] = [expected["reward"]]
+        composed = compose(name, overrides.split())
+    expected = OmegaConf.to_container(OmegaConf.merge(asdict(TrainConfig(output_dir="run")), composed))
     assert shown(f"-cd conf -cn {name} output_dir=run {overrides}") == expected
 
 
@@ -127,11 +127,16 @@ def test_a_shown_config_reads_back_without_the_folder(shown):
     assert shown("--config conf/shown.yaml") == config
 
 
-def test_eval_takes_the_users_groups_as_given_and_ours_as_defaults():
+def test_an_algorithm_may_give_only_its_differences_from_grpo(shown):
+    write("algorithm/x", "clip_high: 0.3")
+    assert shown("-cd conf algorithm=x")["algorithm"] == shown("")["algorithm"] | {"clip_high": 0.3}
+
+
+def test_eval_takes_the_users_groups_as_given_and_ours_as_defaults(shown):
     write("sizes", "defaults: [train, data: few, _self_]")
     write("data/few", "val_size: 5")
-    assert load_eval_config(["data.val=a.csv"], [Path("conf/sizes.yaml")]).data.val_size == 5
-    assert load_eval_config(["data.val=a.csv"], [Path("conf/mine.yaml")]).data.val_size is None
+    assert shown("data.val=a.csv --config conf/sizes.yaml", "eval")["data"]["val_size"] == 5
+    assert shown("data.val=a.csv --config conf/mine.yaml", "eval")["data"]["val_size"] is None
 
 
 @pytest.mark.parametrize(
@@ -139,7 +144,6 @@ def test_eval_takes_the_users_groups_as_given_and_ours_as_defaults():
     [
         ("model/x", "pth: a", "+model=x", "'model.pth' in conf/model/x.yaml. Did you mean model.path?"),
         ("experiment/x", "steps: 1", "+experiment=x", "unless its first line is `# @package _global_`"),
-        ("algorithm/x", "clip_high: 0.3", "algorithm=x", "defaults: [grpo, _self_]"),
         ("algorithm/dapo", "clip_high: 0.3", "algorithm=dapo", "is both conf/algorithm/dapo.yaml and"),
         ("x", "defaults: [_self_, train]", "-cn x", "train must be first"),
         ("x", "defaults: [x]", "-cn x", "includes itself"),

@@ -9,8 +9,10 @@ import pytest
 
 from rollout import RolloutError, Sample, SamplingParams
 from rollout.cli.config_files import config_yaml
-from rollout.cli.evaluate import load_eval_config
+from rollout.cli.config_tree import ConfigTree, UserConfigs
+from rollout.cli.evaluate import eval_config
 from rollout.cli.main import main
+from rollout.config import EvalConfig
 from rollout.controller.launch import prepare
 from rollout.controller.metrics import pass_rates, sample_rows, summarise
 from rollout.controller.open_groups import TrajectoryGroup
@@ -81,6 +83,10 @@ def test_which_rewards_decide_a_pass(tiny, tmp_path, monkeypatch):
     ]:
         assert both.passes(Score(1.0, {"correct": correct, "brief": brief})) == passes
     assert not both.passes(None)
+
+
+def load_eval_config(overrides, files=()):
+    return eval_config(ConfigTree("train", EvalConfig, UserConfigs(files)), overrides)
 
 
 def test_an_eval_takes_whole_sets_and_none_of_trainings_limits(tiny, tmp_path, caplog):

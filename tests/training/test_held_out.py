@@ -7,8 +7,9 @@ from datetime import datetime
 import pytest
 
 from rollout import RolloutError
+from rollout.cli.config_tree import ConfigTree, UserConfigs
 from rollout.cli.evaluate import eval_config
-from rollout.cli.settings import config_tree, load_config
+from rollout.cli.settings import load_config
 from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.checkpoints import RunState
 from rollout.controller.launch import prepare
@@ -65,7 +66,7 @@ def chat(text):
 
 
 def evaluated(*settings):
-    return numbers(prepare(eval_config(config_tree("train", EvalConfig, None), settings))[1].val)
+    return numbers(prepare(eval_config(ConfigTree("train", EvalConfig, UserConfigs()), settings))[1].val)
 
 
 def test_the_choice_depends_on_no_order_repeat_or_spelling(write, start):

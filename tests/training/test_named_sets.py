@@ -7,6 +7,7 @@ import pytest
 
 from rollout import RolloutError
 from rollout.cli.config_files import config_yaml
+from rollout.cli.config_tree import UserConfigs
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from tests.training.test_tasks import task_of
@@ -56,7 +57,7 @@ def test_sets_mean_what_was_typed_and_read_back(tmp_path, monkeypatch, overrides
 def test_sets_in_yaml_files(tmp_path):
     (first := tmp_path / "a.yaml").write_text("data:\n train: [x.csv, 010]\n val:\n  old: x.csv")
     (second := tmp_path / "b.yaml").write_text("data:\n val:\n  no: 1.10\n  2024: b\ndata.train.z: z.csv")
-    data = load_config("train", TrainConfig, ["data.val.c=c.csv"], [first, second]).data
+    data = load_config("train", TrainConfig, ["data.val.c=c.csv"], UserConfigs([first, second])).data
     assert data.train == {"x": "x.csv", "010": "010", "z": "z.csv"}
     assert data.val == {"no": "1.10", "2024": "b", "c": "c.csv"}
     assert load_config("train", TrainConfig, ["data.train.z=z.csv"]).data.train == {"z": "z.csv"}

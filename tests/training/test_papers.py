@@ -29,7 +29,7 @@ def run(tiny, tmp_path_factory):
 
 def test_the_table_has_every_preset():
     named = {name for command in ROWS.values() for name in re.findall(r"algorithm=(\w+)", command)}
-    assert named == {path.stem for path in (ROOT / "configs/algorithm").iterdir()}
+    assert named | {"sft"} == {path.stem for path in (ROOT / "configs/algorithm").iterdir()}
 
 
 @pytest.mark.parametrize("paper", ROWS)

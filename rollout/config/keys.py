@@ -1,7 +1,8 @@
 """The keys of a config and their types, which decide how a typed value is read."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import is_dataclass
+import difflib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
 KeyTypes = Mapping[str, Any]
@@ -14,7 +15,8 @@ PROSE_KEYS = ("data.system_prompt", "sampling.stop")
 
 def key_types(schema: type, prefix: str = "") -> KeyTypes:
     types: dict[str, Any] = {}
-    for name, kind in get_type_hints(schema).items():
+    hints = get_type_hints(schema)
+    for name, kind in ((field.name, hints[field.name]) for field in fields(schema)):
         if isinstance(kind, type) and is_dataclass(kind):
             types |= key_types(kind, f"{prefix}{name}.")
         else:
@@ -41,6 +43,19 @@ def is_free_form(key: str) -> bool:
 
 def has_keys_under(section: str, keys: Iterable[str]) -> bool:
     return any(key.startswith(f"{section}.") for key in keys)
+
+
+def is_known(key: str, value: Any, types: KeyTypes) -> bool:
+    is_free = any(has_keys_under(section, [key]) for section in (*FREE_FORM, *SET_KEYS) if section in types)
+    is_empty_section = value == {} and has_keys_under(key, types)
+    return key in types or is_free or is_empty_section
+
+
+def suggestion(key: str, known: Sequence[str]) -> str:
+    """Empty if no known key is close."""
+    inside = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")]
+    close = inside or difflib.get_close_matches(key, known, n=1)
+    return f"Did you mean {'? Or '.join(close)}?" if close else ""
 
 
 def flattened(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
