@@ -25,7 +25,8 @@ from rollout.episodes.trial import try_episode
 from rollout.errors import RolloutError
 from rollout.rewards.built_in import AGAINST_ANSWER, gsm8k
 from rollout.rewards.passes import PassRule, find_pass_rule
-from rollout.rewards.sources import RewardSource, find_rewards
+from rollout.rewards.scored_task import ScoredTask
+from rollout.rewards.sources import find_rewards
 from rollout.training.algorithm.hooks import find_hook_code
 from rollout.user_code import UserCode
 
@@ -34,13 +35,7 @@ FILE_MAX_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Task:
-    train: list[Problem]
-    val: list[Problem]
-    rewards: list[RewardSource]
-    max_tokens: int
-    chat: ChatFormat | None = None
-    episode_code: list[UserCode] = field(default_factory=list)
+class Task(ScoredTask):
     tools: Schemas = ()
     started: datetime = field(default_factory=datetime.now)
     """What the chat template takes the time to be."""
@@ -63,10 +58,6 @@ class Task:
         """Enough for any prompt and its longest reply."""
         splits = [(self.train, self.max_tokens), (self.val, self.val_max_tokens or self.max_tokens)]
         return max(len(problem.prompt_ids) + budget for problems, budget in splits for problem in problems)
-
-    @cached_property
-    def columns(self) -> list[str]:
-        return list({name: None for problem in self.train + self.val for name in problem.example.row})
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Callable
 
 from rollout.config import TrainConfig
-from rollout.controller.task import Task
 from rollout.data.examples import Example
 from rollout.episodes.trajectory import Verdict
 from rollout.errors import RolloutError, list_some
+from rollout.rewards.scored_task import ScoredTask
 from rollout.rewards.signatures import ANSWER_NAMES, Signature, WrongShape
 
 logger = logging.getLogger(__name__)
 
 
-def require_arguments(setting: str, signature: Signature, task: Task) -> None:
+def require_arguments(setting: str, signature: Signature, task: ScoredTask) -> None:
     offered = {*task.columns, *signature.standard_names}
     if signature.style == "group" and any(problem.example.answer for problem in task.train or task.val):
         offered.update(ANSWER_NAMES)

@@ -12,7 +12,6 @@ from typing import Any, cast
 from rollout.chat.replies import DEFAULT_FORMAT
 from rollout.chat.transcripts import reply_opening
 from rollout.config import TrainConfig
-from rollout.controller.task import Task
 from rollout.data.examples import Example
 from rollout.episodes.trajectory import SAMPLE_COLUMNS, Score, Verdict
 from rollout.errors import RolloutError
@@ -27,6 +26,7 @@ from rollout.rewards.options import require_all_taken
 from rollout.rewards.pool import ScorerPool
 from rollout.rewards.references import Reference
 from rollout.rewards.reward_models import RewardModels
+from rollout.rewards.scored_task import ScoredTask
 from rollout.rewards.scorer import AnswerTrial, ScorerProcess, against_answer
 from rollout.rewards.signatures import Case, Signature
 from rollout.rewards.trial import unearnable_notes, why_too_long, why_unearnable
@@ -55,7 +55,7 @@ class RewardsFailed(RolloutError):
 
 
 @contextmanager
-def start_scoring(config: TrainConfig, task: Task) -> Iterator["Scoring"]:
+def start_scoring(config: TrainConfig, task: ScoredTask) -> Iterator["Scoring"]:
     """Needs a Ray connection."""
     scoring = config.scoring
     if all(source.setting in (*INSTANT, *MODELS) for source in task.rewards):
@@ -74,7 +74,7 @@ def start_scoring(config: TrainConfig, task: Task) -> Iterator["Scoring"]:
 
 class Scoring:
     def __init__(
-        self, config: TrainConfig, task: Task, pool: ScorerPool | None, signatures: list[Signature]
+        self, config: TrainConfig, task: ScoredTask, pool: ScorerPool | None, signatures: list[Signature]
     ) -> None:
         self._config = config.scoring
         self._sources = task.rewards
