@@ -36,7 +36,7 @@ class OpenRequest:
 
 
 @dataclass
-class _Lane:
+class _ReplicaQueue:
     """One replica's work."""
 
     queued: dict[int, Submission] = field(default_factory=dict)
@@ -50,17 +50,17 @@ class Dispatcher:
     def __init__(self, replicas: Replicas) -> None:
         self.open: dict[int, OpenRequest] = {}
         self.ended: dict[int, Group] = {}
-        self.homes: dict[Hashable, int] = {}
+        self.routes: dict[Hashable, int] = {}
         """The replica that has the KV of each affinity."""
         self._replicas = replicas
-        self._lanes = [_Lane() for _ in replicas.members]
+        self._queues = [_ReplicaQueue() for _ in replicas.members]
         self._retired: list[Counters] = []
         self._aborted: set[int] = set()
         self._has_unrouted = False
 
     @property
     def counters(self) -> Counters:
-        parts = [*self._retired, *(lane.counters for lane in self._lanes)]
+        parts = [*self._retired, *(queue.counters for queue in self._queues)]
         return Counters(**{name: sum(vars(part)[name] for part in parts) for name in vars(Counters())})
 
     def add(self, submission: Submission, affinity: Hashable | None = None) -> None:
@@ -74,8 +74,8 @@ class Dispatcher:
     def withdraw(self, request_ids: Iterable[int]) -> None:
         """For requests whose caller has gone. It waits for nothing."""
         withdrawn = set(request_ids)
-        for replica, lane in enumerate(self._lanes):
-            if running := withdrawn & lane.running.keys():
+        for replica, queue in enumerate(self._queues):
+            if running := withdrawn & queue.running.keys():
                 for rank in self._replicas.members[replica]:
                     self._replicas.begin(rank, Worker.discard, running)
         for request_id in withdrawn:
@@ -89,14 +89,14 @@ class Dispatcher:
         return [drawn.after(count) for drawn, count in zip(request.drawn, reported, strict=True)]
 
     def finish_aborts(self) -> None:
-        for replica, lane in enumerate(self._lanes):
-            if (aborted := self._aborted & lane.running.keys()) and not self._replicas.is_lost(replica):
+        for replica, queue in enumerate(self._queues):
+            if (aborted := self._aborted & queue.running.keys()) and not self._replicas.is_lost(replica):
                 with suppress(WorkersLost):
                     ranks = self._replicas.members[replica]
-                    lane.slices.append(
+                    queue.slices.append(
                         {rank: self._replicas.begin(rank, Worker.abort, aborted) for rank in ranks}
                     )
-                    while lane.slices:
+                    while queue.slices:
                         self._collect(replica)
         for request_id in sorted(self._aborted):  # no live worker has these
             self._end_undrawn(request_id)
@@ -104,12 +104,14 @@ class Dispatcher:
     def advance(self, run_ahead: bool) -> None:
         """Until a slice ends. After a loss, the other replicas first finish what they have begun."""
         self._route()
-        for replica, lane in enumerate(self._lanes):
+        for replica, queue in enumerate(self._queues):
             # A slice reports new tokens from where the last one left off, so it cannot be sent before that.
-            depth = 2 if run_ahead and not any(request.drawn for request in lane.running.values()) else 1
-            for _ in range(depth - len(lane.slices)):
+            depth = 2 if run_ahead and not any(request.drawn for request in queue.running.values()) else 1
+            for _ in range(depth - len(queue.slices)):
                 self._launch(replica)
-        busy = {replica: lane.slices[0].values() for replica, lane in enumerate(self._lanes) if lane.slices}
+        busy = {
+            replica: queue.slices[0].values() for replica, queue in enumerate(self._queues) if queue.slices
+        }
         if not busy:
             return self._replicas.require_none_lost()
         references = [call.reference for calls in busy.values() for call in calls]
@@ -129,89 +131,89 @@ class Dispatcher:
                 self._collect(replica)
 
     def requeue_lost(self) -> None:
-        for replica, lane in enumerate(self._lanes):
+        for replica, queue in enumerate(self._queues):
             if not self._replicas.is_lost(replica):
                 continue
-            for request_id, request in list(lane.running.items()):
+            for request_id, request in list(queue.running.items()):
                 # Drawn again, it might not begin with the tokens that its caller has already been given.
                 if any(drawn.token_ids for drawn in request.drawn or ()):
                     self._end_undrawn(request_id)
             redone: dict[int, Submission] = {}
-            for batch in {id(request.batch): request.batch for request in lane.running.values()}.values():
+            for batch in {id(request.batch): request.batch for request in queue.running.values()}.values():
                 redone |= batch
-            for request in lane.running.values():
+            for request in queue.running.values():
                 request.is_redone = True
-            self._retired.append(lane.counters)
-            self._lanes[replica] = _Lane(queued=dict(sorted((redone | lane.queued).items())))
+            self._retired.append(queue.counters)
+            self._queues[replica] = _ReplicaQueue(queued=dict(sorted((redone | queue.queued).items())))
 
     def _route(self) -> None:
         """Equal prompts go to one replica, which prefills them once, and so do those of one affinity."""
         if not self._has_unrouted:
             return
         self._has_unrouted = False
-        homes, loads = dict(self.homes), [0] * len(self._lanes)
+        routes, loads = dict(self.routes), [0] * len(self._queues)
         new: defaultdict[Hashable, list[OpenRequest]] = defaultdict(list)
         for request in self.open.values():
             key = request.submission.prompt.tobytes() if request.affinity is None else request.affinity
             if request.replica is None:
                 new[key].append(request)
             else:
-                homes[key] = request.replica
+                routes[key] = request.replica
                 loads[request.replica] += request.cost
-        homeless = [key for key in new if key not in homes]
+        unrouted = [key for key in new if key not in routes]
         costs = [
-            len(new[key][0].submission.prompt) + sum(request.cost for request in new[key]) for key in homeless
+            len(new[key][0].submission.prompt) + sum(request.cost for request in new[key]) for key in unrouted
         ]
         for replica, indices in enumerate(balance(costs, loads)):
-            homes |= {homeless[index]: replica for index in indices}
-        placed = [(request, homes[key]) for key, requests in new.items() for request in requests]
+            routes |= {unrouted[index]: replica for index in indices}
+        placed = [(request, routes[key]) for key, requests in new.items() for request in requests]
         for request, replica in sorted(placed, key=lambda pair: pair[0].submission.request_id):
             request.replica = replica
-            self._lanes[replica].queued[request.submission.request_id] = request.submission
+            self._queues[replica].queued[request.submission.request_id] = request.submission
             if request.affinity is not None:
-                self.homes[request.affinity] = replica
+                self.routes[request.affinity] = replica
 
     def _launch(self, replica: int) -> None:
-        lane = self._lanes[replica]
-        batch = {} if self._replicas.lost else lane.queued
-        if self._replicas.is_lost(replica) or not (batch or lane.running):
+        queue = self._queues[replica]
+        batch = {} if self._replicas.lost else queue.queued
+        if self._replicas.is_lost(replica) or not (batch or queue.running):
             return
         if batch:
-            lane.queued = {}
+            queue.queued = {}
         for request_id in batch.keys() & self.open.keys():
-            lane.running[request_id] = self.open[request_id]
-            lane.running[request_id].batch = batch
+            queue.running[request_id] = self.open[request_id]
+            queue.running[request_id].batch = batch
         watched = {
             request_id: [len(drawn.token_ids) for drawn in request.drawn]
-            for request_id, request in lane.running.items()
+            for request_id, request in queue.running.items()
             if request.drawn
         }
         submissions, ranks = list(batch.values()), self._replicas.members[replica]
-        lane.slices.append(
+        queue.slices.append(
             {rank: self._replicas.begin(rank, Worker.run_slice, submissions, watched) for rank in ranks}
         )
 
     def _collect(self, replica: int) -> None:
-        lane, leader = self._lanes[replica], self._replicas.members[replica][0]
+        queue, leader = self._queues[replica], self._replicas.members[replica][0]
         try:
-            result = self._replicas.wait(lane.slices[0])[leader]
+            result = self._replicas.wait(queue.slices[0])[leader]
         except (WorkersLost, RolloutError) as error:
-            lane.slices.clear()
+            queue.slices.clear()
             if isinstance(error, RolloutError):  # what the slice had ended is gone with it
                 self._replicas.failed(leader, f"refused a slice: {error}")
             raise
-        lane.slices.popleft()
-        lane.counters = result.counters
-        for calls in lane.slices:  # their deadlines run from now
+        queue.slices.popleft()
+        queue.counters = result.counters
+        for calls in queue.slices:  # their deadlines run from now
             calls |= {rank: replace(call, started=time.monotonic()) for rank, call in calls.items()}
         for request_id, group in result.ended.items():
-            if request_id in lane.running:
+            if request_id in queue.running:
                 request = self._close(request_id)
                 self.ended[request_id] = replace(group, prompt_ids=request.submission.prompt.tolist())
                 if any(sample.finish_reason == "abort" for sample in group.samples):
                     del request.batch[request_id]
         for request_id, gains in result.gains.items():
-            if (watched := lane.running.get(request_id)) and watched.drawn:
+            if (watched := queue.running.get(request_id)) and watched.drawn:
                 watched.drawn = [drawn.then(gain) for drawn, gain in zip(watched.drawn, gains, strict=True)]
 
     def _end_undrawn(self, request_id: int) -> None:
@@ -225,6 +227,6 @@ class Dispatcher:
         request = self.open.pop(request_id)
         self._aborted.discard(request_id)
         if request.replica is not None:
-            self._lanes[request.replica].queued.pop(request_id, None)
-            self._lanes[request.replica].running.pop(request_id, None)
+            self._queues[request.replica].queued.pop(request_id, None)
+            self._queues[request.replica].running.pop(request_id, None)
         return request

@@ -81,8 +81,8 @@ def reserve(workers: int, tensor_parallel: int, device: object, config: RayConfi
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     device = _device_type(device, has_gpus=any(node.get("GPU") for node in nodes))
     nodes = [node for node in nodes if device == "cpu" or node.get("GPU")]
-    share = int(min((node["CPU"] for node in nodes), default=1)) // workers
-    threads = (config and config.cpus_per_worker) or max(1, min(MOST_DEFAULT_CPUS, share))
+    cpus_each = int(min((node["CPU"] for node in nodes), default=1)) // workers
+    threads = (config and config.cpus_per_worker) or max(1, min(MOST_DEFAULT_CPUS, cpus_each))
     cpus = threads if config else SLIVER
     bundle: dict[str, float] = {"CPU": cpus, "GPU": 1} if device == "cuda" else {"CPU": cpus}
 

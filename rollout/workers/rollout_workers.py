@@ -204,13 +204,13 @@ class RolloutWorkers:
         """A level 2 sleep for use after a failure. It restarts no worker, and kills one that is stuck."""
         with self._working():
             self._open_update = None
-            self._dispatcher.homes.clear()
+            self._dispatcher.routes.clear()
             self._lifecycle.leave_device()
 
     def wake_up(self, tags: Iterable[Tag] | None = None) -> None:
         chosen = wake_tags(tags)
         with self._working():
-            self._surviving(lambda: self._lifecycle.wake_up(chosen))
+            self._with_restarts(lambda: self._lifecycle.wake_up(chosen))
 
     def update_weights(self, named_tensors: NamedTensors) -> int:
         """From this process, through Ray's object store. Returns the new version."""
@@ -263,7 +263,7 @@ class RolloutWorkers:
         """Hold each engine to its sender's checksums now, and not only before it next generates."""
         with self._working():
             self._require_ready()
-            self._surviving(self._lifecycle.require_sound_weights)
+            self._with_restarts(self._lifecycle.require_sound_weights)
 
     def weight_checksums(self) -> dict[str, int]:
         """Equal to an `Engine`'s, unless tensor parallel splits the weights."""
@@ -276,7 +276,7 @@ class RolloutWorkers:
 
         with self._working():
             require_weights_awake(self._lifecycle.asleep)
-            first, *peers = self._surviving(of_first_replica)
+            first, *peers = self._with_restarts(of_first_replica)
         if not peers:
             return first
         return {name: derive_key(first[name], *(peer[name] for peer in peers)) for name in first}
@@ -320,7 +320,7 @@ class RolloutWorkers:
             self._lifecycle.require_sound_weights()
             self._dispatcher.advance(run_ahead)
 
-        self._surviving(advance)
+        self._with_restarts(advance)
 
     def _update(self, source: WeightSource, version: int | None) -> int:
         if version is not None:
@@ -340,10 +340,10 @@ class RolloutWorkers:
 
     def _dropping_kv(self, action: Callable[[], Result]) -> Result:
         with self._working():
-            self._dispatcher.homes.clear()
-            return self._surviving(action)
+            self._dispatcher.routes.clear()
+            return self._with_restarts(action)
 
-    def _surviving(self, action: Callable[[], Result]) -> Result:
+    def _with_restarts(self, action: Callable[[], Result]) -> Result:
         """If it loses a worker, that is replaced and it is run again."""
         supervisor, replicas = self._supervisor, self.replicas
         if supervisor.restarts and not any(request.is_redone for request in self._dispatcher.open.values()):
