@@ -7,7 +7,8 @@ from functools import partial
 import torch
 
 from rollout.errors import RolloutError
-from rollout.ops.kernels import gate, one_pass
+from rollout.ops.kernels import gate
+from rollout.ops.kernels.linear import MOST_GATED_ROWS, MOST_ONE_PASS_ROWS, one_pass
 
 CHECKED_ROWS = (1, 16, 32, 40, 100, 300, 1100)
 
@@ -20,10 +21,10 @@ def linear(
     gated: bool,
     overlap: bool = True,
 ) -> torch.Tensor:
-    if gated and bias is None and len(hidden) <= one_pass.MOST_GATED_ROWS:
-        return one_pass.linear(hidden, weight, hidden.dtype, gated=True, overlap=overlap)
-    if len(hidden) <= one_pass.MOST_ROWS:  # for so few, cuBLASLt may pick a very slow kernel
-        product = one_pass.linear(hidden, weight, hidden.dtype, gated=False, overlap=overlap)
+    if gated and bias is None and len(hidden) <= MOST_GATED_ROWS:
+        return one_pass(hidden, weight, hidden.dtype, gated=True, overlap=overlap)
+    if len(hidden) <= MOST_ONE_PASS_ROWS:  # for so few, cuBLASLt may pick a very slow kernel
+        product = one_pass(hidden, weight, hidden.dtype, gated=False, overlap=overlap)
     else:
         with _unsplit_sums():
             product = hidden @ weight.T
@@ -33,8 +34,8 @@ def linear(
 
 
 def logits(hidden: torch.Tensor, weight: torch.Tensor, overlap: bool = True) -> torch.Tensor:
-    if len(hidden) <= one_pass.MOST_ROWS:
-        return one_pass.linear(hidden, weight, torch.float32, gated=False, overlap=overlap)
+    if len(hidden) <= MOST_ONE_PASS_ROWS:
+        return one_pass(hidden, weight, torch.float32, gated=False, overlap=overlap)
     with _unsplit_sums():
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
 

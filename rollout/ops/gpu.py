@@ -15,7 +15,6 @@ from rollout.ops.kernels import (
     gate,
     linear,
     norm,
-    one_pass,
     rotary,
     sampling,
     tiled,
@@ -57,8 +56,8 @@ class GpuOps:
                 product.add_(bias)
         elif self._is_hopper and bias is None and len(hidden) <= linear.most_rows(weight.values, gated):
             return linear.linear(hidden, weight.values, gated, gelu)
-        elif self._is_hopper and bias is None and gated and len(hidden) <= one_pass.MOST_GATED_ROWS:
-            return one_pass.linear(hidden, weight.values, hidden.dtype, gated=True, gelu=gelu)
+        elif self._is_hopper and bias is None and gated and len(hidden) <= linear.MOST_GATED_ROWS:
+            return linear.one_pass(hidden, weight.values, hidden.dtype, gated=True, gelu=gelu)
         else:
             product = F.linear(hidden, weight.values, bias)
         return gate.gate(product, gelu) if gated else product

@@ -32,7 +32,6 @@ from rollout.ops.kernels import (
     causal_gradient,
     gate,
     linear,
-    one_pass,
     tiled,
     training_logits,
     training_norm,
@@ -116,9 +115,9 @@ def small_products():
         weight = half(lines, inputs)
         for rows in {linear.FEWEST_ROWS, linear.most_rows(weight, gated)}:
             linear.linear(half(rows, inputs), weight, gated)
-    for gated, most_rows in ((False, one_pass.MOST_ROWS), (True, one_pass.MOST_GATED_ROWS)):
-        for rows in (one_pass.FEWEST_ROWS, most_rows):
-            one_pass.linear(half(rows, HIDDEN), half(2 * INNER, HIDDEN), torch.bfloat16, gated=gated)
+    for gated, most_rows in ((False, linear.MOST_ONE_PASS_ROWS), (True, linear.MOST_GATED_ROWS)):
+        for rows in (linear.FEWEST_ONE_PASS_ROWS, most_rows):
+            linear.one_pass(half(rows, HIDDEN), half(2 * INNER, HIDDEN), torch.bfloat16, gated=gated)
 
 
 def quantised(*shape):

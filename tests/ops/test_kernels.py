@@ -7,7 +7,7 @@ import torch
 
 from rollout.ops.backend import HeadNorms, Matrix, SamplingRows, TokenPositions
 from rollout.ops.card import card_of
-from rollout.ops.kernels import linear, norm, one_pass, rotary, sampling
+from rollout.ops.kernels import linear, norm, rotary, sampling
 from rollout.ops.reference import ReferenceOps
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on inf and NaN
@@ -130,14 +130,14 @@ def test_every_tile_of_linear_equals_the_reference(rows, lines, inputs, gated, m
     ("rows", "lines", "inputs", "gated"),
     [
         (1, 64, 64, False),
-        (one_pass.MOST_ROWS - 3, 40, 1040, False),
+        (linear.MOST_ONE_PASS_ROWS - 3, 40, 1040, False),
         (7, 40, 576, True),
-        (one_pass.MOST_GATED_ROWS - 3, 300, 200, True),
+        (linear.MOST_GATED_ROWS - 3, 300, 200, True),
     ],
 )
 def test_a_product_in_one_pass_equals_the_reference(rows, lines, inputs, gated):
     expected, hidden, weight = product_and_inputs(rows, lines, inputs, gated)
-    torch.testing.assert_close(one_pass.linear(hidden, weight, hidden.dtype, gated=gated), expected)
+    torch.testing.assert_close(linear.one_pass(hidden, weight, hidden.dtype, gated=gated), expected)
 
 
 @pytest.mark.parametrize("width", [64, 576, 4096])

@@ -7,7 +7,7 @@ from rollout import Engine, SamplingParams
 from rollout.ops import fp8
 from rollout.ops.backend import ClampedGate, DeltaInputs, HeadNorms, Matrix, Routing, TokenPositions
 from rollout.ops.gpu import GpuOps
-from rollout.ops.kernels import convolution, delta, experts, gate, norm, one_pass, rotary, tiled
+from rollout.ops.kernels import convolution, delta, experts, gate, linear, norm, rotary, tiled
 from rollout.ops.reference import ReferenceOps
 from tests.models import random_prompts, tokens_of
 
@@ -72,7 +72,7 @@ def test_a_gelu_gate_alone_and_within_a_product():
     hidden, weight = normal(5, 200), matrix(False, 80, 200)
     exact = REFERENCE.linear(hidden.float(), widened(weight), None, gated=True, gelu=True)
     assert_close(gate.gate(hidden @ weight.values.T, gelu=True), exact)
-    assert_close(one_pass.linear(hidden, weight.values, DTYPE, gated=True, gelu=True), exact)
+    assert_close(linear.one_pass(hidden, weight.values, DTYPE, gated=True, gelu=True), exact)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

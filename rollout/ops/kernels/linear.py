@@ -1,7 +1,7 @@
 """Products of a few rows with a weight matrix, where the time goes into reading the weights.
 
-At these sizes cuBLAS adds a kernel to sum its slices. This is one launch, which starts to read its weights
-while the kernels before it still run.
+At these sizes cuBLAS adds a kernel to sum its slices. Each of these is one launch, which starts to read its
+weights while the kernels before it still run.
 """
 
 from typing import NamedTuple
@@ -24,6 +24,8 @@ FEWEST_ROWS, MOST_ROWS, MOST_ROWS_IF_NARROW = 8, 16, 32
 LINES = 16  # per program: few, so that even a small matrix occupies every multiprocessor
 SLICES, INPUTS = 4, 128  # in a step, each warp sums its own slice of the inputs
 MOST_HELD_STEPS = 4
+MOST_ONE_PASS_ROWS, MOST_GATED_ROWS = 32, 128
+FEWEST_ONE_PASS_ROWS = 16  # what a product needs
 
 
 class Tile(NamedTuple):
@@ -83,6 +85,24 @@ def linear(
 
 
 @triton.jit
+def tile_lines(first, outputs, LINES: tl.constexpr, GATED: tl.constexpr):
+    """The lines of weights for the outputs from `first` on. A gate's and its partner's are neighbours."""
+    line = tl.arange(0, LINES)
+    return (first + line // 2) % outputs + line % 2 * outputs if GATED else (first + line) % outputs
+
+
+@triton.jit
+def _store_tile(output, result, first, rows, outputs, GATED: tl.constexpr, GELU: tl.constexpr):
+    if GATED:  # after rounding, as when the gate is a kernel of its own
+        gates, ups = tl.split(tl.reshape(result, [result.shape[0], result.shape[1] // 2, 2]))
+        result = gate_times(gates, ups, GELU)
+    written = first + tl.arange(0, result.shape[1])[None, :]
+    row = tl.arange(0, result.shape[0])[:, None]
+    exists = (row < rows) & (written < outputs)
+    tl.store(output + row * outputs + written, result, mask=exists)
+
+
+@triton.jit
 def _load_lines(weight, start, column, inputs):
     exists = (start + column < inputs)[:, None, :]
     return tl.load(weight + start, mask=exists, other=0.0, eviction_policy="evict_first")
@@ -114,9 +134,7 @@ def _linear(
     OUTPUTS: tl.constexpr = LINES // 2 if GATED else LINES
     STEP: tl.constexpr = SLICES * INPUTS
     first = tl.program_id(0) * OUTPUTS
-    line = tl.arange(0, LINES)
-    # A gate's line of weights and its partner's are neighbours in the tile.
-    line = (first + line // 2) % outputs + line % 2 * outputs if GATED else (first + line) % outputs
+    line = tile_lines(first, outputs, LINES, GATED)
     if not GATED:
         release_next(OVERLAP)
     row = tl.arange(0, ROWS)
@@ -143,9 +161,91 @@ def _linear(
         release_next(OVERLAP)
 
     result = tl.trans(tl.sum(totals, 0)).to(output.dtype.element_ty)
-    if GATED:
-        gates, ups = tl.split(tl.reshape(result, [ROWS, OUTPUTS, 2]))
-        result = gate_times(gates, ups, GELU)
-    written = first + tl.arange(0, OUTPUTS)[None, :]
-    exists = (row[:, None] < rows) & (written < outputs)
-    tl.store(output + row[:, None] * outputs + written, result, mask=exists)
+    _store_tile(output, result, first, rows, outputs, GATED, GELU)
+
+
+class OnePassTile(NamedTuple):
+    lines: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+# Few lines, so that even a small matrix occupies every multiprocessor. A gated one has lines to spare.
+NARROW_TILE, GATED_TILE = OnePassTile(16, 512, 2, 4), OnePassTile(128, 64, 4, 6)
+
+
+def one_pass(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    dtype: torch.dtype,
+    *,
+    gated: bool,
+    gelu: bool = False,
+    overlap: bool = True,
+) -> torch.Tensor:
+    """As `linear`, but it sums the inputs in one pass, and so has the bits of a large product."""
+    rows, inputs = hidden.shape
+    outputs = len(weight) // 2 if gated else len(weight)
+    output = hidden.new_empty(rows, outputs, dtype=dtype)
+    tile = GATED_TILE if gated else NARROW_TILE
+    tile_rows = max(FEWEST_ONE_PASS_ROWS, triton.next_power_of_2(rows))
+    inputs_per_step = tile.inputs if gated else tile.inputs * FEWEST_ONE_PASS_ROWS // tile_rows
+    stage_bytes = (tile.lines + tile_rows) * inputs_per_step * weight.itemsize
+    _one_pass[(triton.cdiv(len(weight), tile.lines),)](
+        hidden,
+        weight,
+        output,
+        rows,
+        outputs,
+        inputs,
+        prefetched_values(weight),
+        GATED=gated,
+        GELU=gelu,
+        ROWS=tile_rows,
+        LINES=tile.lines,
+        INPUTS=inputs_per_step,
+        num_warps=tile.warps,
+        num_stages=card_of(hidden.device).stages(tile.stages, stage_bytes),
+        **launch_options(hidden.device, overlap),
+    )
+    return output
+
+
+@triton.jit(do_not_specialize=["rows", "prefetched"])
+def _one_pass(
+    hidden,
+    weight,
+    output,
+    rows,
+    outputs,
+    inputs,
+    prefetched,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    ROWS: tl.constexpr,
+    LINES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    OUTPUTS: tl.constexpr = LINES // 2 if GATED else LINES
+    first = tl.program_id(0) * OUTPUTS
+    line = tile_lines(first, outputs, LINES, GATED)
+    release_next(OVERLAP)
+    prefetch(weight + line.to(tl.int64) * inputs, prefetched, OVERLAP)
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS)[None, :]
+    weight += line.to(tl.int64)[:, None] * inputs + column
+    hidden += row * inputs + column
+    wait_for_previous(OVERLAP)
+
+    totals = tl.zeros([LINES, ROWS] if GATED else [ROWS, LINES], tl.float32)
+    for start in range(0, inputs, INPUTS):
+        exists = start + column < inputs
+        values = tl.load(hidden + start, mask=exists & (row < rows), other=0.0)
+        lines = tl.load(weight + start, mask=exists, other=0.0, eviction_policy="evict_first")
+        # Hopper's fastest instruction needs 64 on the left, which only a gated tile's lines have.
+        left, right = (lines, values) if GATED else (values, lines)
+        totals = tl.dot(left, tl.trans(right), totals)
+
+    result = totals.to(output.dtype.element_ty)
+    _store_tile(output, tl.trans(result) if GATED else result, first, rows, outputs, GATED, GELU)

@@ -13,6 +13,7 @@ import triton.language as tl
 from rollout.ops import fp8
 from rollout.ops.backend import ClampedGate, Matrix
 from rollout.ops.card import card_of
+from rollout.ops.kernels.linear import tile_lines
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
 
@@ -141,11 +142,10 @@ def _product(
     WRITTEN: tl.constexpr = LINES // 2 if GATED else LINES
     first = tl.program_id(1) * WRITTEN
     ALL_LINES: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
-    line = tl.arange(0, LINES)
-    if GATED and LIMIT is None:  # a gate's line of weights and its partner's are neighbours in the tile
-        line = (first + line // 2) % OUTPUTS + line % 2 * OUTPUTS
+    if GATED and LIMIT is None:
+        line = tile_lines(first, OUTPUTS, LINES, True)
     else:
-        line = (tl.program_id(1) * LINES + line) % ALL_LINES
+        line = tile_lines(tl.program_id(1) * LINES, ALL_LINES, LINES, False)
     earlier_lines = tl.full([], 0, tl.int64)
     wait_for_previous(OVERLAP)
     release_next(OVERLAP)
