@@ -50,7 +50,7 @@ def tokenize_messages(
         raise RolloutError(f"The chat {error}") from None
     chat = _format_of(tokenizer, str(tokenizer.chat_template), tokenizer.eos_token)
     spans = chat_spans(chat.with_options(options) if options else chat, messages, tools, last_turn_only)
-    return tokenize_spans(tokenizer, [spans])[0]
+    return tokenize_spans(tokenizer, [require_unicode(spans)])[0]
 
 
 @lru_cache(maxsize=4)
@@ -86,12 +86,25 @@ def chat_spans(chat: ChatFormat, messages: Messages, tools: Schemas, last_turn_o
     return spans
 
 
-def continuation_spans(chat: ChatFormat, prompt: str, reference: str) -> list[Span]:
+def continuation_spans(chat: ChatFormat, prompt: str, reference: Messages) -> list[Span]:
     """For a prompt that is in the template already, and may have begun the reply."""
-    message = _without_end_mark(chat.codec, {"role": "assistant", "content": reference})
+    _target_places([probes.QUESTION, *reference], last_turn_only=True)
+    if len(reference) > 1 or not _is_plain(reference[0]):
+        raise RolloutError("Only plain text can follow a prompt that is templated, or has begun the reply.")
+    message = _without_end_mark(chat.codec, reference[0])
+    _require_no_end_mark(chat.codec, message)
     probe = [probes.QUESTION, {"role": "assistant", "content": _ANCHOR}]
     ending = _reply(chat, probe, (), chat.prompt_text(probe[:1])).partition(_ANCHOR)[2]
     return [Span(prompt), Span(message["content"] + ending, True)]
+
+
+def require_unicode(spans: list[Span]) -> list[Span]:
+    """JSON can hold half of a surrogate pair, which no tokenizer takes."""
+    try:
+        "".join(span.text for span in spans).encode()
+    except UnicodeEncodeError as error:
+        raise RolloutError(f"The text is not valid Unicode: it has {error.object[error.start]!a}.") from None
+    return spans
 
 
 def tokenize_spans(tokenizer: Any, chats: Sequence[Sequence[Span]]) -> list[Tokens]:
@@ -140,10 +153,12 @@ def _is_target(message: Message) -> bool:
     for key in LOSS_KEYS:
         if message.get(key, 1) not in (0, 1):
             raise RolloutError(f"A message's {key} must be 0 or 1, not {message[key]!r}.")
-    says_something = (
-        message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
-    )
+    says_something = message["content"].strip() or not _is_plain(message)
     return bool(says_something) and all(message.get(key, 1) for key in LOSS_KEYS)
+
+
+def _is_plain(message: Message) -> bool:
+    return not any(message.get(key) for key in ("tool_calls", *histories.REASONING_KEYS))
 
 
 def _as_turns(chat: ChatFormat, messages: Messages, targets: list[int]) -> tuple[Messages, list[int]]:
@@ -185,7 +200,7 @@ def _with_reasoning_apart(message: Message) -> Message:
 def _spans_without_template(codec: TextCodec, messages: Messages, tools: Schemas) -> list[Span]:
     *system, question, reply = messages
     roles = [message["role"] for message in messages[:-1]]
-    if roles not in (["user"], ["system", "user"]) or "tool_calls" in reply or reply.get("reasoning_content"):
+    if roles not in (["user"], ["system", "user"]) or not _is_plain(reply):
         raise RolloutError(
             "The model has no chat template, so it can learn only one plain reply to one prompt. "
             "Give its tokenizer a template, or use a chat model."

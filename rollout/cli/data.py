@@ -6,13 +6,16 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from rollout.chat.conversations import as_chat
 from rollout.chat.replies import Schemas
+from rollout.chat.targets import require_unicode, tokenize_spans
 from rollout.chat.templates import ChatFormat
 from rollout.config import TrainConfig
 from rollout.data.examples import Example, RowReader
-from rollout.data.prompts import prompt_encoder
+from rollout.data.prompts import PromptEncoder, prompt_encoder
 from rollout.data.splits import read_source, row_reader
 from rollout.engine.text import TextCodec
 from rollout.episodes.sources import find_episode_code, start_host, tool_schemas
@@ -32,15 +35,23 @@ def show_rows(source: str, config: TrainConfig, with_model: bool) -> None:
     if codes := find_episode_code(config):
         with closing(start_host(config, codes)) as host:
             tools, has_reset = tool_schemas(config, host), "reset" in host.outline.hooks
-    reader = row_reader(config.data, has_reset=has_reset)
-    _print_rows(source, reader, _as_the_model_gets(config, tools) if with_model else _as_read)
+    reader = replace(
+        row_reader(config.data, has_reset=has_reset), reads_references=config.algorithm.is_supervised
+    )
+    as_read, as_tokens = (
+        (_as_a_chat, _as_trained) if reader.reads_references else (_as_read, _as_the_model_gets)
+    )
+    _print_rows(source, reader, partial(as_tokens, _encoder(config, tools)) if with_model else as_read)
 
 
 def _print_rows(source: str, reader: RowReader, describe: Callable[[Example], dict[str, Any]]) -> None:
     encoder = json.JSONEncoder(default=str)  # it escapes control characters, so a row stays text
     try:
         for example in read_source(source, reader):
-            print(encoder.encode(describe(example)))
+            try:
+                print(encoder.encode(describe(example)))
+            except RolloutError as error:
+                raise RolloutError(f"{example.origin}: {error}") from None
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has seen enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -56,17 +67,27 @@ def _as_read(example: Example) -> dict[str, Any]:
     return shown | {"answer": example.answer}
 
 
-def _as_the_model_gets(config: TrainConfig, tools: Schemas) -> Callable[[Example], dict[str, Any]]:
+def _as_a_chat(example: Example) -> dict[str, Any]:
+    return _as_read(example) | {"messages": as_chat(example.with_reference, example.context.system)}
+
+
+def _as_the_model_gets(encoder: PromptEncoder, example: Example) -> dict[str, Any]:
+    ids = encoder.encode(example).tolist()
+    return _as_read(example) | {"text": encoder.chat.codec.tokenizer.decode(ids), "tokens": len(ids)}
+
+
+def _as_trained(encoder: PromptEncoder, example: Example) -> dict[str, Any]:
+    spans = require_unicode(encoder.spans(example))
+    [tokens] = tokenize_spans(encoder.chat.codec.tokenizer, [spans])
+    return _as_a_chat(example) | {
+        "text": "".join(span.text for span in spans),
+        "tokens": len(tokens.token_ids),
+        "targets": [span.text for span in spans if span.is_target],
+        "target_tokens": int(tokens.loss_mask.sum()),
+    }
+
+
+def _encoder(config: TrainConfig, tools: Schemas) -> PromptEncoder:
     folder = find_model(config.model.path, weights=False)
     text = TextCodec(folder, read_config(folder))
-    chat = ChatFormat(text, config.data.chat_template_options)
-    encoder = prompt_encoder(config, text, chat, tools)
-
-    def describe(example: Example) -> dict[str, Any]:
-        try:
-            ids = encoder.encode(example).tolist()
-        except RolloutError as error:
-            raise RolloutError(f"{example.origin}: {error}") from None
-        return _as_read(example) | {"text": text.tokenizer.decode(ids), "tokens": len(ids)}
-
-    return describe
+    return prompt_encoder(config, text, ChatFormat(text, config.data.chat_template_options), tools)

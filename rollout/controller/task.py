@@ -17,6 +17,7 @@ from rollout.data.examples import Example
 from rollout.data.held_out import Split
 from rollout.data.prompts import Problem, PromptEncoder, PromptLimit, check_template, prompt_encoder
 from rollout.data.splits import Sets, UnstoredSplit, read_sets, row_reader
+from rollout.data.supervised import supervised_problems
 from rollout.engine.text import TextCodec
 from rollout.episodes.outline import Outline
 from rollout.episodes.processes import Host
@@ -50,14 +51,13 @@ class Task(ScoredTask):
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
     @cached_property
-    def longest(self) -> Problem:
-        return max(self.train + self.val, key=lambda problem: len(problem.prompt_ids))
-
-    @cached_property
     def context_length(self) -> int:
         """Enough for any prompt and its longest reply."""
         splits = [(self.train, self.max_tokens), (self.val, self.val_max_tokens or self.max_tokens)]
-        return max(len(problem.prompt_ids) + budget for problems, budget in splits for problem in problems)
+        if any(problem.tokens for problem in self.train):  # then only validation may sample
+            splits = splits[1:] if self.rewards else []
+        lengths = [len(problem.prompt_ids) + budget for problems, budget in splits for problem in problems]
+        return max(lengths + [len(each.tokens.token_ids) for each in self.train + self.val if each.tokens])
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -66,6 +66,8 @@ class Task(ScoredTask):
         for problems in (self.train, self.val):
             for problem in problems:
                 digest.update(json.dumps([problem.prompt_ids.tolist(), problem.example.answer]).encode())
+                for array in problem.tokens or ():
+                    digest.update(array.tobytes())
                 if reads_columns:
                     digest.update(json.dumps(problem.example.row, default=str).encode())
             digest.update(b"\n")
@@ -124,13 +126,21 @@ def _load_task(
     limits = replace(data, overlong="drop") if lenient else data
     val_max_tokens = config.validation.max_tokens
 
-    def problems_of(sets: Sets, limit: PromptLimit) -> list[Problem]:
+    is_supervised = config.algorithm.is_supervised and not isinstance(config, EvalConfig)
+
+    def problems_of(sets: Sets, limit: PromptLimit, is_sampled: bool) -> list[Problem]:
         problems = []
         for name, examples in sets.items():
-            problems += _without_overlong(_problems(examples, name, encoder, config, lenient), limit)
+            if is_sampled:
+                found = _without_overlong(_problems(examples, name, encoder, config, lenient), limit)
+                examples = [problem.example for problem in found]
+            if is_supervised:
+                found = supervised_problems(examples, name, encoder, data, context_length, is_sampled)
+            problems += found
         return problems
 
     reader = row_reader(data, lenient, has_reset="reset" in outline.hooks)
+    reader = replace(reader, reads_references=config.algorithm.is_supervised)
     train_sets, val_sets, split = read_sets(
         data,
         reader,
@@ -139,10 +149,10 @@ def _load_task(
         has_environment=bool(outline.class_name),
     )
     limit = PromptLimit(limits, context_length, max_tokens)
-    train = problems_of(train_sets, limit)
+    train = problems_of(train_sets, limit, is_sampled=not is_supervised)
     if val_max_tokens:
         limit = PromptLimit(limits, context_length, val_max_tokens, "validation.max_tokens")
-    val = problems_of(val_sets, limit)
+    val = problems_of(val_sets, limit, is_sampled=bool(rewards) or not is_supervised)
     train, split = _without_held_out_tokens(train, val, split)
     if host and outline.class_name:
         examples = [problem.example for problem in train or val]
@@ -160,7 +170,7 @@ def _load_task(
         lenient,
         val_max_tokens,
         pass_rule,
-        loss_code=find_hook_code("loss", config.algorithm) if train else None,
+        loss_code=find_hook_code("loss", config.algorithm) if train and not is_supervised else None,
         advantage_code=find_hook_code("advantage", config.algorithm) if train else None,
         split=split.training_on(split.keys(problem.example for problem in train)),
     )

@@ -21,6 +21,7 @@ from rollout.data.columns import (
 from rollout.data.context import CONTEXT_KEYS, NO_CONTEXT, Context, read_context, refuse_media
 from rollout.data.formats import file_format, read_rows
 from rollout.data.questions import whole_question
+from rollout.data.references import REFERENCE_KEYS, chat_key, read_reference, whole_chat
 from rollout.data.sources import find_files
 from rollout.errors import RolloutError
 
@@ -40,6 +41,8 @@ class Example:
     ground_truth: Any = None
     """The answer as stored, where a veRL reward would expect something other than text."""
     context: Context = NO_CONTEXT
+    chat: Messages | None = None
+    """For supervised training: the prompt as messages, and then the reference."""
 
     @property
     def tools(self) -> Sequence[Mapping[str, Any]]:
@@ -49,6 +52,11 @@ class Example:
     def messages(self) -> Messages:
         """The prompt as a chat, with the row's system text."""
         return as_chat(self.prompt, self.context.system)
+
+    @property
+    def with_reference(self) -> Messages:
+        """A generated row has no reference but its answer."""
+        return self.chat or [*as_chat(self.prompt, None), {"role": "assistant", "content": self.answer or ""}]
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,7 @@ class RowReader:
     """An environment's `reset` makes the prompt from the row, so a row without one gets an empty one."""
     reads_extra_columns: bool = True
     """False for a run that began before choices, passages, final_answer and stray pictures were looked at."""
+    reads_references: bool = False
     _named: set[str] = field(default_factory=set, compare=False)
 
     def read(self, source: str) -> Iterator[Example]:
@@ -82,6 +91,8 @@ class RowReader:
         plain_reader = replace(self, ignore_columns=(*CONTEXT_KEYS, "history"), last_reply="reference")
         has_warned = False
         answer_keys = [plain_name(self.answer_key)] if self.answer_key else ANSWER_KEYS
+        if self.reads_references and not self.answer_key:
+            answer_keys = [*answer_keys, *REFERENCE_KEYS]
         rows = read_rows(
             path, lambda name: plain_name(name) in prompt_keys, lambda name: plain_name(name) in answer_keys
         )
@@ -101,8 +112,11 @@ class RowReader:
     def _example(self, row: Any, origin: str, from_arrow: bool) -> Example:
         if not isinstance(row, dict):
             raise RolloutError("is not a JSON object. Give one JSON object per line.")
+        wanted_key = self.prompt_key or (
+            chat_key(row, self.ignore_columns) if self.reads_references else None
+        )
         columns = find_columns(
-            tuple(row), self.prompt_key, self.answer_key, self.ignore_columns, self.reads_extra_columns
+            tuple(row), wanted_key, self.answer_key, self.ignore_columns, self.reads_extra_columns
         )
         prompt_key, stored_prompt = columns.first(row, columns.prompt_keys)
         prompt = _read_prompt(stored_prompt, from_arrow)
@@ -127,12 +141,21 @@ class RowReader:
             raise RolloutError(
                 f"has nothing under {plain_name(self.answer_key)!r}. Its keys are {list(row)}."
             )
+        reference_key, chat = None, None
+        if self.reads_references:
+            reference_key, reference = read_reference(
+                row, columns, stored_answer, bool(self.answer_key), from_arrow
+            )
+            if answer is None and reference:
+                answer = answer_text(reference[-1]["content"])
+            chat = whole_chat(prompt, reference, prompt_key)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             if len(prompt) == 1:
                 raise RolloutError("has no message before the assistant's.")
             if not self._is_begun(prompt[-1], prompt_key, answer):
-                *prompt, reference = prompt  # which the model must not see
-                answer = answer_text(reference["content"]) if answer is None else answer
+                reference_key, chat = None, prompt if self.reads_references else None
+                *prompt, reply = prompt  # which the model must not see
+                answer = answer_text(reply["content"]) if answer is None else answer
 
         context = NO_CONTEXT
         if columns.context_keys:
@@ -140,9 +163,9 @@ class RowReader:
             context = read_context(without_nulls(given) if from_arrow else given)
             _require_one_system_text(prompt, context)
         if columns.unread and not self.has_reset:
-            self._name_unread(row, origin, columns, added)
+            self._name_unread(row, origin, columns, [*added, *filter(None, [reference_key])])
         keeps_type = "reward_model" in columns.name_of or isinstance(stored_answer, (dict, list))
-        return Example(prompt, answer, origin, row, stored_answer if keeps_type else None, context)
+        return Example(prompt, answer, origin, row, stored_answer if keeps_type else None, context, chat)
 
     def _name_unread(self, row: Mapping[str, Any], origin: str, columns: Columns, added: list[str]) -> None:
         """Each column is named once, at the first row that has something in it."""

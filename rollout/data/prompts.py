@@ -9,6 +9,7 @@ import numpy as np
 from rollout.chat import hermes
 from rollout.chat.conversations import as_chat
 from rollout.chat.replies import Schemas
+from rollout.chat.targets import Span, Tokens, chat_spans, continuation_spans
 from rollout.chat.templates import ChatFormat
 from rollout.config import RowsConfig, TrainConfig
 from rollout.data import arithmetic
@@ -25,6 +26,8 @@ class Problem:
     example: Example
     dataset: str | None = None
     """The name of its set, if the sets have names."""
+    tokens: Tokens | None = None
+    """For supervised training: the whole row, with its targets."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,24 @@ class PromptEncoder:
     def encode(self, example: Example) -> np.ndarray:
         if isinstance(example.prompt, str) and not self._text.tokenizer.chat_template:  # a base model
             return self.encode_without_template(example)
+        return self.chat.encode(self._prompt_text(example))
 
+    def spans(self, example: Example) -> list[Span]:
+        """The text of the row with its reference, for supervised training."""
+        chat, prompt = self._chat_for(example), as_chat(example.prompt, None)
+        whole = example.with_reference
+        if all(message["role"] != "assistant" for message in whole):
+            raise RolloutError(
+                "There is nothing to learn from: it has no assistant's message and no reference. Name the "
+                f"reference's column with data.answer_key. Its keys are {list(example.row)}."
+            )
+        has_template = bool(self._text.tokenizer.chat_template)
+        if has_template and (prompt[-1]["role"] == "assistant" or self.is_rendered(example)):
+            return continuation_spans(chat, self._prompt_text(example), whole[len(prompt) :])
+        messages = as_chat(whole, example.context.system or self._system_prompt)
+        return chat_spans(chat, messages, self._offered(example.tools), last_turn_only=False)
+
+    def _prompt_text(self, example: Example) -> str:
         system, tools = example.context.system or self._system_prompt, self._offered(example.tools)
         chat, messages = self._chat_for(example), as_chat(example.prompt, system)
         if self.is_rendered(example):
@@ -78,8 +98,8 @@ class PromptEncoder:
                 rendered, [message["content"].strip() for message in messages[:-1]], "system text"
             )
             _require_within(rendered, _names(tools), "tools")
-            return chat.encode(chat.with_bos(rendered))
-        return chat.prompt_ids(messages, tools, begun=messages[-1]["role"] == "assistant")
+            return chat.with_bos(rendered)
+        return chat.prompt_text(messages, tools, begun=messages[-1]["role"] == "assistant")
 
     def is_rendered(self, example: Example) -> bool:
         messages = example.messages

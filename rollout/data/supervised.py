@@ -1,0 +1,70 @@
+"""The path from a row to the tokens and targets of supervised training."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rollout.chat.targets import Span, Tokens, require_unicode, tokenize_spans
+from rollout.config import RowsConfig
+from rollout.data.examples import Example
+from rollout.data.prompts import Problem, PromptEncoder
+from rollout.engine.text import MOST_CHARACTERS_PER_TOKEN
+from rollout.errors import RolloutError
+
+logger = logging.getLogger(__name__)
+ROWS_PER_BATCH = 1024
+
+
+def supervised_problems(
+    examples: Sequence[Example],
+    dataset: str | None,
+    encoder: PromptEncoder,
+    data: RowsConfig,
+    context: int,
+    is_sampled: bool,
+) -> list[Problem]:
+    """A row is never truncated: it would teach the model to stop early, or not at all."""
+    problems, overlong = [], []
+    for example, tokens in zip(examples, _tokenized(examples, encoder, context), strict=True):
+        if tokens is None or len(tokens.token_ids) > context:
+            size = f"{len(tokens.token_ids)} tokens" if tokens else "this size"
+            cause = f"a row of {size} is past the context length of {context}"
+            overlong.append((example.origin, cause, "Raise engine.max_model_len if the model allows"))
+            continue
+        prompt_ids = tokens.token_ids[: np.flatnonzero(~tokens.loss_mask)[-1] + 1]
+        if (most := data.max_prompt_tokens) and len(prompt_ids) > most:
+            cause = f"a prompt of {len(prompt_ids)} tokens is past data.max_prompt_tokens={most}"
+            overlong.append((example.origin, cause, "Raise that"))
+            continue
+        problems.append(
+            Problem(encoder.encode(example) if is_sampled else prompt_ids, example, dataset, tokens)
+        )
+    if overlong:
+        origin, cause, remedy = overlong[0]
+        summary = f"{origin}: {cause}. In all, {len(overlong)} of {len(examples)} are too long."
+        if not problems:
+            raise RolloutError(f"{summary} {remedy}, or shorten the rows.")
+        if data.overlong == "error":
+            raise RolloutError(f"{summary} {remedy}, or set data.overlong=drop.")
+        logger.warning("%s They are left out.", summary)
+    return problems
+
+
+def _tokenized(examples: Sequence[Example], encoder: PromptEncoder, context: int) -> Iterator[Tokens | None]:
+    """None for a row that is so long that tokenizing it could take minutes."""
+    for start in range(0, len(examples), ROWS_PER_BATCH):
+        chats = [_spans(example, encoder) for example in examples[start : start + ROWS_PER_BATCH]]
+        fits = [
+            sum(len(span.text) for span in spans) <= context * MOST_CHARACTERS_PER_TOKEN for spans in chats
+        ]
+        fitting = [spans for spans, fit in zip(chats, fits, strict=True) if fit]
+        tokenized = iter(tokenize_spans(encoder.chat.codec.tokenizer, fitting) if fitting else [])
+        yield from (next(tokenized) if fit else None for fit in fits)
+
+
+def _spans(example: Example, encoder: PromptEncoder) -> list[Span]:
+    try:
+        return require_unicode(encoder.spans(example))
+    except RolloutError as error:
+        raise RolloutError(f"{example.origin}: {error}") from None
