@@ -9,7 +9,7 @@ from typing import Any
 from rollout.errors import RolloutError
 from rollout.tracking.charts import Chart, draw, points_of
 from rollout.tracking.logs import Row, RunLogs
-from rollout.tracking.metric_groups import MAIN_CHARTS, group_metrics, metric_names
+from rollout.tracking.metric_groups import group_metrics, main_charts, metric_names
 from rollout.tracking.progress import pass_names
 from rollout.tracking.report import write_page
 
@@ -18,7 +18,7 @@ CONFIG_FILES = ("run_config.json", "eval_config.json")
 # What a config file records beside the settings, and what differs between any two runs.
 NOT_COMPARED = ("format_version", "began_with_plain_rows", "changes", "run_id", "started", "output_dir")
 DIGESTS = ("data_fingerprint", "code_files", "made_from")
-RESULTS = ("val/reward/mean", "val/teacher_kl", "reward/mean", "train/teacher_kl")
+RESULTS = ("val/loss", "val/reward/mean", "val/teacher_kl", "reward/mean", "train/teacher_kl")
 ABSENT = "-"
 
 
@@ -52,7 +52,7 @@ def write_comparison(folders: Sequence[Path], path: Path) -> Path:
         _label(runs, differing)
     names = metric_names(row for run in runs for row in run.rows)
     results = [key for key in (*RESULTS, *(f"val/{name}" for name in pass_names(names))) if key in names]
-    main = [key for keys in MAIN_CHARTS.values() for key in keys.values() if key in names]
+    main = [key for keys in main_charts(names).values() for key in keys.values() if key in names]
     groups = {
         title: [_chart(key, runs) for keys in charts.values() for key in keys]
         for title, charts in group_metrics(names).items()

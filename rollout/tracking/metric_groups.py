@@ -23,6 +23,12 @@ def metric_names(rows: Iterable[Row]) -> list[str]:
     return sorted({key for row in rows for key in row} - {"step"})
 
 
+def main_charts(names: list[str]) -> dict[str, dict[str, str]]:
+    """The loss leads only in supervised training, as a policy's loss says little."""
+    loss = {"Loss, in nats per token": {"training": "train/loss", "held out": "val/loss"}}
+    return loss | MAIN_CHARTS if "val/loss" in names else MAIN_CHARTS
+
+
 def group_metrics(names: list[str]) -> dict[str, dict[str, list[str]]]:
     """By section and chart. A held-out metric joins the same one in training."""
     sets = {name for split in SPLITS for name in set_names(names, split)}

@@ -19,12 +19,14 @@ from rollout.tracking.terminal import printable
 
 SECONDS_BETWEEN_COUNTS = 10  # without a terminal
 SHOWN = {
+    "train/loss": "loss {:.4f}",
     "reward/mean": "reward {:.3f}",
     "reward/failures": "{:.0f} not scored",
     "train/teacher_kl": "teacher KL {:.4f}",
     "response/length_mean": "length {:.1f}",
     "mismatch/logprob_abs_mean": "mismatch {:.1e}",
     "time/step": "{:.1f} s",
+    "val/loss": "held-out loss {:.4f}",
     "val/reward/mean": "held-out reward {:.3f}",
     "val/teacher_kl": "held-out teacher KL {:.4f}",
 }
@@ -37,7 +39,7 @@ def pass_names(keys: Iterable[str]) -> list[str]:
 
 
 def set_names(keys: Iterable[str], split: str) -> list[str]:
-    found = (re.fullmatch(rf"{split}/([^/]+)/response/errors", key) for key in keys)
+    found = (re.fullmatch(rf"{split}/([^/]+)/(?:response/errors|loss)", key) for key in keys)
     return list(dict.fromkeys(match[1] for match in found if match))
 
 
@@ -79,8 +81,12 @@ class ProgressDisplay:
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
         shown = {key: value for key, value in metrics.items() if value or key != "reward/failures"}
+        if "response/errors" in metrics:  # the step drew samples, and a policy's loss says little
+            shown.pop("train/loss", None)
         forms = SHOWN | {f"val/{name}": f"{name} {{:.3f}}" for name in pass_names(metrics)[1:][-1:]}
-        forms |= {f"val/{name}/reward/mean": f"{name} {{:.3f}}" for name in set_names(metrics, "val")}
+        for name in set_names(metrics, "val"):
+            forms[f"val/{name}/reward/mean"] = f"{name} {{:.3f}}"
+            forms[f"val/{name}/loss"] = f"{name} loss {{:.4f}}"
         parts = [form.format(shown[key]) for key, form in forms.items() if key in shown]
         self.say("  ".join([f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts]))
         self._bar.update(self._task, completed=step)

@@ -10,14 +10,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from rollout.errors import RolloutError
 from rollout.tracking.charts import draw, line_chart, points_of
 from rollout.tracking.logs import SPLITS, Row, RunLogs, replace_file
-from rollout.tracking.metric_groups import MAIN_CHARTS, group_metrics, metric_names
+from rollout.tracking.metric_groups import group_metrics, main_charts, metric_names
 from rollout.tracking.progress import pass_names, set_names
 from rollout.tracking.terminal import as_text, printable
 
 FAILURES = {"training": "reward/failures", "held out": "val/reward/failures"}
 HOLDERS = {
     **dict.fromkeys(["generate", "validate"], "engine"),
-    **dict.fromkeys(["train", "save"], "trainer"),
+    **dict.fromkeys(["train", "val_loss", "save"], "trainer"),
     "score": "scoring",
 }
 TIMELINE_STEPS = 30
@@ -29,7 +29,8 @@ def write_report(logs: RunLogs, path: Path | None = None) -> Path:
     if not rows:
         raise RolloutError(f"{logs.metrics.path} has no steps. Name a run's output_dir.")
     names = metric_names(rows)
-    charts = [line_chart(title, keys, rows) for title, keys in (MAIN_CHARTS | _charts_of_sets(names)).items()]
+    leading = main_charts(names) | _charts_of_sets(names)
+    charts = [line_chart(title, keys, rows) for title, keys in leading.items()]
     if any(row.get(key) for row in rows for key in FAILURES.values()):
         charts.append(line_chart("Samples that could not be scored", FAILURES, rows))
     groups = {
@@ -68,6 +69,7 @@ def _charts_of_sets(keys: list[str]) -> dict[str, dict[str, str]]:
             "training": f"train/{dataset}/reward/mean",
             "held out": f"val/{dataset}/reward/mean",
         }
+        charts[f"Loss on {dataset}"] = {"held out": f"val/{dataset}/loss"}
         charts[f"pass@K on {dataset}"] = {name: f"val/{dataset}/{name}" for name in shown_passes}
     return charts
 
