@@ -1,5 +1,6 @@
 """How a run is placed, watched and saved. None of it changes what is learnt."""
 
+import re
 from dataclasses import field
 from typing import Annotated
 
@@ -65,9 +66,15 @@ class CheckpointConfig(Schedule):
     keep: PositiveInt | None = None  # how many of the newest to keep; null keeps all
     weights_every: NonNegativeInt = 0  # steps between extra ones of the model alone, all kept; 0 writes none
     best: str | None = None  # a metric, such as val/reward/mean, by which checkpoints/best is chosen
-    best_is: Annotated[str, one_of("highest", "lowest")] = "highest"
+    best_is: Annotated[str, one_of("highest", "lowest")] | None = (
+        None  # null: lowest for a loss, else highest
+    )
 
     def __post_init__(self) -> None:
+        is_loss = re.fullmatch(r"val/([^/]+/)?loss", self.best or "")
+        self.best_is = self.best_is or ("lowest" if is_loss else "highest")
+        if is_loss and self.best_is == "highest":
+            raise RolloutError(f"The best {self.best} is the lowest. Leave out checkpoint.best_is.")
         if self.best is not None and not self.best.startswith("val/"):
             raise RolloutError(
                 f"checkpoint.best must name a validation metric, such as val/reward/mean, not {self.best!r}."

@@ -7,8 +7,7 @@ import pytest
 
 from rollout import RolloutError
 from rollout.cli.main import main
-from rollout.cli.settings import load_config
-from rollout.config import TrainConfig
+from rollout.config import TrainConfig, from_settings
 from rollout.controller.task import load_task
 from rollout.engine.text import TextCodec
 from rollout.models.registry import read_config
@@ -28,20 +27,20 @@ def codecs(tiny):
 
 @pytest.fixture
 def task_of(codecs, tmp_path):
-    def load(rows, *settings, model="chat", context=200, algorithm="sft"):
+    def load(rows, settings=(), model="chat", algorithm="sft"):
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        files = [f"data.train={tmp_path / 'rows.jsonl'}"]
+        given = {"algorithm": algorithm, "data.train": tmp_path / "rows.jsonl", **dict(settings)}
         if len(rows) < 4:
             (tmp_path / "val.jsonl").write_text(json.dumps({"question": "Held out?", "answer": "1"}))
-            files.append(f"data.val={tmp_path / 'val.jsonl'}")
-        config = load_config("train", TrainConfig, [f"algorithm={algorithm}", *files, *settings])
-        return load_task(config, codecs[model], context)
+            given["data.val"] = tmp_path / "val.jsonl"
+        config = from_settings(TrainConfig, given)
+        return load_task(config, codecs[model], 200)
 
     return load
 
 
-def sums(count, **columns):
-    return [{"question": f"{n} + 1?", "answer": f"Add.\n#### {n + 1}", **columns} for n in range(count)]
+def sums(count):
+    return [{"question": f"{n} + 1?", "answer": f"Add.\n#### {n + 1}"} for n in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -72,8 +71,8 @@ def test_the_targets_of_each_shape_of_row(task_of, codecs, row, expected):
 
 @pytest.mark.parametrize("model", ["chat", "base"])
 def test_the_prompts_and_the_held_out_rows_are_those_of_rl(task_of, codecs, model):
-    settings = ["data.system_prompt=Brief", "sampling.max_tokens=8"]
-    sft, rl = (task_of(sums(12), *settings, model=model, algorithm=name) for name in ("sft", "grpo"))
+    settings = {"data.system_prompt": "Brief", "sampling.max_tokens": 8}
+    sft, rl = (task_of(sums(12), settings, model=model, algorithm=name) for name in ("sft", "grpo"))
     for ours, theirs in zip(sft.train + sft.val, rl.train + rl.val, strict=True):
         assert ours.prompt_ids.tolist() == theirs.prompt_ids.tolist()
         target = ours.example.answer + (END if model == "chat" else "</s>")
@@ -104,11 +103,19 @@ def test_a_bad_row_is_refused_by_its_line(task_of, row, cause):
 
 def test_long_rows_are_dropped_only_on_request(task_of, caplog):
     rows = [*sums(1), {"prompt": "Q", "completion": "A" * 200}, {"prompt": "Q" * 50, "completion": "A"}]
-    task = task_of(rows, "data.overlong=drop", "data.max_prompt_tokens=40")
+    task = task_of(rows, {"data.overlong": "drop", "data.max_prompt_tokens": 40})
     assert [problem.example.prompt for problem in task.train] == ["0 + 1?"]
     assert "2 of 3 are too long. They are left out." in caplog.text
 
 
+def test_the_lowest_loss_is_best():
+    for metric, best_is in [("val/loss", "lowest"), ("val/chats/loss", "lowest"), ("val/pass@1", "highest")]:
+        assert from_settings(TrainConfig, {"checkpoint.best": metric}).checkpoint.best_is == best_is
+    with pytest.raises(RolloutError, match="The best val/loss is the lowest"):
+        from_settings(TrainConfig, {"checkpoint.best": "val/loss", "checkpoint.best_is": "highest"})
+
+
+@pytest.mark.thorough
 def test_rollout_data_shows_the_targets(tiny, tmp_path, capsys):
     with (tmp_path / "rows.csv").open("w") as file:
         csv.writer(file).writerows([["prompt", "completion"], ["Q", json.dumps([assistant("A")])]])
