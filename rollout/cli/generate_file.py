@@ -53,7 +53,7 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
     started, seed = _time_and_seed(stored, path)
     seed = seed if config.seed is None else config.seed
     models = PinnedModels()
-    models.recall(stored or {})
+    models.recall(upgrade(stored or {}, config))
     config = models.pin(config)
 
     folder = find_model(config.model.path, weights=False)
@@ -82,7 +82,7 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
 
     with open_generations(path) as output:
         if stored := stored_settings(path):  # again, now that no other job can write
-            _require_same(stored, record, path)
+            _require_same(upgrade(stored, config), record, path)
             output.resume()
         else:
             output.begin({"format_version": FORMAT_VERSION} | record.content)
@@ -210,7 +210,7 @@ def _settings(config: GenerateConfig) -> dict[str, Any]:
 
 
 def _require_same(stored: Row, record: Record, path: Path) -> None:
-    changes = record.changes_since(upgrade(stored))
+    changes = record.changes_since(stored)
     if differences := [
         "the input's rows differ" if change.setting == DATA else str(change) for change in changes
     ]:

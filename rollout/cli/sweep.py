@@ -14,18 +14,18 @@ from pathlib import Path
 
 from rollout.cli.sweep_values import Combination
 from rollout.config import EvalConfig, TrainConfig
-from rollout.controller.evaluation import EVAL_CONFIG_FILE, evaluate
+from rollout.controller.evaluation import evaluate
 from rollout.controller.launch import prepare, train
 from rollout.controller.migrate import upgrade
 from rollout.controller.pinned_models import COMMITS, MADE_FROM, PinnedModels
 from rollout.controller.record import Record
-from rollout.controller.run_folder import CONFIG_FILE, allowed_changes, locked_folder, stored_run
+from rollout.controller.run_folder import StoredRun, locked_folder
 from rollout.controller.stopping import SIGNALS, StopSignals
 from rollout.errors import RolloutError, Stopped, list_some
 from rollout.models.registry import read_json
 from rollout.redaction.secret_values import mask
 from rollout.tracking.comparison import SWEEP_FILE, write_comparison
-from rollout.tracking.logs import RunLogs, replace_file
+from rollout.tracking.logs import CONFIG_FILE, EVAL_CONFIG_FILE, RunLogs, replace_file
 from rollout.tracking.terminal import printable
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def _recall_models(folder: Path, runs: Sequence[Run]) -> PinnedModels:
     if (folder / SWEEP_FILE).exists() and any(run.logs.metrics.rows() for run in runs):
         models.recall(read_json(folder / SWEEP_FILE))
     for run in runs:
-        models.recall(stored_run(run.logs.folder))
+        models.recall(StoredRun(run.logs.folder, run.config, models.names).record)
     return models
 
 
@@ -111,9 +111,9 @@ def _check(run: Run) -> None:
         return
     record = Record.of_job(config, task)
     if not is_eval:
-        allowed_changes(config, record, 0)
+        StoredRun(logs.folder, config).allowed_changes(record, 0, config.allow_changes)
         return
-    changes = record.changes_since(upgrade(read_json(logs.folder / EVAL_CONFIG_FILE)))
+    changes = record.changes_since(upgrade(read_json(logs.folder / EVAL_CONFIG_FILE), config))
     changes = [change for change in changes if not change.is_among(NO_PART_OF_A_RESULT)]
     if differences := [str(change) for change in changes if not change.is_of_content]:
         raise RolloutError(

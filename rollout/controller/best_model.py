@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rollout.config import CheckpointConfig
-from rollout.controller.changes import REWARD_CODE, VAL_ROWS
 from rollout.controller.checkpoints import Checkpoints
 from rollout.controller.migrate import upgrade_best
-from rollout.controller.pinned_models import MADE_FROM
 from rollout.controller.record import Record
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_json
@@ -21,34 +19,6 @@ from rollout.tracking.logs import free_name, replace_file
 logger = logging.getLogger(__name__)
 FOLDER = "best"
 RECORD_FILE = "best.json"
-# Values that were measured under other such settings cannot be compared.
-BASIS = (
-    VAL_ROWS,
-    REWARD_CODE,
-    "model",
-    "teacher",
-    "classifier",
-    "judge",
-    "sampling",
-    "validation",
-    "episodes",
-    "reward",
-    "reward_weights",
-    "reward_options",
-    "scoring.on_failure",
-    "scoring.completions",
-    "scoring.format_pattern",
-    "checkpoint.best",
-    "checkpoint.best_is",
-)
-# These are within those sections, but set only the pace.
-PACE = (
-    "validation.every",
-    "classifier.batch_tokens",
-    "judge.tensor_parallel",
-    "episodes.timeout_s",
-    "episodes.max_open",
-)
 
 
 class BestModel:
@@ -63,12 +33,11 @@ class BestModel:
         """Goes on from the best of an earlier start, if its value still means the same."""
         if not (self._config.best and self.path.exists()):
             return
-        best = upgrade_best(read_json(self.path / RECORD_FILE), stored_run)
-        changes = self._run.changes_since(best["record"])
-        reasons = [str(change) for change in changes if change.is_among(BASIS) and not change.is_among(PACE)]
-        # An earlier format's record lacks parts, and may hold a key.
-        is_completed = VAL_ROWS not in best["record"][MADE_FROM] and not reasons
-        best["record"] = self._run.content if is_completed else self._run.hide(best["record"])
+        best = upgrade_best(read_json(self.path / RECORD_FILE), stored_run, self._run)
+        reasons = [
+            str(change) for change in self._run.changes_since(best["record"]) if change.alters_validation
+        ]
+        best["record"] = self._run.hide(best["record"])
         replace_file(self.path / RECORD_FILE, json.dumps(best, indent=2) + "\n")
         if not reasons:
             self.record = best

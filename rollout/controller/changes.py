@@ -1,7 +1,6 @@
 """Which settings may differ when a run resumes."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +52,34 @@ FREE = (
 FIXED = ("model.path", "model.weights", "model.load_format", "lora", "trainer.class_path")
 # Samples that were begun under other values of these cannot go on.
 SHAPE_SAMPLES = (DATA, "seed", "prompts_per_step", "sampling", "partial", "episodes.tools", "model.dtype")
-_PINNED_MODEL = re.compile(r"(?P<name>\w[\w./-]*)@[0-9a-f]{40}")
+# Validation metrics that were measured under other such settings cannot be compared.
+BASIS = (
+    VAL_ROWS,
+    REWARD_CODE,
+    "model",
+    "teacher",
+    "classifier",
+    "judge",
+    "sampling",
+    "validation",
+    "episodes",
+    "reward",
+    "reward_weights",
+    "reward_options",
+    "scoring.on_failure",
+    "scoring.completions",
+    "scoring.format_pattern",
+    "checkpoint.best",
+    "checkpoint.best_is",
+)
+# These are within those sections, but set only the pace.
+PACE = (
+    "validation.every",
+    "classifier.batch_tokens",
+    "judge.tensor_parallel",
+    "episodes.timeout_s",
+    "episodes.max_open",
+)
 
 
 @dataclass(frozen=True)
@@ -89,19 +115,15 @@ class Change:
         return is_a_model or self.is_among((DATA, VAL_ROWS, *CODE))
 
     @property
+    def alters_validation(self) -> bool:
+        return self.is_among(BASIS) and not self.is_among(PACE)
+
+    @property
     def fits_the_checkpoint(self) -> bool:
         if self.setting == "model.path" and os.path.isabs(self.before):
             return True  # model.weights decides, or else the user, if the earlier weights are not on record
         adds_or_drops_critic = self.setting == "algorithm.advantage" and "gae" in (self.before, self.now)
         return not (self.is_among(FIXED) or adds_or_drops_critic)
-
-
-def is_unchanged(before: Any, now: Any) -> bool:
-    """Earlier releases stored a hub model's name without its commit."""
-    if isinstance(before, dict) and isinstance(now, dict):
-        return before.keys() == now.keys() and all(is_unchanged(before[key], now[key]) for key in before)
-    pinned = _PINNED_MODEL.fullmatch(now) if isinstance(now, str) else None
-    return before == now or (pinned is not None and before == pinned["name"])
 
 
 def changes_between(
@@ -110,7 +132,7 @@ def changes_between(
     """A key that only one of them has belongs to another release, and is no change."""
     for key in sorted(stored.keys() & wanted.keys()):
         before, now = stored[key], wanted[key]
-        if is_unchanged(before, now) or key == "allow_changes":
+        if before == now or key == "allow_changes":
             continue
         is_section = not prefix and key != "reward_options"  # whose keys are the user's, in any release
         if is_section and isinstance(before, dict) and isinstance(now, dict):

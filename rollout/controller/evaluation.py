@@ -14,7 +14,7 @@ from rollout.controller.checkpoints import FORMAT_VERSION
 from rollout.controller.launch import prepare
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.record import Record
-from rollout.controller.run_folder import CONFIG_FILE, locked_folder
+from rollout.controller.run_folder import locked_folder
 from rollout.controller.sampler import Sampler
 from rollout.controller.stopping import StopSignals
 from rollout.controller.validation import describe_validation, validate
@@ -24,14 +24,13 @@ from rollout.policy.colocation import reserve_for, start_workers
 from rollout.rewards.reward_models import RewardModels
 from rollout.rewards.scoring import start_scoring
 from rollout.tracking.eval_display import EvalDisplay
-from rollout.tracking.logs import RunLogs, replace_file
+from rollout.tracking.logs import CONFIG_FILE, EVAL_CONFIG_FILE, RunLogs, replace_file
 from rollout.tracking.tracker import Tracker
 from rollout.tracking.wandb_run import open_wandb
 from rollout.workers.connection import ray_connection
 from rollout.workers.lifecycle import Supervisor
 
 logger = logging.getLogger(__name__)
-EVAL_CONFIG_FILE = "eval_config.json"
 
 
 def evaluate(config: EvalConfig) -> None:

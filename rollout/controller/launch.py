@@ -1,21 +1,16 @@
 """Checks all that can be checked cheaply, then starts the workers and runs the controller."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.controller import Controller
+from rollout.controller.migrate import upgrade_config
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.preflight import check_learning
-from rollout.controller.run_folder import (
-    began_with_plain_rows,
-    find_run,
-    first_started,
-    open_run_folder,
-    stored_run,
-)
+from rollout.controller.run_folder import StoredRun, open_run_folder
 from rollout.controller.stopping import StopSignals
-from rollout.controller.stored_split import earlier_split
 from rollout.controller.task import Task, load_task
 from rollout.controller.validation import describe_validation
 from rollout.engine.sizing import require_kv_tokens
@@ -84,26 +79,23 @@ def train(config: TrainConfig) -> None:
 
 def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config, Task]:
     """The task, and the config with its open values settled and its paths valid in any process."""
-    output_dir = find_run(config.output_dir)
+    output_dir = Path(config.output_dir).expanduser().resolve()
     if {"runtime_resources", "working_dir_files"} <= set(output_dir.parts):
         raise RolloutError(
             f"output_dir={config.output_dir} is inside Ray's copy of the working directory, which is "
             "deleted after the job. Give an absolute path on storage that every node shares."
         )
     models = models or PinnedModels()
-    stored = stored_run(output_dir)
-    models.recall(stored)
-    config = models.pin(config)
+    stored = StoredRun(output_dir, config)
+    models.recall(stored.record)
+    config = models.pin(upgrade_config(config, stored.record))
     model_folder = find_model(config.model.path, weights=False)
     model_config = read_config(model_folder)
     ranks = TensorRanks(config.tensor_parallel)
     build_model(model_config, ranks, config.engine.quantization, config.engine.implementation)  # or refuses
     context = context_length(model_config, config.engine.max_model_len, "engine.max_model_len")
     text = TextCodec(model_folder, model_config)
-    split = earlier_split(config, output_dir, resumes=bool(stored))
-    task = load_task(
-        config, text, context, first_started(output_dir), began_with_plain_rows(output_dir), split
-    )
+    task = load_task(config, text, context, stored.started, stored.task_reader(config))
     max_model_len = config.engine.max_model_len or task.context_length
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
     if not isinstance(config, EvalConfig):

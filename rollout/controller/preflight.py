@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from rollout.config import TrainConfig, TrainerConfig
 from rollout.controller.pinned_models import naming_the_setting
-from rollout.controller.run_folder import find_run, stored_trainer_settings
 from rollout.controller.task import Task
 from rollout.data import arithmetic
 from rollout.engine.exactness import refuse_inexact
@@ -61,10 +60,7 @@ def _with_learning_rate(config: TrainConfig) -> TrainerConfig:
     trainer = config.trainer
     rate, schedule = trainer.peak_rate, "constant"
     if trainer.learning_rate is None and config.data.train == arithmetic.NAME:
-        stored = stored_trainer_settings(find_run(config.output_dir))
-        # In an earlier release the task had no rate of its own, and its runs resume as they began.
-        if stored.get("learning_rate") != rate:
-            rate, schedule = arithmetic.LEARNING_RATE, arithmetic.LR_SCHEDULE
+        rate, schedule = arithmetic.LEARNING_RATE, arithmetic.LR_SCHEDULE
     return replace(trainer, learning_rate=rate, lr_schedule=trainer.lr_schedule or schedule)
 
 

@@ -58,7 +58,7 @@ class Record:
         return cls(asdict(config) | {DATA: task.fingerprint()}, made_from)
 
     def hide(self, stored: Any, name: str = "") -> Any:
-        """For what was stored by an earlier release, which wrote down the values of hidden options."""
+        """Takes out of what was stored any value that now comes from the environment."""
         return hide(stored, self._options, name)
 
     def changes_since(self, stored: Mapping[str, Any], after_step: int = 0) -> list[Change]:
@@ -69,10 +69,8 @@ class Record:
         settings = {key: value for key, value in self.content.items() if key != MADE_FROM}
         changes = list(changes_between(self.hide(stored), settings, after_step))
         contents = [*self._other_contents(before), *self._other_environment(stored)]
-        if VAL_ROWS not in before and any(change.setting == DATA for change in changes):
-            contents.append((VAL_ROWS, None, self.made_from.get(VAL_ROWS)))
         return [change for change in changes if not self._has_only_moved(change, before)] + [
-            Change(after_step, *difference) for difference in contents if difference[2] is not None
+            Change(after_step, *difference) for difference in contents
         ]
 
     def _other_contents(self, before: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:

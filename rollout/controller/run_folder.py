@@ -11,7 +11,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rollout.config import TrainConfig
+from rollout.config import EvalConfig, TrainConfig
+from rollout.controller import migrate
 from rollout.controller.best_model import BestModel
 from rollout.controller.changes import FREE, SHAPE_SAMPLES, Change, require_allowed
 from rollout.controller.checkpoints import (
@@ -20,66 +21,64 @@ from rollout.controller.checkpoints import (
     RunState,
     require_known_format,
 )
-from rollout.controller.migrate import NEW_READING, new_readings, upgrade, with_later_keys
 from rollout.controller.record import Record
-from rollout.controller.stored_split import write_split
-from rollout.controller.task import Task
+from rollout.controller.task import Task, TaskReader
 from rollout.errors import RolloutError
 from rollout.models.registry import read_json
-from rollout.tracking.logs import RunLogs, replace_file
+from rollout.tracking.logs import CONFIG_FILE, RunLogs, replace_file
 
 logger = logging.getLogger(__name__)
-CONFIG_FILE = "run_config.json"
-# Absent if the run was last started by a release that read only a row's prompt and answer.
-PLAIN_ROWS = "began_with_plain_rows"
+SPLIT_FILE = "run_split.json"
 
 
-def find_run(output_dir: str) -> Path:
-    """An earlier release read a name such as 1e-5 or 2026_01_02 as a number, and so made another folder."""
-    path = Path(output_dir).expanduser().resolve()
-    try:
-        number = int(output_dir) if output_dir.replace("_", "").isdecimal() else float(output_dir)
-    except ValueError:
-        return path
-    if not path.exists() and began_with_plain_rows(earlier := Path(str(number)).resolve()):
-        logger.warning("Using %s, which an earlier release made for output_dir=%s.", earlier, output_dir)
-        return earlier
-    return path
+class StoredRun:
+    """The run that a folder holds, in the present format."""
+
+    def __init__(self, path: Path, config: TrainConfig, commits: Mapping[str, str] | None = None) -> None:
+        """`commits` is `PinnedModels.names`."""
+        self.path = path
+        self.record: dict[str, Any] = {}
+        """Empty if there is no run to go on with, and step 0 alone is no progress."""
+        steps = Checkpoints(path / "checkpoints", keep=None).steps()
+        if (path / CONFIG_FILE).exists() and (steps or any(RunLogs(path).metrics.rows())):
+            self.record = _read_record(path, config, commits)
+
+    @property
+    def started(self) -> datetime:
+        """The time that chat templates are given. Some print it, and a run's prompts must stay the same."""
+        try:
+            return datetime.fromisoformat(self.record["started"]) if self.record else datetime.now()
+        except (TypeError, ValueError) as error:
+            raise RolloutError(f"{self.path / CONFIG_FILE} is damaged ({error}). Restore the file.") from None
+
+    def task_reader(self, config: TrainConfig) -> TaskReader:
+        """Keeps the held-out rows of the run that is resumed or evaluated."""
+        if not isinstance(config, EvalConfig):
+            return migrate.task_reader(self.record, self.path / SPLIT_FILE) if self.record else TaskReader()
+        if config.data.val is None:
+            for inside in (Path(config.model.path), self.path):  # RUN/checkpoints/step-N and RUN/eval/TIME
+                run = inside.parent.parent
+                if inside.parent.name in ("checkpoints", "eval") and (run / CONFIG_FILE).is_file():
+                    return migrate.task_reader(_read_record(run), run / SPLIT_FILE)
+        return TaskReader()
+
+    def allowed_changes(
+        self, record: Record, step: int, allow_changes: bool
+    ) -> tuple[list[Change], list[Change]]:
+        """All since it last started, and those of them that are only a new reading."""
+        changes = record.changes_since(self.record, after_step=step)
+        reread = migrate.new_readings(changes, self.record, self.path / CONFIG_FILE)
+        require_allowed([change for change in changes if change not in reread], self.path, allow_changes)
+        return changes, reread
 
 
-def began_with_plain_rows(output_dir: Path) -> bool:
-    path = output_dir / CONFIG_FILE
-    return path.is_file() and bool(read_json(path).get(PLAIN_ROWS, True))
-
-
-def stored_run(output_dir: Path) -> dict[str, Any]:
-    """The settings of the run to go on with. Empty if there is none, and step 0 alone is no progress."""
-    path = output_dir / CONFIG_FILE
-    checkpoints = Checkpoints(output_dir / "checkpoints", keep=None)
-    if not (path.exists() and (checkpoints.steps() or any(RunLogs(output_dir).metrics.rows()))):
-        return {}
-    stored = read_json(path)
-    require_known_format(stored, path)
-    del stored["format_version"]  # not a setting: a run goes on in the present format
-    return stored
-
-
-def stored_trainer_settings(output_dir: Path) -> dict[str, Any]:
-    path = output_dir / CONFIG_FILE
-    return read_json(path).get("trainer", {}) if path.is_file() else {}
-
-
-def first_started(output_dir: Path) -> datetime:
-    """The time that chat templates are given. Some print it, and a run's prompts must stay the same."""
-    path = output_dir / CONFIG_FILE
-    if not path.is_file():
-        return datetime.now()
-    try:
-        stored = read_json(path).get("started")
-        # A run that did not record it wrote this file just after it had rendered its prompts.
-        return datetime.fromisoformat(stored) if stored else datetime.fromtimestamp(path.stat().st_mtime)
-    except (TypeError, ValueError) as error:
-        raise RolloutError(f"{path} is damaged ({error}). Restore the file.") from None
+def _read_record(
+    run: Path, config: TrainConfig | None = None, commits: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    file = run / CONFIG_FILE
+    stored = read_json(file)
+    require_known_format(stored, file)
+    return migrate.upgrade_run(migrate.upgrade(stored, config, commits), file)
 
 
 @contextmanager
@@ -111,16 +110,6 @@ def locked_folder(path: Path) -> Iterator[None]:
         yield
 
 
-def allowed_changes(config: TrainConfig, record: Record, step: int) -> tuple[list[Change], list[Change]]:
-    """All since the run in output_dir last started, and those of them that are only a new reading."""
-    path = Path(config.output_dir)
-    stored = upgrade(stored_run(path))
-    changes = record.changes_since(with_later_keys(stored), after_step=step)
-    reread = [] if PLAIN_ROWS in stored else new_readings(changes, stored, path / CONFIG_FILE)
-    require_allowed([change for change in changes if change not in reread], path, config.allow_changes)
-    return changes, reread
-
-
 class RunFolder:
     def __init__(self, config: TrainConfig, task: Task, commits: Mapping[str, str] | None = None) -> None:
         """Changes nothing until the stored run is known to fit. `commits` is `PinnedModels.names`."""
@@ -138,10 +127,11 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.checkpoint.keep, record.made_from)
         self.best = BestModel(config.checkpoint, self.checkpoints, record)
 
-        lines, stored = self.logs.metrics.rows(), upgrade(stored_run(self.path))
+        run = StoredRun(self.path, config, commits)  # now that no other job can write to it
+        lines, stored = self.logs.metrics.rows(), run.record
         self.resumed: RunState | None = self.checkpoints.latest()
         step = self.resumed.step if self.resumed else -1
-        changes, reread = allowed_changes(config, record, max(step, 0))
+        changes, reread = run.allowed_changes(record, max(step, 0), config.allow_changes)
         had_finished = bool(stored) and stored["steps"] in lines
         if had_finished and self.resumed is None:
             step = stored["steps"]
@@ -169,7 +159,7 @@ class RunFolder:
             logger.warning("The run in %s saved no checkpoint, so it starts again from step 0.", self.path)
         for change in changes:
             if change in reread:
-                logger.warning("From step %d on, %s. %s", change.after_step + 1, change, NEW_READING)
+                logger.warning("From step %d on, %s. %s", change.after_step + 1, change, migrate.NEW_READING)
             elif change.setting == "steps" and config.trainer.rate_falls:
                 logger.warning("%s, so the learning rate goes on as in a run of that length.", change)
             elif not change.is_among(FREE):
@@ -184,7 +174,7 @@ class RunFolder:
         settings = {"format_version": FORMAT_VERSION} | record.content
         settings |= {
             "run_id": self.run_id,
-            PLAIN_ROWS: task.lenient,
+            migrate.BEGAN: stored.get(migrate.BEGAN),
             "started": task.started.isoformat(),
             "changes": [asdict(change) for change in self._changes],
         }
@@ -192,7 +182,7 @@ class RunFolder:
         if any(each > max(step, 0) and (had_finished or "time/save" in lines[each]) for each in lines):
             kept = self.logs.keep_after(step)
             logger.warning("Steps that had been saved are run again. Their logs are kept in %s.", kept)
-        write_split(self.path, task.split)
+        replace_file(self.path / SPLIT_FILE, task.split.as_json())
         replace_file(config_file, json.dumps(settings, indent=2) + "\n")
         # Steps after the checkpoint are run again, and write their lines again.
         for log in (self.logs.metrics, self.logs.timeline, self.logs.samples):

@@ -4,19 +4,19 @@ import hashlib
 import json
 import logging
 import random
-from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
 from rollout.chat.replies import Schemas
 from rollout.chat.templates import ChatFormat
-from rollout.config import EvalConfig, TrainConfig
+from rollout.config import DataConfig, EvalConfig, TrainConfig
 from rollout.data import arithmetic
-from rollout.data.examples import Example
+from rollout.data.examples import Example, RowReader
 from rollout.data.held_out import Split
 from rollout.data.prompts import Problem, PromptEncoder, PromptLimit, check_template, prompt_encoder
-from rollout.data.splits import Sets, UnstoredSplit, read_sets, row_reader
+from rollout.data.splits import Sets, read_sets, row_reader
 from rollout.data.supervised import supervised_problems
 from rollout.engine.text import TextCodec
 from rollout.episodes.outline import Outline
@@ -40,8 +40,6 @@ class Task(ScoredTask):
     tools: Schemas = ()
     started: datetime = field(default_factory=datetime.now)
     """What the chat template takes the time to be."""
-    lenient: bool = False
-    """The run began under a release that read less of a row, so no row may keep it from resuming."""
     val_max_tokens: int | None = None
     """If it is not `max_tokens`."""
     pass_rule: PassRule | None = None
@@ -86,18 +84,47 @@ class Task(ScoredTask):
         return self._orders[seed, epoch]
 
 
+@dataclass(frozen=True)
+class TaskReader:
+    """How a run's data becomes problems. `migrate.py` has the one for runs of earlier releases."""
+
+    split: Split | None = None
+    """That of the run which is resumed, or whose held-out rows are evaluated."""
+
+    def read_sets(
+        self, data: DataConfig, reader: RowReader, with_train: bool, has_environment: bool
+    ) -> tuple[Sets, Sets, Split]:
+        return read_sets(data, reader, self.split, with_train, has_environment)
+
+    def problems(
+        self,
+        examples: list[Example],
+        dataset: str | None,
+        encoder: PromptEncoder,
+        config: TrainConfig,
+        limit: PromptLimit,
+    ) -> list[Problem]:
+        problems = []
+        for example in examples:
+            try:
+                require_answer(example, config.reward)
+                problems.append(Problem(encoder.encode(example), example, dataset))
+            except RolloutError as error:
+                raise RolloutError(f"{example.origin}: {error}") from None
+        return without_overlong(problems, limit)
+
+
 def load_task(
     config: TrainConfig,
     text: TextCodec,
     context_length: int,
     started: datetime | None = None,
-    lenient: bool = False,
-    earlier_split: Split | UnstoredSplit | None = None,
+    reader: TaskReader | None = None,
 ) -> Task:
-    started = started or datetime.now()
+    started, reader = started or datetime.now(), reader or TaskReader()
     codes = find_episode_code(config)
     with closing(start_host(config, codes)) if codes else nullcontext() as host:
-        return _load_task(config, text, context_length, started, lenient, earlier_split, codes, host)
+        return _load_task(config, text, context_length, started, reader, codes, host)
 
 
 def _load_task(
@@ -105,8 +132,7 @@ def _load_task(
     text: TextCodec,
     context_length: int,
     started: datetime,
-    lenient: bool,
-    earlier_split: Split | UnstoredSplit | None,
+    reader: TaskReader,
     episode_code: list[UserCode],
     host: Host | None,
 ) -> Task:
@@ -123,7 +149,6 @@ def _load_task(
     text.pin_time(started)
     default_tokens = arithmetic.MAX_TOKENS if data.train == arithmetic.NAME else FILE_MAX_TOKENS
     max_tokens = config.sampling.max_tokens or default_tokens
-    limits = replace(data, overlong="drop") if lenient else data
     val_max_tokens = config.validation.max_tokens
 
     is_supervised = config.algorithm.is_supervised and not isinstance(config, EvalConfig)
@@ -132,26 +157,24 @@ def _load_task(
         problems = []
         for name, examples in sets.items():
             if is_sampled:
-                found = _without_overlong(_problems(examples, name, encoder, config, lenient), limit)
+                found = reader.problems(examples, name, encoder, config, limit)
                 examples = [problem.example for problem in found]
             if is_supervised:
                 found = supervised_problems(examples, name, encoder, data, context_length, is_sampled)
             problems += found
         return problems
 
-    reader = row_reader(data, lenient, has_reset="reset" in outline.hooks)
-    reader = replace(reader, reads_references=config.algorithm.is_supervised)
-    train_sets, val_sets, split = read_sets(
+    rows = row_reader(data, has_reset="reset" in outline.hooks)
+    train_sets, val_sets, split = reader.read_sets(
         data,
-        reader,
-        earlier_split,
-        not isinstance(config, EvalConfig),
+        replace(rows, reads_references=config.algorithm.is_supervised),
+        with_train=not isinstance(config, EvalConfig),
         has_environment=bool(outline.class_name),
     )
-    limit = PromptLimit(limits, context_length, max_tokens)
+    limit = PromptLimit(data, context_length, max_tokens)
     train = problems_of(train_sets, limit, is_sampled=not is_supervised)
     if val_max_tokens:
-        limit = PromptLimit(limits, context_length, val_max_tokens, "validation.max_tokens")
+        limit = PromptLimit(data, context_length, val_max_tokens, "validation.max_tokens")
     val = problems_of(val_sets, limit, is_sampled=bool(rewards) or not is_supervised)
     train, split = _without_held_out_tokens(train, val, split)
     if host and outline.class_name:
@@ -167,7 +190,6 @@ def _load_task(
         episode_code,
         tools,
         started,
-        lenient,
         val_max_tokens,
         pass_rule,
         loss_code=find_hook_code("loss", config.algorithm) if train and not is_supervised else None,
@@ -214,34 +236,7 @@ def _require_fitting_settings(config: TrainConfig, outline: Outline) -> None:
         )
 
 
-def _problems(
-    examples: list[Example], dataset: str | None, encoder: PromptEncoder, config: TrainConfig, lenient: bool
-) -> list[Problem]:
-    problems, refusals = [], []
-    for example in examples:
-        try:
-            _require_answer(example, config.reward)
-            problems.append(Problem(encoder.encode(example), example, dataset))
-        except RolloutError as error:
-            if not lenient:
-                raise RolloutError(f"{example.origin}: {error}") from None
-            refusals.append(f"{example.origin}: {error}")
-            with suppress(RolloutError):
-                _require_answer(example, config.reward)
-                problems.append(Problem(encoder.encode_as_given(example), example, dataset))
-    if not problems:
-        raise RolloutError(refusals[0])
-    if refusals:
-        logger.warning(
-            "%s A new run would refuse %d such rows. This one uses their prompts alone, and leaves out %d.",
-            refusals[0],
-            len(refusals),
-            len(examples) - len(problems),
-        )
-    return problems
-
-
-def _require_answer(example: Example, rewards: list[str]) -> None:
+def require_answer(example: Example, rewards: list[str]) -> None:
     if example.answer is None and AGAINST_ANSWER.keys() & rewards:
         raise RolloutError(
             f"It has no answer. Fill one in, or name its column with data.answer_key. "
@@ -251,7 +246,7 @@ def _require_answer(example: Example, rewards: list[str]) -> None:
         gsm8k("", example.answer or "")
 
 
-def _without_overlong(problems: list[Problem], limit: PromptLimit) -> list[Problem]:
+def without_overlong(problems: list[Problem], limit: PromptLimit) -> list[Problem]:
     if overlong := [problem for problem in problems if len(problem.prompt_ids) > limit.tokens]:
         first = overlong[0]
         limit.refuse_or_warn(first.example.origin, len(first.prompt_ids), len(overlong), len(problems))

@@ -3,8 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from rollout.data.columns import (
     plain_name,
     wanted_prompt_keys,
 )
-from rollout.data.context import CONTEXT_KEYS, NO_CONTEXT, Context, read_context, refuse_media
+from rollout.data.context import NO_CONTEXT, Context, read_context, refuse_media
 from rollout.data.formats import file_format, read_rows
 from rollout.data.questions import whole_question
 from rollout.data.references import REFERENCE_KEYS, chat_key, read_reference, whole_chat
@@ -67,12 +66,10 @@ class RowReader:
     answer_key: str | None = None
     ignore_columns: tuple[str, ...] = ()
     last_reply: str = "auto"
-    lenient: bool = False
-    """Of a row that would be refused, read only the prompt and the answer, or else nothing, and warn."""
     has_reset: bool = False
     """An environment's `reset` makes the prompt from the row, so a row without one gets an empty one."""
     reads_extra_columns: bool = True
-    """False for a run that began before choices, passages, final_answer and stray pictures were looked at."""
+    """Whether choices, passages, final_answer and stray pictures are looked at."""
     reads_references: bool = False
     _named: set[str] = field(default_factory=set, compare=False)
 
@@ -85,31 +82,32 @@ class RowReader:
         if is_empty:
             raise RolloutError(f"{source} has no rows.")
 
+    def read_by_file(self, source: str) -> list[list[Example]]:
+        files = [list(self.read_file(path)) for path in find_files(source)]
+        if not any(files):
+            raise RolloutError(f"{source} has no rows.")
+        return files
+
     def read_file(self, path: Path) -> Iterator[Example]:
+        for origin, row, from_arrow in self.rows(path):
+            try:
+                yield self.example(row, origin, from_arrow)
+            except RolloutError as error:
+                raise RolloutError(f"{origin} {error}") from None
+
+    def rows(self, path: Path) -> Iterator[tuple[str, Any, bool]]:
+        """Each row after its origin, and whether Arrow stored it."""
         prompt_keys = wanted_prompt_keys(self.prompt_key)
-        from_arrow = file_format(path) in ("parquet", "arrow")
-        plain_reader = replace(self, ignore_columns=(*CONTEXT_KEYS, "history"), last_reply="reference")
-        has_warned = False
         answer_keys = [plain_name(self.answer_key)] if self.answer_key else ANSWER_KEYS
         if self.reads_references and not self.answer_key:
             answer_keys = [*answer_keys, *REFERENCE_KEYS]
+        from_arrow = file_format(path) in ("parquet", "arrow")
         rows = read_rows(
             path, lambda name: plain_name(name) in prompt_keys, lambda name: plain_name(name) in answer_keys
         )
-        for origin, row in rows:
-            try:
-                yield self._example(row, origin, from_arrow)
-            except RolloutError as error:
-                if not self.lenient:
-                    raise RolloutError(f"{origin} {error}") from None
-                if not has_warned:
-                    outcome = "This run reads only the prompt and answer of such rows, or leaves them out."
-                    logger.warning("%s %s %s", origin, error, outcome)
-                has_warned = True
-                with suppress(RolloutError):
-                    yield plain_reader._example(row, origin, from_arrow)
+        return ((origin, row, from_arrow) for origin, row in rows)
 
-    def _example(self, row: Any, origin: str, from_arrow: bool) -> Example:
+    def example(self, row: Any, origin: str, from_arrow: bool) -> Example:
         if not isinstance(row, dict):
             raise RolloutError("is not a JSON object. Give one JSON object per line.")
         wanted_key = self.prompt_key or (

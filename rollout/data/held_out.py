@@ -7,10 +7,12 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from rollout.chat.accents import composed
 from rollout.data.examples import Example
 from rollout.errors import RolloutError
+from rollout.models.registry import read_json
 
 logger = logging.getLogger(__name__)
 _JSON = json.JSONEncoder(default=str, sort_keys=True)
@@ -30,8 +32,6 @@ class Split:
     validated: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The exact keys of the rows that were chosen from each training set, in order."""
     val_size: int | None = None
-    began_in_format: int | None = None
-    """Set if the run began before splits were stored. Its rows are read as they were then."""
 
     def key(self, example: Example) -> str:
         return self.exact_key(example) if self.by_context else _question_key(example)
@@ -56,6 +56,19 @@ class Split:
 
     def training_on(self, keys: frozenset[str]) -> "Split":
         return replace(self, trained=self.trained | keys)
+
+    def as_json(self) -> str:
+        return json.dumps(vars(self), default=sorted) + "\n"
+
+
+def read_split(path: Path) -> Split:
+    stored = read_json(path)
+    try:
+        for side in ("held_out", "trained"):
+            stored[side] = frozenset(stored[side])
+        return Split(**stored)
+    except (KeyError, TypeError) as error:
+        raise RolloutError(f"{path} is damaged ({error!r}). Restore the file.") from None
 
 
 def new_split(examples: Sequence[Example], has_environment: bool, has_reset: bool) -> Split:
@@ -96,7 +109,7 @@ def choose_rows(
 
 
 def draw_rows(examples: list[Example], source: str, val_size: int | None, has_reset: bool) -> list[Example]:
-    """By their places. It suits generated rows, which keep theirs; earlier releases drew all rows so."""
+    """By their places. It suits generated rows, which keep theirs."""
     by_prompt = {written_prompt(example, has_reset): example for example in examples}
     return random.Random(0).sample(list(by_prompt.values()), _count(len(by_prompt), val_size, source))
 

@@ -3,15 +3,13 @@
 import itertools
 import logging
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from rollout.config import DataConfig, RowsConfig
 from rollout.data import arithmetic, reasoning_gym_tasks
 from rollout.data.examples import Example, RowReader
-from rollout.data.held_out import Split, choose_rows, draw_rows, new_split, written_prompt
-from rollout.data.sources import find_files
+from rollout.data.held_out import Split, choose_rows, draw_rows, new_split
 from rollout.errors import RolloutError
 from rollout.types import REASONING_GYM, SEEDS
 
@@ -21,19 +19,9 @@ Sets = dict[str | None, list[Example]]
 Files = list[list[Example]]
 
 
-@dataclass(frozen=True)
-class UnstoredSplit:
-    """The settings of a run whose release did not store its split."""
-
-    began_in_format: int
-    train: Any
-    val: Any
-    val_size: int | None
-
-
-def row_reader(data: RowsConfig, lenient: bool = False, has_reset: bool = False) -> RowReader:
+def row_reader(data: RowsConfig, has_reset: bool = False) -> RowReader:
     ignored = tuple(data.ignore_columns)
-    return RowReader(data.prompt_key, data.answer_key, ignored, data.last_reply, lenient, has_reset)
+    return RowReader(data.prompt_key, data.answer_key, ignored, data.last_reply, has_reset)
 
 
 def read_source(source: str, reader: RowReader) -> Iterable[Example]:
@@ -47,63 +35,54 @@ def read_source(source: str, reader: RowReader) -> Iterable[Example]:
 
 
 def read_sets(
-    data: DataConfig,
-    reader: RowReader,
-    earlier: Split | UnstoredSplit | None,
-    with_train: bool,
-    has_environment: bool,
+    data: DataConfig, reader: RowReader, earlier: Split | None, with_train: bool, has_environment: bool
 ) -> tuple[Sets, Sets, Split]:
     """Those to train on, those to validate on, and the `earlier` split with what is now held out."""
-    if earlier and earlier.began_in_format:
-        reader = replace(reader, reads_extra_columns=False)
-    train, val_files = _read(data, reader, with_train)
-    if isinstance(earlier, UnstoredSplit):
-        earlier = _redrawn(earlier, data, train, val_files, reader, has_environment)
-    split = earlier or new_split(_all_rows(train, val_files), has_environment, reader.has_reset)
+    train, val_files = read_sources(data, reader, with_train)
+    split = earlier or new_split(all_rows(train, val_files), has_environment, reader.has_reset)
 
     if data.val is None:
         val, split = _chosen(train, data, split, reader.has_reset)
     else:
         val_files, split = _given(train, val_files, data, split, reader.has_reset)
         val = {
-            name: _first_rows(val_files[name], source, data.val_size, split)
-            for name, source in _sources(data.val).items()
+            name: _first_rows(val_files[name], source, data.val_size)
+            for name, source in sources(data.val).items()
         }
     return (_without_held_out(train, data, split) if with_train else {}), val, split
 
 
-def _read(data: DataConfig, reader: RowReader, with_train: bool) -> tuple[Sets, dict[str | None, Files]]:
+def read_sources(
+    data: DataConfig, reader: RowReader, with_train: bool
+) -> tuple[Sets, dict[str | None, Files]]:
     train: Sets = {}
     if with_train or data.val is None:
         if data.train is None:
             wanted = "data.train: your training file" if with_train else "data.val: the file to evaluate on"
             raise RolloutError(f"This recipe needs a value for {wanted}.")
-        train = {name: list(read_source(source, reader)) for name, source in _sources(data.train).items()}
-    val_sources = _sources(data.val or {})
+        train = {name: list(read_source(source, reader)) for name, source in sources(data.train).items()}
+    val_sources = sources(data.val or {})
     return train, {name: _val_files(source, data.val_size, reader) for name, source in val_sources.items()}
 
 
 def _val_files(source: str, val_size: int | None, reader: RowReader) -> Files:
-    if _is_generated(source):  # two seeds may give much the same rows, so no more are held out than are used
+    if is_generated(source):  # two seeds may give much the same rows, so no more are held out than are used
         return [list(read_source(source, reader))[:val_size]]
-    files = [list(reader.read_file(path)) for path in find_files(source)]
-    if not any(files):
-        raise RolloutError(f"{source} has no rows.")
-    return files
+    return reader.read_by_file(source)
 
 
 def _chosen(train: Sets, data: DataConfig, split: Split, has_reset: bool) -> tuple[Sets, Split]:
     """Rows of the training sets to validate on. They are the same for every seed."""
     val: Sets = {}
-    for name, source in _sources(data.train).items():
-        if not split.trained and (source == arithmetic.NAME or _is_generated(source)):
+    for name, source in sources(data.train).items():
+        if not split.trained and (source == arithmetic.NAME or is_generated(source)):
             val[name] = draw_rows(train[name], source, data.val_size, has_reset)
         else:
             val[name] = choose_rows(train[name], name or "", source, data.val_size, split)
-    return val, _validating_on(val, data.val_size, split)
+    return val, validating_on(val, data.val_size, split)
 
 
-def _validating_on(val: Sets, val_size: int | None, split: Split) -> Split:
+def validating_on(val: Sets, val_size: int | None, split: Split) -> Split:
     validated = {name or "": list(map(split.exact_key, examples)) for name, examples in val.items()}
     return replace(
         split.holding_out(split.keys(_joined(val.values()))), validated=validated, val_size=val_size
@@ -114,7 +93,7 @@ def _given(
     train: Sets, val_files: dict[str | None, Files], data: DataConfig, split: Split, has_reset: bool
 ) -> tuple[dict[str | None, Files], Split]:
     """All of data.val is held out, also past data.val_size, since `rollout eval` takes every row."""
-    train_keys, val_keys = split.keys(_joined(train.values())), split.keys(_all_rows({}, val_files))
+    train_keys, val_keys = split.keys(_joined(train.values())), split.keys(all_rows({}, val_files))
     for_training: frozenset[str] = frozenset()
     if both := train_keys & split.trained & split.held_out:
         logger.warning(
@@ -143,7 +122,7 @@ def _given(
     return kept, split.holding_out(val_keys - left_out)
 
 
-def _first_rows(files: Files, source: str, most: int | None, split: Split) -> list[Example]:
+def _first_rows(files: Files, source: str, most: int | None) -> list[Example]:
     total = sum(map(len, files))
     if not total:
         raise RolloutError(
@@ -151,8 +130,6 @@ def _first_rows(files: Files, source: str, most: int | None, split: Split) -> li
         )
     if most is None or total <= most:
         return _joined(files)
-    if split.began_in_format == 1:
-        files = [_joined(files)]
     which = f"the first {most}" if len(files) == 1 else f"{most}, drawn evenly from {len(files)} files,"
     logger.warning("Validating on %s of %d rows of %s; see data.val_size.", which, total, source)
     in_turn = (example for row in itertools.zip_longest(*files) for example in row if example is not None)
@@ -161,7 +138,7 @@ def _first_rows(files: Files, source: str, most: int | None, split: Split) -> li
 
 def _without_held_out(train: Sets, data: DataConfig, split: Split) -> Sets:
     kept: Sets = {}
-    for name, source in _sources(data.train).items():
+    for name, source in sources(data.train).items():
         left_out = []
         for example in train[name]:
             if split.may_train(split.key(example)):
@@ -181,45 +158,7 @@ def _without_held_out(train: Sets, data: DataConfig, split: Split) -> Sets:
     return kept
 
 
-def _redrawn(
-    run: UnstoredSplit,
-    data: DataConfig,
-    train: Sets,
-    val_files: dict[str | None, Files],
-    reader: RowReader,
-    has_environment: bool,
-) -> Split:
-    """The split that the run's release made, from the run's own files if they can still be read."""
-    stored = replace(data, train=run.train, val=run.val, val_size=run.val_size)
-    if stored != data:
-        with suppress(RolloutError):  # they may have moved to where `data` says
-            train, val_files = _read(stored, reader, with_train=True)
-            data = stored
-    split = new_split(_all_rows(train, val_files), has_environment, reader.has_reset)
-    split = replace(split, began_in_format=run.began_in_format)
-    held_out = _all_rows({}, val_files)
-    if data.val is None:
-        logger.warning(
-            "An earlier release did not store this run's held-out prompts. They are drawn again as it drew "
-            "them, which gives the same ones unless rows have been added, removed or moved since."
-        )
-        val = {
-            name: draw_rows(train[name], source, run.val_size, reader.has_reset)
-            for name, source in _sources(data.train).items()
-        }
-        held_out, split = _joined(val.values()), _validating_on(val, run.val_size, split)
-    as_written = {written_prompt(example, reader.has_reset) for example in held_out}
-    trained: list[Example] = []
-    for name, source in _sources(data.train).items():
-        # It left out only rows with the very same spelling, and no file's rows for the sake of data.val.
-        left_out = as_written if data.val is None or _is_generated(source) else set()
-        for example in train[name]:
-            side = held_out if written_prompt(example, reader.has_reset) in left_out else trained
-            side.append(example)
-    return split.holding_out(split.keys(held_out)).training_on(split.keys(trained))
-
-
-def _all_rows(train: Sets, val_files: Mapping[str | None, Files]) -> list[Example]:
+def all_rows(train: Sets, val_files: Mapping[str | None, Files]) -> list[Example]:
     return _joined([*train.values(), *map(_joined, val_files.values())])
 
 
@@ -227,11 +166,11 @@ def _joined(parts: Iterable[list[Example]]) -> list[Example]:
     return list(itertools.chain.from_iterable(parts))
 
 
-def _sources(setting: str | dict[str, str]) -> Mapping[Any, str]:
+def sources(setting: str | dict[str, str]) -> Mapping[Any, str]:
     return {None: setting} if isinstance(setting, str) else setting
 
 
-def _is_generated(source: str) -> bool:
+def is_generated(source: str) -> bool:
     return source.startswith((REASONING_GYM, SEEDS))
 
 

@@ -8,15 +8,23 @@ from typing import Any
 
 from rollout.errors import RolloutError
 from rollout.tracking.charts import Chart, draw, points_of
-from rollout.tracking.logs import Row, RunLogs
+from rollout.tracking.logs import CONFIG_FILE, EVAL_CONFIG_FILE, Row, RunLogs
 from rollout.tracking.metric_groups import group_metrics, main_charts, metric_names
 from rollout.tracking.progress import pass_names
 from rollout.tracking.report import write_page
 
 SWEEP_FILE = "sweep.json"
-CONFIG_FILES = ("run_config.json", "eval_config.json")
+CONFIG_FILES = (CONFIG_FILE, EVAL_CONFIG_FILE)
 # What a config file records beside the settings, and what differs between any two runs.
-NOT_COMPARED = ("format_version", "began_with_plain_rows", "changes", "run_id", "started", "output_dir")
+NOT_COMPARED = (
+    "format_version",
+    "began",
+    "began_with_plain_rows",
+    "changes",
+    "run_id",
+    "started",
+    "output_dir",
+)
 DIGESTS = ("data_fingerprint", "code_files", "made_from")
 RESULTS = ("val/loss", "val/reward/mean", "val/teacher_kl", "reward/mean", "train/teacher_kl")
 ABSENT = "-"

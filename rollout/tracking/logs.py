@@ -10,6 +10,7 @@ from typing import Any
 
 from rollout.errors import RolloutError, list_some
 
+CONFIG_FILE, EVAL_CONFIG_FILE = "run_config.json", "eval_config.json"
 SPLITS = ("train", "val")
 Row = dict[str, Any]
 

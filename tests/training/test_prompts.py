@@ -275,7 +275,7 @@ def test_a_run_from_when_rows_were_read_more_plainly_resumes_with_a_warning(tiny
         RunFolder(*job(tiny, *settings))
 
     stored = json.loads((run / "run_config.json").read_text())
-    del stored["began_with_plain_rows"]
+    stored["format_version"] = 1
     save(rows, [row | extra for row, extra in zip(plain, extras, strict=True)])
     (run / "run_config.json").write_text(json.dumps(stored))  # later, or the rows would count as edited
     for warnings in (1, 0):
@@ -298,19 +298,18 @@ def test_a_run_from_when_rows_were_read_more_plainly_resumes_with_a_warning(tiny
     ],
 )
 def test_a_run_resumes_where_the_same_command_now_reads_differently(
-    tiny, tmp_path, monkeypatch, caplog, typed, key, once_read_as
+    tiny, tmp_path, caplog, typed, key, once_read_as
 ):
-    monkeypatch.chdir(tmp_path)
-    (run := tmp_path / "1e-05").mkdir()
+    (run := tmp_path / "run").mkdir()
     with RunFolder(*job(tiny, typed, f"output_dir={run}")).checkpoints.writing(RunState(1, 0, 0, {})):
         pass
     stored = json.loads((run / "run_config.json").read_text())
-    del stored["began_with_plain_rows"]
+    stored["format_version"] = 1
     stored[typed.partition(".")[0]][key] = once_read_as
     (run / "run_config.json").write_text(json.dumps(stored))
     with pytest.raises(RolloutError, match="other settings"):
         RunFolder(*job(tiny, typed, f"{typed.partition('=')[0]}=other", f"output_dir={run}"))
-    assert RunFolder(*job(tiny, typed, "output_dir=1e-5")).resumed.step == 1
+    assert RunFolder(*job(tiny, typed, f"output_dir={run}")).resumed.step == 1
     assert f"{key} was {once_read_as!r}" in caplog.text
 
 

@@ -12,11 +12,13 @@ from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.controller.run_folder import CONFIG_FILE, RunFolder
+from rollout.controller.run_folder import RunFolder
+from rollout.tracking.logs import CONFIG_FILE
 from rollout.training.optimizer import scheduled_share
 from rollout.training.trainer import NativeTrainer
 from tests.jobs import tiny_job, write_sevens
 from tests.models import load_reference
+from tests.reliability.test_stored_runs import STORED
 from tests.training.conftest import RATE, groups_from
 from tests.training.test_gradients import train_and_keep_gradients
 
@@ -115,5 +117,8 @@ def test_the_built_in_task_has_its_own_rate_unless_one_is_given_or_stored(tiny, 
     assert settled("trainer.lr_schedule=constant") == (1e-5, "constant")
     assert settled("trainer.learning_rate=3e-5") == (3e-5, "constant")
     assert settled(f"data.train={write_sevens(tmp_path / 'data.jsonl')}") == (2e-5, "constant")
-    (tmp_path / CONFIG_FILE).write_text(json.dumps({"trainer": {"learning_rate": 2e-5}}))
+    stored = json.loads((STORED / "format-1/grpo" / CONFIG_FILE).read_text())
+    stored["data"]["train"], stored["trainer"]["learning_rate"] = "arithmetic", 2e-5
+    (tmp_path / CONFIG_FILE).write_text(json.dumps(stored))
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
     assert settled() == (2e-5, "constant")
