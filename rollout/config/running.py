@@ -71,14 +71,16 @@ class CheckpointConfig(Schedule):
     )
 
     def __post_init__(self) -> None:
-        is_loss = re.fullmatch(r"val/([^/]+/)?loss", self.best or "")
-        self.best_is = self.best_is or ("lowest" if is_loss else "highest")
-        if is_loss and self.best_is == "highest":
-            raise RolloutError(f"The best {self.best} is the lowest. Leave out checkpoint.best_is.")
         if self.best is not None and not self.best.startswith("val/"):
             raise RolloutError(
                 f"checkpoint.best must name a validation metric, such as val/reward/mean, not {self.best!r}."
             )
+
+    def settle_best_is(self) -> None:
+        is_loss = re.fullmatch(r"val/([^/]+/)?loss", self.best or "")
+        self.best_is = self.best_is or ("lowest" if is_loss else "highest")
+        if is_loss and self.best_is == "highest":
+            raise RolloutError(f"The best {self.best} is the lowest. Leave out checkpoint.best_is.")
 
 
 @dataclass

@@ -96,6 +96,7 @@ class TrainConfig(PolicyConfig):
         if self.teacher.path and self.validation.temperature is None:  # only such samples measure a KL
             self.validation.temperature = self.sampling.temperature
         self.validation.params(self.sampling)
+        self.checkpoint.settle_best_is()
         self._check_rewards()
         self._check_reward_models()
         super().__post_init__()
