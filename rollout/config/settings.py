@@ -36,9 +36,10 @@ def from_settings(schema: type[Config], settings: Mapping[str, Any]) -> Config:
         _require_known(key, value, types)
 
     values = _nested(given)
-    for field in fields(schema):  # type: ignore[arg-type]
+    declared: tuple[Any, ...] = fields(schema)  # type: ignore[arg-type]
+    for field in declared:
         if is_dataclass(field.type) and field.name in values:
-            values[field.name] = replace(field.default_factory(), **values[field.name])  # type: ignore[misc]
+            values[field.name] = replace(field.default_factory(), **values[field.name])
     return schema(**values)
 
 
@@ -59,9 +60,9 @@ def _require_known(key: str, value: Any, types: KeyTypes) -> None:
 
 
 def _nested(given: Mapping[str, Any]) -> dict[str, Any]:
-    """In sorted order, so that algorithm.options.NAME adds to what algorithm.options gives."""
+    """Shallow keys go first, so that algorithm.options.NAME adds to what algorithm.options gives."""
     nested: dict[str, Any] = {}
-    for key in sorted(given):
+    for key in sorted(given, key=lambda key: key.count(".")):
         *sections, name = key.split(".")
         inside = nested
         for section in sections:

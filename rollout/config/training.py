@@ -123,7 +123,9 @@ class TrainConfig(PolicyConfig):
         }
 
     def _refuse_rl_settings(self) -> None:
-        supervised = AlgorithmConfig(self.algorithm.name, "none", "cross_entropy", importance_cap=None)
+        supervised = AlgorithmConfig(
+            name=self.algorithm.name, advantage="none", loss="cross_entropy", importance_cap=None
+        )
         keys = _differences(self.algorithm, supervised)
         for section in (self.teacher, self.episodes, self.partial, self.guard):
             keys += _differences(section, type(section)())
