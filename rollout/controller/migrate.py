@@ -256,7 +256,7 @@ class _EarlierTaskReader(TaskReader):
     def read_sets(
         self, data: DataConfig, reader: RowReader, with_train: bool, has_environment: bool
     ) -> tuple[splits.Sets, splits.Sets, Split]:
-        settings = vars(reader) | {"reads_extra_columns": False}
+        settings: dict[str, Any] = vars(reader) | {"reads_extra_columns": False}
         reader = _EarlierRowReader(**settings, in_format=self.in_format, with_plain_rows=self.with_plain_rows)
         split = self.split or self._redrawn_split(data, reader, has_environment)
         return splits.read_sets(data, reader, split, with_train, has_environment)

@@ -218,6 +218,7 @@ def resume(request, tmp_path):
         assert RunFolder(config, task).resumed.step == 2
         return task
 
+    open_run.version = request.param
     open_run.fingerprint = json.loads(settings.read_text())["data_fingerprint"]
     return open_run
 
@@ -250,6 +251,15 @@ def test_a_stored_run_reads_its_columns_as_it_did(resume, tmp_path, caplog):
     )
     assert resume().fingerprint() == resume().fingerprint() == resume.fingerprint
     assert "not shown 'body', 'scan'" in caplog.text
+
+
+@pytest.mark.thorough
+def test_a_stored_run_takes_the_rows_of_several_files_in_the_order_that_it_did(resume, write):
+    write("val_a.jsonl", [100, 101])
+    write("val_b.jsonl", [200, 201])
+    for _ in range(2):
+        task = resume("data.val=val_*.jsonl", "data.val_size=2", "allow_changes=true")
+        assert numbers(task.val) == {1: [100, 101], 2: [100, 200]}[resume.version]
 
 
 @pytest.mark.thorough

@@ -250,10 +250,13 @@ def test_a_run_that_recorded_no_commit_resumes_at_the_cached_one(hub, job, first
     edit_json(run.path / "run_config.json", lambda stored: stored.pop("made_from"))
     for path in (run.path / "run_config.json", run.best.path / "best.json"):
         path.write_text(path.read_text().replace(pinned, NAME))
-    hub.push(NAME, second)
+    named = f"{NAME}@{hub.push(NAME, second)}"
+    shutil.copytree(run.path, tmp_path / "copy")
     config, run = open_run(*job)
     assert (config.model.path, run.resumed.step, run.best.record["value"]) == (pinned, 1, 0.5)
-    assert f"did not record the commit of {NAME}" in caplog.text
+    config, run = open_run(*job, f"model.path={named}", f"output_dir={tmp_path}/copy")
+    assert (config.model.path, run.resumed.step) == (named, 1)
+    assert caplog.text.count(f"did not record the commit of {NAME}") == 1
 
 
 def test_the_runs_of_a_sweep_share_a_commit(hub, job, first, second, monkeypatch):
