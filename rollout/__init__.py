@@ -1,4 +1,4 @@
-"""A generation engine for RL rollouts. Only the names exported here are public."""
+"""A generation engine for RL rollouts, and a trainer beside it. Only the names exported here are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,9 @@ from rollout.types import Group, Sample, SamplingParams
 
 if TYPE_CHECKING:
     from rollout.engine.engine import Engine
+    from rollout.policy.policy import Policy
     from rollout.training.algorithm.inputs import AdvantageInputs, LossInputs
+    from rollout.training.interface import Trainer
     from rollout.training.sequences import TokenSequence
     from rollout.workers.rollout_workers import RolloutWorkers
 
@@ -17,17 +19,21 @@ __all__ = [
     "Engine",
     "Group",
     "LossInputs",
+    "Policy",
     "RolloutError",
     "RolloutWorkers",
     "Sample",
     "SamplingParams",
     "TokenSequence",
+    "Trainer",
 ]
 # These import torch and Ray, which a process that only scores samples does without.
 _LAZY = {
     "AdvantageInputs": "rollout.training.algorithm.inputs",
     "LossInputs": "rollout.training.algorithm.inputs",
     "Engine": "rollout.engine.engine",
+    "Policy": "rollout.policy.policy",
+    "Trainer": "rollout.training.interface",
     "TokenSequence": "rollout.training.sequences",
     "RolloutWorkers": "rollout.workers.rollout_workers",
 }

@@ -13,18 +13,19 @@ from rollout.bench.workloads import WARM_UP, Workload
 from rollout.config import TrainConfig
 from rollout.controller.collector import Collector
 from rollout.controller.controller import Controller
+from rollout.controller.job import start_job
+from rollout.controller.launch import start_policy
 from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.reinforcement import Reinforcement
 from rollout.controller.run_folder import RunFolder
 from rollout.controller.task import Problem, Task
 from rollout.data.examples import Example
-from rollout.policy.colocation import Colocation, colocate
+from rollout.policy.colocation import Colocation
 from rollout.policy.trainers import TrainerActor
-from rollout.rewards.scoring import start_scoring
 from rollout.rewards.sources import find_rewards
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
-from rollout.workers.connection import ray_connection
-from rollout.workers.inspection import replicas_of
+from rollout.workers.rollout_workers import RolloutWorkers
 from rollout.workers.worker import Worker
 
 STEPS = 2  # the first is cut short, and warms up the trainer; the last is reported
@@ -41,7 +42,7 @@ class WorkloadCollector(Collector):
             for number, prompt in enumerate(workload.prompts):
                 problem = Problem(np.array(prompt, np.int32), Example("", None, workload.name))
                 groups.add(number, problem, params, step - 1, workload.budgets(number, params))
-            groups.run(self._sampler.workers.step_loop, len(workload.prompts))
+            groups.run(self._sampler.engines().step_loop, len(workload.prompts))
         # A shape has no tokenizer, so each token stands for a word, and the answer earns the reward.
         for number, group in groups.groups.items():
             group.problem = replace(group.problem, example=Example("", "1", workload.name))
@@ -57,25 +58,22 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
         config = replace(config, output_dir=output_dir, steps=STEPS + 1)  # never due for a checkpoint
         task = Task([], [], find_rewards(["gsm8k"], None), 0)
         folder = RunFolder(config, task)
-        with (
-            ray_connection(config.ray.address, config.workers),
-            start_scoring(config, task) as scoring,
-            colocate(config) as colocation,
-        ):
+        with start_job(config, task) as job, start_policy(job) as policy:
             tracker = Tracker(folder.logs, ProgressDisplay(STEPS, quiet=True))
-            controller = Controller(config, task, colocation, scoring, folder, tracker)
-            controller.collector = collector = WorkloadCollector(config, task, controller.sampler, tracker)
+            method, colocation = Reinforcement(job, policy, tracker), policy.colocation
+            method.collector = collector = WorkloadCollector(config, task, method.sampler, tracker)
             collector.workload = workload
-            colocation.hand_over_to_engines(version=0)
+            controller = Controller(config, policy, method, folder, tracker)
+            workers = policy.engines()
             if workload.samples:
-                replicas_of(colocation.workers).call(Worker.overrule_draws, Replay(workload, seed=STEPS))
+                workers.replicas.call(Worker.overrule_draws, Replay(workload, seed=STEPS))
             tracker.end_step(0)
             for _ in range(STEPS):
                 controller.take_step()
             rows = folder.logs.metrics.rows()
             peak_bytes = max(colocation.trainers.call(TrainerActor.peak_bytes).values())
-            colocation.hand_over_to_trainers()
-            yield "sleep 2 and update", _time_update_cycle(colocation)
+            colocation.give_to_trainers()
+            yield "sleep 2 and update", _time_update_cycle(colocation, workers)
     phases = {f"{key[5:]}_s": value for key, value in rows[STEPS].items() if key.startswith("time/")}
     seconds = phases.pop("step_s")
     handovers = [sum(rows[step][f"time/{name}"] for name in HANDOVER) for step in range(STEPS + 1)]
@@ -93,12 +91,12 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
     )
 
 
-def _time_update_cycle(colocation: Colocation) -> dict[str, float]:
+def _time_update_cycle(colocation: Colocation, workers: RolloutWorkers) -> dict[str, float]:
     """The trainer's own moves are left out, as they are in the step's figure."""
-    workers, cycles = colocation.workers, []
+    trainers, cycles = colocation.trainers.handles, []
     for _ in range(SLEEP_CYCLES):
         wake = timed(lambda: workers.wake_up(["weights"]))
-        update = timed(lambda: colocation.sync_weights(version=STEPS))
+        update = timed(lambda: workers.update_weights_from(trainers, TrainerActor.named_weights))
         colocation.move_trainers(onto_device=False)
         wake += timed(lambda: workers.wake_up(["kv_cache"]))
         update += timed(workers.verify_weights)

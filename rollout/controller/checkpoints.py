@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import shutil
 import tempfile
@@ -15,6 +14,7 @@ from typing import Any
 from rollout.controller.pinned_models import MADE_FROM
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_json
+from rollout.policy.saves import flush_to_disk
 from rollout.tracking.logs import free_name
 
 logger = logging.getLogger(__name__)
@@ -46,14 +46,6 @@ def require_known_format(content: Mapping[str, Any], path: Path) -> None:
             f"{path} has format version {version!r}, and this release reads 1 to {FORMAT_VERSION}. "
             "Upgrade rollout, or choose another output_dir."
         )
-
-
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Checkpoints:

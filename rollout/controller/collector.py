@@ -36,7 +36,8 @@ class Collector:
         is_dynamic = config.algorithm.dynamic_sampling
         drawn: list[TrajectoryGroup] = []
         self._prompts_drawn = 0
-        counters = self._sampler.workers.counters
+        workers = self._sampler.engines()
+        counters = workers.counters
         for _ in range(config.algorithm.max_sampling_rounds if is_dynamic else 1):
             drawn += self._draw(step)
             groups = [group.trainable for group in drawn if group.trainable]
@@ -52,7 +53,7 @@ class Collector:
                 break
         record(self._tracker, drawn, "train", step, config.samples.prompts)
         self._tracker.add({"sampling/prompts": len(drawn), "sampling/prompts_with_signal": len(varied)})
-        self._tracker.add(draft_metrics(counters, self._sampler.workers.counters))
+        self._tracker.add(draft_metrics(counters, workers.counters))
         if is_dynamic and len(varied) < count:
             logger.warning(
                 "Only %d of %d prompts got rewards that differ, short of prompts_per_step=%d. "

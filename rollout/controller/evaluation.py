@@ -4,30 +4,25 @@ import json
 import logging
 import secrets
 from collections import Counter
-from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from rollout.config import EvalConfig, SamplesConfig
 from rollout.controller.checkpoints import FORMAT_VERSION
+from rollout.controller.job import start_job
 from rollout.controller.launch import prepare
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.record import Record
 from rollout.controller.run_folder import locked_folder
-from rollout.controller.sampler import Sampler
 from rollout.controller.stopping import StopSignals
 from rollout.controller.validation import describe_validation, validate
-from rollout.episodes.dialogue import start_dialogue
 from rollout.errors import RolloutError
-from rollout.policy.colocation import reserve_for, start_workers
-from rollout.rewards.reward_models import RewardModels
-from rollout.rewards.scoring import start_scoring
+from rollout.policy.colocation import start_workers
 from rollout.tracking.eval_display import EvalDisplay
 from rollout.tracking.logs import CONFIG_FILE, EVAL_CONFIG_FILE, RunLogs, replace_file
 from rollout.tracking.tracker import Tracker
 from rollout.tracking.wandb_run import open_wandb
-from rollout.workers.connection import ray_connection
 from rollout.workers.lifecycle import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -52,21 +47,15 @@ def evaluate(config: EvalConfig) -> None:
         settings = {"format_version": FORMAT_VERSION} | Record.of_job(config, task, models.names).content
         settings["started"] = task.started.isoformat()
         replace_file(logs.folder / EVAL_CONFIG_FILE, json.dumps(settings, indent=2) + "\n")
-        with ray_connection(config.ray.address, config.workers), start_scoring(config, task) as scoring:
-            for note in scoring.notes:
-                display.say(note)
-            with (
-                start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
-                closing(reserve_for(config)) as bundles,
-                closing(RewardModels(config, bundles)) as reward_models,
-                start_workers(config, bundles, Supervisor(config.recovery.restarts_per_step)) as workers,
-                open_wandb(config, secrets.token_hex(6)) as wandb,
-            ):
-                scoring.models = reward_models
-                tracker = Tracker(logs, display, wandb)
-                sampler = Sampler(config, task, workers, scoring, dialogue, tracker)
-                validate(config, task, sampler, tracker, 0, lambda done: display.show_count(done, "prompts"))
-                tracker.end_step(0)
+        with (
+            start_job(config, task, display.say) as job,
+            start_workers(config, job.bundles, Supervisor(config.recovery.restarts_per_step)) as workers,
+            open_wandb(config, secrets.token_hex(6)) as wandb,
+        ):
+            tracker = Tracker(logs, display, wandb)
+            sampler = job.sampler(lambda: workers, tracker)
+            validate(config, task, sampler, tracker, 0, lambda done: display.show_count(done, "prompts"))
+            tracker.end_step(0)
         display.say(f"The metrics and every sample are in {logs.folder}")
 
 

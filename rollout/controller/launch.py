@@ -1,32 +1,34 @@
 """Checks all that can be checked cheaply, then starts the workers and runs the controller."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.controller import Controller
+from rollout.controller.job import Job, start_job
 from rollout.controller.migrate import upgrade_config
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.preflight import check_learning
+from rollout.controller.reinforcement import Reinforcement
 from rollout.controller.run_folder import StoredRun, open_run_folder
 from rollout.controller.stopping import StopSignals
 from rollout.controller.task import Task, load_task
 from rollout.controller.validation import describe_validation
 from rollout.engine.sizing import require_kv_tokens
 from rollout.engine.text import TextCodec
-from rollout.episodes.dialogue import start_dialogue
 from rollout.errors import RolloutError
 from rollout.models.registry import build_model, read_config
 from rollout.models.rotary import context_length
 from rollout.models.sharding import TensorRanks
-from rollout.policy.colocation import colocate
-from rollout.rewards.scoring import start_scoring
+from rollout.policy.colocation import Colocation
+from rollout.policy.policy import Policy
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 from rollout.tracking.wandb_run import open_wandb
 from rollout.weights.files import find_model, weight_files
-from rollout.workers.connection import ray_connection
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -56,25 +58,36 @@ def train(config: TrainConfig) -> None:
         display.say(describe_validation(config, task))
         if folder.resumed:
             display.say(f"Resuming after step {folder.resumed.step}")
-        with ray_connection(config.ray.address, config.workers), start_scoring(config, task) as scoring:
-            for note in scoring.notes:
+        with (
+            start_job(config, task, display.say, signals.check) as job,
+            start_policy(job) as policy,
+            open_wandb(config, folder.run_id) as wandb,
+        ):
+            display.say(f"Workers: {config.workers}, on {job.bundles.device}")
+            for note in policy.colocation.notes:
                 display.say(note)
-            with (
-                start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
-                colocate(config, signals.check) as colocation,
-                open_wandb(config, folder.run_id) as wandb,
-            ):
-                display.say(f"Workers: {config.workers}, on {colocation.workers.device}")
-                for note in colocation.notes:
-                    display.say(note)
-                scoring.models = colocation.reward_models
-                signals.defer()
-                tracker = Tracker(folder.logs, display, wandb)
-                try:
-                    Controller(config, task, colocation, scoring, folder, tracker, dialogue).run()
-                finally:
-                    tracker.write_report()
+            signals.defer()
+            tracker = Tracker(folder.logs, display, wandb)
+            try:
+                Controller(config, policy, Reinforcement(job, policy, tracker), folder, tracker).run()
+            finally:
+                tracker.write_report()
         display.say(f"Saved the model to {model_folder}")
+
+
+@contextmanager
+def start_policy(job: Job, generates: bool = True) -> Iterator[Policy]:
+    """Started at once, so that whatever is wrong shows before the first step."""
+    config = job.config
+    if config.has_reward_models and config.trainer.offload is None:
+        # Room beside the policy's engine does not show that there is room beside a reward model.
+        config = replace(config, trainer=replace(config.trainer, offload=True))
+    with Policy.on(Colocation(config, job.bundles, job.check_for_stop)) as policy:
+        if generates:
+            policy.colocation.start_engines()
+        policy.colocation.require_shared(Path(config.output_dir))
+        policy.colocation.give_to_trainers()
+        yield policy
 
 
 def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config, Task]:

@@ -1,4 +1,4 @@
-"""From a step's scored groups to each trainer's minibatches. It runs once, before anything is sharded."""
+"""From a step's scored groups to its minibatches. They do not depend on the number of workers."""
 
 import math
 from collections.abc import Sequence
@@ -7,54 +7,46 @@ from statistics import fmean
 
 import torch
 
-from rollout.config import AlgorithmConfig, TrainConfig
-from rollout.episodes.trajectory import Score, Share, Trajectory
+from rollout.config import AlgorithmConfig
+from rollout.episodes.trajectory import Score, Trajectory
 from rollout.training.algorithm.hooks import Hook
 from rollout.training.algorithm.inputs import AdvantageInputs
-from rollout.workers.balance import balance
+from rollout.training.sequences import TokenSequence
 
 Groups = Sequence[list[Trajectory]]
 
 
 def plan_step(
-    groups: Groups, config: TrainConfig, weight_version: int, advantage: Hook | None = None
-) -> tuple[list[Share], dict[str, float]]:
-    algorithm, metrics = config.algorithm, {}
-    if algorithm.overlong_buffer:
-        groups, metrics["reward/overlong_penalty"] = _with_overlong_penalty(groups, algorithm)
-    groups, own_metrics = with_advantages(groups, algorithm, weight_version + 1, advantage)
-    if algorithm.mask_truncated:
-        groups = [[trajectory for trajectory in group if trajectory.ending != "length"] for group in groups]
-    return deal_out(groups, algorithm.updates_per_step, config.workers, weight_version), metrics | own_metrics
-
-
-def deal_out(groups: Groups, updates: int, workers: int, weight_version: int) -> list[Share]:
-    """The minibatches are fixed first, so that they do not depend on the number of workers."""
-    shares = [Share([], weight_version) for _ in range(workers)]
-    group_counts = [0] * workers
-    for update in range(updates):
-        # Rows stay behind, as some are large.
-        members = [[replace(trajectory, row={}) for trajectory in group] for group in groups[update::updates]]
-        parts = balance([_token_count(group) for group in members], [0] * workers)
-        # A small minibatch leaves the last parts empty. They go to the workers that already have most.
-        for worker, part in zip(sorted(range(workers), key=group_counts.__getitem__), parts, strict=True):
-            shares[worker].minibatches.append([trajectory for index in part for trajectory in members[index]])
-            group_counts[worker] += len(part)
-    return shares
-
-
-def with_advantages(
     groups: Groups, config: AlgorithmConfig, step: int, advantage: Hook | None = None
-) -> tuple[Groups, dict[str, float]]:
+) -> tuple[list[list[TokenSequence]], list[float], dict[str, float]]:
+    """A minibatch for each update, the reward of each of their sequences in turn, and metrics."""
+    metrics = {}
+    if config.overlong_buffer:
+        groups, metrics["reward/overlong_penalty"] = _with_overlong_penalty(groups, config)
+    advantages, own_metrics = group_advantages(groups, config, step, advantage)
+    minibatches: list[list[TokenSequence]] = [[] for _ in range(config.updates_per_step)]
+    rewards = []
+    for update, minibatch in enumerate(minibatches):
+        for place in range(update, len(groups), len(minibatches)):
+            for trajectory, own in zip(groups[place], advantages[place], strict=True):
+                if not (config.mask_truncated and trajectory.ending == "length"):
+                    minibatch += [replace(sequence, advantages=own) for sequence in trajectory.sequences]
+                    rewards += [trajectory.reward] * len(trajectory.sequences)
+    return minibatches, rewards, metrics | own_metrics
+
+
+def group_advantages(
+    groups: Groups, config: AlgorithmConfig, step: int, advantage: Hook | None = None
+) -> tuple[list[list[float]], dict[str, float]]:
     trajectories = [trajectory for group in groups for trajectory in group]
     if not trajectories:
-        return groups, {}
+        return [[] for _ in groups], {}
     scores = [_score(trajectory) for trajectory in trajectories]
     names = dict.fromkeys(name for score in scores for name in score.verdicts)
     inputs = AdvantageInputs(
         rewards=_column([score.reward for score in scores]),
         named_rewards={name: _column([named_reward(score, name) for score in scores]) for name in names},
-        lengths=torch.tensor([int(trajectory.tokens["loss_mask"].sum()) for trajectory in trajectories]),
+        lengths=torch.tensor([trajectory.drawn_count for trajectory in trajectories]),
         truncated=torch.tensor([trajectory.ending == "length" for trajectory in trajectories]),
         group_sizes=[len(group) for group in groups if group],
         step=step,
@@ -62,10 +54,8 @@ def with_advantages(
     )
     advantages, metrics = (advantage or Hook("advantage", config))(inputs)
     remaining = iter(advantages.tolist())
-    return [
-        [replace(trajectory, advantage=next(remaining), group=place) for trajectory in group]
-        for place, group in enumerate(groups)
-    ], {name: values.double().mean().item() for name, values in metrics.items()}
+    means = {name: values.double().mean().item() for name, values in metrics.items()}
+    return [[next(remaining) for _ in group] for group in groups], means
 
 
 def named_reward(score: Score, name: str | None) -> float | None:
@@ -88,7 +78,7 @@ def _with_overlong_penalty(groups: Groups, config: AlgorithmConfig) -> tuple[Gro
     penalties = []
 
     def penalised(trajectory: Trajectory) -> Trajectory:
-        room = 0 if trajectory.ending == "length" else trajectory.max_tokens - len(trajectory.tokens)
+        room = 0 if trajectory.ending == "length" else trajectory.max_tokens - trajectory.token_count
         penalties.append(config.overlong_penalty * max(0, 1 - room / config.overlong_buffer))
         return replace(
             trajectory, score=replace(_score(trajectory), reward=trajectory.reward - penalties[-1])
@@ -105,7 +95,3 @@ def _score(trajectory: Trajectory) -> Score:
 
 def _column(values: list[float | None]) -> torch.Tensor:
     return torch.tensor([math.nan if value is None else value for value in values], dtype=torch.float64)
-
-
-def _token_count(group: list[Trajectory]) -> int:
-    return sum(len(trajectory.prompt_ids) + len(trajectory.tokens) for trajectory in group)

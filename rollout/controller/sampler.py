@@ -21,13 +21,14 @@ class Sampler:
         self,
         config: TrainConfig,
         task: Task,
-        workers: RolloutWorkers,
+        engines: Callable[[], RolloutWorkers],
         scoring: Scoring,
         dialogue: Dialogue | None,
         tracker: Tracker,
         check_for_stop: Callable[[], None] = lambda: None,
     ) -> None:
-        self.workers = workers
+        self.engines = engines
+        """Gives them awake, with the present weights."""
         self.check_for_stop = check_for_stop
         self._scoring = scoring
         self._dialogue = dialogue
@@ -45,9 +46,9 @@ class Sampler:
         on_progress: Callable[[int], None] = lambda groups: None,
     ) -> list[TrajectoryGroup]:
         """A scored group for each problem, in order. `on_progress` is told how many have ended."""
-        groups = self.no_groups()
+        groups, version = self.no_groups(), self.engines().weight_version
         for number, (problem, setting) in enumerate(zip(problems, params, strict=True)):
-            groups.add(number, problem, setting, self.workers.weight_version)
+            groups.add(number, problem, setting, version)
         return self.complete(groups, len(problems), phase, on_progress=on_progress)
 
     def complete(
@@ -59,19 +60,17 @@ class Sampler:
         on_progress: Callable[[int], None] = lambda groups: None,
     ) -> list[TrajectoryGroup]:
         """Takes `count` of the groups out, scored. The others stay open."""
+        workers = self.engines()
         pending: dict[int, Pending] = {}
 
         def on_complete(number: int) -> None:
-            pending[number] = self._begin_scoring(groups.groups[number])
+            pending[number] = self._begin_scoring(groups.groups[number], workers.weight_version)
             on_progress(len(pending))
 
-        if self._scoring.needs_devices and self.workers.is_sleeping:
-            with self._tracker.phase("switch"):
-                self.workers.wake_up()
         with self._tracker.phase(phase):
             # Cached and recomputed KV differ in rounding, and a resumed step must not.
-            self.workers.reset_prefix_cache()
-            groups.run(self.workers.step_loop, count, due_version, on_complete, self.check_for_stop)
+            workers.reset_prefix_cache()
+            groups.run(workers.step_loop, count, due_version, on_complete, self.check_for_stop)
         taken = groups.take(count)
         if all(trajectory.ending == "error" for group in taken.values() for trajectory in group.trajectories):
             raise RolloutError(
@@ -82,19 +81,17 @@ class Sampler:
         if self._scoring.needs_devices:
             # They wake only if more is drawn with these weights. Mostly the trainers come next.
             with self._tracker.phase("switch"):
-                self.workers.sleep(1)
+                workers.sleep(1)
         with self._tracker.phase("score"):
             for number in sorted(taken.keys() - pending.keys()):  # complete since an earlier step
-                pending[number] = self._begin_scoring(taken[number])
+                pending[number] = self._begin_scoring(taken[number], workers.weight_version)
             scores = self._scoring.finish([pending[number] for number in taken], self.check_for_stop)
         return [_scored(*pair) for pair in zip(taken.values(), scores, strict=True)]
 
-    def _begin_scoring(self, group: TrajectoryGroup) -> Pending:
+    def _begin_scoring(self, group: TrajectoryGroup, version: int) -> Pending:
         sound = [trajectory.as_sample() for trajectory in group.trajectories if trajectory.ending != "error"]
         problem = group.problem
-        return self._scoring.begin(
-            problem.example, sound, self.workers.weight_version, problem.prompt_ids.tolist()
-        )
+        return self._scoring.begin(problem.example, sound, version, problem.prompt_ids.tolist())
 
 
 def _scored(group: TrajectoryGroup, scores: list[Score]) -> TrajectoryGroup:

@@ -192,8 +192,8 @@ def _load_task(
         started,
         val_max_tokens,
         pass_rule,
-        loss_code=find_hook_code("loss", config.algorithm) if train and not is_supervised else None,
-        advantage_code=find_hook_code("advantage", config.algorithm) if train else None,
+        loss_code=find_hook_code("loss", config.algorithm.loss) if train and not is_supervised else None,
+        advantage_code=find_hook_code("advantage", config.algorithm.advantage) if train else None,
         split=split.training_on(split.keys(problem.example for problem in train)),
     )
 

@@ -10,20 +10,19 @@ from functools import partial
 from pathlib import Path
 
 from rollout.config import TrainConfig
-from rollout.controller.planning import plan_step
 from rollout.doctor.collective import wrong_stages
 from rollout.doctor.findings import Finding, judged
 from rollout.doctor.trial import MODEL
-from rollout.episodes.trajectory import Score, Trajectory
 from rollout.errors import RolloutError, list_some
-from rollout.policy.colocation import Colocation, reserve_for
+from rollout.policy.colocation import Colocation
+from rollout.policy.policy import Policy
 from rollout.policy.trainers import TrainerActor
+from rollout.training.sequences import TokenSequence
 from rollout.types import Group, SamplingParams
 from rollout.workers.actors import location
 from rollout.workers.calls import Deadline
 from rollout.workers.connection import ray_connection
-from rollout.workers.inspection import replicas_of
-from rollout.workers.placement import split_replicas
+from rollout.workers.placement import reserve, split_replicas
 from rollout.workers.replicas import WorkersLost
 from rollout.workers.worker import Worker
 
@@ -39,20 +38,21 @@ def check_workers(config: TrainConfig) -> Iterator[Finding]:
     name = "workers start"
     try:
         with ExitStack() as cleanup:
-            colocation = _start(config, cleanup)
-            yield Finding(
-                name, "ok", " ".join([f"{config.workers} on {colocation.workers.device}.", *colocation.notes])
-            )
+            policy = _start(config, cleanup)
+            started = f"{config.workers} on {policy.colocation.device_type}."
+            yield Finding(name, "ok", " ".join([started, *policy.colocation.notes]))
             for name, check in CHECKS.items():
-                passed, detail, remedy = check(colocation, config)
+                passed, detail, remedy = check(policy, config)
                 yield judged(name, passed, detail, remedy)
     except (RolloutError, WorkersLost) as error:
         yield Finding(name, "FAILED", str(error), REMEDY)
 
 
-def _start(config: TrainConfig, cleanup: ExitStack) -> Colocation:
+def _start(config: TrainConfig, cleanup: ExitStack) -> Policy:
     cleanup.enter_context(ray_connection(config.ray.address, config.workers))
-    bundles = cleanup.enter_context(closing(reserve_for(config)))
+    bundles = cleanup.enter_context(
+        closing(reserve(config.workers, config.tensor_parallel, config.device, config.ray, holds_cpus=True))
+    )
     # The nodes need share no storage, so each gets the model's config under the same path.
     folder, size = Path("/tmp", f"rollout-doctor-{secrets.token_hex(8)}"), config.tensor_parallel
     model = MODEL | {
@@ -76,10 +76,10 @@ def _start(config: TrainConfig, cleanup: ExitStack) -> Colocation:
         trainer=replace(config.trainer, learning_rate=1e-2),
         recovery=replace(config.recovery, restarts_per_step=0),
     )
-    colocation = Colocation(trial, bundles)
-    cleanup.enter_context(colocation.workers)
-    colocation.start_trainers()
-    return colocation
+    policy = cleanup.enter_context(Policy.on(Colocation(trial, bundles)))
+    policy.colocation.start_engines()
+    policy.colocation.give_to_trainers()
+    return policy
 
 
 def _write_config(folder: Path, model: dict[str, object]) -> None:
@@ -87,9 +87,9 @@ def _write_config(folder: Path, model: dict[str, object]) -> None:
     (folder / "config.json").write_text(json.dumps(model))
 
 
-def _placement(colocation: Colocation, config: TrainConfig) -> tuple[bool, str, str]:
+def _placement(policy: Policy, config: TrainConfig) -> tuple[bool, str, str]:
     """That each engine shares its trainer's GPU is checked at every sync."""
-    device_type = colocation.workers.device.type
+    colocation, device_type = policy.colocation, policy.colocation.device_type
     nodes = list(colocation.trainers.call(TrainerActor.node).values())
     devices = list(colocation.trainers.call(location, device_type).values())
     if split := split_replicas(nodes, config.tensor_parallel):
@@ -102,53 +102,45 @@ def _placement(colocation: Colocation, config: TrainConfig) -> tuple[bool, str, 
     return True, detail, ""
 
 
-def _collectives(colocation: Colocation, _config: TrainConfig) -> tuple[bool, str, str]:
-    results = replicas_of(colocation.workers).call(wrong_stages)
+def _collectives(policy: Policy, _config: TrainConfig) -> tuple[bool, str, str]:
+    results = policy.colocation.start_engines().replicas.call(wrong_stages)
     wrong = [f"rank {rank} {stage}" for rank, (_, stages) in results.items() for stage in stages]
     if wrong:
         return False, f"wrong values on {list_some(wrong)}", REMEDY
     return True, f"{results[0][0]}: exact before and after both sleep levels", ""
 
 
-def _sharded_update(colocation: Colocation, config: TrainConfig) -> tuple[bool, str, str]:
-    """The trainer also holds the engines' log-probs against its own, before it takes its step."""
-    replicas = replicas_of(colocation.workers)
-    colocation.hand_over_to_engines(version=0)
-    before = replicas.call(Worker.weight_checksums)
-    groups = [
-        [
-            Trajectory.of_sample(group.prompt_ids, sample, score=Score(float(number), {}))
-            for number, sample in enumerate(group.samples)
-        ]
-        for group in _generate(colocation, config)
+def _sharded_update(policy: Policy, config: TrainConfig) -> tuple[bool, str, str]:
+    """The step also holds the engines' log-probs against the trainer's."""
+    before = policy.engines().replicas.call(Worker.weight_checksums)
+    sequences = [
+        TokenSequence.from_sample(group.prompt_ids, sample, advantages=(-1) ** number)
+        for group in _generate(policy, config)
+        for number, sample in enumerate(group.samples)
     ]
-    colocation.hand_over_to_trainers()
-    shares, _ = plan_step(groups, config, weight_version=0)
-    metrics = colocation.train(shares)
-    colocation.hand_over_to_engines(version=1)
-    after = replicas.call(Worker.weight_checksums)
+    policy.forward_backward(sequences, loss="clipped")
+    metrics = policy.optim_step()
+    after = policy.engines().replicas.call(Worker.weight_checksums)
     if any(after[rank] == before[rank] for rank in after):
         return False, "a training step did not change an engine's weights", REMEDY
     count, gap = sum(map(len, after.values())), metrics["mismatch/logprob_abs_mean"]
     return True, f"{count} checksums agree after a training step; log-prob gap {gap:.1e}", ""
 
 
-def _generation_across_sleep(colocation: Colocation, config: TrainConfig) -> tuple[bool, str, str]:
-    before = _generate(colocation, config)
-    colocation.workers.sleep(1)
-    colocation.workers.wake_up()
-    if _generate(colocation, config) != before:
+def _generation_across_sleep(policy: Policy, config: TrainConfig) -> tuple[bool, str, str]:
+    before = _generate(policy, config)
+    policy.engines().sleep(1)
+    if _generate(policy, config) != before:
         return False, "other output after a level 1 sleep", REMEDY
-    colocation.hand_over_to_trainers()
-    colocation.hand_over_to_engines(version=1)
-    if _generate(colocation, config) != before:
+    policy.colocation.give_to_trainers()
+    if _generate(policy, config) != before:
         return False, "other output after a level 2 sleep", REMEDY
     return True, "the same output after both sleep levels", ""
 
 
-def _generate(colocation: Colocation, config: TrainConfig) -> list[Group]:
+def _generate(policy: Policy, config: TrainConfig) -> list[Group]:
     prompts = [list(range(first, first + 40)) for first in range(config.workers)]
-    return colocation.workers.generate(prompts, PARAMS)
+    return policy.generate(prompts, PARAMS)
 
 
 CHECKS = {

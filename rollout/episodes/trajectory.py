@@ -190,20 +190,6 @@ class Trajectory:
         )
 
 
-@dataclass(frozen=True)
-class Share:
-    """One trainer's part of a step."""
-
-    minibatches: list[list[Trajectory]]
-    """One for each update, and possibly empty."""
-    weight_version: int
-    """The trainer's. With partial rollouts, some tokens are older."""
-
-    @property
-    def trajectories(self) -> list[Trajectory]:
-        return [trajectory for minibatch in self.minibatches for trajectory in minibatch]
-
-
 def tokens_of(lists: Mapping[str, Any]) -> np.ndarray:
     """From the lists of a `Sample`, in which an observed token is marked by its weight version."""
     tokens = np.empty(len(lists["token_ids"]), TOKEN)

@@ -1,30 +1,25 @@
-"""A run's workers and trainers, which take turns on the same devices."""
+"""A policy's engines and trainers, which take turns on the same devices."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Literal, TypeVar
 
-from rollout.config import TrainConfig
-from rollout.episodes.trajectory import Share
+import ray
+
+from rollout.config import PolicyConfig
 from rollout.errors import RolloutError
 from rollout.policy.residency import Residency
 from rollout.policy.trainers import TrainerActor, Trainers
-from rollout.rewards.reward_models import RewardModels
-from rollout.workers.inspection import replicas_of, were_last_sent
+from rollout.training.rank import TrainingRank
 from rollout.workers.lifecycle import Supervisor
-from rollout.workers.placement import Bundles, reserve
+from rollout.workers.placement import Bundles
 from rollout.workers.rollout_workers import RolloutWorkers
 
-
-def reserve_for(config: TrainConfig) -> Bundles:
-    bundles = reserve(config.workers, config.tensor_parallel, config.device, config.ray)
-    if config.has_reward_models:  # a classifier and a judge may join the engine and the trainer
-        return replace(bundles, actor_cpus=bundles.actor_cpus / 2, actor_gpus=bundles.actor_gpus / 2)
-    return bundles
+Result = TypeVar("Result")
 
 
-def start_workers(config: TrainConfig, bundles: Bundles, supervisor: Supervisor) -> RolloutWorkers:
+def start_workers(config: PolicyConfig, bundles: Bundles, supervisor: Supervisor) -> RolloutWorkers:
     return RolloutWorkers(
         config.model.path,
         workers=config.workers,
@@ -39,111 +34,123 @@ def start_workers(config: TrainConfig, bundles: Bundles, supervisor: Supervisor)
     )
 
 
-@contextmanager
-def colocate(
-    config: TrainConfig, check_for_stop: Callable[[], None] = lambda: None
-) -> Iterator["Colocation"]:
-    """Needs a Ray connection. Yields with the engines asleep and the trainers on the device.
-
-    `check_for_stop` is called during long waits, and may raise `Stopped`.
-    """
-    with closing(reserve_for(config)) as bundles:
-        colocation = Colocation(config, bundles, check_for_stop)
-        with closing(colocation.reward_models), colocation.workers:
-            colocation.start_trainers()
-            yield colocation
-
-
 class Colocation(Supervisor):
+    """Each side starts when it is first needed. A switch that was interrupted is made again by the next."""
+
     def __init__(
-        self, config: TrainConfig, bundles: Bundles, check_for_stop: Callable[[], None] = lambda: None
+        self, config: PolicyConfig, bundles: Bundles, check_for_stop: Callable[[], None] = lambda: None
     ) -> None:
+        """`check_for_stop` is called during long waits, and may raise `Stopped`."""
         super().__init__(config.recovery.restarts_per_step, check_for_stop)
+        self.config = config
+        self.device_type = bundles.device
         self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
         """Times a phase of the step."""
-        self._sleep_level = config.sleep_level
-        self._trainers_have_device = self._is_mid_step = False
         self.notes: list[str] = []
         """What was chosen for the user."""
-        if config.has_reward_models and config.trainer.offload is None:
-            # Room beside the policy's engine does not show that there is room beside a reward model.
-            config = replace(config, trainer=replace(config.trainer, offload=True))
-        self.trainers = Trainers(config, bundles)
-        self._config, self._residency = config, None
-        if card_bytes := self.trainers.smallest_card_bytes():
-            self._residency = Residency(config)
-            self._config = self._residency.make_room(card_bytes)
-        if self._config is not config:
-            share = self._config.engine.gpu_memory_utilization
+        self.trainers = Trainers(config, bundles, check_for_stop)
+        self.workers: RolloutWorkers | None = None
+        self._bundles = bundles
+        self._offloads = config.trainer.offload is not False
+        self._turn: Literal["engines", "trainers"] | None = None
+        self._trainers_are_loaded: bool | None = True
+        """None while they move."""
+        self._sent_revision: int | None = None
+        self._is_closed = False
+
+    def start_engines(self) -> RolloutWorkers:
+        """Engine and trainer may each need most of the device to start, so they take turns from the first."""
+        if self.workers is not None:
+            return self.workers
+        config, residency, self._turn = self.config, None, None
+        if config.trainer.offload is None and self.device_type == "cuda":
+            residency = Residency(config)
+            config = residency.make_room(self.trainers.smallest_card_bytes())
+        self.move_trainers(onto_device=False)
+        self.workers = start_workers(config, self._bundles, self)
+        if config is not self.config:
+            share = config.engine.gpu_memory_utilization
             self.notes.append(
                 f"The engine takes at most {share:.0%} of the GPU, to leave room for the trainer."
             )
-        self.reward_models = RewardModels(config, bundles, check_for_stop)
-        self.workers = start_workers(self._config, bundles, self)
-
-    def start_trainers(self) -> None:
-        """Engine and trainer may each need most of the device to start, so they take turns from the first."""
-        config = self._config
-        if self._residency:
-            offload = min(self.trainers.call(TrainerActor.free_bytes).values()) < self._residency.needed_bytes
-            config = replace(config, trainer=replace(config.trainer, offload=offload))
-            verb = "leaves" if offload else "stays on"
+        if residency:
+            self._offloads = (
+                min(self.trainers.call(TrainerActor.free_bytes).values()) < residency.needed_bytes
+            )
+            verb = "leaves" if self._offloads else "stays on"
             self.notes.append(f"The trainer {verb} the GPU while the engine generates (see trainer.offload).")
         self.workers.sleep(2)
-        self.trainers.start(config)
-        self.notes += self.trainers.call(TrainerActor.notes)[0]
-        self._trainers_have_device = True
+        return self.workers
 
-    def hand_over_to_engines(self, version: int) -> None:
+    def give_to_trainers(self) -> None:
+        self._require_open()
+        if self._turn == "trainers":
+            return
+        self._turn = None
         with self.phase("switch"):
-            self.workers.wake_up(["weights"])
-        with self.phase("sync"):
-            self.sync_weights(version)
+            if self.workers is not None:
+                if self.config.sleep_level == 2:
+                    self._sent_revision = None
+                self.workers.sleep(1 if self.config.sleep_level == 1 else 2)
+            if not self.trainers.has_started:
+                self.notes += self.trainers.start()
+            self.move_trainers(onto_device=True)
+        self._turn = "trainers"
+
+    def engines_have(self, revision: int) -> bool:
+        """Whether it is their turn, and they hold these weights."""
+        return self._turn == "engines" and self._sent_revision == revision
+
+    def give_to_engines(self, revision: int, version: int) -> RolloutWorkers:
+        self._require_open()
+        workers = self.start_engines()
+        if self.engines_have(revision):
+            if workers.is_sleeping:  # reward models have had the device
+                with self.phase("switch"):
+                    workers.wake_up()
+            return workers
+        self.give_to_trainers()
+        self._turn, self.restarts = None, 0
+        with self.phase("switch"):
+            self.trainers.call_all(TrainingRank.release_memory)
+            workers.wake_up(["weights"])
+        if self._sent_revision != revision:
+            self._sent_revision = None
+            with self.phase("sync"):
+                workers.update_weights_from(
+                    self.trainers.handles, TrainerActor.named_weights, version=version
+                )
         with self.phase("switch"):
             self.move_trainers(onto_device=False)
-            self.workers.wake_up(["kv_cache"])
+            workers.wake_up(["kv_cache"])
         with self.phase("guard"):
-            self.workers.verify_weights()
+            workers.verify_weights()
+        self._turn, self._sent_revision = "engines", revision
+        return workers
 
-    def hand_over_to_trainers(self) -> None:
-        with self.phase("switch"):
-            self.workers.sleep(1 if self._sleep_level == 1 else 2)
-            self.move_trainers(onto_device=True)
-
-    def sync_weights(self, version: int) -> None:
-        self.workers.update_weights_from(self.trainers.handles, TrainerActor.named_weights, version=version)
-
-    def move_trainers(self, onto_device: bool) -> None:
-        if onto_device != self._trainers_have_device:
-            self.trainers.call(TrainerActor.reload if onto_device else TrainerActor.offload)
-            self._trainers_have_device = onto_device
-
-    def train(self, shares: list[Share]) -> dict[str, float]:
-        self._is_mid_step = True
-        metrics = self.trainers.train(shares, self.check_for_stop)
-        self._is_mid_step = False
-        return metrics
-
-    def save(self, folder: Path) -> None:
-        self.trainers.call(TrainerActor.save, folder)
-
-    def load(self, folder: Path) -> None:
-        self.trainers.call(TrainerActor.load, folder)
-
-    def ready_to_save_after_failure(self) -> None:
-        """Ends with the trainers on the device, holding the last finished step. Else it says why not."""
+    def give_to_trainers_after_failure(self) -> None:
+        """Whatever state the engines are in, and although the job has been asked to stop."""
         self.trainers.require_idle()
-        replicas_of(self.workers).leave_device()
+        if self.workers is not None:
+            self.workers.leave_device()
         self.move_trainers(onto_device=True)
-        handles = self.trainers.handles
-        if self._is_mid_step and not were_last_sent(self.workers, handles, TrainerActor.named_weights):
-            raise RolloutError("The trainer had begun to update its weights, and did not undo that.")
+        self._turn, self._sent_revision = "trainers", None
+
+    def call_ranks(self, method: Callable[..., Result], arguments: Sequence[tuple]) -> list[Result]:
+        self.give_to_trainers()
+        return self.trainers.call_ranks(method, arguments)
+
+    def require_shared(self, folder: Path) -> None:
+        self._require_open()
+        self.trainers.require_shared(folder)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self.workers is not None:
+            self.workers.close()
 
     def recovered(self) -> None:
-        """Restarts are counted by the step."""
-
-    def end_step(self) -> None:
-        self.restarts = 0
+        """Restarts are counted from one handover to the next."""
 
     @contextmanager
     def restarting(self, cause: str) -> Iterator[None]:
@@ -157,9 +164,25 @@ class Colocation(Supervisor):
 
     @contextmanager
     def _trainers_moved(self, onto_device: bool) -> Iterator[None]:
-        had_device = self._trainers_have_device
+        were_loaded = bool(self._trainers_are_loaded)
         self.move_trainers(onto_device)
         try:
             yield
         finally:
-            self.move_trainers(had_device)
+            self.move_trainers(were_loaded)
+
+    def move_trainers(self, onto_device: bool) -> None:
+        if onto_device == self._trainers_are_loaded or not self.trainers.has_started:
+            return
+        self._trainers_are_loaded = None
+        if onto_device:
+            self.trainers.call(TrainerActor.reload)
+        else:
+            self.trainers.call_all(TrainingRank.offload if self._offloads else TrainingRank.stay)
+        self._trainers_are_loaded = onto_device
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise RolloutError("The policy is closed. Create a new one.")
+        if not ray.is_initialized():  # a call would start another Ray
+            raise RolloutError("Ray has been shut down, and the policy with it. Create a new one.")

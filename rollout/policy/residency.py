@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from rollout.config import TrainConfig
+from rollout.config import PolicyConfig
 from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.sizing import GPU_OVERHEAD_BYTES, choose_dtype
 from rollout.models.registry import build_model, read_config
@@ -18,7 +18,7 @@ FEWEST_SEQUENCES = 2
 
 
 class Residency:
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: PolicyConfig) -> None:
         self._config = config
         self._model = model = read_config(find_model(config.model.path, weights=False))
         self._dtype = dtype = choose_dtype(config.model.dtype, "cuda")
@@ -36,7 +36,7 @@ class Residency:
         self.needed_bytes = state + buckets + prefill + LIBRARY_BYTES
         """What a started engine must leave free."""
 
-    def make_room(self, card_bytes: int) -> TrainConfig:
+    def make_room(self, card_bytes: int) -> PolicyConfig:
         """The config with a smaller engine, if that lets both stay and costs little of the KV in reach."""
         engine = self._config.engine
         allowed = card_bytes * engine.gpu_memory_utilization

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollout.config import TrainConfig
+from rollout.config import PolicyConfig
 from rollout.engine.sizing import choose_dtype
 from rollout.models.general import transformers_internals as internals
 from rollout.models.registry import read_config
@@ -28,7 +28,7 @@ class BuiltModel:
     fill: Fill
 
 
-def build_model(folder: Path, config: TrainConfig, device_type: str, trainable: bool) -> BuiltModel:
+def build_model(folder: Path, config: PolicyConfig, device_type: str, trainable: bool) -> BuiltModel:
     """Trainable weights are fp32 masters; the arithmetic is in the engine's dtype either way."""
     is_frozen = not trainable or config.lora.rank > 0
     compute_dtype = choose_dtype(config.model.dtype, device_type)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 
-from rollout.config import TrainConfig
+from rollout.config import PolicyConfig
 from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import Checksums, differing
 from rollout.training import peft_internals
@@ -51,7 +51,7 @@ def save_policy(folder: Path, model: Any, original: SourceModel) -> None:
         original.copy_description(folder)
 
 
-def restore_policy(folder: Path, model: Any, config: TrainConfig | None = None) -> None:
+def restore_policy(folder: Path, model: Any, config: PolicyConfig) -> None:
     """The checkpoint's own names count, as earlier releases saved the trainer's and not the source's."""
     if not any(".lora_" in name for name, _ in model.named_parameters()):
         with failing_together(READ_ADVICE):
@@ -61,7 +61,7 @@ def restore_policy(folder: Path, model: Any, config: TrainConfig | None = None) 
     with safe_open(folder / ADAPTER_FILE, "pt") as file:
         trained_on = json.loads(file.metadata()["base"])
     changed = differing(trained_on, _base_checksums(model))
-    if changed and config and config.model.load_format != "dummy":
+    if changed and config.model.load_format != "dummy":
         # The run may have gone from float16 to another dtype or back, which rounds the same base otherwise.
         source = SourceWeights(find_model(config.model.path, weights=True), config.engine.quantization)
         changed = [name for name in changed if trained_on[name] not in _checksums_in_any_dtype(source, name)]

@@ -15,6 +15,16 @@ WRITE_ADVICE = "Check the free space."
 READ_ADVICE = "Check that every worker can read the checkpoint."
 
 
+class StepAbandoned(RolloutError):
+    """A trainer gave up its pass, as it was asked to stop."""
+
+
+class GradientNotFinite(RolloutError):
+    @staticmethod
+    def summary(network: str) -> str:
+        return f"The {network}'s gradient is not finite, so the step was not applied."
+
+
 def damaged(path: Path, reason: object) -> RolloutError:
     return RolloutError(f"{path} is damaged: {reason}. {REMEDY}")
 

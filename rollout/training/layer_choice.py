@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rollout.config import TrainConfig
+from rollout.config import PolicyConfig
 from rollout.engine.exactness import obstacles_to_shared_kernels
 from rollout.errors import RolloutError, list_some
 from rollout.ops.self_check import REMEDY
@@ -19,7 +19,7 @@ class LayerChoice(NamedTuple):
 
 
 def choose_layers(
-    model_config: Any, config: TrainConfig, dtype: torch.dtype, device: torch.device
+    model_config: Any, config: PolicyConfig, dtype: torch.dtype, device: torch.device
 ) -> LayerChoice:
     """Every rank makes the same choice, even if their GPUs differ."""
     ranks = Ranks(device)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from rollout.config import DEFAULT_MICRO_BATCH_TOKENS, TrainerConfig
-from rollout.episodes.trajectory import Trajectory
 from rollout.errors import RolloutError, format_bytes
 from rollout.models.description import LINEAR_ATTENTION, head_dim_of, layer_types_of
 from rollout.models.interface import Heads
 from rollout.training.chunked_delta_rule import CHUNK
-from rollout.training.logprobs import LOGITS_PER_SLICE
+from rollout.training.head import LOGITS_PER_SLICE
 from rollout.training.micro_batches import MicroBatch, pack
+from rollout.training.sequences import TokenSequence
 from rollout.training.structure import general_analysis
 from rollout.training.tensor_files import local_part
 
@@ -69,15 +69,13 @@ class PassCosts:
 
 
 class MemoryPlan:
-    def __init__(
-        self, config: TrainerConfig, costs: PassCosts, room: float, has_hybrid_teacher: bool = False
-    ) -> None:
+    def __init__(self, config: TrainerConfig, costs: PassCosts, room: float) -> None:
         """`room` is what is left for passes. Whatever `config` sets is taken as it is."""
         self._config = config
         self._costs = costs
         self._room = room
-        # Recurrent layers read a shared prompt again for each of its samples.
-        self._prompts_once = costs.is_fused and not has_hybrid_teacher and config.micro_batch_tokens is None
+        # Only the fused layers read a shared prompt's keys where they lie.
+        self._prompts_once = costs.is_fused and config.micro_batch_tokens is None
 
     @property
     def row_tokens(self) -> int:
@@ -92,8 +90,8 @@ class MemoryPlan:
         fitting = (tokens for tokens, layers in choices if self._costs.peak(tokens, layers) <= self._room)
         return next(fitting, RECOMPUTING_ROW_TOKENS[-1])
 
-    def pack(self, trajectories: list[Trajectory]) -> list[list[Trajectory]]:
-        return pack(trajectories, self.row_tokens, self._prompts_once)
+    def pack(self, sequences: list[TokenSequence], places: list[int]) -> list[list[int]]:
+        return pack(sequences, places, self.row_tokens, self._prompts_once)
 
     def settle(self, batch: MicroBatch) -> None:
         costs, tokens = self._costs, len(batch.input_ids)

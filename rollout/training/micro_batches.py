@@ -1,15 +1,14 @@
-"""Packs samples into micro-batches: one row of tokens each, with no padding."""
+"""Packs sequences into micro-batches: one row of tokens each, with no padding."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from rollout.episodes.trajectory import TOKEN, Score, Trajectory
 from rollout.training.packing import Packing
 from rollout.training.routing import Replay
-
-PROBE_TOKENS = 32
+from rollout.training.sequences import TokenSequence
 
 
 @dataclass
@@ -17,56 +16,83 @@ class MicroBatch:
     input_ids: torch.Tensor
     positions: torch.Tensor
     packing: Packing
-    sample_lengths: list[int]
-    rewards: list[float]
-    step: int
+    predicting: torch.Tensor
+    """For each target, the index into `input_ids` of the token before it."""
+    targets: torch.Tensor
+    temperature: float | None
     replay: Replay | None
     """None leaves the choice of experts to the routers."""
-    # The rest have one entry for each target.
-    predicting: torch.Tensor
-    """Indices into `input_ids`."""
-    targets: torch.Tensor
-    rollout_logprobs: torch.Tensor
-    advantages: torch.Tensor
-    ages: torch.Tensor
-    """How many updates ago it was drawn."""
-    old_logprobs: torch.Tensor | None = None
-    reference_logprobs: torch.Tensor | None = None
-    teacher_logprobs: torch.Tensor | None = None
-    old_values: torch.Tensor | None = None
-    returns: torch.Tensor | None = None
-    # How its passes are made.
-    learns: bool = True
-    """False if it is known to add nothing to the gradient."""
     recomputed_layers: int = 0
     """The first so many keep only their input for the backward pass."""
     keeps_logits: bool = False
 
-    def keep_as_old(self, logprobs: torch.Tensor, log_masses: torch.Tensor) -> None:
-        """The engine's log-probs are over all ids, and are normalised over the same ones as these."""
-        self.old_logprobs = logprobs.detach()
-        self.rollout_logprobs = self.rollout_logprobs - log_masses
 
-    def by_sample(self, values: torch.Tensor) -> list[torch.Tensor]:
-        return list(values.cpu().split(self.sample_lengths)) if self.sample_lengths else []
-
-
-def short_probe(trajectories: list[Trajectory], device: torch.device) -> MicroBatch:
-    """The start of one prompt and a token after it: enough to see that a network still works."""
-    probes = []
-    for trajectory in trajectories[:1]:
-        token = np.zeros(1, TOKEN)
-        token["token_ids"], token["loss_mask"] = trajectory.prompt_ids[0], True
-        probes.append(Trajectory(trajectory.prompt_ids[:PROBE_TOKENS], 1, token, score=Score(0.0, {})))
-    return collate(probes, 0, device)
-
-
-def input_length(trajectory: Trajectory) -> int:
-    """The last token is only ever a target."""
-    return len(trajectory.prompt_ids) + len(trajectory.tokens) - 1
+def pack(
+    sequences: Sequence[TokenSequence], places: Iterable[int], token_budget: int, prompts_once: bool
+) -> list[list[int]]:
+    """In order, so that a prompt's samples stay together. Without `prompts_once`, each counts whole."""
+    packs: list[list[int]] = []
+    room = 0
+    for place in sorted(places, key=lambda place: _kind(sequences[place])):
+        sequence, previous = sequences[place], sequences[packs[-1][-1]] if packs else None
+        tokens = sequence.input_length
+        if previous and prompts_once and _share_a_prompt(sequence, previous):
+            tokens -= len(sequence.prompt_ids)
+        if previous is None or tokens > room or _kind(sequence) != _kind(previous):
+            packs.append([])
+            room, tokens = token_budget, sequence.input_length
+        packs[-1].append(place)
+        room -= tokens
+    return packs
 
 
-def _share_a_prompt(first: Trajectory, second: Trajectory) -> bool:
+def collate(sequences: Sequence[TokenSequence], device: torch.device, replays: bool = False) -> MicroBatch:
+    """With no sequences: a batch with no targets, for a rank that must keep step with the others."""
+    input_ids = [np.zeros(0 if sequences else 1, np.int64)]
+    positions = list(input_ids)
+    runs = [] if sequences else [(range(0), range(1))]
+    predicting, targets = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    experts: list[np.ndarray] = []
+    prompt_places, row_length = range(0), 0
+    for number, sequence in enumerate(sequences):
+        prompt_length, end = len(sequence.prompt_ids), sequence.input_length
+        borrows_prompt = number > 0 and _share_a_prompt(sequence, sequences[number - 1])
+        start = prompt_length if borrows_prompt else 0
+        own_places = range(row_length, row_length + end - start)
+        if not borrows_prompt:
+            prompt_places = own_places[:prompt_length]
+        input_ids.append(sequence.token_ids[start:end])
+        positions.append(np.arange(start, end))
+        if replays and sequence.experts is not None:
+            experts.append(sequence.experts[start:end])
+        if own_places:
+            runs.append((prompt_places if borrows_prompt else range(0), own_places))
+        previous_places = sequence.target_places - 1 + row_length - start
+        previous_places[0] = prompt_places[-1]
+        predicting.append(previous_places)
+        targets.append(sequence.token_ids[sequence.target_places])
+        row_length = own_places.stop
+
+    def joined(parts: list[np.ndarray]) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate(parts)).to(device)
+
+    return MicroBatch(
+        input_ids=joined(input_ids),
+        positions=joined(positions),
+        packing=Packing(runs, device),
+        predicting=joined(predicting),
+        targets=joined(targets),
+        temperature=sequences[0].temperature if sequences else None,
+        replay=Replay.of(experts, device) if experts else None,
+    )
+
+
+def _kind(sequence: TokenSequence) -> tuple[float, bool]:
+    """What all of a micro-batch's sequences must have in common."""
+    return sequence.temperature or 0, sequence.experts is None
+
+
+def _share_a_prompt(first: TokenSequence, second: TokenSequence) -> bool:
     """Whether one pass over it serves both."""
     if not np.array_equal(first.prompt_ids, second.prompt_ids):
         return False
@@ -74,69 +100,3 @@ def _share_a_prompt(first: Trajectory, second: Trajectory) -> bool:
         return first.experts is second.experts
     length = len(first.prompt_ids)
     return np.array_equal(first.experts[:length], second.experts[:length])
-
-
-def pack(
-    trajectories: list[Trajectory], token_budget: int, prompts_once: bool = False
-) -> list[list[Trajectory]]:
-    """In order, so that a prompt's samples stay together. Where keys are gathered, each counts whole."""
-    packs: list[list[Trajectory]] = []
-    room = 0
-    for trajectory in trajectories:
-        tokens = input_length(trajectory)
-        if prompts_once and packs and _share_a_prompt(trajectory, packs[-1][-1]):
-            tokens -= len(trajectory.prompt_ids)
-        if tokens > room:
-            packs.append([])
-            room, tokens = token_budget, input_length(trajectory)
-        packs[-1].append(trajectory)
-        room -= tokens
-    return packs
-
-
-def collate(trajectories: list[Trajectory], weight_version: int, device: torch.device) -> MicroBatch:
-    """With no trajectories: a batch with no targets, for a rank that must keep step with the others."""
-    input_ids: list[int] = [] if trajectories else [0]
-    positions = list(input_ids)
-    runs = [] if trajectories else [(range(0), range(1))]
-    predicting: list[int] = []
-    experts: list[np.ndarray] = []
-    prompt_places = range(0)
-    for number, trajectory in enumerate(trajectories):
-        first, prompt = len(input_ids), trajectory.prompt_ids
-        borrows_prompt = number > 0 and _share_a_prompt(trajectory, trajectories[number - 1])
-        if trajectory.experts is not None:
-            experts.append(trajectory.experts[len(prompt) if borrows_prompt else 0 :])
-        if not borrows_prompt:
-            prompt_places = range(first, first + len(prompt))
-            input_ids += prompt.tolist()
-            positions += range(len(prompt))
-        own_start = len(input_ids)
-        input_ids += trajectory.tokens["token_ids"][:-1].tolist()
-        positions += range(len(prompt), input_length(trajectory))
-        if run := range(first, len(input_ids)):
-            runs.append((prompt_places if borrows_prompt else range(0), run))
-        previous_places = np.array([prompt_places[-1], *range(own_start, len(input_ids))])
-        predicting += previous_places[trajectory.tokens["loss_mask"]].tolist()
-
-    drawn = [trajectory.tokens[trajectory.tokens["loss_mask"]] for trajectory in trajectories]
-    lengths, targets = [len(tokens) for tokens in drawn], np.concatenate([np.empty(0, TOKEN), *drawn])
-    advantages = np.repeat([trajectory.advantage for trajectory in trajectories], lengths)
-
-    def tensor(values: list[int] | np.ndarray, dtype: torch.dtype = torch.long) -> torch.Tensor:
-        return torch.from_numpy(np.array(values)).to(device, dtype)
-
-    return MicroBatch(
-        input_ids=tensor(input_ids),
-        positions=tensor(positions),
-        packing=Packing(runs, device),
-        sample_lengths=lengths,
-        rewards=[trajectory.reward for trajectory in trajectories],
-        step=weight_version + 1,
-        replay=Replay.of(experts, device) if experts else None,
-        predicting=tensor(predicting),
-        targets=tensor(targets["token_ids"]),
-        rollout_logprobs=tensor(targets["logprobs"], torch.float32),
-        advantages=tensor(advantages, torch.float32),
-        ages=tensor(weight_version - targets["weight_versions"]),
-    )

@@ -1,31 +1,38 @@
-"""The policy and the critic: transformers models, as functions of a micro-batch."""
+"""The language model and the critic: transformers models, as functions of a micro-batch."""
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from rollout.config import TrainConfig
-from rollout.engine.sizing import choose_device, choose_dtype
+from rollout.config import PolicyConfig
+from rollout.engine.sizing import choose_dtype
 from rollout.engine.text import TextCodec
+from rollout.models.registry import read_config
 from rollout.training.building import BuiltModel, build_model
+from rollout.training.head import Head, TargetScores
 from rollout.training.layer_choice import choose_layers
-from rollout.training.logprobs import TargetLogprobs
 from rollout.training.micro_batches import MicroBatch
 from rollout.training.plain_backbone import PlainBackbone
 
 
 class Network(torch.nn.Module):
+    model: Any
+
     def __init__(
-        self, built: BuiltModel, config: TrainConfig, mesh: DeviceMesh, trainable: bool, replays: bool = False
+        self, built: BuiltModel, config: PolicyConfig, device: torch.device, trainable: bool, replays: bool
     ) -> None:
         super().__init__()
-        model, device = built.model, choose_device(mesh.device_type)
-        dtype = choose_dtype(config.model.dtype, device.type)
-        self.is_fused, self.layers_description = choose_layers(model.config, config, dtype, device)
-        self.is_sharded = _needs_fsdp(mesh, self.is_fused)
+        self.dtype = dtype = choose_dtype(config.model.dtype, device.type)
+        self.replays = replays
+        self.is_fused, self.layers_description = choose_layers(built.model.config, config, dtype, device)
+        # transformers' layers need FSDP even on one rank, to round their weights.
+        self.is_sharded = dist.get_world_size() > 1 or not self.is_fused
+        self.matrices = None
         self.hidden_states: Callable[[MicroBatch], torch.Tensor]
         """What the head is given, before each target."""
         if self.is_fused:
@@ -34,61 +41,50 @@ class Network(torch.nn.Module):
             from rollout.training.fused.projections import Matrices
 
             self.matrices = Matrices(dtype, are_masters=trainable and not self.is_sharded, exact=config.exact)
-            self.hidden_states = FusedBackbone(model.model, self.matrices)
+            self.hidden_states = FusedBackbone(built.model.model, self.matrices)
         else:
-            self.hidden_states = PlainBackbone(model, built.structure, device, dtype, replays)
+            self.hidden_states = PlainBackbone(built.model, built.structure, device, dtype, replays)
 
     def forget_copies(self) -> None:
         """For when the weights have changed, or the device is wanted for something else."""
-        if self.is_fused:
+        if self.matrices:
             self.matrices.forget_copies()
 
 
-class Policy(Network):
+class LanguageModel(Network):
     def __init__(
         self,
         built: BuiltModel,
-        folder: Path,
-        config: TrainConfig,
-        mesh: DeviceMesh,
+        config: PolicyConfig,
+        device: torch.device,
         trainable: bool,
         drawable_ids: int | None,
     ) -> None:
-        """With `drawable_ids`, its distributions are over that many ids, and not over the whole head."""
-        super().__init__(built, config, mesh, trainable, replays=trainable and config.trainer.routing_replay)
-        self.model = model = built.model
-        self.temperature = config.sampling.temperature
-        self._head = built.structure.head
-        self._drawable_ids = drawable_ids
-        if self.is_fused:
-            from rollout.training.fused.head import FusedHead
-
-            vocab_limit = TextCodec(folder, model.config).vocab_limit if config.exact else None
-            self._fused_head = FusedHead(
-                model.lm_head, self.matrices, self.temperature, vocab_limit, drawable_ids
-            )
-
-    def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, ...]:
-        """For each target: its log-prob, the entropy there, and the log of the drawable ids' mass."""
-        hidden = self.hidden_states(batch)
-        if self.is_fused:
-            return self._fused_head(hidden, batch)
-        head, linear = self._head, self.model.get_submodule(self._head.module)
-        return TargetLogprobs.apply(
-            hidden.to(linear.weight.dtype),
-            linear.weight,
-            batch.targets,
-            self.temperature,
-            linear.bias,
-            head.scale,
-            head.soft_cap,
-            self._drawable_ids,
+        super().__init__(
+            built, config, device, trainable, replays=trainable and config.trainer.routing_replay
         )
+        self.model = built.model
+        self._head = built.structure.head
+        self._default_temperature = config.sampling.temperature
+        self._drawable_ids = drawable_ids
+        self._exact_vocab_limit = _vocab_limit(config) if config.exact else None
+
+    def forward(self, batch: MicroBatch) -> TargetScores:
+        head = Head(
+            self.model.get_submodule(self._head.module),
+            temperature=batch.temperature or self._default_temperature or 1.0,
+            scale=self._head.scale,
+            cap=self._head.soft_cap,
+            drawable_ids=self._drawable_ids,
+            matrices=self.matrices,
+            exact_vocab_limit=self._exact_vocab_limit,
+        )
+        return head(self.hidden_states(batch), batch.targets, batch.keeps_logits)
 
 
 class Critic(Network):
-    def __init__(self, built: BuiltModel, config: TrainConfig, mesh: DeviceMesh) -> None:
-        super().__init__(built, config, mesh, trainable=True)
+    def __init__(self, built: BuiltModel, config: PolicyConfig, device: torch.device) -> None:
+        super().__init__(built, config, device, trainable=True, replays=False)
         head = built.structure.head
         linear = built.model.get_submodule(head.module)
         linear.weight = linear.bias = None
@@ -97,48 +93,57 @@ class Critic(Network):
         # Zero, so that the first advantages are the rewards and not noise.
         self.value_head = torch.nn.Parameter(torch.zeros(head.width))
 
-    def forward(self, batch: MicroBatch) -> torch.Tensor:
-        """The value of the state before each target."""
-        return self.hidden_states(batch).float() @ self.value_head.float()
+    def forward(self, batch: MicroBatch) -> TargetScores:
+        """In place of each target's log-prob, the value of the state before it."""
+        values = self.hidden_states(batch).float() @ self.value_head.float()
+        return TargetScores(values, torch.zeros_like(values), values.detach())
 
 
-def load_policy(
-    folder: Path, config: TrainConfig, mesh: DeviceMesh, *, trainable: bool, drawable_ids: int | None
-) -> Policy:
-    built = build_model(folder, config, mesh.device_type, trainable)
-    policy = Policy(built, folder, config, mesh, trainable, drawable_ids)
-    _place(policy, built, config, mesh)
-    return policy
+def load_language_model(
+    config: PolicyConfig, device: torch.device, *, trainable: bool, drawable_ids: int | None = None
+) -> Network:
+    built = build_model(Path(config.model.path), config, device.type, trainable)
+    network = LanguageModel(built, config, device, trainable, drawable_ids or drawable_ids_of(config))
+    return _place(network, built, device)
 
 
-def load_critic(folder: Path, config: TrainConfig, mesh: DeviceMesh) -> Critic:
-    built = build_model(folder, config, mesh.device_type, trainable=True)
-    critic = Critic(built, config, mesh)
-    _place(critic, built, config, mesh)
-    return critic
+def load_critic(config: PolicyConfig, device: torch.device) -> Network:
+    built = build_model(Path(config.model.path), config, device.type, trainable=True)
+    return _place(Critic(built, config, device), built, device)
 
 
-def reshard(network: torch.nn.Module) -> None:
-    """A pass that fails midway leaves layers with gathered copies in place of their master weights."""
+def drawable_ids_of(config: PolicyConfig) -> int | None:
+    """The policy could lower its KL from a teacher by moving mass to ids that only pad the head."""
+    return _vocab_limit(config) if config.teacher.path else None
+
+
+def recover(network: Network) -> bool:
+    """After a pass that failed midway, gives FSDP's layers their shards back. False if no pass may follow."""
     for module in network.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+    if isinstance(network, FSDPModule):
+        if not hasattr(network, "reset_iter_state"):  # torch 2.11 lacks it
+            return False
+        network.reset_iter_state()
+    return True
 
 
-def _needs_fsdp(mesh: DeviceMesh, is_fused: bool) -> bool:
-    """transformers' layers need it even on one rank, to round their weights."""
-    return mesh.size() > 1 or not is_fused
+def _vocab_limit(config: PolicyConfig) -> int:
+    folder = Path(config.model.path)
+    return TextCodec(folder, read_config(folder)).vocab_limit
 
 
-def _place(network: Network, built: BuiltModel, config: TrainConfig, mesh: DeviceMesh) -> None:
+def _place(network: Network, built: BuiltModel, device: torch.device) -> Network:
     """Each layer is sharded before the next is read."""
-    compute_dtype = choose_dtype(config.model.dtype, mesh.device_type)
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     # Casting inputs is left off: the layers' own are already in the compute dtype.
-    precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    precision = MixedPrecisionPolicy(network.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # Resharding the root too means that between calls there are only the shards to offload.
     for module in (*built.structure.layers, network):
         built.fill(module)
         if network.is_sharded:
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
         else:
-            module.to(mesh.device_type)
+            module.to(device.type)
+    return network

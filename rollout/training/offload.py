@@ -4,6 +4,7 @@ It is also what a step that fails or is stopped goes back to.
 """
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
 
@@ -22,22 +23,26 @@ class HostCopy:
         self._tensors = sorted(tensors, key=lambda tensor: tensor.nbytes)
         self._device = device
         self._copies: list[torch.Tensor] = []
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._is_current = False
         self._freed: list[tuple[torch.UntypedStorage, int]] = []
 
-    def reserve(self) -> None:
-        """Locking the pages takes seconds, which are better spent before the first step than in it."""
-        if self._tensors and not self._copies:
-            self._copies = self._allocate()
-
     def refresh(self) -> None:
-        """It does not wait for the GPU."""
+        """On a stream of its own, so that passes go on meanwhile."""
         if self._is_current or not self._tensors:
             return
-        self.reserve()
-        for shard, copy in zip(self._shards(), self._copies, strict=True):
-            copy.copy_(shard, non_blocking=True)
+        self._copies = self._copies or self._allocate()
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            for shard, copy in zip(self._shards(), self._copies, strict=True):
+                copy.copy_(shard, non_blocking=True)
         self._is_current = True
+
+    def wait(self) -> None:
+        """Before the tensors are changed."""
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
 
     def mark_stale(self) -> None:
         self._is_current = False

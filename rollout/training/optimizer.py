@@ -2,14 +2,13 @@
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from rollout.config import TrainerConfig
+from rollout.config import PolicyConfig, TrainerConfig
 from rollout.training.failures import damaged, failing_together
 from rollout.training.sharded_state import load_shards, save_shards
 from rollout.training.tensor_files import read_into, whole
@@ -18,10 +17,7 @@ FIELDS = ("step", "exp_avg", "exp_avg_sq")
 LOSS_SCALE_FILE = "loss_scale.json"
 SMALLEST_LOSS_SCALE = 2.0**-20
 UPDATES_PER_DOUBLING = 200
-
-
-class GradientNotFinite(Exception):
-    """The update was not applied."""
+CRITIC_RATE_FACTOR = 5
 
 
 @dataclass(frozen=True)
@@ -41,22 +37,12 @@ class LossScale:
 
 
 class Optimizer:
-    def __init__(
-        self,
-        network: torch.nn.Module,
-        config: TrainerConfig,
-        learning_rate: float,
-        dtype: torch.dtype,
-        after_step: Callable[[], None],
-    ) -> None:
-        self._after_step = after_step
+    def __init__(self, network: torch.nn.Module, config: TrainerConfig, dtype: torch.dtype) -> None:
         self.parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
         self.loss_scale = LossScale() if dtype == torch.float16 else None
         self._max_norm = config.max_grad_norm
-        self._peak_rate = learning_rate
         self._adam = torch.optim.AdamW(
             self.parameters.values(),
-            lr=learning_rate,
             betas=(config.betas[0], config.betas[1]),
             eps=config.eps,
             weight_decay=config.weight_decay,
@@ -70,35 +56,30 @@ class Optimizer:
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
 
-    @property
-    def learning_rate(self) -> float:
-        return self._adam.param_groups[0]["lr"]
-
-    def scale_rate(self, share_of_peak: float) -> None:
-        self._adam.param_groups[0]["lr"] = self._peak_rate * share_of_peak
-
     def accumulate(self, loss: torch.Tensor) -> None:
         """`loss` is this rank's term of a sum, whereas FSDP averages gradients over ranks."""
         scale = self.loss_scale.value if self.loss_scale else 1.0
         (loss * (scale * dist.get_world_size())).backward()
 
-    def step(self) -> float | None:
-        """Returns the gradient's norm, or None if the update must be made again at a smaller loss scale."""
+    def step(self, learning_rate: float, gradient_scale: float) -> dict[str, float] | None:
+        """None if the update must be made again at a smaller loss scale."""
         if self.loss_scale:
-            for parameter in self.parameters.values():
-                if parameter.grad is not None:
-                    parameter.grad.div_(self.loss_scale.value)
+            gradient_scale /= self.loss_scale.value
+        for parameter in self.parameters.values() if gradient_scale != 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.mul_(gradient_scale)
         norm = whole(torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._max_norm))
         if not norm.isfinite():
             if not self.loss_scale or self.loss_scale.value <= SMALLEST_LOSS_SCALE:
-                raise GradientNotFinite
+                raise FloatingPointError
             self.loss_scale = self.loss_scale.after_overflow()
             return None
+        self._adam.param_groups[0]["lr"] = learning_rate
         self._adam.step()
-        self._after_step()
-        if self.loss_scale:
-            self.loss_scale = self.loss_scale.after_sound_update()
-        return norm.item()
+        if not self.loss_scale:
+            return {"grad_norm": norm.item()}
+        self.loss_scale = self.loss_scale.after_sound_update()
+        return {"grad_norm": norm.item(), "loss_scale": self.loss_scale.value}
 
     def weight_norm(self) -> torch.Tensor:
         return whole(torch.nn.utils.get_total_norm(self.parameters.values()))
@@ -138,7 +119,16 @@ class Optimizer:
         }
 
 
-def scheduled_share(config: TrainerConfig, steps_done: int, steps: int) -> float:
+def learning_rates(config: PolicyConfig, steps_done: int, given: float | None) -> dict[str, float]:
+    """The policy's and the critic's. A rate that is given takes the place of the schedule."""
+    peak = config.trainer.peak_rate if given is None else given
+    factor = schedule_factor(config.trainer, steps_done, config.steps) if given is None else 1.0
+    critic_peak = config.algorithm.critic_learning_rate
+    critic_peak = CRITIC_RATE_FACTOR * peak if critic_peak is None else critic_peak
+    return {"policy": float(peak) * factor, "critic": float(critic_peak) * factor}
+
+
+def schedule_factor(config: TrainerConfig, steps_done: int, steps: int) -> float:
     """Of the peak rate, as in transformers' schedules. It has no state, so a resume cannot upset it."""
     if steps_done < config.warmup_steps:
         return steps_done / config.warmup_steps

@@ -1,12 +1,12 @@
 """Sums and maxima over the trainer's ranks. Every rank must make the same calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rollout.training.interface import StepAbandoned
+from rollout.training.failures import StepAbandoned
 
 
 class Ranks:
@@ -31,20 +31,6 @@ class Ranks:
 
     def max(self, value: float) -> float:
         return self._reduce(value, dist.ReduceOp.MAX)
-
-    def mean(self, parts: list[torch.Tensor]) -> float:
-        """0 if there are no values."""
-        values = torch.cat(parts).double()
-        return self.sum(values.sum().item()) / max(1, self.sum(len(values)))
-
-    def means(self, parts_of: Mapping[str, list[torch.Tensor]]) -> dict[str, float]:
-        """The ranks need not all have the same names."""
-        names = {*parts_of} if self.count == 1 else set().union(*self.gather(set(parts_of)))
-        return {name: self.mean(parts_of.get(name, [torch.empty(0)])) for name in sorted(names)}
-
-    def variance(self, parts: list[torch.Tensor]) -> float:
-        mean = self.mean(parts)
-        return self.mean([(part.double() - mean) ** 2 for part in parts])
 
     def _reduce(self, value: float, operation: dist.ReduceOp.RedOpType) -> float:
         if self.count == 1:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from rollout.episodes.trajectory import Trajectory
 from rollout.errors import RolloutError
 from rollout.ops.backend import stage
 from rollout.training.ranks import Ranks
+from rollout.training.sequences import TokenSequence
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Replay:
 
     @classmethod
     def of(cls, pieces: list[np.ndarray], device: torch.device) -> Self:
-        """From the trajectories' arrays, in the order of the row."""
+        """From the sequences' arrays, in the order of the row."""
         by_token = np.concatenate(pieces, dtype=np.int16, casting="unsafe")  # their range has been checked
         return cls(stage(np.ascontiguousarray(by_token.swapaxes(0, 1)), device))
 
@@ -52,22 +52,24 @@ def route_as_recorded(
     return logits, weights.to(logits.dtype), chosen
 
 
-def differing_share(replays: list[Replay], ranks: Ranks) -> float:
+def differing_fraction(replays: list[Replay], ranks: Ranks) -> float:
     """Of all ranks' recorded choices, those that the trainer's own routers would not have made."""
     differing = sum(int(torch.stack([*replay.differing.values()]).sum()) for replay in replays)
     choices = sum(replay.experts.numel() for replay in replays)
     return ranks.sum(differing) / max(1, ranks.sum(choices))
 
 
-def require_experts(trajectory: Trajectory, routers: list[Any]) -> None:
-    experts, count = trajectory.experts, routers[0].num_experts
-    sample = f"A sample of {trajectory.origin}" if trajectory.origin else "A sample"
+def require_experts(sequence: TokenSequence, routers: list[Any]) -> None:
+    experts, count = sequence.experts, routers[0].num_experts
+    sample = f"A sample of {sequence.origin}" if sequence.origin else "A sample"
+    if experts is None and sequence.logprobs is None:  # no engine drew it
+        return
     if experts is None:
         raise RolloutError(
             f"{sample} has no record of its experts, which trainer.routing_replay needs. "
             "Have the engine record them, or set trainer.routing_replay=false."
         )
-    shape = len(trajectory.prompt_ids) + len(trajectory.tokens) - 1, len(routers), routers[0].top_k
+    shape = len(sequence.token_ids) - 1, len(routers), routers[0].top_k
     if experts.shape != shape or experts.dtype.kind not in "iu":
         raise RolloutError(
             f"{sample} has experts of {experts.dtype} {list(experts.shape)}. trainer.routing_replay needs "

@@ -1,12 +1,17 @@
 """Typed calls to actors. No wait outlasts its deadline, and what went wrong is said in words."""
 
+import inspect
 import logging
+import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
+from ray.cloudpickle import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from rollout.errors import RolloutError
@@ -128,6 +133,24 @@ def silent_ranks(calls: Mapping[int, Call[Any]], timeout_s: float) -> list[int]:
         except RayError:
             silent.append(rank)
     return silent
+
+
+def pickled_by_value(function: Callable[..., Any]) -> bytes:
+    """As it is now, with its own module's code, which an actor may be unable to import."""
+    module = inspect.getmodule(function.func if isinstance(function, partial) else function)
+    is_installed = "-packages" in (getattr(module, "__file__", None) or "-packages")
+    try:
+        with ExitStack() as cleanup:
+            if (
+                module
+                and not is_installed
+                and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+            ):
+                cloudpickle.register_pickle_by_value(module)
+                cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+            return cloudpickle.dumps(function)
+    except (pickle.PicklingError, TypeError) as error:
+        raise RolloutError(f"{function!r} cannot be sent to the workers: {error}.") from None
 
 
 def _result_of(reference: Any) -> Any:

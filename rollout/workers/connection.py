@@ -74,9 +74,9 @@ class _SharedRay:
 
 
 @contextmanager
-def callers_or_private_ray(workers: int) -> Iterator[None]:
+def callers_or_private_ray(workers: int, address: str | None = None) -> Iterator[None]:
     if not ray.is_initialized():
-        _SharedRay.connection.enter_context(ray_connection(None, workers))
+        _SharedRay.connection.enter_context(ray_connection(address, workers))
     _SharedRay.users += 1
     try:
         yield

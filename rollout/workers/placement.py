@@ -76,17 +76,23 @@ class Bundles:
             remove_placement_group(self.group)
 
 
-def reserve(workers: int, tensor_parallel: int, device: object, config: RayConfig | None = None) -> Bundles:
-    """Without a run's `config`, the CPUs are left to the caller's own tasks and actors."""
+def reserve(
+    workers: int,
+    tensor_parallel: int,
+    device: object,
+    config: RayConfig | None = None,
+    holds_cpus: bool = False,
+) -> Bundles:
+    """Without `holds_cpus`, they are left to the caller's own tasks and actors."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     device = _device_type(device, has_gpus=any(node.get("GPU") for node in nodes))
     nodes = [node for node in nodes if device == "cpu" or node.get("GPU")]
     cpus_each = int(min((node["CPU"] for node in nodes), default=1)) // workers
     threads = (config and config.cpus_per_worker) or max(1, min(MOST_DEFAULT_CPUS, cpus_each))
-    cpus = threads if config else SLIVER
+    cpus = threads if holds_cpus else SLIVER
     bundle: dict[str, float] = {"CPU": cpus, "GPU": 1} if device == "cuda" else {"CPU": cpus}
 
-    lower = "Lower workers or ray.cpus_per_worker" if config else "Lower workers"
+    lower = "Lower workers or ray.cpus_per_worker" if holds_cpus else "Lower workers"
     room = int(sum(min(node[name] // amount for name, amount in bundle.items()) for node in nodes))
     if room < workers:
         raise RolloutError(
@@ -104,7 +110,8 @@ def reserve(workers: int, tensor_parallel: int, device: object, config: RayConfi
         )
     by_rank = order_by_node(_nodes_of(group, range(workers)), tensor_parallel)
     _warn_if_split(_nodes_of(group, by_rank), tensor_parallel)
-    return Bundles(group, device, threads, by_rank, actor_cpus=cpus / 2, actor_gpus=0.5)
+    # An engine, a trainer, a classifier and a judge may share a bundle.
+    return Bundles(group, device, threads, by_rank, actor_cpus=cpus / 4, actor_gpus=0.25)
 
 
 def borrow(group: PlacementGroup, workers: int, tensor_parallel: int, device: object) -> Bundles:

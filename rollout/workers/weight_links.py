@@ -54,13 +54,6 @@ class WeightLink:
                 pass
         return receipt
 
-    def checksums_of(self, named_tensors: NamedTensors) -> dict[str, int]:
-        """What `send` would report."""
-        checksums = SentChecksums(self.layout)
-        for _ in checksums.passing(_whole(named_tensors)):
-            pass
-        return checksums.result()
-
     def _open(self, worker: Actors[Worker], receipt: Receipt) -> WeightSender:
         try:
             sender = _sender(self.bucket_bytes, self.bucket_device)

@@ -152,23 +152,9 @@ class TrainerWeights:
         }
         return self.links.checksums_in(trainers.wait(calls))
 
-    def present_checksums(self, replicas: Replicas) -> ChecksumsByRank:
-        trainers = self._trainers(replicas)
-        calls = {
-            rank: trainers.begin(rank, _take_checksums, self.links.to(rank), self.named_weights)
-            for rank in trainers.ranks
-        }
-        return trainers.wait(calls)
-
     def _trainers(self, replicas: Replicas) -> Actors[Any]:
         return Actors(self.handles, replicas.start_deadline, "Trainer")
 
 
 def _send_weights(trainer: Any, link: WeightLink, named_weights: Callable[[Any], NamedTensors]) -> Receipt:
     return link.send(named_weights(trainer))
-
-
-def _take_checksums(
-    trainer: Any, link: WeightLink, named_weights: Callable[[Any], NamedTensors]
-) -> dict[str, int]:
-    return link.checksums_of(named_weights(trainer))

@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 import ray
 from ray import cloudpickle
+from rollout.workers.inspection import replicas_of
 
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
@@ -22,7 +23,6 @@ from rollout.rewards.scoring import start_scoring
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 from rollout.workers.connection import ray_connection
-from rollout.workers.inspection import replicas_of
 
 
 class LiveJob:

@@ -12,7 +12,6 @@ from rollout.doctor import installation, sharing, workers
 from rollout.memory.device_memory import DeviceMemory
 from rollout.models import versions
 from rollout.workers.calls import Deadline
-from rollout.workers.inspection import replicas_of
 
 
 def test_a_sound_machine_passes(device, capsys):
@@ -75,7 +74,7 @@ def test_wrong_sums_and_a_hung_rank_are_reported_by_the_deadline(monkeypatch):
 
     def plant(fault):
         def check(colocation, config):
-            replicas = replicas_of(colocation.workers)
+            replicas = colocation.workers.replicas
             replicas.call(fault)
             replicas.deadline = Deadline(3 if fault is hang else 600, "--deadline")
             return True, "", ""

@@ -1,18 +1,68 @@
 import random
+from dataclasses import dataclass
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from rollout import Sample
+from rollout import Sample, TokenSequence
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
+from rollout.controller.learning import learn
+from rollout.controller.planning import plan_step
+from rollout.policy.in_process import InProcess
+from rollout.policy.learner import Learner
 from rollout.training import networks
-from rollout.training.interface import ScoredGroup
-from rollout.training.trainer import NativeTrainer
 from tests.models import random_prompts, reference_logprobs
+from tests.training.formulas import ScoredSample
 
 RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    prompt_ids: list[int]
+    samples: list[Sample]
+    rewards: list[float]
+
+
+class LocalPolicy(Learner):
+    """`Policy`'s training calls on one rank in this process, and `rollout train`'s step over them."""
+
+    def __init__(self, config, device):
+        ranks = InProcess(config, torch.device(device))
+        super().__init__(config, ranks)
+        self.rank, self.trainer = ranks.rank, ranks.rank.policy
+
+    def train(self, groups):
+        return train_on(self, groups)
+
+    def named_weights(self):
+        self._catch_up()
+        return self.trainer.named_weights()
+
+    def leave_and_return(self):
+        """As around a generation."""
+        self._catch_up()
+        self._forget_gradients()
+        self.rank.offload()
+        self.rank.reload()
+
+
+def train_on(policy, groups, age=0):
+    """A step on groups that the weights of `age` steps ago drew."""
+    episodes = [
+        [
+            ScoredSample.of(
+                TokenSequence.from_sample(group.prompt_ids, sample, weight_versions=policy.version - age),
+                reward,
+            )
+            for sample, reward in zip(group.samples, group.rewards, strict=True)
+        ]
+        for group in groups
+    ]
+    minibatches, rewards, metrics = plan_step(episodes, policy.config.algorithm, policy.version + 1)
+    return metrics | learn(policy, minibatches, rewards)
 
 
 @pytest.fixture
@@ -26,7 +76,7 @@ def build(tiny, device, monkeypatch):
     def trainer(*overrides):
         settings = [f"model.path={tiny()}", "model.dtype=float32", f"trainer.learning_rate={RATE}"]
         settings += ["sampling.max_tokens=12", "trainer.micro_batch_tokens=60", *overrides]
-        return NativeTrainer(load_config("train", TrainConfig, settings), torch.device(device))
+        return LocalPolicy(load_config("train", TrainConfig, settings), device)
 
     yield trainer
     dist.destroy_process_group()

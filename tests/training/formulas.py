@@ -1,17 +1,18 @@
 """Runs our loss and advantage functions on given numbers."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
-from rollout import LossInputs, Sample
+from rollout import LossInputs, TokenSequence
 from rollout.cli.settings import load_config
-from rollout.config import TrainConfig
-from rollout.controller.planning import with_advantages
-from rollout.episodes.trajectory import Score, Trajectory
+from rollout.config import PolicyConfig, TrainConfig, from_settings
+from rollout.controller.planning import group_advantages
+from rollout.episodes.trajectory import Score
+from rollout.policy.accumulation import Accumulation, Call
 from rollout.training.algorithm.hooks import Hook
-from rollout.training.algorithm.objective import token_losses, token_weights
+from rollout.training.algorithm.objective import token_losses
 
 
 @cache
@@ -23,14 +24,31 @@ def algorithm(name, **changes):
     return replace(_preset(name), **changes)
 
 
+@dataclass(frozen=True)
+class ScoredSample:
+    """What planning reads of an episode."""
+
+    sequences: list
+    score: Score
+    max_tokens: int
+    ending: str = "finished"
+
+    @classmethod
+    def of(cls, sequence, reward, verdicts=None):
+        return cls([sequence], Score(reward, verdicts or {}), sequence.target_count)
+
+    reward = property(lambda self: self.score.reward)
+    drawn_count = token_count = property(lambda self: self.sequences[0].target_count)
+
+
 def scored(reward, length=1, verdicts=None, **fields):
-    sample = Sample([1] * length, [0.0] * length, [0] * length, "", "stop")
-    return replace(Trajectory.of_sample([1], sample, score=Score(reward, verdicts or {})), **fields)
+    sequence = TokenSequence([1] * (length + 1), [False] + [True] * length)
+    return replace(ScoredSample.of(sequence, reward, verdicts), **fields)
 
 
 def advantages_of(config, *groups):
-    judged, _ = with_advantages([[*map(scored, rewards)] for rewards in groups], config, step=1)
-    return [trajectory.advantage for group in judged for trajectory in group]
+    advantages, _ = group_advantages([[*map(scored, rewards)] for rewards in groups], config, step=1)
+    return [advantage for group in advantages for advantage in group]
 
 
 def loss_inputs(config, logprobs, old, advantages, lengths, **given):
@@ -55,8 +73,11 @@ def update_loss(inputs, max_tokens=10):
     """As if these were all the samples of an update."""
     config, lengths = inputs.config, inputs.sample_lengths
     losses, _ = token_losses(Hook("loss", config), inputs)
-    totals = {"all_tokens": sum(lengths), "all_samples": len(lengths), "max_tokens": max_tokens}
-    return (losses * token_weights(config.average, lengths, **totals)).sum()
+    settings = {"algorithm.average": config.average, "sampling.max_tokens": max_tokens}
+    scales = []
+    accumulation = Accumulation(from_settings(PolicyConfig, settings), lambda _, own, __: scales.extend(own))
+    accumulation.add(Call([scored(0, length).sequences[0] for length in lengths], None))
+    return (losses * torch.tensor(scales).repeat_interleave(torch.tensor(lengths))).sum()
 
 
 class Padded:

@@ -4,14 +4,14 @@ import math
 
 import pytest
 import torch
+from rollout.training.critic import value_losses
+from rollout.training.gae import generalised_advantages
 
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.planning import distinct_rewards, plan_step
 from rollout.episodes.trajectory import Score, Trajectory, Verdict
 from rollout.training import logprobs
-from rollout.training.critic import value_losses
-from rollout.training.gae import generalised_advantages
 from rollout.training.micro_batches import collate, input_length, pack
 from rollout.types import OBSERVED, Sample
 from tests.training.formulas import advantages_of, algorithm, loss_inputs, scored, update_loss

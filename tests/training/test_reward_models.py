@@ -26,7 +26,6 @@ from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 from rollout.types import Episode
 from rollout.workers.connection import ray_connection
-from rollout.workers.inspection import replicas_of
 from tests.jobs import ROLLOUT, run, tiny_job
 from tests.models import BOS, EOS, byte_tokenizer
 from tests.reward_models import (
@@ -262,7 +261,7 @@ def test_training_takes_turns_with_both_models_and_outlives_their_workers(
         colocation.hand_over_to_trainers()  # straight after a validation, with the engines asleep
         colocation.hand_over_to_engines(version=1)
         ray.kill(models.classifiers.handles[0])
-        ray.kill(replicas_of(models.judges).handles[0])
+        ray.kill(models.judges.replicas.handles[0])
         controller.take_step()
         assert len(turns) >= 5 and set(turns) == {(True, True)}
         rows = assert_samples_have_the_models_scores(folder.path, chat_model)

@@ -12,8 +12,6 @@ from safetensors.torch import load_file, save_file
 
 from rollout import Engine, RolloutError
 from rollout.controller.planning import plan_step
-from rollout.episodes.trajectory import Share
-from rollout.training.interface import groups_of, share_of, train_share
 from rollout.training.trainer import NativeTrainer
 from tests.models import (
     ARCHITECTURES,

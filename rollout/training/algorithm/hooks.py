@@ -1,6 +1,7 @@
 """Finds the loss and the advantage that the config names, and checks what a user's returns."""
 
 import inspect
+import pickle
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
@@ -14,16 +15,18 @@ from rollout.config import AlgorithmConfig
 from rollout.errors import RolloutError, list_some
 from rollout.training.algorithm.advantages import ADVANTAGES
 from rollout.training.algorithm.inputs import AdvantageInputs, LossInputs
-from rollout.training.algorithm.losses import LOSSES
+from rollout.training.algorithm.losses import CROSS_ENTROPY, LOSSES
 from rollout.user_code import Parameters, UserCode, describe, find_code, place_of
 
 BUILT_IN = {"loss": LOSSES, "advantage": ADVANTAGES}
+HookSource = str | UserCode | bytes
+"""A setting, a user's file as it was read on the driver, or a pickled function."""
 Results = tuple[torch.Tensor, dict[str, torch.Tensor]]
 """The values, and metrics under the names that they are logged by. All have one entry for each input."""
 
 
-def find_hook_code(kind: str, config: AlgorithmConfig) -> UserCode | None:
-    setting, names = getattr(config, kind), BUILT_IN[kind]
+def find_hook_code(kind: str, setting: str) -> UserCode | None:
+    names = [*BUILT_IN[kind], CROSS_ENTROPY] if kind == "loss" else BUILT_IN[kind]
     if setting in names:
         return None
     return find_code(
@@ -32,13 +35,23 @@ def find_hook_code(kind: str, config: AlgorithmConfig) -> UserCode | None:
 
 
 class Hook:
-    def __init__(self, kind: str, config: AlgorithmConfig, code: UserCode | None = None) -> None:
-        """`kind` is loss or advantage. `code` is the user's, as it was read at the job's start."""
-        setting = getattr(config, kind)
-        self.code = code or find_hook_code(kind, config)
-        self._function: Callable[..., Any] = self.code.load() if self.code else BUILT_IN[kind][setting]
-        self.title = f"The {kind} {setting}" + (f" ({place_of(self._function)})" if self.code else "")
-        self._metric_prefix = f"{kind}/" if self.code else "train/"
+    def __init__(self, kind: str, config: AlgorithmConfig, source: HookSource | None = None) -> None:
+        """`kind` is loss or advantage. Without a source, it is the one that the config names."""
+        source = source or getattr(config, kind)
+        source = (isinstance(source, str) and find_hook_code(kind, source)) or source
+        self._function: Callable[..., Any]
+        if isinstance(source, bytes):
+            self._function = pickle.loads(source)
+            self.name = getattr(self._function, "__name__", "function")
+        elif isinstance(source, UserCode):
+            self._function, self.name = source.load(), source.setting
+        else:
+            self._function, self.name = BUILT_IN[kind][source], source
+        self.is_built_in = isinstance(source, str)
+        self.title = f"The {kind} {self.name}" + (
+            "" if self.is_built_in else f" ({place_of(self._function)})"
+        )
+        self._metric_prefix = "train/" if self.is_built_in else f"{kind}/"
         self._unit = "token" if kind == "loss" else "sample"
         parameters = Parameters.of(partial(self._function, None))  # those after the inputs
         self.option_names = list(parameters.names)
@@ -54,7 +67,7 @@ class Hook:
 
     def __call__(self, inputs: AdvantageInputs | LossInputs) -> Results:
         like = inputs.logprobs if isinstance(inputs, LossInputs) else inputs.rewards
-        if self.code is None:  # the checks would make the host wait for the GPU
+        if self.is_built_in:  # the checks would make the host wait for the GPU
             values, metrics = _with_metrics(self._function(inputs, **self.options))
         else:
             values, metrics = self._checked_call(_own_copy(inputs), len(like))

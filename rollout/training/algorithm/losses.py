@@ -56,3 +56,13 @@ def dppo(
 
 
 LOSSES: dict[str, Callable[..., object]] = {"clipped": clipped, "cispo": cispo, "sapo": sapo, "dppo": dppo}
+# These two are no policy losses, and get none of their common terms.
+CROSS_ENTROPY, VALUE = "cross_entropy", "value"
+
+
+def value_losses(
+    values: torch.Tensor, old: torch.Tensor, returns: torch.Tensor, clip: float | None
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    plain = (values - returns) ** 2
+    clipped = plain if clip is None else (values.clamp(old - clip, old + clip) - returns) ** 2
+    return 0.5 * torch.maximum(plain, clipped), {"critic/clip_fraction": clipped > plain}

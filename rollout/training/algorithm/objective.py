@@ -1,4 +1,4 @@
-"""Each token's whole loss, with the terms that any loss may have, and its weight in an update."""
+"""Each token's whole loss, with the terms that any loss may have."""
 
 from dataclasses import replace
 
@@ -17,7 +17,8 @@ def token_losses(loss: Hook, batch: LossInputs) -> Results:
         shared["train/teacher_kl"] = excess = batch.old_logprobs - batch.teacher_logprobs
         batch = replace(batch, advantages=batch.advantages - config.teacher_coef * excess)
     losses, metrics = loss(batch)
-    if config.importance_cap is not None:
+    # DPPO's ratio is already against the rollout's probabilities.
+    if config.importance_cap is not None and (loss.name, loss.is_built_in) != ("dppo", True):
         weights, shared["mismatch/capped_fraction"] = importance_weights(batch, config.importance_cap)
         losses = losses * weights
     if batch.reference_logprobs is not None:
@@ -38,16 +39,3 @@ def importance_weights(batch: LossInputs, cap: float) -> tuple[torch.Tensor, tor
     truncated = ratios.clamp(batch.config.importance_floor, cap)
     is_outside = truncated != ratios
     return truncated.masked_fill(is_outside, 0) if action == "mask" else truncated, is_outside
-
-
-def token_weights(
-    average: str, sample_lengths: list[int], *, all_tokens: float, all_samples: float, max_tokens: int
-) -> torch.Tensor:
-    """The totals are those of the whole update, so that how it is split up makes no difference."""
-    divisors = {
-        "tokens": [all_tokens] * len(sample_lengths),
-        "samples": [all_samples * length for length in sample_lengths],
-        "sums": [all_samples] * len(sample_lengths),
-        "max_tokens": [all_samples * max_tokens] * len(sample_lengths),
-    }[average]
-    return 1 / torch.tensor(divisors).repeat_interleave(torch.tensor(sample_lengths, dtype=torch.long))

@@ -20,7 +20,7 @@ def try_hooks(loss: Hook, advantage: Hook, config: TrainConfig, reward_names: Se
     try:
         loss(_made_up_tokens(config))
     except RolloutError as error:
-        if loss.code:
+        if not loss.is_built_in:
             error.add_note("This was a trial on the CPU, with made-up samples of 3 and 2 tokens.")
         raise
 

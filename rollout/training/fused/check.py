@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
-from rollout.episodes.trajectory import Score, Trajectory
 from rollout.models.general.transformers_internals import empty_model
 from rollout.ops.self_check import KernelResult
 from rollout.training.fused.backbone import FusedBackbone
-from rollout.training.fused.head import FusedHead
 from rollout.training.fused.projections import Matrices
+from rollout.training.head import Head
 from rollout.training.micro_batches import collate
-from rollout.types import Sample
+from rollout.training.sequences import TokenSequence
 
 SMALL_SIZES: dict[str, Any] = {
     "num_hidden_layers": 1,
@@ -36,10 +35,10 @@ def fused_results(
     config: Any, dtype: torch.dtype, device: torch.device, exact: bool
 ) -> Iterator[KernelResult]:
     """For the log-probs, and for each parameter's gradient. The truth is transformers' layers in fp32."""
-    model, trajectories = _random_model(config, dtype, device), _random_trajectories()
-    rounded = _on_plain_layers(model, trajectories, dtype)
-    expected = _on_plain_layers(model, trajectories, torch.float32)
-    found = _on_fused_layers(model, trajectories, Matrices(dtype, are_masters=True, exact=exact))
+    model, sequences = _random_model(config, dtype, device), _random_sequences()
+    rounded = _on_plain_layers(model, sequences, dtype)
+    expected = _on_plain_layers(model, sequences, torch.float32)
+    found = _on_fused_layers(model, sequences, Matrices(dtype, are_masters=True, exact=exact))
     for name, truth in expected.items():
         ours, theirs = (
             float((each[name] - truth).abs().max() / truth.abs().max()) for each in (found, rounded)
@@ -58,25 +57,22 @@ def _random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     return model.to(device)
 
 
-def _random_trajectories() -> list[Trajectory]:
+def _random_sequences() -> list[TokenSequence]:
     generator = torch.Generator().manual_seed(0)
     prompt, *responses = (
         torch.randint(SMALL_SIZES["vocab_size"], [length], generator=generator).tolist()
         for length in (PROMPT_TOKENS, *SAMPLE_TOKENS)
     )
-    samples = [Sample(tokens, [0.0] * len(tokens), [0] * len(tokens), "", "stop") for tokens in responses]
-    return [Trajectory.of_sample(prompt, sample, score=Score(0.0, {})) for sample in samples]
+    return [TokenSequence(prompt + own, [False] * len(prompt) + [True] * len(own)) for own in responses]
 
 
 def _on_plain_layers(
-    model: Any, trajectories: list[Trajectory], dtype: torch.dtype
+    model: Any, sequences: list[TokenSequence], dtype: torch.dtype
 ) -> dict[str, torch.Tensor]:
     weights = {name: parameter.to(dtype) for name, parameter in model.named_parameters()}
     logprobs = []
-    for trajectory in trajectories:
-        ids = torch.tensor(
-            [*trajectory.prompt_ids, *trajectory.tokens["token_ids"]], device=model.device
-        ).long()
+    for sequence in sequences:
+        ids = torch.tensor(sequence.token_ids, device=model.device)
         output = torch.func.functional_call(model, weights, ids[None, :-1], {"use_cache": False})
         all_logprobs = output.logits[0].float().log_softmax(-1).gather(1, ids[1:, None])
         logprobs.append(all_logprobs[PROMPT_TOKENS - 1 :, 0])
@@ -84,11 +80,11 @@ def _on_plain_layers(
 
 
 def _on_fused_layers(
-    model: Any, trajectories: list[Trajectory], matrices: Matrices
+    model: Any, sequences: list[TokenSequence], matrices: Matrices
 ) -> dict[str, torch.Tensor]:
-    batch = collate(trajectories, 0, model.device)
+    batch = collate(sequences, model.device)
     hidden = FusedBackbone(model.model, matrices)(batch)
-    logprobs, *_ = FusedHead(model.lm_head, matrices, temperature=1.0)(hidden, batch)
+    logprobs, *_ = Head(model.lm_head, temperature=1.0, matrices=matrices)(hidden, batch.targets)
     return _with_gradients(model, logprobs)
 
 

@@ -1,0 +1,51 @@
+"""Starts what training and evaluation both need: Ray, the devices, the scorers and the environments."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from rollout.config import TrainConfig
+from rollout.controller.sampler import Sampler
+from rollout.controller.task import Task
+from rollout.episodes.dialogue import Dialogue, start_dialogue
+from rollout.rewards.reward_models import RewardModels
+from rollout.rewards.scoring import Scoring, start_scoring
+from rollout.tracking.tracker import Tracker
+from rollout.workers.connection import ray_connection
+from rollout.workers.placement import Bundles, reserve
+from rollout.workers.rollout_workers import RolloutWorkers
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrainConfig
+    task: Task
+    bundles: Bundles
+    scoring: Scoring
+    dialogue: Dialogue | None
+    check_for_stop: Callable[[], None]
+
+    def sampler(self, engines: Callable[[], RolloutWorkers], tracker: Tracker) -> Sampler:
+        return Sampler(
+            self.config, self.task, engines, self.scoring, self.dialogue, tracker, self.check_for_stop
+        )
+
+
+@contextmanager
+def start_job(
+    config: TrainConfig,
+    task: Task,
+    say: Callable[[str], None] = lambda note: None,
+    check_for_stop: Callable[[], None] = lambda: None,
+) -> Iterator[Job]:
+    with ray_connection(config.ray.address, config.workers), start_scoring(config, task) as scoring:
+        for note in scoring.notes:
+            say(note)
+        with (
+            start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
+            closing(
+                reserve(config.workers, config.tensor_parallel, config.device, config.ray, holds_cpus=True)
+            ) as bundles,
+            closing(RewardModels(config, bundles, check_for_stop)) as scoring.models,
+        ):
+            yield Job(config, task, bundles, scoring, dialogue, check_for_stop)

@@ -1,0 +1,103 @@
+"""Refuses what a policy cannot do, before any model loads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollout.config import PolicyConfig
+from rollout.engine.exactness import refuse_inexact
+from rollout.engine.text import TextCodec
+from rollout.errors import RolloutError, list_some
+from rollout.models.description import chosen_share_of
+from rollout.models.registry import build_model, native_obstacle, read_config
+from rollout.models.rotary import longest_context
+from rollout.models.sharding import TensorRanks
+from rollout.training.interface import load_trainer_class
+from rollout.weights.files import find_model, weight_files
+
+LOOP_SETTINGS = (
+    "updates_per_step",
+    "epochs_per_step",
+    "dynamic_sampling",
+    "dynamic_sampling_reward",
+    "max_sampling_rounds",
+    "overlong_buffer",
+    "overlong_penalty",
+    "mask_truncated",
+    "gamma",
+    "gae_lambda",
+)
+
+
+def refuse_loop_settings(settings: Mapping[str, Any]) -> None:
+    nested = settings.get("algorithm")
+    for name in LOOP_SETTINGS:
+        if f"algorithm.{name}" in settings or (isinstance(nested, Mapping) and name in nested):
+            raise RolloutError(f"Only the loop of `rollout train` reads algorithm.{name}. Leave it out.")
+
+
+def check_policy(config: PolicyConfig) -> None:
+    folder = find_model(config.model.path, weights=False)
+    model_config, engine = read_config(folder), config.engine
+    build_model(model_config, TensorRanks(config.tensor_parallel), engine.quantization, engine.implementation)
+    check_trainer(config, model_config)
+    if config.teacher.path:
+        check_teacher(config, TextCodec(folder, model_config), engine.max_model_len or 0)
+    if config.model.load_format != "dummy":
+        weight_files(find_model(config.model.path, weights=True))
+
+
+def check_trainer(config: PolicyConfig, model_config: Any) -> None:
+    setting = f"trainer.class_path={config.trainer.class_path}"
+    trainer_class, kind = load_trainer_class(config.trainer.class_path), model_config.model_type
+    if config.exact:
+        refuse_inexact({setting: not trainer_class.supports_exact})
+    if not config.trainer.routing_replay:
+        return
+    if config.engine.implementation == "transformers" or native_obstacle(model_config):
+        raise RolloutError(
+            f"trainer.routing_replay needs the engine's own layers to record the experts, and this "
+            f"{kind} model would run on transformers'. Set trainer.routing_replay=false."
+        )
+    if not chosen_share_of(model_config):
+        raise RolloutError(
+            f"trainer.routing_replay is for a mixture of experts, and this {kind} model has no experts. "
+            "Set trainer.routing_replay=false."
+        )
+    if not trainer_class.supports_routing_replay:
+        raise RolloutError(f"For trainer.routing_replay, {setting} needs supports_routing_replay = True.")
+
+
+def check_teacher(config: PolicyConfig, student: TextCodec, context_length: int) -> TextCodec:
+    path = config.teacher.path
+    assert path is not None
+    try:
+        return _check_teacher(path, config.teacher.load_format, student, context_length)
+    except RolloutError as error:
+        raise RolloutError(f"teacher.path={path} cannot be used. {error}") from None
+
+
+def _check_teacher(path: str, load_format: str, student: TextCodec, context_length: int) -> TextCodec:
+    folder = find_model(path, weights=False)
+    model_config = read_config(folder)
+    build_model(model_config)  # or refuses
+    teacher = TextCodec(folder, model_config)
+    if student.tokenizer is not None:
+        if teacher.tokenizer is None:
+            raise RolloutError("It has no tokenizer to compare with the model's. Add its files.")
+        theirs, ours = teacher.tokenizer.get_vocab(), student.tokenizer.get_vocab().items()
+        if differing := [repr(token) for token, token_id in ours if theirs.get(token) != token_id]:
+            raise RolloutError(
+                f"It needs the same tokenizer, but has no id, or another, for {list_some(sorted(differing))}."
+            )
+    if teacher.vocab_size < student.vocab_limit:
+        raise RolloutError(
+            f"It scores {teacher.vocab_size} tokens, and the model draws {student.vocab_limit}."
+        )
+    if (longest := longest_context(model_config)) < context_length:
+        raise RolloutError(
+            f"It reads at most {longest} tokens, and a prompt with its "
+            f"reply may have {context_length}. Lower sampling.max_tokens or data.max_prompt_tokens."
+        )
+    if load_format != "dummy":
+        weight_files(find_model(path, weights=True))
+    return teacher

@@ -1,0 +1,180 @@
+"""The loss of one rank's batch, which a trainer takes micro-batch by micro-batch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollout.config import AlgorithmConfig
+from rollout.errors import RolloutError
+from rollout.training.algorithm.hooks import Hook, HookSource, Results
+from rollout.training.algorithm.inputs import LossInputs
+from rollout.training.algorithm.losses import CROSS_ENTROPY, VALUE, value_losses
+from rollout.training.algorithm.objective import token_losses
+from rollout.training.sequences import TokenSequence
+
+
+@dataclass(frozen=True)
+class LossSpec:
+    source: HookSource
+    step: int
+    fresh_version: int | None
+    """Targets of this weight version were drawn by the present weights. None if there are none."""
+    decoupled: bool = False
+    """Whether the present weights are the old policy even of targets that older ones drew."""
+
+
+@dataclass(frozen=True)
+class PassResult:
+    logprobs: np.ndarray
+    """Of all the batch's targets, end to end."""
+    loss: float
+    metrics: dict[str, tuple[float, int]]
+    """Each one's sum, and how many values that has."""
+
+
+class BatchLoss:
+    def __init__(
+        self,
+        sequences: list[TokenSequence],
+        scales: Sequence[float],
+        spec: LossSpec,
+        config: AlgorithmConfig,
+        device: torch.device,
+    ) -> None:
+        """Each sequence's loss is multiplied by its scale, and by its own weights if it has any."""
+        self._spec, self._config = spec, config
+        self._hook = None if spec.source in (CROSS_ENTROPY, VALUE) else Hook("loss", config, spec.source)
+        self._lengths = [sequence.target_count for sequence in sequences]
+        columns = self._columns(sequences, scales)
+        self._names = list(columns)
+        # One copy now, as a copy between two passes would make the host wait for the GPU.
+        table = torch.from_numpy(np.stack(list(columns.values()))).to(device)
+        self._tables = table.split(self._lengths, dim=1) if sequences else ()
+        self.needs_gradient = [torch.is_grad_enabled() and self._moves(each) for each in sequences]
+        """False for a sequence that adds nothing to the gradient, and so needs only a forward pass."""
+        self._logprobs: dict[int, torch.Tensor] = {}
+        self._terms: list[torch.Tensor] = []
+        self._metrics: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
+        self._failure: RolloutError | None = None
+
+    def __call__(
+        self,
+        places: Sequence[int],
+        logprobs: torch.Tensor,
+        entropies: torch.Tensor,
+        full_logprobs: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The term of the sequences at these places, from their targets' values, end to end.
+
+        `full_logprobs` are over every id, if `logprobs` leave out those that are never drawn.
+        """
+        lengths = [self._lengths[place] for place in places]
+        if logprobs.shape != (sum(lengths),):
+            raise RolloutError(
+                f"The trainer gave its loss log-probs of shape {list(logprobs.shape)} for sequences with "
+                f"{sum(lengths)} targets."
+            )
+        if not places or self._failure:
+            return logprobs.sum() * 0
+        full = logprobs.detach() if full_logprobs is None else full_logprobs
+        self._logprobs |= dict(zip(places, full.split(lengths), strict=True))
+        table = torch.cat([self._tables[place] for place in places], dim=1)
+        columns = dict(zip(self._names, table, strict=True))
+        try:
+            losses, metrics = self._token_losses(columns, lengths, logprobs, entropies, full)
+        except RolloutError as error:  # raised at the end, or other ranks would wait for this one's passes
+            self._failure = error
+            return logprobs.sum() * 0
+        term = (losses * columns["weights"]).sum()
+        self._terms.append(term.detach())
+        for name, values in metrics.items():
+            self._metrics[name].append(values)
+        return term
+
+    def result(self) -> PassResult:
+        if self._failure:
+            raise self._failure
+        if len(self._logprobs) < len(self._lengths):
+            raise RolloutError("The trainer's forward_backward did not give every sequence to its loss.")
+        metrics = {name: torch.cat(parts).double() for name, parts in self._metrics.items()}
+        return PassResult(
+            end_to_end([self._logprobs[place] for place in range(len(self._lengths))]),
+            torch.stack(self._terms).sum().item() if self._terms else 0.0,
+            {name: (values.sum().item(), len(values)) for name, values in metrics.items()},
+        )
+
+    def _token_losses(
+        self,
+        columns: dict[str, Any],
+        lengths: list[int],
+        logprobs: torch.Tensor,
+        entropies: torch.Tensor,
+        full_logprobs: torch.Tensor,
+    ) -> Results:
+        if self._spec.source == VALUE:
+            return value_losses(logprobs, columns["old_values"], columns["returns"], self._config.value_clip)
+        if self._hook is None:
+            return -logprobs, {"train/entropy": entropies.detach()}
+        present = logprobs.detach()
+        log_masses = full_logprobs - present  # what was given is over every id, and is normalised likewise
+        old = torch.where(columns["old_logprobs"].isnan(), present, columns["old_logprobs"] - log_masses)
+        inputs = LossInputs(
+            logprobs=logprobs,
+            entropies=entropies,
+            old_logprobs=old,
+            rollout_logprobs=torch.where(columns["logprobs"].isnan(), old, columns["logprobs"] - log_masses),
+            reference_logprobs=columns.get("reference_logprobs"),
+            teacher_logprobs=columns.get("teacher_logprobs"),
+            advantages=columns["advantages"],
+            sample_lengths=lengths,
+            step=self._spec.step,
+            config=self._config,
+        )
+        return token_losses(self._hook, inputs)
+
+    def _columns(self, sequences: list[TokenSequence], scales: Sequence[float]) -> dict[str, np.ndarray]:
+        def column(parts: list[Any], missing: float = np.nan) -> np.ndarray:
+            filled = [
+                np.full(length, missing, np.float32) if part is None else part
+                for part, length in zip(parts, self._lengths, strict=True)
+            ]
+            return np.concatenate([np.empty(0, np.float32), *filled], dtype=np.float32)
+
+        weights = column([each.weights for each in sequences], missing=1)
+        columns = {"weights": weights * np.repeat(np.array(scales, np.float32), self._lengths)}
+        if self._hook:
+            columns["logprobs"] = column([each.logprobs for each in sequences])
+            columns["old_logprobs"] = column([self._old_logprobs(each) for each in sequences])
+            # With a teacher, its term may be the whole advantage. Else a loss that uses them is not finite.
+            missing = 0 if self._config.teacher_coef else np.nan
+            columns["advantages"] = column([each.advantages for each in sequences], missing)
+        for name in ("reference_logprobs", "teacher_logprobs", "old_values", "returns"):
+            parts = [getattr(each, name) for each in sequences]
+            if all(part is not None for part in parts):
+                columns[name] = column(parts)
+        return columns
+
+    def _old_logprobs(self, sequence: TokenSequence) -> np.ndarray | None:
+        """None or NaN stands for those of this pass."""
+        if sequence.old_logprobs is not None or sequence.logprobs is None or self._spec.decoupled:
+            return sequence.old_logprobs
+        if sequence.weight_versions is None:
+            return sequence.logprobs
+        return np.where(sequence.weight_versions == self._spec.fresh_version, np.nan, sequence.logprobs)
+
+    def _moves(self, sequence: TokenSequence) -> bool:
+        config = self._config
+        if sequence.weights is not None and not sequence.weights.any():
+            return False
+        has_other_terms = config.kl_coef or config.entropy_coef or config.teacher_coef
+        if self._hook is None or not self._hook.is_built_in or has_other_terms:
+            return True
+        return bool(sequence.advantages.any())
+
+
+def end_to_end(parts: list[torch.Tensor]) -> np.ndarray:
+    return torch.cat(parts).detach().float().cpu().numpy() if parts else np.empty(0, np.float32)

@@ -1,0 +1,216 @@
+"""Log-probs and entropies from hidden states, in slices of rows, so that no batch of fp32 logits is held."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.nn.functional import logsigmoid
+
+if TYPE_CHECKING:
+    from rollout.training.fused.projections import Gradients, Matrices
+
+LOGITS_PER_SLICE = 2**28
+TILE_ROWS = 256  # slices are whole tiles of the product
+NEVER = -1e15  # a logit whose chance is 0, and whose square is still finite
+
+
+class TargetScores(NamedTuple):
+    """Each has one entry for each target."""
+
+    logprobs: torch.Tensor
+    entropies: torch.Tensor
+    full_logprobs: torch.Tensor
+    """Over every id, drawable or not, as the engine's are. It has no gradient."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """The logits are `cap * tanh(scale * linear(hidden) / cap) / temperature`."""
+
+    linear: Any
+    temperature: float
+    scale: float = 1.0
+    cap: float | None = None
+    drawable_ids: int | None = None
+    """If given, the distribution is over that many ids, and not over the whole head."""
+    matrices: "Matrices | None" = None
+    """Those of the fused layers."""
+    exact_vocab_limit: int | None = None
+    """In exact mode, the engine's limit. Log-probs are then summed in the engine's order."""
+
+    def __call__(
+        self, hidden: torch.Tensor, targets: torch.Tensor, keeps_logits: bool = False
+    ) -> TargetScores:
+        """With `keeps_logits`, the backward pass of the fused layers need not compute them again."""
+        keeps = keeps_logits and self.matrices is not None and torch.is_grad_enabled()
+        hidden = hidden.to(self.weight.dtype)
+        return TargetScores(
+            *_HeadNode.apply(self, targets, keeps, hidden, self.linear.weight, self.linear.bias)
+        )
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.matrices.stacked([self.linear.weight]) if self.matrices else self.linear.weight
+
+    def slices(self, count: int) -> Iterator[slice]:
+        size = max(1, LOGITS_PER_SLICE // len(self.linear.weight))
+        size = size // TILE_ROWS * TILE_ROWS or size
+        return (slice(first, first + size) for first in range(0, count, size))
+
+    def logits(self, products: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """In place."""
+        if bias is not None:
+            products += bias
+        if self.temperature != self.scale:
+            products /= self.temperature / self.scale
+        if self.cap is not None:
+            bound = self.cap / self.temperature
+            products.div_(bound).tanh_().mul_(bound)
+        return products
+
+    def hide_padding(self, logits: torch.Tensor) -> torch.Tensor | None:
+        """Takes out the ids that are never drawn, in place. Returns their log-sum-exp, if there are any."""
+        if self.drawable_ids is None or self.drawable_ids >= logits.shape[1]:
+            return None
+        log_sums = logits[:, self.drawable_ids :].logsumexp(-1)
+        logits[:, self.drawable_ids :] = NEVER
+        return log_sums
+
+    def operations(self, hidden: torch.Tensor) -> Any:
+        if not (hidden.is_cuda or self.matrices):
+            return _TorchOperations
+        from rollout.ops.kernels import training_logits  # a CPU install has no Triton
+
+        return training_logits
+
+    def products_and_exact_logprobs(
+        self, hidden: torch.Tensor, targets: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self.exact_vocab_limit is None:
+            return _product(hidden, self.weight.T), None
+        from rollout.ops import exact_products
+        from rollout.ops.kernels import sampling
+
+        products = exact_products.logits(hidden, self.weight, overlap=False)
+        temperatures = products.new_full((len(products),), self.temperature)
+        return products, sampling.logprobs_of(products, targets, temperatures, self.exact_vocab_limit)
+
+
+class _HeadNode(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        head: Head,
+        targets: torch.Tensor,
+        keeps: bool,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+    ) -> tuple[torch.Tensor, ...]:
+        operations = head.operations(hidden)
+        logprobs, entropies, full, totals = (
+            hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4)
+        )
+        # Each log-prob's gradient by its logits, which takes half of their memory.
+        kept = hidden.new_empty(len(hidden), len(weight)) if keeps else None
+        for rows in head.slices(len(hidden)):
+            products, exact = head.products_and_exact_logprobs(hidden[rows], targets[rows])
+            logits = head.logits(products, bias)
+            padding = head.hide_padding(logits)
+            totals[rows], entropies[rows] = operations.summarise(logits)
+            log_masses = 0.0 if padding is None else logsigmoid(totals[rows] - padding)
+            if exact is None:
+                logprobs[rows] = logits.gather(1, targets[rows, None])[:, 0] - totals[rows]
+                full[rows] = logprobs[rows] + log_masses
+            else:
+                logprobs[rows], full[rows] = exact - log_masses, exact
+            if kept is not None:
+                ones = torch.ones_like(totals[rows])
+                operations.gradient_into(kept[rows], logits, totals[rows], targets[rows], ones)
+        context.head, context.parameter = head, weight
+        context.save_for_backward(hidden, bias, targets, totals, entropies, kept)
+        context.set_materialize_grads(False)  # most losses leave the entropies out
+        context.mark_non_differentiable(full)
+        return logprobs, entropies, full
+
+    @staticmethod
+    def backward(context: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        head, parameter = context.head, context.parameter
+        hidden, bias, targets, totals, entropies, kept = context.saved_tensors
+        scales, entropy_scales = (
+            None if each is None else (each / (head.temperature / head.scale)).contiguous()
+            for each in upstream[:2]
+        )
+        scales = torch.zeros_like(totals) if scales is None else scales
+        gradients: Gradients = {}
+        weight_total = None
+        if head.matrices:
+            weight, weight_total = head.weight, head.matrices.gradient_of(parameter, gradients)
+        else:
+            weight = parameter
+            if context.needs_input_grad[4]:
+                weight_total = gradients[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
+        if kept is not None and entropy_scales is None:
+            # The scales go onto the narrow side of each product.
+            _add_product(weight_total, kept.T, (hidden * scales[:, None]).to(hidden.dtype))
+            hidden_grad = _product(kept, weight).mul_(scales[:, None]).to(hidden.dtype)
+            return None, None, None, hidden_grad, gradients.get(parameter), None
+
+        hidden_grad = torch.empty_like(hidden)
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if context.needs_input_grad[5] else None
+        for rows in head.slices(len(hidden)):
+            logits = head.logits(_product(hidden[rows], weight.T), bias)
+            head.hide_padding(logits)
+            entropy = None if entropy_scales is None else (entropies[rows], entropy_scales[rows])
+            logits_grad = head.operations(hidden).gradient(
+                logits, totals[rows], targets[rows], scales[rows], hidden.dtype, entropy
+            )
+            if head.cap is not None:  # tanh's derivative is 1 - tanh squared
+                logits_grad *= logits.div_(head.cap / head.temperature).square_().neg_().add_(1)
+            hidden_grad[rows] = _product(logits_grad, weight)
+            _add_product(weight_total, logits_grad.T, hidden[rows])
+            if bias_grad is not None:
+                bias_grad += logits_grad.sum(0, dtype=torch.float32)
+        return None, None, None, hidden_grad, gradients.get(parameter), bias_grad
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """In fp32, and on a GPU unrounded, as the engine's logits are."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return (left @ right).float()
+
+
+def _add_product(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> None:
+    if total is not None and left.is_cuda and left.dtype != torch.float32:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    elif total is not None:
+        total += left @ right
+
+
+class _TorchOperations:
+    """Those of `ops.kernels.training_logits`, for a CPU."""
+
+    @staticmethod
+    def summarise(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        totals = logits.logsumexp(-1)
+        logprobs = logits - totals[:, None]
+        return totals, -logprobs.exp().mul_(logprobs).sum(-1)
+
+    @staticmethod
+    def gradient(
+        logits: torch.Tensor,
+        totals: torch.Tensor,
+        targets: torch.Tensor,
+        scales: torch.Tensor,
+        dtype: torch.dtype,
+        entropy: tuple[torch.Tensor, torch.Tensor] | None,
+    ) -> torch.Tensor:
+        """By the logits, a log-prob's is one-hot minus p, and the entropy H's is -p (log p + H)."""
+        logprobs, factors = logits - totals[:, None], scales[:, None]
+        if entropy is not None:
+            entropies, entropy_scales = entropy
+            factors = (logprobs + entropies[:, None]).mul_(entropy_scales[:, None]).add_(factors)
+        gradient = logprobs.exp_().mul_(factors).neg_()
+        return gradient.scatter_add_(1, targets[:, None], scales[:, None]).to(dtype)

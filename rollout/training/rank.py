@@ -1,0 +1,218 @@
+"""All that one rank trains or consults: the policy, and any critic, reference and teacher."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from rollout.config import LoraConfig, PolicyConfig
+from rollout.errors import RolloutError
+from rollout.training.batch_loss import BatchLoss, LossSpec, PassResult, end_to_end
+from rollout.training.failures import failing_together
+from rollout.training.interface import load_trainer_class
+from rollout.training.lora import adapters_off
+from rollout.training.memory_plan import bytes_of, room_for_passes
+from rollout.training.networks import drawable_ids_of, load_language_model
+from rollout.training.ranks import Ranks
+from rollout.training.runner import Runner
+from rollout.training.sequences import TokenSequence
+from rollout.training.trainer import CriticTrainer, NativeTrainer, NetworkTrainer
+from rollout.weights.files import find_model
+
+Role = Literal["policy", "critic", "reference", "teacher"]
+
+
+class TrainingRank:
+    """Only the policy may be a user's class, which thus gets every algorithm. Every rank gets every call."""
+
+    def __init__(
+        self, config: PolicyConfig, device: torch.device, should_stop: Callable[[], bool] = lambda: False
+    ) -> None:
+        # A user's trainer may hand model.path to from_pretrained, which takes no NAME@COMMIT.
+        self._config = config = _with_model(config, config.model.path, config.model.load_format)
+        self._device = device
+        self._ranks = Ranks(device)
+        self.models: dict[Role, Any] = {}
+        if config.teacher.path:  # first, so that it has left the device before the policy comes
+            self.models["teacher"] = _load_teacher(config, device)
+            self.models["teacher"].offload()
+        self.models["policy"] = self.policy = load_trainer_class(config.trainer.class_path)(config, device)
+        # With LoRA, the policy without its adapters is the reference.
+        if config.algorithm.has_reference and not (
+            config.lora.rank and isinstance(self.policy, NativeTrainer)
+        ):
+            reference = load_language_model(config, device, trainable=False)
+            self.models["reference"] = Runner(reference, config, device)
+        if config.algorithm.has_critic:
+            self.models["critic"] = CriticTrainer(config, device)
+        self._built_in = [model for model in self.models.values() if isinstance(model, Runner)]
+        self._resident = [model for role, model in self.models.items() if role != "teacher"]
+        self._trained = [self.models[role] for role in ("policy", "critic") if role in self.models]
+        self._changed: set[Any] = set()
+        self._revision = 0
+        for ranks in (self._ranks, *(model.ranks for model in self._built_in)):
+            ranks.should_stop = should_stop
+        self._plan_memory()  # it refuses a limit that is too low
+        self.release_memory()
+
+    def notes(self) -> list[str]:
+        teacher = self.models.get("teacher")
+        of_teacher = [f"The teacher runs on {teacher.network.layers_description}"] if teacher else []
+        return self.policy.notes() + of_teacher
+
+    @torch.no_grad()
+    def logprobs(self, sequences: list[TokenSequence], role: Role) -> np.ndarray:
+        with self._computing():
+            if role == "teacher":
+                parts = self._teachers_logprobs(sequences)
+            elif role in self.models:
+                parts = self.models[role].logprobs(sequences)
+            else:
+                assert isinstance(self.policy, NativeTrainer)
+                with adapters_off(self.policy.network):
+                    parts = self.policy.score(sequences, as_policy=False)
+        if [tuple(part.shape) for part in parts] != [(each.target_count,) for each in sequences]:
+            raise RolloutError("The trainer's logprobs must give each sequence one value for each target.")
+        return end_to_end(parts)
+
+    def forward_backward(
+        self,
+        sequences: list[TokenSequence],
+        scales: Sequence[float],
+        role: Role,
+        spec: LossSpec,
+        learns: bool,
+    ) -> PassResult:
+        with self._computing(), torch.set_grad_enabled(learns):
+            loss = BatchLoss(sequences, scales, spec, self._config.algorithm, self._device)
+            self.models[role].forward_backward(sequences, loss)
+        return loss.result()
+
+    def optim_step(self, role: Role, learning_rate: float, gradient_scale: float) -> dict[str, float] | None:
+        model = self.models[role]
+        self._changed.add(model)
+        with _explaining_lack_of_memory():
+            metrics = model.optim_step(learning_rate, gradient_scale)
+        model.zero_grad()
+        return metrics
+
+    def zero_grad(self) -> None:
+        for model in self._trained:
+            model.zero_grad()
+
+    def settle(self, revision: int) -> None:
+        """Keeps the changes since the last call if the driver has counted them, and else undoes them."""
+        self.zero_grad()
+        for model in self._changed:
+            model.commit() if revision > self._revision else model.rollback()
+        self._changed, self._revision = set(), revision
+
+    def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.policy.named_weights()
+
+    def save(self, folder: Path, weights_only: bool) -> None:
+        if weights_only:
+            return self.policy.save_weights(folder)
+        self.policy.save(folder)
+        if critic := self.models.get("critic"):
+            critic.save(folder / "critic")
+
+    def load(self, folder: Path) -> None:
+        self._changed |= set(self._trained)
+        self.policy.load(folder)
+        if critic := self.models.get("critic"):
+            critic.load(folder / "critic")
+
+    def release_memory(self) -> None:
+        """The engine is another process, and cannot reclaim what this one's allocator holds."""
+        self.zero_grad()
+        for model in self._built_in:
+            model.network.forget_copies()
+        self._has_plan = False
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def stay(self) -> None:
+        """In place of `offload`. The copy for a rollback then overlaps with generation."""
+        self.release_memory()
+        for model in self._trained:
+            if isinstance(model, NetworkTrainer):
+                model.back_up()
+
+    def offload(self) -> None:
+        for model in self._resident:
+            model.offload()
+        self.release_memory()
+
+    def reload(self) -> None:
+        for model in self._resident:
+            model.reload()
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        self._ranks.check_for_stop()
+        if not self._has_plan:
+            self._plan_memory()
+        with _explaining_lack_of_memory():
+            yield
+
+    def _plan_memory(self) -> None:
+        trainers = [model for model in self._trained if isinstance(model, NetworkTrainer)]
+        gradients = [bytes_of(trainer.optimizer.parameters.values()) for trainer in trainers]
+        has_rounded_copies = not all(trainer.network.is_sharded for trainer in trainers)
+        # One network's gradients are held at a time.
+        coming = max(gradients, default=0) + has_rounded_copies * sum(gradients) // 2
+        held = sum(model.state_bytes for model in self._resident if isinstance(model, Runner))
+        room = room_for_passes(self._config.trainer, self._device, held, coming)
+        for model in self._built_in:
+            model.room = room
+        self._has_plan = True
+
+    def _teachers_logprobs(self, sequences: list[TokenSequence]) -> list[torch.Tensor]:
+        """The teacher is on the device only meanwhile."""
+        teacher = self.models["teacher"]
+        try:
+            teacher.reload()
+            parts = teacher.logprobs(sequences)
+        finally:
+            teacher.offload()
+        with failing_together():
+            if not np.isfinite(end_to_end(parts)).all():
+                raise RolloutError(
+                    "The teacher's log-probs are not finite. Check the weights in teacher.path, "
+                    "and if model.dtype is float16, set it to bfloat16."
+                )
+        return parts
+
+
+def _with_model(config: PolicyConfig, path: str, load_format: Any) -> PolicyConfig:
+    folder = find_model(path, weights=load_format != "dummy")
+    return replace(config, model=replace(config.model, path=str(folder), load_format=load_format))
+
+
+def _load_teacher(config: PolicyConfig, device: torch.device) -> Runner:
+    assert config.teacher.path is not None
+    as_model = replace(
+        _with_model(config, config.teacher.path, config.teacher.load_format),
+        engine=replace(config.engine, quantization=None),
+        lora=LoraConfig(rank=0, alpha=None, targets=[]),
+        exact=False,
+    )
+    network = load_language_model(as_model, device, trainable=False, drawable_ids=drawable_ids_of(config))
+    return Runner(network, as_model, device)
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RolloutError(
+            f"The trainer ran out of GPU memory ({str(error).partition(' GPU ')[0].rstrip('.')}). "
+            "Lower trainer.micro_batch_tokens or trainer.memory_gib, or set "
+            "trainer.gradient_checkpointing=true."
+        ) from None
