@@ -28,7 +28,8 @@ class MakesAFolder:
 
 def attempt(folder, overrides, mishap=""):
     """The exit status and the output, once every process that the job started has gone."""
-    environment = os.environ | {"MISHAP": mishap, "PYTHONPATH": str(Path(__file__).parents[2])}
+    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"MISHAP": mishap, "PYTHONPATH": os.pathsep.join(paths)}
     command, log = [*ROLLOUT, "train", *overrides, f"output_dir={folder}"], folder.with_suffix(".log")
     processes, deadline = set(), time.monotonic() + TIMEOUT_S
     with log.open("w") as file:
