@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length", "abort", "error"]
-Ending = Literal["finished", "length", "max_turns", "environment_error", "error"]
 Alternatives = dict[int, float]
 """The likeliest tokens at one position, with their log-probs."""
 
@@ -23,7 +22,6 @@ BUILT_IN_TASK = "arithmetic"
 REASONING_GYM = "reasoning_gym:"
 SEEDS = "seeds:"
 
-OBSERVED = -1  # the weight version of a token that a tool or an environment supplied
 MAX_TOP_LOGPROBS = 20
 MAX_SAMPLES = 65_536
 MAX_TOKENS = 4_194_304
@@ -97,21 +95,6 @@ class Sample:
     """With `record_experts`: [the prompt's tokens and these but the last, layers with experts, chosen]."""
     temperature: float | None = field(default=None, compare=False, repr=False, kw_only=True)
     """That of its log-probs, which is 1 if it was drawn greedily."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Episode(Sample):
-    """Its tokens are those of every turn and observation, and its text is the last turn's."""
-
-    messages: list[dict[str, str]]
-    ending: Ending
-    environment_reward: float
-    tool_errors: int
-    failure: str | None
-    environment_state: dict[str, Any] = field(default_factory=dict)
-    """The public attributes of its environment or its tools' instance at its end, where they are plain."""
-    prompt: str | list[dict[str, Any]] | None = None
-    """The row's prompt with the first observation, if `reset` gave one."""
 
 
 @dataclass(frozen=True)

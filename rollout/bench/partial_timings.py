@@ -70,7 +70,7 @@ def time_partial_rollouts(
             seconds += time.perf_counter() - started
             decode_steps += engine.counters.decode_steps - steps_before
             for group in groups.take(count).values():
-                tokens += sum(len(trajectory.tokens) for trajectory in group.trajectories)
+                tokens += sum(episode.token_count for episode in group.episodes)
         yield (
             measure,
             {

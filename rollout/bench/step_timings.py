@@ -15,7 +15,7 @@ from rollout.controller.collector import Collector
 from rollout.controller.controller import Controller
 from rollout.controller.job import start_job
 from rollout.controller.launch import start_policy
-from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.open_groups import EpisodeGroup
 from rollout.controller.reinforcement import Reinforcement
 from rollout.controller.run_folder import RunFolder
 from rollout.controller.task import Problem, Task
@@ -35,7 +35,7 @@ HANDOVER = ("switch", "sync", "guard")
 class WorkloadCollector(Collector):
     workload: Workload
 
-    def _draw(self, step: int) -> list[TrajectoryGroup]:
+    def _draw(self, step: int) -> list[EpisodeGroup]:
         workload, groups = self.workload if step == STEPS else self.workload.cut(**WARM_UP), self._open
         params = workload.sampling(self._config.sampling.params(seed=step))
         with self._tracker.phase("generate"):
@@ -46,9 +46,9 @@ class WorkloadCollector(Collector):
         # A shape has no tokenizer, so each token stands for a word, and the answer earns the reward.
         for number, group in groups.groups.items():
             group.problem = replace(group.problem, example=Example("", "1", workload.name))
-            group.trajectories = [
-                replace(trajectory, text="word " * len(trajectory.tokens) + f"#### {reward:g}")
-                for trajectory, reward in zip(group.trajectories, workload.rewards_of(number), strict=True)
+            group.episodes = [
+                replace(episode, text="word " * episode.token_count + f"#### {reward:g}")
+                for episode, reward in zip(group.episodes, workload.rewards_of(number), strict=True)
             ]
         return self._sampler.complete(groups, len(workload.prompts), "generate")
 

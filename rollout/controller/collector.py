@@ -5,13 +5,13 @@ from pathlib import Path
 
 from rollout.config import TrainConfig
 from rollout.controller.metrics import draft_metrics, record
-from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.open_groups import EpisodeGroup
 from rollout.controller.planning import distinct_rewards
 from rollout.controller.sampler import Sampler
 from rollout.controller.stored_groups import read_groups, write_groups
 from rollout.controller.task import Problem, Task
 from rollout.engine.requests import derive_key
-from rollout.episodes.trajectory import Trajectory
+from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
 from rollout.tracking.tracker import Tracker
 
@@ -28,13 +28,13 @@ class Collector:
         self._prompts_drawn = 0
         """By the step under way. They count as used only once it has been trained on."""
         self._open = sampler.no_groups()
-        self._carried: dict[int, TrajectoryGroup] = {}
+        self._carried: dict[int, EpisodeGroup] = {}
         """The open groups as the last step left them."""
 
-    def next_batch(self, step: int) -> list[list[Trajectory]]:
+    def next_batch(self, step: int) -> list[list[Episode]]:
         config, count = self._config, self._config.prompts_per_step
         is_dynamic = config.algorithm.dynamic_sampling
-        drawn: list[TrajectoryGroup] = []
+        drawn: list[EpisodeGroup] = []
         self._prompts_drawn = 0
         workers = self._sampler.engines()
         counters = workers.counters
@@ -79,7 +79,7 @@ class Collector:
         if self._config.partial.extra_prompts and with_open_groups:
             read_groups(checkpoint, self._open, self._problem, self._config.sampling.params())
 
-    def _draw(self, step: int) -> list[TrajectoryGroup]:
+    def _draw(self, step: int) -> list[EpisodeGroup]:
         """`prompts_per_step` scored groups."""
         config, version, first = self._config, step - 1, self._prompts_drawn
         # No later step would train on the last one's extra prompts.

@@ -5,24 +5,23 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import get_args
 
-from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.open_groups import EpisodeGroup
 from rollout.engine.scheduler.scheduler import Counters
-from rollout.episodes.trajectory import Score
+from rollout.episodes.episode import Ending, Score
 from rollout.rewards.passes import PassRule, pass_at_k, reported_ks
 from rollout.tracking.logs import Row
 from rollout.tracking.tracker import Tracker
-from rollout.types import Ending
 
 
 def record(
     tracker: Tracker,
-    groups: Sequence[TrajectoryGroup],
+    groups: Sequence[EpisodeGroup],
     split: str,
     step: int,
     saved_prompts: int | None,
     pass_rule: PassRule | None = None,
 ) -> None:
-    sets: defaultdict[str, list[TrajectoryGroup]] = defaultdict(list)
+    sets: defaultdict[str, list[EpisodeGroup]] = defaultdict(list)
     for group in groups:
         if group.problem.dataset is not None:
             sets[group.problem.dataset].append(group)
@@ -45,29 +44,29 @@ def draft_metrics(before: Counters, after: Counters) -> dict[str, float]:
     return {"speculation/accepted_tokens": accepted, "speculation/acceptance": accepted / drafted}
 
 
-def pass_rates(groups: Sequence[TrajectoryGroup], rule: PassRule) -> dict[str, float]:
+def pass_rates(groups: Sequence[EpisodeGroup], rule: PassRule) -> dict[str, float]:
     """A sample that could not be judged counts as drawn, and as not passed."""
-    n = len(groups[0].trajectories)
-    passed = [sum(rule.passes(trajectory.score) for trajectory in group.trajectories) for group in groups]
+    n = len(groups[0].episodes)
+    passed = [sum(rule.passes(episode.score) for episode in group.episodes) for group in groups]
     return {f"pass@{k}": fmean(pass_at_k(n, count, k) for count in passed) for k in reported_ks(n)}
 
 
-def summarise(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
+def summarise(groups: Sequence[EpisodeGroup]) -> dict[str, float]:
     values: defaultdict[str, list[float]] = defaultdict(list)
     errors = failures = 0
-    for trajectory in (trajectory for group in groups for trajectory in group.trajectories):
-        errors += trajectory.ending == "error"
-        if (score := trajectory.score) is None:
+    for episode in (episode for group in groups for episode in group.episodes):
+        errors += episode.ending == "error"
+        if (score := episode.score) is None:
             continue
-        failures += score.failure is not None and trajectory.ending != "error"
-        values["response/length_mean"].append(trajectory.drawn_count)
-        values["response/truncated_fraction"].append(trajectory.ending == "length")
-        if trajectory.is_episode:
-            values["episode/observation_tokens_mean"].append(len(trajectory.tokens) - trajectory.drawn_count)
-            values["episode/turns_mean"].append(trajectory.turns)
-            values["episode/tool_errors_mean"].append(trajectory.tool_errors)
+        failures += score.failure is not None and episode.ending != "error"
+        values["response/length_mean"].append(episode.drawn_count)
+        values["response/truncated_fraction"].append(episode.ending == "length")
+        if episode.is_multi_turn:
+            values["episode/observation_tokens_mean"].append(episode.token_count - episode.drawn_count)
+            values["episode/turns_mean"].append(episode.turns)
+            values["episode/tool_errors_mean"].append(episode.tool_errors)
             for ending in set(get_args(Ending)) - {"error"}:
-                values[f"episode/ending/{ending}"].append(trajectory.ending == ending)
+                values[f"episode/ending/{ending}"].append(episode.ending == ending)
         if score.reward is not None and score.verdicts:  # a run may have no rewards
             values["reward/mean"].append(score.reward)
         for name, verdict in score.verdicts.items():
@@ -79,24 +78,24 @@ def summarise(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
 
 
 def sample_rows(
-    groups: Sequence[TrajectoryGroup], split: str, step: int, pass_rule: PassRule | None = None
+    groups: Sequence[EpisodeGroup], split: str, step: int, pass_rule: PassRule | None = None
 ) -> list[Row]:
     rows = []
     for group in groups:
         example = group.problem.example
-        for trajectory in group.trajectories:
-            if trajectory.score is None and split == "train":
+        for episode in group.episodes:
+            if episode.score is None and split == "train":
                 continue
-            score = trajectory.score or Score(None, {}, "its logits were not finite")
+            score = episode.score or Score(None, {}, "its logits were not finite")
             row: Row = {
                 "step": step,
                 "split": split,
                 "origin": example.origin,
-                "prompt": trajectory.prompt or example.prompt,
+                "prompt": episode.prompt or example.prompt,
                 "answer": example.answer,
-                "response": trajectory.text,
-                "tokens": trajectory.drawn_count,
-                "finish_reason": trajectory.finish_reason,
+                "response": episode.text,
+                "tokens": episode.drawn_count,
+                "finish_reason": episode.finish_reason,
                 "reward": score.reward,
                 "rewards": {name: verdict.value for name, verdict in score.verdicts.items()},
                 "details": {
@@ -107,8 +106,8 @@ def sample_rows(
             if group.problem.dataset is not None:
                 row["dataset"] = group.problem.dataset
             if pass_rule:
-                row["passed"] = pass_rule.passes(trajectory.score)
-            if trajectory.is_episode:
-                row |= {"messages": trajectory.messages, "ending": trajectory.ending}
+                row["passed"] = pass_rule.passes(episode.score)
+            if episode.is_multi_turn:
+                row |= {"messages": episode.messages, "ending": episode.ending}
             rows.append(row)
     return rows

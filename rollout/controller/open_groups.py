@@ -11,7 +11,7 @@ from rollout.chat.transcripts import Transcriber
 from rollout.controller.task import Problem
 from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import Dialogue, Response
-from rollout.episodes.trajectory import Trajectory
+from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
 from rollout.types import Group, SamplingParams
 
@@ -21,24 +21,24 @@ IDLE_SECONDS = 0.2
 
 
 @dataclass
-class TrajectoryGroup:
+class EpisodeGroup:
     problem: Problem
     params: SamplingParams
     first_version: int
-    trajectories: list[Trajectory]
+    episodes: list[Episode]
 
     @property
     def is_complete(self) -> bool:
-        return all(trajectory.ending and not trajectory.awaits_close for trajectory in self.trajectories)
+        return all(episode.ending and not episode.awaits_close for episode in self.episodes)
 
     @property
-    def trainable(self) -> list[Trajectory]:
-        return [trajectory for trajectory in self.trajectories if trajectory.is_trainable]
+    def trainable(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.is_trainable]
 
 
 class OpenGroups:
     def __init__(self, dialogue: Dialogue | None = None, transcriber: Transcriber | None = None) -> None:
-        self.groups: dict[int, TrajectoryGroup] = {}
+        self.groups: dict[int, EpisodeGroup] = {}
         self._dialogue = dialogue
         self._transcriber = transcriber
         self._responses: queue.SimpleQueue[tuple[Key, Future[Response]]] = queue.SimpleQueue()
@@ -55,21 +55,21 @@ class OpenGroups:
     ) -> None:
         """`budgets` gives each sample a `max_tokens` of its own."""
         has_instance = self._dialogue is not None and self._dialogue.has_instances
-        trajectories = [
-            Trajectory(
-                problem.prompt_ids,
-                budget,
-                row=problem.example.row,
+        prompt_ids = problem.prompt_ids.tolist()
+        episodes = [
+            Episode(
+                prompt_ids=prompt_ids,
+                max_tokens=budget,
                 origin=problem.example.origin,
-                is_episode=self._dialogue is not None,
+                is_multi_turn=self._dialogue is not None,
                 awaits_reset=has_instance,
                 awaits_close=has_instance,
             )
             for budget in budgets or [params.max_tokens] * params.n
         ]
-        self.groups[number] = TrajectoryGroup(problem, params, version, trajectories)
+        self.groups[number] = EpisodeGroup(problem, params, version, episodes)
         if has_instance:
-            self._unopened.extend((number, index) for index in range(len(trajectories)))
+            self._unopened.extend((number, index) for index in range(len(episodes)))
 
     def run(
         self,
@@ -84,7 +84,7 @@ class OpenGroups:
         due = {number for number in waiting if self.groups[number].first_version <= due_version}
         missing = wanted - (len(self.groups) - len(waiting))
         changed = [
-            (number, index) for number in waiting for index in range(len(self.groups[number].trajectories))
+            (number, index) for number in waiting for index in range(len(self.groups[number].episodes))
         ]
         self._drawing, self._drawn = {}, deque()  # a run that failed has left its own
         # A later turn must join soon, and a pause must fall on the same step in every run.
@@ -109,38 +109,33 @@ class OpenGroups:
         while self._drawing:  # each keeps what it has drawn, and goes on in a later run
             self._take_turns(loop, run_ahead=False)
 
-    def take(self, count: int) -> dict[int, TrajectoryGroup]:
+    def take(self, count: int) -> dict[int, EpisodeGroup]:
         """The oldest complete groups."""
         numbers = sorted(number for number, group in self.groups.items() if group.is_complete)[:count]
         return {number: self.groups.pop(number) for number in numbers}
 
-    def copy_of_groups(self) -> dict[int, TrajectoryGroup]:
-        return {
-            number: replace(group, trajectories=[*group.trajectories])
-            for number, group in self.groups.items()
-        }
+    def copy_of_groups(self) -> dict[int, EpisodeGroup]:
+        return {number: replace(group, episodes=[*group.episodes]) for number, group in self.groups.items()}
 
     def _move_on(self, key: Key, loop: StepLoop) -> None:
         number, index = key
         group = self.groups[number]
-        trajectory = group.trajectories[index]
-        if trajectory.awaits_reset or key in self._asked:
+        episode = group.episodes[index]
+        if episode.awaits_reset or key in self._asked:
             return
-        if trajectory.ending:
-            if self._dialogue and trajectory.awaits_close:
-                self._await(key, self._dialogue.end((self, key), has_failed=trajectory.failure is not None))
-        elif not trajectory.awaits_response:
-            params = replace(group.params, n=1, max_tokens=trajectory.max_tokens - trajectory.turn_start)
-            begun = [turn] if (turn := trajectory.begun_turn()) else None
+        if episode.ending:
+            if self._dialogue and episode.awaits_close:
+                self._await(key, self._dialogue.end((self, key), has_failed=episode.failure is not None))
+        elif not episode.awaits_response:
+            params = replace(group.params, n=1, max_tokens=episode.max_tokens - episode.turn_start)
+            begun = [turn] if (turn := episode.begun_turn()) else None
             # A group stays with one replica, which has the KV of its prompt and earlier turns.
-            drawn = loop.submit(
-                trajectory.context(), params, first_sample=index, begun=begun, affinity=number
-            )
+            drawn = loop.submit(episode.context(), params, first_sample=index, begun=begun, affinity=number)
             self._drawing[drawn] = key
             drawn.add_done_callback(self._drawn.append)
         elif self._dialogue:
             response = self._dialogue.respond(
-                (self, key), group.problem.example, trajectory.context(), trajectory.turns, trajectory.text
+                (self, key), group.problem.example, episode.context(), episode.turns, episode.text
             )
             self._await(key, response)
 
@@ -161,10 +156,10 @@ class OpenGroups:
         while self._drawn:
             done = self._drawn.popleft()
             key, drawn = self._drawing.pop(done), done.result()
-            trajectories, [turn] = self.groups[key[0]].trajectories, drawn.samples
+            episodes, [turn] = self.groups[key[0]].episodes, drawn.samples
             if self._transcriber:
                 turn = self._transcriber.with_tags(turn, drawn.prompt_ids)
-            trajectories[key[1]] = trajectories[key[1]].after_drawing(turn)
+            episodes[key[1]] = episodes[key[1]].after_drawing(turn)
             keys.append(key)
         return keys
 
@@ -174,24 +169,22 @@ class OpenGroups:
             while self._dialogue:
                 key, done = self._responses.get(wait and not keys, IDLE_SECONDS)
                 group, response = self.groups[key[0]], done.result()
-                trajectory = group.trajectories[key[1]]
-                if trajectory.awaits_reset:
-                    trajectory = _after_reset(trajectory, response, self._dialogue, group.problem)
-                elif trajectory.ending:
-                    trajectory = _after_close(trajectory, response)
+                episode = group.episodes[key[1]]
+                if episode.awaits_reset:
+                    episode = _after_reset(episode, response, self._dialogue, group.problem)
+                elif episode.ending:
+                    episode = _after_close(episode, response)
                     self._opened.remove(key)
                 else:
-                    trajectory = _after_response(trajectory, response, self._dialogue)
-                group.trajectories[key[1]] = trajectory
+                    episode = _after_response(episode, response, self._dialogue)
+                group.episodes[key[1]] = episode
                 self._asked.remove(key)
                 keys.append(key)
         return keys
 
 
-def _after_reset(
-    trajectory: Trajectory, response: Response, dialogue: Dialogue, problem: Problem
-) -> Trajectory:
-    begun = replace(trajectory, awaits_reset=False, ending=response.ending, failure=response.failure)
+def _after_reset(episode: Episode, response: Response, dialogue: Dialogue, problem: Problem) -> Episode:
+    begun = replace(episode, awaits_reset=False, ending=response.ending, failure=response.failure)
     if begun.ending:
         return begun
     try:
@@ -200,35 +193,37 @@ def _after_reset(
         return replace(begun, ending="environment_error", failure=str(error))
     if first is None:
         return begun
-    return replace(begun, prompt=first.prompt, prompt_ids=first.prompt_ids, max_tokens=first.max_tokens)
+    return replace(
+        begun, prompt=first.prompt, prompt_ids=first.prompt_ids.tolist(), max_tokens=first.max_tokens
+    )
 
 
-def _after_close(trajectory: Trajectory, response: Response) -> Trajectory:
+def _after_close(episode: Episode, response: Response) -> Episode:
     closed = replace(
-        trajectory,
+        episode,
         awaits_close=False,
-        environment_reward=trajectory.environment_reward + response.reward,
+        environment_reward=episode.environment_reward + response.reward,
         environment_state=response.state,
     )
-    if response.failure and trajectory.ending != "error":
+    if response.failure and episode.ending != "error":
         return replace(closed, ending=response.ending, failure=response.failure)
     return closed
 
 
-def _after_response(trajectory: Trajectory, response: Response, dialogue: Dialogue) -> Trajectory:
+def _after_response(episode: Episode, response: Response, dialogue: Dialogue) -> Episode:
     answered = replace(
-        trajectory,
+        episode,
         awaits_response=False,
-        environment_reward=trajectory.environment_reward + response.reward,
-        tool_errors=trajectory.tool_errors + response.tool_errors,
+        environment_reward=episode.environment_reward + response.reward,
+        tool_errors=episode.tool_errors + response.tool_errors,
         ending=response.ending,
         failure=response.failure,
     )
     if answered.ending:
         return answered
-    last_token = int(trajectory.tokens["token_ids"][-1])
+    last_token = episode.token_ids[-1]
     try:
-        token_ids = dialogue.chat.observation_ids(response.observations, last_token, trajectory.turns == 1)
+        token_ids = dialogue.chat.observation_ids(response.observations, last_token, episode.turns == 1)
     except RolloutError as error:  # an environment gave messages that the template cannot show
         return replace(answered, ending="environment_error", failure=str(error))
     return answered.after_observing(response.observations, token_ids)

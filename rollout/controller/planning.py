@@ -8,12 +8,12 @@ from statistics import fmean
 import torch
 
 from rollout.config import AlgorithmConfig
-from rollout.episodes.trajectory import Score, Trajectory
+from rollout.episodes.episode import Episode, Score
 from rollout.training.algorithm.hooks import Hook
 from rollout.training.algorithm.inputs import AdvantageInputs
 from rollout.training.sequences import TokenSequence
 
-Groups = Sequence[list[Trajectory]]
+Groups = Sequence[list[Episode]]
 
 
 def plan_step(
@@ -28,26 +28,26 @@ def plan_step(
     rewards = []
     for update, minibatch in enumerate(minibatches):
         for place in range(update, len(groups), len(minibatches)):
-            for trajectory, own in zip(groups[place], advantages[place], strict=True):
-                if not (config.mask_truncated and trajectory.ending == "length"):
-                    minibatch += [replace(sequence, advantages=own) for sequence in trajectory.sequences]
-                    rewards += [trajectory.reward] * len(trajectory.sequences)
+            for episode, own in zip(groups[place], advantages[place], strict=True):
+                if not (config.mask_truncated and episode.ending == "length"):
+                    minibatch += [replace(sequence, advantages=own) for sequence in episode.sequences]
+                    rewards += [episode.reward] * len(episode.sequences)
     return minibatches, rewards, metrics | own_metrics
 
 
 def group_advantages(
     groups: Groups, config: AlgorithmConfig, step: int, advantage: Hook | None = None
 ) -> tuple[list[list[float]], dict[str, float]]:
-    trajectories = [trajectory for group in groups for trajectory in group]
-    if not trajectories:
+    episodes = [episode for group in groups for episode in group]
+    if not episodes:
         return [[] for _ in groups], {}
-    scores = [_score(trajectory) for trajectory in trajectories]
+    scores = [_score(episode) for episode in episodes]
     names = dict.fromkeys(name for score in scores for name in score.verdicts)
     inputs = AdvantageInputs(
         rewards=_column([score.reward for score in scores]),
         named_rewards={name: _column([named_reward(score, name) for score in scores]) for name in names},
-        lengths=torch.tensor([trajectory.drawn_count for trajectory in trajectories]),
-        truncated=torch.tensor([trajectory.ending == "length" for trajectory in trajectories]),
+        lengths=torch.tensor([episode.drawn_count for episode in episodes]),
+        truncated=torch.tensor([episode.ending == "length" for episode in episodes]),
         group_sizes=[len(group) for group in groups if group],
         step=step,
         config=config,
@@ -69,28 +69,26 @@ def named_reward(score: Score, name: str | None) -> float | None:
     return value if isinstance(value, float | int) else None
 
 
-def distinct_rewards(group: list[Trajectory], name: str | None) -> int:
-    return len({named_reward(_score(trajectory), name) for trajectory in group} - {None})
+def distinct_rewards(group: list[Episode], name: str | None) -> int:
+    return len({named_reward(_score(episode), name) for episode in group} - {None})
 
 
 def _with_overlong_penalty(groups: Groups, config: AlgorithmConfig) -> tuple[Groups, float]:
     """DAPO's soft punishment, and its mean."""
     penalties = []
 
-    def penalised(trajectory: Trajectory) -> Trajectory:
-        room = 0 if trajectory.ending == "length" else trajectory.max_tokens - trajectory.token_count
+    def penalised(episode: Episode) -> Episode:
+        room = 0 if episode.ending == "length" else episode.max_tokens - episode.token_count
         penalties.append(config.overlong_penalty * max(0, 1 - room / config.overlong_buffer))
-        return replace(
-            trajectory, score=replace(_score(trajectory), reward=trajectory.reward - penalties[-1])
-        )
+        return episode.with_score(replace(_score(episode), reward=episode.reward - penalties[-1]))
 
-    shaped = [[penalised(trajectory) for trajectory in group] for group in groups]
+    shaped = [[penalised(episode) for episode in group] for group in groups]
     return shaped, fmean(penalties or [0])
 
 
-def _score(trajectory: Trajectory) -> Score:
-    assert trajectory.score is not None
-    return trajectory.score
+def _score(episode: Episode) -> Score:
+    assert episode.score is not None
+    return episode.score
 
 
 def _column(values: list[float | None]) -> torch.Tensor:

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from rollout.chat.transcripts import Transcriber
 from rollout.config import TrainConfig
-from rollout.controller.open_groups import OpenGroups, TrajectoryGroup
+from rollout.controller.open_groups import EpisodeGroup, OpenGroups
 from rollout.controller.task import Problem, Task
 from rollout.episodes.dialogue import Dialogue
-from rollout.episodes.trajectory import Score
+from rollout.episodes.episode import Score
 from rollout.errors import RolloutError
 from rollout.rewards.scoring import Pending, Scoring
 from rollout.tracking.tracker import Tracker
@@ -44,7 +44,7 @@ class Sampler:
         params: Sequence[SamplingParams],
         phase: str,
         on_progress: Callable[[int], None] = lambda groups: None,
-    ) -> list[TrajectoryGroup]:
+    ) -> list[EpisodeGroup]:
         """A scored group for each problem, in order. `on_progress` is told how many have ended."""
         groups, version = self.no_groups(), self.engines().weight_version
         for number, (problem, setting) in enumerate(zip(problems, params, strict=True)):
@@ -58,7 +58,7 @@ class Sampler:
         phase: str,
         due_version: int = -1,
         on_progress: Callable[[int], None] = lambda groups: None,
-    ) -> list[TrajectoryGroup]:
+    ) -> list[EpisodeGroup]:
         """Takes `count` of the groups out, scored. The others stay open."""
         workers = self.engines()
         pending: dict[int, Pending] = {}
@@ -72,7 +72,7 @@ class Sampler:
             workers.reset_prefix_cache()
             groups.run(workers.step_loop, count, due_version, on_complete, self.check_for_stop)
         taken = groups.take(count)
-        if all(trajectory.ending == "error" for group in taken.values() for trajectory in group.trajectories):
+        if all(episode.ending == "error" for group in taken.values() for episode in group.episodes):
             raise RolloutError(
                 "Every sample met logits that are not finite in the engine. If model.dtype is float16, "
                 "set it to bfloat16. If not, the weights have diverged: move the newest checkpoint away "
@@ -88,17 +88,16 @@ class Sampler:
             scores = self._scoring.finish([pending[number] for number in taken], self.check_for_stop)
         return [_scored(*pair) for pair in zip(taken.values(), scores, strict=True)]
 
-    def _begin_scoring(self, group: TrajectoryGroup, version: int) -> Pending:
-        sound = [trajectory.as_sample() for trajectory in group.trajectories if trajectory.ending != "error"]
-        problem = group.problem
-        return self._scoring.begin(problem.example, sound, version, problem.prompt_ids.tolist())
+    def _begin_scoring(self, group: EpisodeGroup, version: int) -> Pending:
+        sound = [episode for episode in group.episodes if episode.ending != "error"]
+        return self._scoring.begin(group.problem.example, sound, version)
 
 
-def _scored(group: TrajectoryGroup, scores: list[Score]) -> TrajectoryGroup:
-    """`scores` has one for each trajectory that did not end in an error."""
+def _scored(group: EpisodeGroup, scores: list[Score]) -> EpisodeGroup:
+    """`scores` has one for each episode that did not end in an error."""
     remaining = iter(scores)
-    trajectories = [
-        trajectory if trajectory.ending == "error" else replace(trajectory, score=next(remaining))
-        for trajectory in group.trajectories
+    episodes = [
+        episode if episode.ending == "error" else episode.with_score(next(remaining))
+        for episode in group.episodes
     ]
-    return replace(group, trajectories=trajectories)
+    return replace(group, episodes=episodes)

@@ -4,23 +4,37 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from rollout.controller.open_groups import OpenGroups, TrajectoryGroup
+from rollout.controller.open_groups import EpisodeGroup, OpenGroups
 from rollout.controller.task import Problem
-from rollout.episodes.trajectory import PROGRESS, lists_of, tokens_of
+from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
 from rollout.redaction.secret_values import mask
 from rollout.types import SamplingParams
 
 FILE_NAME = "open_groups.json"
 EXPERTS_FILE = "open_groups_experts.safetensors"  # only with routing replay
+TOKEN_COLUMNS = {"token_ids": np.int32, "logprobs": np.float32, "weight_versions": np.int64}
+# With the token columns, these are all that a checkpoint needs of an episode that is under way.
+PROGRESS = (
+    "max_tokens",
+    "turn_start",
+    "text",
+    "messages",
+    "awaits_response",
+    "environment_reward",
+    "tool_errors",
+    "ending",
+    "failure",
+)
 
 
-def write_groups(checkpoint: Path, groups: Mapping[int, TrajectoryGroup]) -> None:
+def write_groups(checkpoint: Path, groups: Mapping[int, EpisodeGroup]) -> None:
     """The prompts are left out, since a group's number gives its prompt."""
     rows = [
         {
@@ -28,18 +42,18 @@ def write_groups(checkpoint: Path, groups: Mapping[int, TrajectoryGroup]) -> Non
             "seed": group.params.seed,
             "first_version": group.first_version,
             "attempts": [
-                lists_of(trajectory.tokens) | {name: getattr(trajectory, name) for name in PROGRESS}
-                for trajectory in group.trajectories
+                {name: getattr(episode, name) for name in (*TOKEN_COLUMNS, *PROGRESS)}
+                for episode in group.episodes
             ],
         }
         for number, group in groups.items()
     ]
     (checkpoint / FILE_NAME).write_text(json.dumps(mask(rows)))
     experts = {
-        f"{number}/{index}": trajectory.experts
+        f"{number}/{index}": episode.experts
         for number, group in groups.items()
-        for index, trajectory in enumerate(group.trajectories)
-        if trajectory.experts is not None
+        for index, episode in enumerate(group.episodes)
+        if episode.experts is not None
     }
     if experts:
         save_file(experts, checkpoint / EXPERTS_FILE)
@@ -54,19 +68,21 @@ def read_groups(
             number = row["number"]
             groups.add(number, problem_of(number), replace(params, seed=row["seed"]), row["first_version"])
             group = groups.groups[number]
-            group.trajectories = [
-                replace(
-                    fresh,
-                    tokens=tokens_of(stored),
-                    experts=experts.get(f"{number}/{index}"),
-                    **{name: stored[name] for name in PROGRESS},
-                )
-                for index, (fresh, stored) in enumerate(zip(group.trajectories, row["attempts"], strict=True))
+            group.episodes = [
+                _restored(fresh, stored, experts.get(f"{number}/{index}"))
+                for index, (fresh, stored) in enumerate(zip(group.episodes, row["attempts"], strict=True))
             ]
     except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
         raise RolloutError(
             f"{checkpoint / FILE_NAME} is damaged ({error!r}). Restore it, or move its checkpoint away."
         ) from error
+
+
+def _restored(fresh: Episode, stored: Mapping[str, Any], experts: np.ndarray | None) -> Episode:
+    columns = {name: np.fromiter(stored[name], dtype).tolist() for name, dtype in TOKEN_COLUMNS.items()}
+    if len({len(column) for column in columns.values()}) > 1:
+        raise ValueError(f"the lengths of {', '.join(columns)} differ")
+    return replace(fresh, experts=experts, **columns, **{name: stored[name] for name in PROGRESS})
 
 
 def _read_experts(path: Path) -> dict[str, np.ndarray]:

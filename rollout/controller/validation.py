@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rollout.config import TrainConfig
 from rollout.controller.metrics import record
-from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.open_groups import EpisodeGroup
 from rollout.controller.sampler import Sampler
 from rollout.controller.task import Task
 from rollout.engine.requests import derive_key
@@ -26,7 +26,7 @@ def validate(
     tracker: Tracker,
     step: int,
     on_progress: Callable[[int], None] = lambda groups: None,
-) -> list[TrajectoryGroup]:
+) -> list[EpisodeGroup]:
     groups = sampler.sample(task.val, _seeded_params(config, task), "validate", on_progress)
     groups = with_every_sample_counted(groups, task)
     if task.pass_rule and task.pass_rule.threshold == 1 and config.validation.n > 1:
@@ -35,13 +35,13 @@ def validate(
     return groups
 
 
-def with_every_sample_counted(groups: list[TrajectoryGroup], task: Task) -> list[TrajectoryGroup]:
+def with_every_sample_counted(groups: list[EpisodeGroup], task: Task) -> list[EpisodeGroup]:
     weights = {source.name: source.weight for source in task.rewards}
-    scores = count_every_sample([[each.score for each in group.trajectories] for group in groups], weights)
+    scores = count_every_sample([[each.score for each in group.episodes] for group in groups], weights)
     counted = []
     for group, own in zip(groups, scores, strict=True):
-        pairs = zip(group.trajectories, own, strict=True)
-        counted.append(replace(group, trajectories=[replace(each, score=score) for each, score in pairs]))
+        pairs = zip(group.episodes, own, strict=True)
+        counted.append(replace(group, episodes=[each.with_score(score) for each, score in pairs]))
     return counted
 
 
@@ -67,8 +67,8 @@ def _seeded_params(config: TrainConfig, task: Task) -> list[SamplingParams]:
     return seeded
 
 
-def _warn_of_larger_rewards(groups: Sequence[TrajectoryGroup], rule: PassRule) -> None:
-    scores = (trajectory.score for group in groups for trajectory in group.trajectories)
+def _warn_of_larger_rewards(groups: Sequence[EpisodeGroup], rule: PassRule) -> None:
+    scores = (episode.score for group in groups for episode in group.episodes)
     largest = max((value for score in scores for value in rule.values(score)), default=0)
     if largest > 1:
         logger.warning(

@@ -15,12 +15,12 @@ from rollout.chat.transcripts import reply_opening
 from rollout.config import TrainConfig
 from rollout.data.examples import Example
 from rollout.data.prompts import prompt_encoder
+from rollout.episodes.episode import Ending
 from rollout.episodes.first_prompts import FirstPrompt, first_prompt
 from rollout.episodes.instance import Instance
 from rollout.episodes.observations import Observation
 from rollout.episodes.processes import CallFailed, CallLost, Host, Process
 from rollout.episodes.sources import BUILT_IN_ENVIRONMENTS, start_host
-from rollout.types import Ending
 from rollout.user_code import UserCode
 
 logger = logging.getLogger(__name__)

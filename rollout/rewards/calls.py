@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from rollout.data.examples import Example
-from rollout.episodes.trajectory import Verdict
+from rollout.episodes.episode import Episode, Verdict
 from rollout.rewards.failures import BadReply, Outage
 from rollout.rewards.pool import ScorerPool
 from rollout.rewards.signatures import Case, Signature
-from rollout.types import Sample
 from rollout.workers.calls import Failure
 
 INQUIRIES_AT_ONCE = 64
@@ -70,7 +69,7 @@ class RewardCalls:
         return good
 
     def _with_answer(self, case: Case) -> Case:
-        sample = Sample([0], [], [], case.example.answer or "0", "stop")
+        sample = Episode(token_ids=[0], text=case.example.answer or "0", ending="finished")
         count = 1 if self._signatures[case.reward].style == "sample" else 2
         return Case(case.reward, case.example, [sample] * count, case.step, case.as_messages)
 

@@ -9,7 +9,7 @@ import torch
 
 from rollout.config import ClassifierConfig
 from rollout.engine.tokenizer_files import load_tokenizer
-from rollout.episodes.trajectory import Verdict
+from rollout.episodes.episode import Verdict
 from rollout.errors import RolloutError, require_integer
 from rollout.models.registry import read_json
 from rollout.models.rotary import longest_context

@@ -9,9 +9,9 @@ from rollout.chat.conversations import Messages, as_chat
 from rollout.chat.replies import DEFAULT_FORMAT, ReplyFormat
 from rollout.chat.turn_marks import TurnMarks
 from rollout.data.examples import Example
+from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
 from rollout.rewards.signatures import prompt_of
-from rollout.types import Episode, Sample
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Exchange:
 
 def exchange_of(
     example: Example,
-    sample: Sample | None = None,
+    sample: Episode | None = None,
     whole_reply: str = "",
     reply_format: ReplyFormat = DEFAULT_FORMAT,
 ) -> Exchange:
@@ -43,7 +43,7 @@ def exchange_of(
     chat = as_chat(prompt_of(example, sample), example.context.system)
     earlier = [{**message, "content": message.get("content") or ""} for message in chat]
     begun = earlier.pop()["content"] if earlier[-1]["role"] == "assistant" else ""
-    turns = sample.messages if isinstance(sample, Episode) else []
+    turns = sample.messages if sample else []
     if replies := [index for index, message in enumerate(turns) if message["role"] == "assistant"]:
         for index, message in enumerate(turns[: replies[-1]]):
             earlier.append({**message, "content": begun + message["content"]} if index == 0 else message)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rollout.episodes.trajectory import Score, Verdict
+from rollout.episodes.episode import Score, Verdict
 
 Weights = Mapping[str, float]
 """Of the rewards, by name."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rollout.config import TrainConfig
 from rollout.data.examples import Example
-from rollout.episodes.trajectory import Verdict
+from rollout.episodes.episode import Verdict
 from rollout.errors import RolloutError, list_some
 from rollout.rewards.scored_task import ScoredTask
 from rollout.rewards.signatures import ANSWER_NAMES, Signature, WrongShape

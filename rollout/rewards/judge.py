@@ -11,7 +11,7 @@ from rollout.chat.replies import DEFAULT_FORMAT, ReplyFormat
 from rollout.chat.templates import ChatFormat
 from rollout.chat.transcripts import Transcriber
 from rollout.config import JudgeConfig
-from rollout.episodes.trajectory import Verdict
+from rollout.episodes.episode import Verdict
 from rollout.errors import RolloutError
 from rollout.models.rotary import context_length
 from rollout.rewards.exchanges import Exchange, LiteralChat

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 from rollout.data.examples import Example
-from rollout.episodes.trajectory import Verdict
+from rollout.episodes.episode import Verdict
 from rollout.errors import RolloutError
 from rollout.rewards.exchanges import Exchange, exchange_of
 from rollout.rewards.reward_models import RewardModels

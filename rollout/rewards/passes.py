@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollout.config import ValidationConfig
-from rollout.episodes.trajectory import Score
+from rollout.episodes.episode import Score
 from rollout.errors import RolloutError
 from rollout.rewards.built_in import AGAINST_ANSWER
 from rollout.rewards.sources import RewardSource

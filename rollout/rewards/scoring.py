@@ -2,18 +2,18 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from rollout.chat.replies import DEFAULT_FORMAT
 from rollout.chat.transcripts import reply_opening
 from rollout.config import TrainConfig
 from rollout.data.examples import Example
-from rollout.episodes.trajectory import SAMPLE_COLUMNS, Score, Verdict
+from rollout.episodes.episode import Episode, Score, Verdict
 from rollout.errors import RolloutError
 from rollout.rewards.built_in import AGAINST_ANSWER, INSTANT, MODELS
 from rollout.rewards.calls import RewardCalls
@@ -30,7 +30,6 @@ from rollout.rewards.scored_task import ScoredTask
 from rollout.rewards.scorer import AnswerTrial, ScorerProcess, against_answer
 from rollout.rewards.signatures import Case, Signature
 from rollout.rewards.trial import unearnable_notes, why_too_long, why_unearnable
-from rollout.types import OBSERVED, Episode, Sample
 from rollout.workers.calls import Failure
 
 logger = logging.getLogger(__name__)
@@ -118,13 +117,10 @@ class Scoring:
         """Whether the policy's engines must sleep during `finish`."""
         return bool(self._model_rewards)
 
-    def begin(
-        self, example: Example, samples: list[Sample], step: int, prompt_ids: Sequence[int] = ()
-    ) -> Pending:
-        """Returns at once. `prompt_ids` tell whether the chat template opened the thinking."""
-        openings = [self._opening(example, prompt_ids, sample) for sample in samples]
-        unread: dict[str, Any] = {name: [] for name in SAMPLE_COLUMNS if name != "token_ids"}
-        slim = [replace(sample, **unread) for sample in samples]
+    def begin(self, example: Example, samples: list[Episode], step: int) -> Pending:
+        """Returns at once."""
+        openings = [self._opening(example, sample) for sample in samples]
+        slim = [sample.for_rewards() for sample in samples]
         singly = [slice(place, place + 1) for place in range(len(samples))]
         case_of = partial(Case, reply_format=self._reply_format)
         cases = [
@@ -181,13 +177,11 @@ class Scoring:
             self.models, [group.model_inputs[index] for group in groups]
         )
 
-    def _opening(self, example: Example, prompt_ids: Sequence[int], sample: Sample) -> str:
-        """Of the sample's last turn, which is the one that is graded."""
-        versions = sample.weight_versions
-        turn_start = len(versions) - versions[::-1].index(OBSERVED) if OBSERVED in versions else 0
-        seen = [*prompt_ids, *sample.token_ids[:turn_start]]
+    def _opening(self, example: Example, episode: Episode) -> str:
+        """What the prompt or the template wrote of the last turn, which is the one that is graded."""
+        seen = episode.context()
         opened = self._chat.opened_thought(seen) if seen and self._chat else ""
-        return reply_opening(example.prompt, turn_start == 0, opened)
+        return reply_opening(example.prompt, episode.turn_start == 0, opened)
 
     def _try_answers(self, reward: str, answers: list[Reference]) -> dict[Reference, str | None]:
         if self._pool is None or reward in INSTANT:
@@ -221,7 +215,7 @@ class Scoring:
         self, case: Case, future: Future[list[Verdict]] | None, while_waiting: Callable[[], None]
     ) -> list[Verdict]:
         if self._sources[case.reward].setting == "environment":
-            return [_environments_verdict(episode) for episode in cast(list[Episode], case.samples)]
+            return [_environments_verdict(episode) for episode in case.samples]
         if future is None:
             return against_answer(self._sources[case.reward].setting, case)
         while not wait([future], timeout=0.2).done:

@@ -15,9 +15,8 @@ import numpy as np
 from rollout.chat.conversations import Messages, as_chat, unflattened
 from rollout.chat.replies import DEFAULT_FORMAT, ReplyFormat
 from rollout.data.examples import Example
-from rollout.episodes.trajectory import Verdict
+from rollout.episodes.episode import Episode, Verdict
 from rollout.errors import RolloutError
-from rollout.types import Episode, Sample
 from rollout.user_code import Parameters, place_of
 
 ANSWER_NAMES = ("answer", "solution", "ground_truth")
@@ -36,7 +35,7 @@ class Case:
 
     reward: int
     example: Example
-    samples: list[Sample]
+    samples: list[Episode]
     step: int
     as_messages: bool = False
     """Whether a completion is a list of one message, as TRL has it for chat prompts."""
@@ -50,9 +49,9 @@ class Case:
         return [opening + sample.text for opening, sample in zip(openings, self.samples, strict=True)]
 
 
-def prompt_of(example: Example, sample: Sample | None) -> str | Messages:
+def prompt_of(example: Example, sample: Episode | None) -> str | Messages:
     """An environment's `reset` may have given the episode a prompt of its own."""
-    return sample.prompt if isinstance(sample, Episode) and sample.prompt is not None else example.prompt
+    return sample.prompt if sample and sample.prompt is not None else example.prompt
 
 
 @dataclass(frozen=True)
@@ -179,13 +178,13 @@ class Invocation:
         chats = [as_chat(prompt, None) for prompt in prompts]
         replies = [
             copy.deepcopy(each.messages)
-            if isinstance(each, Episode)
+            if each.is_multi_turn
             else [{"role": "assistant", "content": each.text}]
             for each in samples
         ]
         columns = dict.fromkeys(ANSWER_NAMES, case.example.answer) | row
         offered = {name: [copy.deepcopy(value) for _ in samples] for name, value in columns.items()}
-        if episodes := [sample for sample in samples if isinstance(sample, Episode)]:
+        if episodes := [sample for sample in samples if sample.is_multi_turn]:
             offered["environments"] = [SimpleNamespace(**episode.environment_state) for episode in episodes]
         return offered | {
             "prompts": [copy.deepcopy(prompt) for prompt in (chats if case.as_messages else prompts)],

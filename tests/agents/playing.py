@@ -21,7 +21,7 @@ def play(dialogue, problems, params, reply):
     for number, problem in enumerate(problems):
         groups.add(number, problem, params, version=0)
     groups.run(StepLoop(engine), len(problems))
-    return [group.trajectories for group in groups.take(len(problems)).values()]
+    return [group.episodes for group in groups.take(len(problems)).values()]
 
 
 def tool_call(name, /, **arguments):

@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from rollout import Group
+from rollout.episodes.episode import OBSERVED
 from tests.models import TOKENIZER_SIZE, byte_tokenizer, load_reference, save_tiny_model
 
 TEMPLATE = (
@@ -63,5 +64,6 @@ class Reciting:
         return ended
 
 
-def samples_of(group):
-    return [trajectory.as_sample() for trajectory in group.trajectories]
+def observed_ids(episode):
+    pairs = zip(episode.token_ids, episode.weight_versions, strict=True)
+    return [token for token, version in pairs if version == OBSERVED]

@@ -79,7 +79,7 @@ def test_close_follows_every_ending_on_the_loop_and_task_of_reset(model, tmp_pat
     for episode, (ending, failure) in zip(episodes, cases.values(), strict=True):
         assert episode.ending == ending
         assert re.search(failure, episode.failure) if failure else episode.failure is None
-    assert (unborn.ending, len(unborn.tokens)) == ("environment_error", 0)
+    assert (unborn.ending, unborn.token_count) == ("environment_error", 0)
     assert "no level" in unborn.failure
     assert (stuck.ending, stuck.environment_reward) == ("finished", 1)
     assert "OSError: stuck" in caplog.text
@@ -159,14 +159,14 @@ def test_each_sample_has_its_own_first_observation_within_its_budget(model, tmp_
         [[cramped]] = play(dialogue, task.train[:1], config.sampling.params(n=1, max_tokens=5), None)
     tokenizer = task.chat.codec.tokenizer
     for problem, group, lead in zip(task.train, (bare, led), ("", "Play.\n\n"), strict=True):
-        assert len({episode.prompt_ids.tobytes() for episode in group}) == 3
+        assert len({tuple(episode.prompt_ids) for episode in group}) == 3
         for episode in group:
             chat = [*problem.example.messages[:-1]]
             chat.append({"role": "user", "content": lead + episode.environment_state["text"]})
-            assert episode.as_sample().prompt == (chat if lead else chat[0]["content"])
+            assert episode.prompt == (chat if lead else chat[0]["content"])
             expected = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
             assert tokenizer.decode(episode.prompt_ids) == expected
-            assert list(episode.prompt_ids).count(EOS) == list(problem.prompt_ids).count(EOS)
+            assert episode.prompt_ids.count(EOS) == list(problem.prompt_ids).count(EOS)
             assert len(episode.prompt_ids) + episode.max_tokens == len(problem.prompt_ids) + 40
     assert "leaves none of max_tokens=5" in cramped.failure
 
@@ -218,7 +218,7 @@ def test_a_class_of_tools_keeps_state_within_an_episode(model, tmp_path):
     assert results(right) == ["2", "Error: amount must be of typ", "Error: step raised TypeError", "5"]
     assert results(wrong) == ["1", "A is shut at 1", "6"]
     assert (right.prompt, right.environment_reward, wrong.environment_reward) == ("Count. Reach 5.", 1, 0)
-    assert right.as_sample().environment_state == {
+    assert right.environment_state == {
         "columns": ["level", "prompt"],
         "is_right": True,
         "seen": {2: 1, 3: 1},
@@ -247,7 +247,7 @@ def test_a_crashed_episode_is_a_failure_though_another_reward_scores_it(model, t
         params = config.sampling.params(n=2)
         [group] = play(dialogue, task.train, params, lambda _, sample: scripts[sample].pop(0))
     with start_scoring(config, task) as scoring:
-        pending = scoring.begin(task.train[0].example, [episode.as_sample() for episode in group], 0)
+        pending = scoring.begin(task.train[0].example, group, 0)
         [[whole, crashed]] = scoring.finish([pending], lambda: None)
     assert (whole.reward, crashed.reward) == (1, 0)
     assert "write ended its process" in crashed.failure

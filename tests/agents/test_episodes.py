@@ -16,9 +16,9 @@ from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
 from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import start_dialogue
+from rollout.episodes.episode import OBSERVED
 from rollout.redaction import secret_values
-from rollout.types import OBSERVED
-from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, Reciting, ids_of, samples_of
+from tests.agents.scripted import ANSWER, CALL, OBSERVATION, PROMPT, TWELVE, Reciting, ids_of
 from tests.jobs import train_on_all
 from tests.models import EOS, load_reference, reference_logprobs
 from tests.programs import assert_ends, lingering
@@ -107,7 +107,7 @@ def test_turn_two_starts_with_turn_ones_ids_and_reuses_their_kv(scripted, start)
     )
     groups.add(0, problem, config.sampling.params(n=1, top_k=1), version=0)
     groups.run(StepLoop(LocalWorker(engine)), 1, -1)
-    [episode] = samples_of(groups.take(1)[0])
+    [episode] = groups.take(1)[0].episodes
 
     first, observed, second = [*ids_of(CALL), EOS], ids_of(OBSERVATION), [*ids_of(ANSWER), EOS]
     assert TWELVE in dialogue.chat.codec.tokenizer.encode(CALL)  # which re-tokenising would give
@@ -242,7 +242,7 @@ def test_a_slow_tool_stalls_nobody_and_an_observation_counts_against_the_budget(
         return Sample([5, EOS], [-1.0] * 2, [0] * 2, lines.pop(key, "done"), "stop")
 
     groups.run(StepLoop(Reciting(reply)), 22, -1, on_complete)
-    *others, overlong = (samples_of(group)[0] for group in groups.take(22).values())
+    *others, overlong = (group.episodes[0] for group in groups.take(22).values())
     assert sorted(order[:2]) == [20, 21]
     assert {(each.ending, each.tool_errors, len(each.messages)) for each in others} == {("finished", 0, 3)}
     assert (overlong.ending, overlong.finish_reason, overlong.token_ids) == ("length", "length", [5, EOS])

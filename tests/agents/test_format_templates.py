@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollout import Group, RolloutError, Sample
+from rollout import Group, RolloutError
 from rollout.chat.replies import DEFAULT_FORMAT
 from rollout.chat.templates import ChatFormat
 from rollout.chat.transcripts import Transcriber
@@ -22,10 +22,10 @@ from rollout.rewards.scoring import start_scoring
 from rollout.rewards.signatures import Case
 from rollout.rewards.sources import find_rewards
 from tests.agents.families import HARMONY, SPECIALS, TEMPLATES, WRITTEN, family_of, family_tokenizer
-from tests.agents.scripted import TEMPLATE, Reciting, samples_of
+from tests.agents.scripted import TEMPLATE, Reciting, observed_ids
 from tests.agents.servers import serving
 from tests.agents.test_server_text import save_reciting_model, streamed
-from tests.agents.test_transcripts import drawn, rewards_of, task_of
+from tests.agents.test_transcripts import drawn, replies_to, rewards_of, task_of
 from tests.models import save_tiny_model
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("add", "sub")]
@@ -177,16 +177,13 @@ def test_an_episode_with_tools_is_what_the_template_would_write(model, template,
     turn = re.match(r".*?(</s>|<\|call\|>|<end_of_turn>)", whole.removeprefix(prompt), re.DOTALL)[0]
 
     group = play(config, task, [turn, ANSWERS[family]])
-    [episode] = group.trajectories
-    assert episode.prompt_ids.tolist() + episode.tokens["token_ids"].tolist() == chat.tokenize(
-        whole + ANSWERS[family]
-    )
-    assert episode.tokens["token_ids"][episode.tokens["loss_mask"]].tolist() == chat.tokenize(
-        turn + ANSWERS[family]
-    )
+    [episode] = group.episodes
+    [sequence] = episode.sequences
+    assert sequence.token_ids.tolist() == chat.tokenize(whole + ANSWERS[family])
+    assert sequence.token_ids[sequence.loss_mask].tolist() == chat.tokenize(turn + ANSWERS[family])
     assert (episode.ending, episode.tool_errors) == ("finished", 0)
     with start_scoring(config, task) as scoring:
-        assert rewards_of(scoring, task.train[0], samples_of(group)) == [1]
+        assert rewards_of(scoring, task.train[0], group.episodes) == [1]
 
 
 @pytest.mark.parametrize(
@@ -216,8 +213,8 @@ def test_an_episode_with_tools_is_what_the_template_would_write(model, template,
 @pytest.mark.thorough
 def test_a_broken_call_is_answered_in_the_format(model, template, tmp_path, turn, observed):
     config, task = task_of(model, tmp_path, "sum", "episodes.tools=[calculator]")
-    [episode] = play(config, task, [turn, ANSWERS[family_of(template)]]).trajectories
-    text = task.chat.codec.tokenizer.decode(episode.tokens["token_ids"][~episode.tokens["loss_mask"]])
+    [episode] = play(config, task, [turn, ANSWERS[family_of(template)]]).episodes
+    text = task.chat.codec.tokenizer.decode(observed_ids(episode))
     assert re.fullmatch(observed, text, re.DOTALL)
 
 
@@ -248,9 +245,9 @@ def test_a_turn_has_one_end_before_an_environments_observation(chat, template):
 def test_only_gpt_osss_final_answer_is_graded(model, tmp_path, begun, texts, rewards):
     prompt = [said("user", "sum"), said("assistant", begun)] if begun else "sum"
     config, task = task_of(model, tmp_path, prompt)
-    samples = [Transcriber(task.chat, []).with_tags(drawn(task.chat.codec, text), [1]) for text in texts]
+    texts = [Transcriber(task.chat, []).with_tags(drawn(task.chat.codec, text), [1]).text for text in texts]
     with start_scoring(config, task) as scoring:
-        assert rewards_of(scoring, task.train[0], samples) == rewards
+        assert rewards_of(scoring, task.train[0], replies_to(task.train[0], texts)) == rewards
 
 
 @pytest.mark.parametrize(
@@ -266,9 +263,9 @@ def test_a_template_may_open_the_reasoning(family, source, closer, tmp_path):
     tokenizer.chat_template = source
     tokenizer.save_pretrained(folder)
     config, task = task_of(folder, tmp_path, "sum")
-    samples = [Sample([0], [0.0], [0], text, "stop") for text in ("36", f"35{closer}36")]
+    texts = ["36", f"35{closer}36"]
     with start_scoring(config, task) as scoring:
-        assert rewards_of(scoring, task.train[0], samples) == [0, 1]
+        assert rewards_of(scoring, task.train[0], replies_to(task.train[0], texts)) == [0, 1]
 
 
 @pytest.mark.parametrize("template", ["harmony"])
@@ -276,7 +273,13 @@ def test_no_other_reward_reads_the_analysis(model, tmp_path, monkeypatch):
     _, task = task_of(model, tmp_path, "sum")
     text = f"{ANALYSIS}Score: 1{NEXT}{FINAL}Score: 5{NEXT}{ANALYSIS}Score: 2"
     sample = Transcriber(task.chat, []).with_tags(drawn(task.chat.codec, text), [1])
-    case = Case(0, task.train[0].example, [sample], 0, reply_format=task.chat.reply_format)
+    case = Case(
+        0,
+        task.train[0].example,
+        replies_to(task.train[0], [sample.text]),
+        0,
+        reply_format=task.chat.reply_format,
+    )
 
     judge = JudgeReward(JudgeConfig(path=str(model), template="({{ reply }})"))
     [question] = judge.inputs(case)
@@ -298,7 +301,7 @@ def test_openenv_is_sent_only_the_final_message(model, tmp_path, monkeypatch):
     (tmp_path / "echo.py").write_text(ECHO)
     monkeypatch.setitem(BUILT_IN_ENVIRONMENTS, "openenv", f"{tmp_path}/echo.py:Echo")
     config, task = task_of(model, tmp_path, "sum", "episodes.environment=openenv", "reward=environment")
-    [episode] = play(config, task, [f"{ANALYSIS}35{NEXT}{FINAL}36<|return|>"]).trajectories
+    [episode] = play(config, task, [f"{ANALYSIS}35{NEXT}{FINAL}36<|return|>"]).episodes
     assert episode.environment_reward == 1
 
 

@@ -20,6 +20,7 @@ from rollout.controller.launch import prepare
 from rollout.rewards.built_in import gsm8k
 from rollout.server.bodies import ChatBody
 from rollout.server.request_builder import RequestBuilder
+from tests.agents.scripted import observed_ids
 from tests.agents.test_format_templates import call, chat_of, play, said
 from tests.agents.test_transcripts import drawn, task_of
 from tests.jobs import train_on_all
@@ -59,7 +60,7 @@ def model_of(folder, source, **options):
 
 
 def observed(task, episode):
-    return task.chat.codec.tokenizer.decode(episode.tokens["token_ids"][~episode.tokens["loss_mask"]])
+    return task.chat.codec.tokenizer.decode(observed_ids(episode))
 
 
 @pytest.mark.parametrize("is_special", [True, False])
@@ -135,7 +136,7 @@ def test_a_template_may_open_a_thought_of_its_own(tmp_path):
 def test_a_call_is_read_in_the_templates_form_and_its_result_has_its_name(tmp_path, calls, turn):
     model = model_of(tmp_path / "model", template(calls))
     config, task = task_of(model, tmp_path, "sum", "episodes.tools=[calculator]")
-    [episode] = play(config, task, [f"{turn}<|stop|>", "36<|stop|>"]).trajectories
+    [episode] = play(config, task, [f"{turn}<|stop|>", "36<|stop|>"]).episodes
     assert observed(task, episode) == "<|go|>tool\ncalculator: 36<|stop|><|go|>assistant\n"
 
 
@@ -320,7 +321,7 @@ def test_an_environment_may_return_chat_messages(tmp_path):
     overrides = f"episodes.environment={tmp_path}/talking.py:Talking", "reward=environment"
     config, task = task_of(model, tmp_path, "sum", *overrides)
     tokenizer = task.chat.codec.tokenizer
-    [episode] = play(config, task, ["system<|stop|>", "36<|stop|>"]).trajectories
+    [episode] = play(config, task, ["system<|stop|>", "36<|stop|>"]).episodes
     chat = [said("system", "Play."), QUESTION, said("user", "Go<|stop|>")]
     assert tokenizer.decode(episode.prompt_ids) == task.chat.codec.render(chat, {})
     assert episode.messages[1:3] == [said("system", "A<|stop|>"), said("user", '{"hp": 1}')]
@@ -328,11 +329,11 @@ def test_an_environment_may_return_chat_messages(tmp_path):
         '<|go|>system\nA<|stop|><|stop|><|go|>user\n{"hp": 1}<|stop|><|go|>assistant\n'
     )
     stop = tokenizer.convert_tokens_to_ids("<|stop|>")
-    assert [*episode.prompt_ids, *episode.tokens["token_ids"]].count(stop) == 7
+    assert [*episode.prompt_ids, *episode.token_ids].count(stop) == 7
     for role, cause in [
         ("tool", "does not show a message with the role 'tool'"),
         ("assistant", "only the new"),
     ]:
-        [episode] = play(config, task, [f"{role}<|stop|>"]).trajectories
+        [episode] = play(config, task, [f"{role}<|stop|>"]).episodes
         assert episode.ending == "environment_error"
         assert cause in episode.failure

@@ -68,10 +68,9 @@ def test_each_token_keeps_its_version_and_log_prob_and_staleness_is_bounded(tiny
         taken.append(groups.take(1))
         assert leaked_pages(engine) == 0
     assert [[*each] for each in taken] == [[1], [2], [0]]
-    trajectory = taken[2][0].trajectories[1]
-    long = trajectory.as_sample()
+    long = taken[2][0].episodes[1]
     assert (len(long.token_ids), set(long.weight_versions)) == (100, {0, 1, 2})
-    exact = [reference_logprobs(model, trajectory.prompt_ids.tolist(), long.token_ids) for model in models]
+    exact = [reference_logprobs(model, long.prompt_ids, long.token_ids) for model in models]
     expected = [exact[version][place].item() for place, version in enumerate(long.weight_versions)]
     assert long.logprobs == pytest.approx(expected, abs=1e-4)
 

@@ -14,9 +14,10 @@ from rollout.controller.open_groups import OpenGroups
 from rollout.engine.step_loop import StepLoop
 from rollout.engine.text import TextCodec
 from rollout.episodes.dialogue import start_dialogue
+from rollout.episodes.episode import Episode
 from rollout.models.registry import read_config
 from rollout.rewards.scoring import start_scoring
-from tests.agents.scripted import TEMPLATE, Reciting, samples_of
+from tests.agents.scripted import TEMPLATE, Reciting
 from tests.jobs import train_on_all
 from tests.models import byte_tokenizer, save_tiny_model
 from tests.reliability.live import live_job
@@ -73,8 +74,12 @@ def task_of(model, folder, prompt, *overrides):
     return prepare(load_config("train", TrainConfig, [f"model.path={model}", *files, *overrides]))
 
 
+def replies_to(problem, texts):
+    return [Episode(prompt_ids=problem.prompt_ids.tolist(), token_ids=[0], text=text) for text in texts]
+
+
 def rewards_of(scoring, problem, samples):
-    pending = scoring.begin(problem.example, samples, 0, problem.prompt_ids.tolist())
+    pending = scoring.begin(problem.example, samples, 0)
     return [score.reward for score in scoring.finish([pending], lambda: None)[0]]
 
 
@@ -93,8 +98,7 @@ def test_what_the_prompt_began_is_graded_with_the_reply(model, codec, tmp_path, 
     ]
     config, task = task_of(model, tmp_path, prompt)
     with start_scoring(config, task) as scoring:
-        samples = [Sample([0], [0.0], [0], text, "stop") for text in texts]
-        assert rewards_of(scoring, task.train[0], samples) == rewards
+        assert rewards_of(scoring, task.train[0], replies_to(task.train[0], texts)) == rewards
 
 
 def test_every_turn_of_an_episode_begins_in_the_thinking(model, codec, tmp_path):
@@ -105,7 +109,7 @@ def test_every_turn_of_an_episode_begins_in_the_thinking(model, codec, tmp_path)
         groups = OpenGroups(dialogue, Transcriber(task.chat, []))
         groups.add(0, task.train[0], config.sampling.params(n=3), version=0)
         groups.run(StepLoop(Reciting(lambda _, sample: drawn(codec, scripts[sample].pop(0)))), 1)
-    episodes = samples_of(groups.take(1)[0])
+    episodes = groups.take(1)[0].episodes
     assert [len(episode.messages) for episode in episodes] == [3, 3, 1]
     with start_scoring(config, task) as scoring:
         assert rewards_of(scoring, task.train[0], episodes) == [1, 0, 0]

@@ -11,7 +11,7 @@ from rollout.controller.open_groups import OpenGroups
 from rollout.controller.stored_groups import read_groups, write_groups
 from rollout.controller.task import Problem
 from rollout.data.examples import Example
-from rollout.episodes.trajectory import Trajectory
+from rollout.episodes.episode import Episode
 from tests.engine.test_architectures import poisoned
 from tests.models import load_reference, random_prompts, run_to_end
 
@@ -80,26 +80,26 @@ def test_tokens_keep_the_experts_of_the_weights_that_drew_them(tiny, pause):
         assert np.array_equal(np.sort(sample.experts), np.concatenate([before[:cut], after[cut:]]))
 
 
-def test_a_trajectory_keeps_them_through_turns_and_a_checkpoint(tiny, tmp_path):
+def test_an_episode_keeps_them_through_turns_and_a_checkpoint(tiny, tmp_path):
     engine, [prompt] = Engine(tiny("qwen3_moe"), device="cpu", record_experts=True), random_prompts([20])
     one = replace(PARAMS, n=1, max_tokens=5)
     [first] = engine.generate([prompt], one)[0].samples
-    trajectory = Trajectory(np.array(prompt), 100, is_episode=True).after_drawing(
+    episode = Episode(prompt_ids=prompt, max_tokens=100, is_multi_turn=True).after_drawing(
         replace(first, finish_reason="stop")
     )
-    trajectory = trajectory.after_observing([], [1, 2, 3])
+    episode = episode.after_observing([], [1, 2, 3])
     engine.update_weights(load_reference(tiny("qwen3_moe", seed=1)).named_parameters())
-    [second] = engine.generate([trajectory.context()], one)[0].samples
-    trajectory = trajectory.after_drawing(replace(second, finish_reason="abort"))
-    assert np.array_equal(trajectory.experts, np.concatenate([first.experts, second.experts[24:]]))
-    assert not np.array_equal(trajectory.experts, second.experts)
+    [second] = engine.generate([episode.context()], one)[0].samples
+    episode = episode.after_drawing(replace(second, finish_reason="abort"))
+    assert np.array_equal(episode.experts, np.concatenate([first.experts, second.experts[24:]]))
+    assert not np.array_equal(episode.experts, second.experts)
 
     problem, written, read = Problem(np.array(prompt), Example("", None, "")), OpenGroups(), OpenGroups()
     written.add(7, problem, one, 0)
-    written.groups[7].trajectories = [trajectory]
+    written.groups[7].episodes = [episode]
     write_groups(tmp_path, written.groups)
     read_groups(tmp_path, read, lambda _: problem, one)
-    assert np.array_equal(read.groups[7].trajectories[0].begun_turn().experts, trajectory.experts)
+    assert np.array_equal(read.groups[7].episodes[0].begun_turn().experts, episode.experts)
 
 
 @pytest.mark.parametrize(

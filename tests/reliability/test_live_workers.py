@@ -218,7 +218,7 @@ def test_a_killed_engine_leaves_no_trace_in_the_metrics(job, method, after_calls
     job.in_engine(strike, method, signal.SIGKILL, after_calls)
     assert_undisturbed(job)
     assert caplog.text.count("Restarting, as engine") == 1
-    assert {*job.controller.collector.next_batch(3)[-1][0].tokens["weight_versions"]} == {2}
+    assert {*job.controller.collector.next_batch(3)[-1][0].weight_versions} == {2}
 
 
 def test_a_stalled_engine_is_replaced(job, monkeypatch, caplog):

@@ -59,7 +59,7 @@ def test_the_prompt_the_results_the_state_and_the_reward_are_trls(tmp_path, monk
         [ours] = play(
             dialogue, task.train, config.sampling.params(n=2), lambda _, sample: turns[sample].pop(0)
         )
-    assert [episode.prompt_ids.tolist() for episode in ours] == prompts[0]
+    assert [episode.prompt_ids for episode in ours] == prompts[0]
     assert [results_in(episode.messages) for episode in ours] == theirs["results"] == [["2", "5"], ["1"]]
     assert [episode.environment_state["total"] for episode in ours] == theirs["totals"]
     assert [episode.environment_reward for episode in ours] == [1, 0]

@@ -140,15 +140,15 @@ def test_an_episode_has_the_templates_own_tokens_between_turns_or_is_refused(nam
     groups.add(0, Problem(prompt_ids, task.train[0].example), SamplingParams(max_tokens=4000), version=0)
     unsaid = list(turns)
     groups.run(StepLoop(Reciting(lambda *_: drawn(chat.codec, unsaid.pop(0)))), 1)
-    [episode] = groups.take(1)[0].trajectories
+    [episode] = groups.take(1)[0].episodes
 
     observed = [each["content"] for each in episode.messages if each["role"] == "tool"]
     assert observed == [result for _, _, results in script for result in results]
     expected = [token for turn, between, _ in script for token in chat.tokenize(turn) + between]
-    ids, decode = episode.tokens["token_ids"].tolist(), chat.codec.tokenizer.decode
+    ids, decode = episode.token_ids, chat.codec.tokenizer.decode
     assert decode(ids) == decode(expected) + turns[-1]
     assert ids == expected + chat.tokenize(turns[-1])
-    assert episode.tokens["loss_mask"].sum() == sum(len(chat.tokenize(turn)) for turn in turns)
+    assert episode.drawn_count == sum(len(chat.tokenize(turn)) for turn in turns)
 
     # The same from a client, and then an environment's observation.
     history = [QUESTION, *calls_and_results(ROUNDS[0], 0), said("assistant", "Done.", tool_calls=[])]

@@ -9,7 +9,7 @@ from rollout import LossInputs, TokenSequence
 from rollout.cli.settings import load_config
 from rollout.config import PolicyConfig, TrainConfig, from_settings
 from rollout.controller.planning import group_advantages
-from rollout.episodes.trajectory import Score
+from rollout.episodes.episode import Score
 from rollout.policy.accumulation import Accumulation, Call
 from rollout.training.algorithm.hooks import Hook
 from rollout.training.algorithm.objective import token_losses

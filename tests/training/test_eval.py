@@ -15,11 +15,11 @@ from rollout.cli.main import main
 from rollout.config import EvalConfig
 from rollout.controller.launch import prepare
 from rollout.controller.metrics import pass_rates, sample_rows, summarise
-from rollout.controller.open_groups import TrajectoryGroup
+from rollout.controller.open_groups import EpisodeGroup
 from rollout.controller.task import Problem, Task
 from rollout.controller.validation import with_every_sample_counted
 from rollout.data.examples import Example
-from rollout.episodes.trajectory import Score, Trajectory, Verdict
+from rollout.episodes.episode import Episode, Score, Verdict
 from rollout.rewards.passes import PassRule, pass_at_k, reported_ks
 from rollout.rewards.sources import find_rewards
 from tests.agents.test_episodes import settings as episode_settings
@@ -199,9 +199,9 @@ def test_an_episodes_length_is_what_the_model_wrote():
         Problem(np.array([1]), Example("q", "7", "line 1")),
         Sample([5, 6], [0, 0], [0, 0], "", "stop"),
     )
-    episode = Trajectory(problem.prompt_ids, 200, is_episode=True, score=Score(1.0, {}))
+    episode = Episode(max_tokens=200, is_multi_turn=True, score=Score(1.0, {}))
     episode = episode.after_drawing(turn).after_observing([], [9] * 135).after_drawing(turn)
-    groups = [TrajectoryGroup(problem, SamplingParams(), 0, [episode])]
+    groups = [EpisodeGroup(problem, SamplingParams(), 0, [episode])]
     metrics = summarise(groups)
     assert (metrics["response/length_mean"], metrics["episode/observation_tokens_mean"]) == (4, 135)
     assert [row["tokens"] for row in sample_rows(groups, "val", 0)] == [4]
@@ -214,9 +214,9 @@ def test_no_failed_sample_leaves_a_held_out_mean(wrong, mean):
         Score(each, {"math": Verdict(each, details={"acc": float(each == 1)})}) for each in (1.0, wrong)
     ]
     scores.append(Score(None, {"math": Verdict(failure="hung")}, "math hung"))
-    trajectories = [Trajectory(problem.prompt_ids, 4, ending="finished", score=score) for score in scores]
-    trajectories.append(Trajectory(problem.prompt_ids, 4, ending="error"))
-    group = TrajectoryGroup(problem, SamplingParams(n=4), 0, trajectories)
+    episodes = [Episode(ending="finished", score=score) for score in scores]
+    episodes.append(Episode(ending="error"))
+    group = EpisodeGroup(problem, SamplingParams(n=4), 0, episodes)
     metrics = summarise(with_every_sample_counted([group], Task([], [], find_rewards(["math"], None), 4)))
     assert metrics["reward/mean"] == metrics["reward/math/mean"] == mean
     assert (metrics["reward/math/acc"], metrics["reward/failures"], metrics["response/errors"]) == (
@@ -228,9 +228,9 @@ def test_no_failed_sample_leaves_a_held_out_mean(wrong, mean):
 
 def test_a_sample_that_ended_in_an_error_is_saved_and_does_not_pass():
     problem = Problem(np.array([1]), Example("q", "7", "line 1"))
-    right = Trajectory(problem.prompt_ids, 4, ending="finished", score=Score(1.0, {"gsm8k": Verdict(1.0)}))
-    broken = Trajectory(problem.prompt_ids, 4, ending="error")
-    groups, rule = [TrajectoryGroup(problem, SamplingParams(n=2), 0, [right, broken])], PassRule(["gsm8k"], 1)
+    right = Episode(ending="finished", score=Score(1.0, {"gsm8k": Verdict(1.0)}))
+    broken = Episode(ending="error")
+    groups, rule = [EpisodeGroup(problem, SamplingParams(n=2), 0, [right, broken])], PassRule(["gsm8k"], 1)
     assert pass_rates(groups, rule) == {"pass@1": 0.5, "pass@2": 1}
     rows = sample_rows(groups, "val", 0, rule)
     assert [(row["passed"], row["finish_reason"]) for row in rows] == [(True, "stop"), (False, "error")]

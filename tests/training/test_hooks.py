@@ -12,7 +12,7 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.planning import plan_step
-from rollout.episodes.trajectory import Verdict
+from rollout.episodes.episode import Verdict
 from rollout.training.trainer import NativeTrainer
 from tests.jobs import tiny_job
 from tests.models import load_reference

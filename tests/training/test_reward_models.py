@@ -8,13 +8,14 @@ import pytest
 import ray
 from safetensors.torch import load_file, save_file
 
-from rollout import RolloutError, Sample
+from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import ClassifierConfig, JudgeConfig, TrainConfig
 from rollout.controller.controller import Controller
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
 from rollout.data.examples import Example
+from rollout.episodes.episode import Episode
 from rollout.policy.colocation import colocate
 from rollout.rewards.classifier import ClassifierReward
 from rollout.rewards.classifier_actors import ClassifierActor, batches_by_length
@@ -24,7 +25,6 @@ from rollout.rewards.scoring import start_scoring
 from rollout.rewards.signatures import Case
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
-from rollout.types import Episode
 from rollout.workers.connection import ray_connection
 from tests.jobs import ROLLOUT, run, tiny_job
 from tests.models import BOS, EOS, byte_tokenizer
@@ -61,7 +61,7 @@ def classify(folder, replies, **settings):
     def logits(inputs):
         return actor.logits(inputs) if may_pad else [actor.logits([item])[0] for item in inputs]
 
-    samples = [Sample([0], [0.0], [0], reply, "stop") for reply in replies]
+    samples = [Episode(text=reply) for reply in replies]
     inputs = reward.inputs(Case(0, Example(PROMPT, None, "row 1"), samples, 0))
     return reward.verdicts(SimpleNamespace(classify=logits), [inputs])[0]
 
@@ -117,8 +117,7 @@ def test_a_reward_model_reads_every_turn_and_not_the_last_ones_thinking():
         return {"role": role, "content": content}
 
     turns = [said("assistant", "call"), said("tool", "36"), said("assistant", "<think>hm</think> It is 36")]
-    ended = {"ending": "finished", "environment_reward": 0, "tool_errors": 0, "failure": None}
-    episode = Episode([0], [0.0], [0], turns[-1]["content"], "stop", messages=turns, **ended)
+    episode = Episode(text=turns[-1]["content"], messages=turns, is_multi_turn=True)
     example = Example([said("user", "sum"), said("assistant", "I ")], None, "row 1")
     exchange = exchange_of(example, episode, episode.text)
     assert exchange.prompt == "user: sum\n\nassistant: I call\n\ntool: 36"

@@ -9,14 +9,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from rollout import RolloutError, Sample
+from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.episodes.trajectory import Score
+from rollout.episodes.episode import Episode, Score
 from rollout.rewards import built_in
 from rollout.rewards.scoring import RewardsFailed, start_scoring
-from rollout.types import Episode
 from rollout.workers.connection import ray_connection
 from tests.agents.servers import wait_until
 from tests.jobs import ROLLOUT, tiny_job, train_on_all
@@ -210,7 +209,7 @@ def scoring_for(tiny, tmp_path_factory):
 
             def score(*responses, row=0):
                 samples = [
-                    Sample([0], [0.0], [0], given, "stop") if isinstance(given, str) else given
+                    Episode(token_ids=[0], text=given) if isinstance(given, str) else given
                     for given in responses
                 ]
                 return scoring.finish([scoring.begin(task.train[row].example, samples, 5)], lambda: None)[0]
@@ -409,7 +408,7 @@ def test_distillation_needs_no_reward_no_answers_and_no_scorer(tiny, tmp_path, r
     settings += ["algorithm=distillation", f"teacher.path={model}", "validation.n=2"]
     config, task = prepare(load_config("train", TrainConfig, settings))
     with start_scoring(config, task) as scoring:
-        pending = scoring.begin(task.train[0].example, [Sample([0], [0.0], [0], "7", "stop")] * 2, 0)
+        pending = scoring.begin(task.train[0].example, [Episode(token_ids=[0], text="7")] * 2, 0)
         assert scoring.finish([pending], lambda: None) == [[Score(0.0, {})] * 2]
 
 
@@ -452,9 +451,8 @@ def test_a_reward_that_fails_its_trial_is_named_by_file_and_line_at_the_start(sc
 
 @pytest.mark.thorough
 def test_trls_environments_hold_each_episodes_state(scoring_for):
-    ended = {"messages": [], "ending": "finished", "environment_reward": 0, "tool_errors": 0, "failure": None}
     episodes = [
-        Episode([0], [0.0], [0], "", "stop", **ended, prompt=prompt, environment_state={"points": points})
+        Episode(token_ids=[0], is_multi_turn=True, prompt=prompt, environment_state={"points": points})
         for prompt, points in (("ab", 3), (None, 5))
     ]
     with scoring_for(["mine.py:from_state"], "episodes.tools=[calculator]", "sampling.max_tokens=8") as score:

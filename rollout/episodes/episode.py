@@ -1,0 +1,171 @@
+"""`Episode`: one attempt at a prompt, from its first token to its score. It must not import torch."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from rollout.training.sequences import TokenSequence
+from rollout.types import FinishReason, Sample
+
+Ending = Literal["finished", "length", "max_turns", "environment_error", "error"]
+OBSERVED = -1  # the weight version of a token that a tool or an environment supplied
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What one reward made of a sample."""
+
+    value: float | None = None
+    """None without a failure: this reward does not apply to the sample."""
+    failure: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float | None
+    """None leaves the sample out."""
+    verdicts: dict[str, Verdict]
+    failure: str | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Episode:
+    """A plain sample is an episode of one turn. Its lists are never changed in place."""
+
+    prompt_ids: list[int] = field(default_factory=list)
+    max_tokens: int = 0
+    origin: str = ""
+    """The row's file and line, for messages."""
+    is_multi_turn: bool = False
+    """Whether tools or an environment answer its turns."""
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    weight_versions: list[int] = field(default_factory=list)
+    """These three have an entry for each token of every turn and observation."""
+    experts: np.ndarray | None = None
+    """With routing replay, those that the engine used: [all tokens but the last, expert layers, chosen]."""
+
+    turn_start: int = 0
+    text: str = ""
+    """Of the latest turn."""
+    messages: list[dict[str, str]] = field(default_factory=list)
+    awaits_response: bool = False
+    environment_reward: float = 0.0
+    tool_errors: int = 0
+    ending: Ending | None = None
+    failure: str | None = None
+
+    awaits_reset: bool = False
+    awaits_close: bool = False
+    """Both are for an episode with an instance of a user's class."""
+    prompt: str | list[dict[str, Any]] | None = None
+    """The row's prompt with the first observation, if `reset` gave one. `prompt_ids` are then its own too."""
+    environment_state: dict[str, Any] = field(default_factory=dict)
+    """The public attributes of its environment or its tools' instance at its end, where they are plain."""
+
+    score: Score | None = None
+    """Stays None if it ended in an error, for which a reward would be a guess."""
+
+    @cached_property
+    def sequences(self) -> list[TokenSequence]:
+        """What a trainer learns from. The model's own tokens are the targets."""
+        versions = np.array(self.weight_versions, np.int64)
+        is_drawn = versions != OBSERVED
+        sequence = TokenSequence(
+            np.array(self.prompt_ids + self.token_ids, np.int64),
+            np.concatenate([np.zeros(len(self.prompt_ids), bool), is_drawn]),
+            logprobs=np.array(self.logprobs, np.float32)[is_drawn],
+            weight_versions=versions[is_drawn],
+            experts=self.experts,
+            origin=self.origin,
+        )
+        return [sequence]
+
+    @property
+    def reward(self) -> float:
+        assert self.score is not None and self.score.reward is not None
+        return self.score.reward
+
+    @property
+    def is_trainable(self) -> bool:
+        """An episode whose `reset` failed has no tokens, though `scoring.on_failure` may give it a reward."""
+        return self.score is not None and self.score.reward is not None and self.token_count > 0
+
+    @property
+    def token_count(self) -> int:
+        """Of all that follows the prompt."""
+        return len(self.token_ids)
+
+    @cached_property
+    def drawn_count(self) -> int:
+        """Of the model's own tokens, without observations."""
+        return self.token_count - self.weight_versions.count(OBSERVED)
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.ending if self.ending in ("length", "error") else "stop"
+
+    def context(self) -> list[int]:
+        """All that comes before the current turn."""
+        return self.prompt_ids + self.token_ids[: self.turn_start]
+
+    def begun_turn(self) -> Sample | None:
+        """What the current turn had drawn when it was paused."""
+        if self.token_count == self.turn_start:
+            return None
+        turn = slice(self.turn_start, None)
+        columns = self.token_ids[turn], self.logprobs[turn], self.weight_versions[turn]
+        return Sample(*columns, self.text, "abort", experts=self.experts)
+
+    def after_drawing(self, turn: Sample) -> Self:
+        """`turn` is all of the current turn so far."""
+        drawn = replace(
+            self,
+            token_ids=self.token_ids[: self.turn_start] + turn.token_ids,
+            logprobs=self.logprobs[: self.turn_start] + turn.logprobs,
+            weight_versions=self.weight_versions[: self.turn_start] + turn.weight_versions,
+            text=turn.text,
+        )
+        if turn.experts is not None:  # earlier turns keep those that they were drawn with
+            known = turn.experts[:0] if self.experts is None else self.experts
+            drawn = replace(drawn, experts=np.concatenate([known, turn.experts[len(known) :]]))
+        if turn.finish_reason == "abort":
+            return drawn
+        drawn = replace(drawn, messages=[*self.messages, {"role": "assistant", "content": turn.text}])
+        if turn.finish_reason != "stop":
+            return replace(drawn, ending=turn.finish_reason)
+        if self.is_multi_turn:
+            return replace(drawn, awaits_response=True)
+        return replace(drawn, ending="finished")
+
+    def after_observing(self, messages: list[dict[str, str]], token_ids: list[int]) -> Self:
+        length = self.token_count + len(token_ids)
+        if length >= self.max_tokens:
+            return replace(self, ending="length")
+        return replace(
+            self,
+            token_ids=self.token_ids + token_ids,
+            logprobs=self.logprobs + [0.0] * len(token_ids),
+            weight_versions=self.weight_versions + [OBSERVED] * len(token_ids),
+            turn_start=length,
+            messages=self.messages + messages,
+        )
+
+    def with_score(self, score: Score) -> Self:
+        """Unlike `replace`, this keeps `sequences` if they have been built."""
+        scored = copy.copy(self)
+        object.__setattr__(scored, "score", score)
+        return scored
+
+    def for_rewards(self) -> Self:
+        """Without the large fields that no reward reads, as it is sent to other processes."""
+        return replace(self, prompt_ids=[], logprobs=[], weight_versions=[], experts=None)
