@@ -90,6 +90,8 @@ class Sampler:
 
     def _begin_scoring(self, group: EpisodeGroup, version: int) -> Pending:
         sound = [episode for episode in group.episodes if episode.ending != "error"]
+        for episode in sound:
+            _ = episode.sequences  # built now, while the workers are busy with other groups
         return self._scoring.begin(group.problem.example, sound, version)
 
 

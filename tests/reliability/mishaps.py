@@ -65,12 +65,12 @@ def send_named_signal(pid):
         os.killpg(os.getpgid(pid), number)
 
 
-def score_with_a_signal(sampler, group, begin_scoring=Sampler._begin_scoring):
+def score_with_a_signal(sampler, group, version, begin_scoring=Sampler._begin_scoring):
     """At the first group that ends."""
     if str(group.first_version + 1) == AT_STEP and len(group.episodes) > 1:
         Sampler._begin_scoring = begin_scoring
         send_named_signal(os.getpid())
-    return begin_scoring(sampler, group)
+    return begin_scoring(sampler, group, version)
 
 
 if MISHAP.endswith("in generation"):  # the driver imports this module too

@@ -37,6 +37,9 @@ class ScoredSample:
     def of(cls, sequence, reward, verdicts=None):
         return cls([sequence], Score(reward, verdicts or {}), sequence.target_count)
 
+    def with_score(self, score):
+        return replace(self, score=score)
+
     reward = property(lambda self: self.score.reward)
     drawn_count = token_count = property(lambda self: self.sequences[0].target_count)
 
