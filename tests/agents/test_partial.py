@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.bench.partial_timings import LocalWorker
 from rollout.controller.open_groups import OpenGroups
+from rollout.controller.stored_groups import read_groups, write_groups
 from rollout.controller.task import Problem
 from rollout.data.examples import Example
 from rollout.engine.step_loop import StepLoop
@@ -73,6 +75,21 @@ def test_each_token_keeps_its_version_and_log_prob_and_staleness_is_bounded(tiny
     exact = [reference_logprobs(model, long.prompt_ids, long.token_ids) for model in models]
     expected = [exact[version][place].item() for place, version in enumerate(long.weight_versions)]
     assert long.logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_first_releases_open_groups_are_read_whole_and_damage_is_refused(tmp_path):
+    checkpoint = Path(__file__).parents[1] / "reliability/stored/format-1/ppo/checkpoints/step-2"
+    problem, groups = Problem(np.array([1]), Example("", None, "row")), OpenGroups()
+    read_groups(checkpoint, groups, lambda _: problem, SamplingParams(n=8))
+    write_groups(tmp_path, groups.groups)
+    stored = json.loads((checkpoint / "open_groups.json").read_text())
+    assert json.loads((tmp_path / "open_groups.json").read_text()) == stored
+
+    for damage in ([5], ["five"], None):
+        stored[0]["attempts"][0]["token_ids"] = damage
+        (tmp_path / "open_groups.json").write_text(json.dumps(stored))
+        with pytest.raises(RolloutError, match=r"open_groups\.json is damaged"):
+            read_groups(tmp_path, OpenGroups(), lambda _: problem, SamplingParams(n=8))
 
 
 @pytest.mark.thorough
