@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rollout.config import EvalConfig, TrainConfig
-from rollout.controller.controller import Controller
+from rollout.controller.controller import Controller, Method
 from rollout.controller.job import Job, start_job
 from rollout.controller.migrate import upgrade_config
 from rollout.controller.pinned_models import PinnedModels
@@ -15,6 +15,7 @@ from rollout.controller.preflight import check_learning
 from rollout.controller.reinforcement import Reinforcement
 from rollout.controller.run_folder import StoredRun, open_run_folder
 from rollout.controller.stopping import StopSignals
+from rollout.controller.supervised import Supervised, describe_targets
 from rollout.controller.task import Task, load_task
 from rollout.controller.validation import describe_validation
 from rollout.engine.sizing import require_kv_tokens
@@ -55,12 +56,17 @@ def train(config: TrainConfig) -> None:
             f"Training {config.model.path} on {len(task.train)} prompts, with {len(task.val)} held out. "
             f"Watch it in {folder.path / 'report.html'}"
         )
-        display.say(describe_validation(config, task))
+        is_supervised = config.algorithm.is_supervised
+        generates = not is_supervised or bool(task.rewards)
+        if is_supervised:
+            display.say(describe_targets(task.train, config.steps * config.prompts_per_step))
+        if generates:
+            display.say(describe_validation(config, task))
         if folder.resumed:
             display.say(f"Resuming after step {folder.resumed.step}")
         with (
             start_job(config, task, display.say, signals.check) as job,
-            start_policy(job) as policy,
+            start_policy(job, generates) as policy,
             open_wandb(config, folder.run_id) as wandb,
         ):
             display.say(f"Workers: {config.workers}, on {job.bundles.device}")
@@ -68,8 +74,9 @@ def train(config: TrainConfig) -> None:
                 display.say(note)
             signals.defer()
             tracker = Tracker(folder.logs, display, wandb)
+            method: Method = (Supervised if is_supervised else Reinforcement)(job, policy, tracker)
             try:
-                Controller(config, policy, Reinforcement(job, policy, tracker), folder, tracker).run()
+                Controller(config, policy, method, folder, tracker).run()
             finally:
                 tracker.write_report()
         display.say(f"Saved the model to {model_folder}")

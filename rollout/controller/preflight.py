@@ -23,6 +23,8 @@ def check_learning(config: Config, task: Task, text: TextCodec) -> Config:
     """Returns the config with its learning rate settled."""
     config = replace(config, trainer=_with_learning_rate(config))
     check_trainer(config, read_config(find_model(config.model.path, weights=False)))
+    if config.algorithm.is_supervised:
+        return config
     algorithm, reward_names = config.algorithm, [source.name for source in task.rewards]
     loss, advantage = (
         Hook("loss", algorithm, task.loss_code),
