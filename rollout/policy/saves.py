@@ -22,6 +22,7 @@ def saving(folder: Path, version: int) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=folder))
+        shutil.copymode(folder, staging)  # weight files take their permissions from their folder
     except OSError as error:
         raise RolloutError(f"Cannot write to {folder}: {error.strerror}.") from error
     try:

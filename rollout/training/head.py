@@ -151,7 +151,7 @@ class _HeadNode(torch.autograd.Function):
             weight = parameter
             if context.needs_input_grad[4]:
                 weight_total = gradients[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
-        if kept is not None and entropy_scales is None:
+        if kept is not None and len(kept) and entropy_scales is None:
             # The scales go onto the narrow side of each product.
             _add_product(weight_total, kept.T, (hidden * scales[:, None]).to(hidden.dtype))
             hidden_grad = _product(kept, weight).mul_(scales[:, None]).to(hidden.dtype)

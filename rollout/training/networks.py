@@ -30,8 +30,7 @@ class Network(torch.nn.Module):
         self.dtype = dtype = choose_dtype(config.model.dtype, device.type)
         self.replays = replays
         self.is_fused, self.layers_description = choose_layers(built.model.config, config, dtype, device)
-        # transformers' layers need FSDP even on one rank, to round their weights.
-        self.is_sharded = dist.get_world_size() > 1 or not self.is_fused
+        self.is_sharded = _needs_fsdp(self.is_fused)
         self.matrices = None
         self.hidden_states: Callable[[MicroBatch], torch.Tensor]
         """What the head is given, before each target."""
@@ -127,6 +126,11 @@ def recover(network: Network) -> bool:
             return False
         network.reset_iter_state()
     return True
+
+
+def _needs_fsdp(is_fused: bool) -> bool:
+    """transformers' layers need it even on one rank, to round their weights."""
+    return dist.get_world_size() > 1 or not is_fused
 
 
 def _vocab_limit(config: PolicyConfig) -> int:
