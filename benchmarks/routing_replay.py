@@ -15,13 +15,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from rollout import Engine, SamplingParams
+from rollout import Engine, SamplingParams, TokenSequence
 from rollout.bench.workloads import draw_workload
 from rollout.cli.settings import load_config
 from rollout.config import CONFIG_FOLDER, TrainConfig
-from rollout.training.interface import ScoredGroup, load_trainer_class, share_of, train_share
+from rollout.policy.in_process import InProcess
+from rollout.policy.learner import Learner
 
 PARAMS = SamplingParams(n=8, max_tokens=256, ignore_eos=True, seed=0)
+ADVANTAGES = [1.0] + [-1 / (PARAMS.n - 1)] * (PARAMS.n - 1)
 
 
 def measure(folder: str, replay: bool, prompts: int) -> None:
@@ -30,23 +32,20 @@ def measure(folder: str, replay: bool, prompts: int) -> None:
         "train", TrainConfig, [*settings, "trainer.learning_rate=1e-9", "guard.logprob_gap=1.0"]
     )
     with Engine(folder, load_format="dummy", max_model_len=512, record_experts=replay) as engine:
-        trainer = load_trainer_class(config.trainer.class_path)(config, engine.device)
+        ranks = InProcess(config, engine.device)
+        learner = Learner(config, ranks)
         workload = draw_workload("math", 1000).prompts[:prompts]
         for version in range(3):  # the last is timed, once kernels are compiled and memory is cached
-            engine.update_weights(trainer.named_weights())
+            engine.update_weights(ranks.rank.named_weights())
             started = time.perf_counter()
             groups = engine.generate(workload, replace(PARAMS, seed=version))
             generated = time.perf_counter()
-            rewards = [1.0] + [0.0] * (PARAMS.n - 1)
-            samples = [
-                [replace(each, weight_versions=[version] * PARAMS.max_tokens) for each in group.samples]
-                for group in groups
-            ]
-            scored = [
-                ScoredGroup(prompt, drawn, rewards, version)
-                for prompt, drawn in zip(workload, samples, strict=True)
-            ]
-            metrics = train_share(trainer, share_of(scored, config.algorithm))
+            learner.forward_backward(
+                TokenSequence.from_sample(prompt, sample, advantages=advantage, weight_versions=version)
+                for prompt, group in zip(workload, groups, strict=True)
+                for sample, advantage in zip(group.samples, ADVANTAGES, strict=True)
+            )
+            metrics = learner.optim_step()
             trained = time.perf_counter()
     gaps = {name: round(value, 5) for name, value in metrics.items() if name.startswith("mismatch/")}
     print(f"replay={replay}: generate {generated - started:.3f} s, train {trained - generated:.3f} s, {gaps}")

@@ -17,21 +17,27 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
-from rollout import Sample
+from rollout import Sample, TokenSequence
 from rollout.cli.settings import load_config
 from rollout.config import CONFIG_FOLDER, TrainConfig
-from rollout.training.interface import ScoredGroup
 
 LEARNING_RATE = 1e-6
 UPDATES = 3  # the first warms up; the last is reported
 PAD, EOS = 0, 1
+
+
+class ScoredGroup(NamedTuple):
+    prompt_ids: list[int]
+    samples: list[Sample]
+    rewards: list[float]
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,8 @@ class Setup:
 
 
 def time_ours(setup: Setup, like_trl: bool) -> dict[str, float]:
-    from rollout.training.trainer import NativeTrainer
+    from rollout.policy.in_process import InProcess
+    from rollout.policy.learner import Learner
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     backend = "nccl" if setup.device == "cuda" else "gloo"
@@ -89,20 +96,30 @@ def time_ours(setup: Setup, like_trl: bool) -> dict[str, float]:
         "model.path": setup.model,
         "model.load_format": "dummy",  # the weights of `random_model`, as the seed is the same
         "trainer.learning_rate": LEARNING_RATE,
-        # No engine drew this batch.
-        "algorithm.importance_cap": "null",
-        "guard.logprob_gap": 100,
     }
     if like_trl:
         tokens = setup.micro_batch_samples * (setup.prompt_tokens + setup.response_tokens)
         settings |= {"trainer.gradient_checkpointing": True, "trainer.micro_batch_tokens": tokens}
     config = load_config("train", TrainConfig, [f"{key}={value}" for key, value in settings.items()])
-    trainer, groups, norms = NativeTrainer(config, torch.device(setup.device)), setup.groups(), []
+    ranks, norms = InProcess(config, torch.device(setup.device)), []
+    learner = Learner(config, ranks)
+    sequences = [
+        TokenSequence.from_sample(
+            group.prompt_ids,
+            sample,
+            advantages=(reward - fmean(group.rewards)) / stdev(group.rewards),
+            logprobs=None,  # no engine drew this batch
+        )
+        for group in setup.groups()
+        for sample, reward in zip(group.samples, group.rewards, strict=True)
+    ]
     for _ in range(UPDATES):
-        trainer.offload()  # as around a generation; `rollout bench` times these
-        trainer.reload()
+        ranks.rank.settle(learner.version)  # as around a generation; `rollout bench` times these
+        ranks.rank.offload()
+        ranks.rank.reload()
         started = setup.now()
-        norms.append(trainer.train(groups)["train/grad_norm"])
+        learner.forward_backward(sequences)
+        norms.append(learner.optim_step()["train/grad_norm"])
         seconds = setup.now() - started
     dist.destroy_process_group()
     return setup.result(seconds, norms[0])

@@ -5,10 +5,9 @@ import pytest
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.ops import decode_shapes
 from rollout.training import networks
-from rollout.training.interface import ScoredGroup
 from tests.jobs import train
 from tests.models import assert_as_accurate_as_transformers, drawn, random_prompts
-from tests.training.conftest import build  # noqa: F401
+from tests.training.conftest import ScoredGroup, build  # noqa: F401
 
 pytestmark = pytest.mark.gpu
 # Wide enough that cuBLAS would split its sums.
@@ -81,10 +80,7 @@ def test_the_trainer_has_the_engines_bits(build, tiny, device, monkeypatch, arch
     params = [SamplingParams(n=5, max_tokens=length, temperature=0.7, top_k=50) for length in (1, 70, 150, 9)]
 
     def scored(groups):
-        return [
-            ScoredGroup(each.prompt_ids, each.samples, [0, 1, 0, 0, 1], each.samples[0].weight_versions[0])
-            for each in groups
-        ]
+        return [ScoredGroup(each.prompt_ids, each.samples, [0, 1, 0, 0, 1]) for each in groups]
 
     with Engine(folder, exact=True, max_batch_size=32, max_model_len=1024) as engine:
         groups = engine.generate(random_prompts([1, 600, 450, 131]), params)

@@ -7,12 +7,9 @@ import torch
 import torch.distributed as dist
 
 from rollout import Engine, SamplingParams
-from rollout.cli.settings import load_config
-from rollout.config import TrainConfig
-from rollout.training.interface import ScoredGroup
-from rollout.training.trainer import NativeTrainer
 from tests.engine.test_tensor_parallel import whole_life
 from tests.models import assert_as_accurate_as_transformers, random_prompts
+from tests.training.conftest import ScoredGroup, SpreadPolicy
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nccl, pytest.mark.usefixtures("nccl")]
 
@@ -51,11 +48,10 @@ def test_a_split_engine_is_accurate_through_both_sleeps_and_an_update(tiny, tmp_
 
 
 def gradient_norms(device, model, groups):
-    norms, rank, size = {}, dist.get_rank(), dist.get_world_size()
+    norms = {}
     for setting in ("algorithm=grpo", "algorithm=ppo", "lora.rank=8"):
         settings = [f"model.path={model}", "sampling.max_tokens=32", "algorithm.updates_per_step=1", setting]
-        trainer = NativeTrainer(load_config("train", TrainConfig, settings), device)
-        norms[setting] = trainer.train(groups[rank::size])["train/grad_norm"]
+        norms[setting] = SpreadPolicy(settings, device).train(groups)["train/grad_norm"]
     return norms
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from rollout.training.gae import generalised_advantages
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weights
 from verl.workers.config import ActorConfig
 
+from rollout.training.algorithm.advantages import generalised_advantages
 from tests.training.formulas import Padded, algorithm
 
 AVERAGES = {"tokens": "token-mean", "samples": "seq-mean-token-mean", "sums": "seq-mean-token-sum"}

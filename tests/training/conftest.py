@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rollout import Sample, TokenSequence
+from rollout import RolloutError, Sample, TokenSequence
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.learning import learn
@@ -29,38 +29,73 @@ class ScoredGroup:
 class LocalPolicy(Learner):
     """`Policy`'s training calls on one rank in this process, and `rollout train`'s step over them."""
 
-    def __init__(self, config, device):
-        ranks = InProcess(config, torch.device(device))
+    def __init__(self, config, device, ranks_class=InProcess):
+        ranks = ranks_class(config, torch.device(device))
         super().__init__(config, ranks)
         self.rank, self.trainer = ranks.rank, ranks.rank.policy
 
     def train(self, groups):
         return train_on(self, groups)
 
-    def named_weights(self):
+    def settled(self):
+        """The rank, once it has kept or undone the last step."""
         self._catch_up()
-        return self.trainer.named_weights()
+        return self.rank
+
+    def named_weights(self):
+        return self.settled().named_weights()
 
     def leave_and_return(self):
         """As around a generation."""
-        self._catch_up()
+        rank = self.settled()
         self._forget_gradients()
-        self.rank.offload()
-        self.rank.reload()
+        if self.config.trainer.offload is False:
+            return rank.stay()
+        rank.offload()
+        rank.reload()
 
 
-def train_on(policy, groups, age=0):
-    """A step on groups that the weights of `age` steps ago drew."""
-    episodes = [
+class InEveryProcess(InProcess):
+    def call_ranks(self, method, arguments):
+        try:
+            own = method(self.rank, *arguments[dist.get_rank()])
+        except RolloutError as error:
+            own = error
+        results = [None] * len(arguments)
+        dist.all_gather_object(results, own)
+        for result in results:
+            if isinstance(result, RolloutError):
+                raise result
+        return results
+
+
+class SpreadPolicy(LocalPolicy):
+    """Each process of torch.distributed holds one rank, and all make the same calls with all the groups."""
+
+    def __init__(self, settings, device="cpu"):
+        config = load_config("train", TrainConfig, [*settings, f"workers={dist.get_world_size()}"])
+        super().__init__(config, device, InEveryProcess)
+
+    def save(self, folder):
+        """Straight into the folder, as each process would stage its own."""
+        self.settled().save(folder, weights_only=False)
+
+
+def episodes_of(groups, version=0):
+    return [
         [
             ScoredSample.of(
-                TokenSequence.from_sample(group.prompt_ids, sample, weight_versions=policy.version - age),
-                reward,
+                TokenSequence.from_sample(group.prompt_ids, sample, weight_versions=version), reward
             )
             for sample, reward in zip(group.samples, group.rewards, strict=True)
         ]
         for group in groups
     ]
+
+
+def train_on(policy, groups, age=0):
+    """A step on groups that the weights of `age` steps ago drew."""
+    episodes = episodes_of(groups, policy.version - age)
     minibatches, rewards, metrics = plan_step(episodes, policy.config.algorithm, policy.version + 1)
     return metrics | learn(policy, minibatches, rewards)
 

@@ -4,12 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollout import Sample
-from rollout.controller.planning import deal_out
-from rollout.episodes.trajectory import Score, Trajectory
+from rollout import TokenSequence
+from rollout.controller.planning import plan_step
+from rollout.policy.batches import deal_out
 from rollout.workers.placement import order_by_node, split_replicas
 from tests.jobs import assert_close_metrics, read_metrics, tiny_job
 from tests.reliability.live import live_job
+from tests.training.formulas import ScoredSample, algorithm
 
 pytestmark = pytest.mark.thorough
 
@@ -20,17 +21,14 @@ RATE = 1e-4
 @pytest.mark.parametrize("workers", [1, 2, 3, 8])
 @pytest.mark.parametrize(("count", "updates"), [(24, 2), (8, 2), (9, 4), (3, 4)])
 def test_the_same_groups_make_the_same_minibatches(workers, count, updates):
-    sample = Sample([1], [0.0], [0], "", "stop")
-    groups = [
-        [Trajectory.of_sample([index] * (1 + index * 7 % 11), sample, score=Score(0.0, {}))]
-        for index in range(count)
-    ]
-    shares = deal_out(groups, updates, workers, weight_version=0)
-    for number, parts in enumerate(zip(*(share.minibatches for share in shares), strict=True)):
-        assert sorted(trajectory.prompt_ids[0] for part in parts for trajectory in part) == [
-            *range(number, count, updates)
-        ]
-    assert sum(bool(share.trajectories) for share in shares) == min(workers, count)
+    prompts = [[index] * (1 + index * 7 % 11) for index in range(count)]
+    groups = [[ScoredSample.of(TokenSequence([*each, 1], [0] * len(each) + [1]), 0.0)] for each in prompts]
+    minibatches, *_ = plan_step(groups, algorithm("grpo", updates_per_step=updates), step=1)
+    for number, minibatch in enumerate(minibatches):
+        batches = deal_out(minibatch, workers)
+        dealt = [minibatch[place].prompt_ids[0] for batch in batches for place in batch]
+        assert sorted(dealt) == [*range(number, count, updates)]
+        assert sum(map(bool, batches)) == min(workers, len(minibatch))
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,9 @@ from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.training.interface import share_of
 from tests.jobs import tiny_job, train
 from tests.models import TOKENIZER_SIZE, load_reference
-from tests.training.conftest import groups_from
+from tests.training.conftest import episodes_of, groups_from
 from tests.training.test_gradients import train_and_keep_gradients
 
 
@@ -47,7 +46,8 @@ def test_the_gradient_is_that_of_the_reverse_kl_over_the_ids_that_can_be_drawn(b
     trainer, groups = build("algorithm=distillation", *settings), groups_from(load_reference(folders[0]))
     kl, gradients = sampled_reverse_kl(*map(load_reference, folders), groups)
     expected = pytest.approx(kl, abs=1e-4)
-    assert trainer.measure_teacher_kl(share_of(groups, trainer._config.algorithm)) == expected
+    sequences = [episode.sequences[0] for group in episodes_of(groups) for episode in group]
+    assert trainer.evaluate(sequences)["teacher_kl"] == expected
     metrics, found = train_and_keep_gradients(trainer, groups)
     assert metrics["train/teacher_kl"] == expected
     assert metrics["mismatch/logprob_abs_max"] < 1e-4
@@ -64,7 +64,7 @@ def test_the_fused_head_leaves_out_the_same_ids(build, tiny, device, fused_dtype
     groups = groups_from(load_reference(folders[0]))[: 1 if device == "cpu" else None]
     metrics, found = train_and_keep_gradients(trainer, groups)
     _, expected = sampled_reverse_kl(*map(load_reference, folders), groups)
-    assert trainer._policy.is_fused
+    assert trainer.trainer.network.is_fused
     assert not found["lm_head.weight"][TOKENIZER_SIZE:].any()
     assert metrics["mismatch/logprob_abs_mean"] < (1e-4 if device == "cpu" else 0.03)
     if device == "cpu":

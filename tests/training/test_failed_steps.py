@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from rollout import RolloutError
 from rollout.training import optimizer
-from rollout.training.interface import StepAbandoned
+from rollout.training.failures import StepAbandoned
 from rollout.training.optimizer import LossScale
 from tests.models import load_reference
 from tests.training.conftest import groups_from
@@ -43,18 +43,18 @@ def test_a_step_that_fails_after_an_update_is_undone(build, tiny, tmp_path, plac
     groups = groups_from(load_reference(tiny()))
     trainer.train(groups)
     before = saved(trainer, tmp_path / "before")
-    trainer.offload()
-    trainer.reload()
+    trainer.leave_and_return()
 
     out_of_memory = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
-    block, critics_block = trainer._policy.model.model.layers[1], trainer._critic.network.model.layers[0]
-    if not trainer._policy.is_fused:  # which does not call a layer's parts
+    policy, critic = trainer.rank.models["policy"], trainer.rank.models["critic"]
+    block, critics_block = policy.network.model.model.layers[1], critic.network.model.layers[0]
+    if not policy.network.is_fused:  # which does not call a layer's parts
         block, critics_block = block.mlp, critics_block.mlp
     if place == "stop":
-        steps = next(iter(trainer._optimizer._adam.state.values()))["step"]
-        trainer.watch_for_stop(lambda: steps.item() == 3)
-    elif place == "forward":
-        block.register_forward_hook(fail_at_call(2, out_of_memory))
+        steps = next(iter(policy.optimizer._adam.state.values()))["step"]
+        policy.ranks.should_stop = lambda: steps.item() == 3
+    elif place == "forward":  # after those for the old log-probs, the first update and its check
+        block.register_forward_hook(fail_at_call(3, out_of_memory))
     elif place == "backward":
         block.register_full_backward_hook(fail_at_call(1, out_of_memory))
     else:

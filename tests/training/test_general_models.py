@@ -4,10 +4,9 @@ import pytest
 import torch
 from peft import PeftModel
 
-from rollout import Engine, RolloutError, SamplingParams
-from rollout.training.interface import ScoredGroup
+from rollout import Engine, Policy, RolloutError, SamplingParams
 from tests.models import load_reference
-from tests.training.conftest import groups_from
+from tests.training.conftest import ScoredGroup, groups_from
 from tests.training.test_gradients import (
     SETTINGS,
     eager_reference,
@@ -122,10 +121,7 @@ def test_lora_names_the_targets_that_a_model_has(build, general):
         build(f"model.path={general('gpt2')}", "lora.rank=4", "lora.targets=[q_proj]")
 
 
-def test_routing_replay_is_refused_on_the_general_path(build, tiny, general):
-    for settings in (
-        [f"model.path={general('phimoe')}"],
-        [f"model.path={tiny('qwen3_moe')}", "engine.implementation=transformers"],
-    ):
+def test_routing_replay_is_refused_on_the_general_path(tiny, general):
+    for folder, implementation in ((general("phimoe"), "auto"), (tiny("qwen3_moe"), "transformers")):
         with pytest.raises(RolloutError, match="routing_replay needs the engine's own layers"):
-            build("trainer.routing_replay=true", *settings)
+            Policy(folder, {"trainer.routing_replay": True, "engine.implementation": implementation})

@@ -8,14 +8,12 @@ import torch
 import torch.distributed as dist
 
 from rollout import Sample
-from rollout.cli.settings import load_config
-from rollout.config import TrainConfig
-from rollout.training import memory_plan, networks, updates
-from rollout.training.interface import ScoredGroup
+from rollout.policy import learner
+from rollout.training import memory_plan, networks
+from rollout.training.batch_loss import BatchLoss
 from rollout.training.tensor_files import whole
-from rollout.training.trainer import NativeTrainer
 from tests.models import ARCHITECTURES, load_reference, random_prompts, reference_logprobs
-from tests.training.conftest import fuse_on_the_cpu
+from tests.training.conftest import ScoredGroup, SpreadPolicy, fuse_on_the_cpu
 
 TEMPERATURE = 0.7
 SETTINGS = [
@@ -53,14 +51,20 @@ def plain_gradients(model, groups, entropy_coef=0):
     return {name: parameter.grad.float().cpu() for name, parameter in model.named_parameters()}
 
 
-def train_and_keep_gradients(trainer, groups):
-    gradients = {}
+def kept_gradients(trainer):
+    """Each update fills them in."""
+    gradients, optimizer = {}, trainer.trainer.optimizer
 
     def keep(*_):
-        for name, parameter in trainer._optimizer.parameters.items():
+        for name, parameter in optimizer.parameters.items():
             gradients[name] = whole(parameter.grad).to("cpu", copy=True)
 
-    trainer._optimizer._adam.register_step_pre_hook(keep)
+    optimizer._adam.register_step_pre_hook(keep)
+    return gradients
+
+
+def train_and_keep_gradients(trainer, groups):
+    gradients = kept_gradients(trainer)
     return trainer.train(groups), gradients
 
 
@@ -100,7 +104,7 @@ def test_fused_layers(
         f"algorithm.entropy_coef={entropy_coef}",
     ]
     trainer = build(*settings, *SETTINGS)
-    assert trainer._policy.is_fused
+    assert trainer.trainer.network.is_fused
     groups = uneven_groups(load_reference(folder), short=device == "cpu")
     metrics, found = train_and_keep_gradients(trainer, groups)
     expected = plain_gradients(load_reference(folder), groups, entropy_coef)
@@ -138,7 +142,7 @@ def test_each_family_in_one_row_with_shared_prompts(build, tiny, monkeypatch, ar
     folder = tiny(architecture, **FAMILIES[architecture])
     set_passes(monkeypatch, recomputed_layers=1)
     trainer, rows = build(f"model.path={folder}", *SETTINGS, "trainer.micro_batch_tokens=999"), []
-    trainer._policy.register_forward_pre_hook(lambda *_: rows.append(torch.is_grad_enabled()))
+    trainer.trainer.network.register_forward_pre_hook(lambda *_: rows.append(torch.is_grad_enabled()))
     groups = uneven_groups(eager_reference(folder))
     metrics, found = train_and_keep_gradients(trainer, groups)
     assert sum(rows) == 1
@@ -182,8 +186,7 @@ def test_fused_layers_see_each_update_and_resume(build, tiny, tmp_path, fused_dt
     settings += [f"sampling.temperature={TEMPERATURE}", "trainer.micro_batch_tokens=null"]
     first, second = build(*settings), build(*settings)
     assert first.train(uneven_groups(load_reference(folder), short=True))["train/kl"] > 1e-5
-    first.offload()
-    first.reload()
+    first.leave_and_return()
     first.save(tmp_path)
     second.load(tmp_path)
     rounded = load_reference(tmp_path, getattr(torch, fused_dtype)).float()  # as an engine would hold them
@@ -193,12 +196,13 @@ def test_fused_layers_see_each_update_and_resume(build, tiny, tmp_path, fused_dt
     assert expected["mismatch/logprob_abs_max"] < (1e-4 if fused_dtype == "float32" else 0.15)
 
 
-def train_as_one_of_two(rank, folder, settings, shares):
-    fuse_on_the_cpu(pytest.MonkeyPatch())
+def train_as_one_of_two(rank, folder, settings, groups):
+    fuse_on_the_cpu(monkeypatch := pytest.MonkeyPatch())
+    monkeypatch.setattr(learner, "deal_out", lambda *_: [[0, 1, 2, 3], [4]])
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
-    trainer = NativeTrainer(load_config("train", TrainConfig, settings), torch.device("cpu"))
-    assert trainer._policy.is_fused
-    torch.save(train_and_keep_gradients(trainer, shares[rank])[1], folder / f"{rank}.pt")
+    trainer = SpreadPolicy(settings)
+    assert trainer.trainer.network.is_fused
+    torch.save(train_and_keep_gradients(trainer, groups)[1], folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 
@@ -210,7 +214,7 @@ def test_fused_layers_on_two_ranks_with_uneven_work(tiny, tmp_path, monkeypatch)
     groups = uneven_groups(load_reference(tiny()), short=True)
     idle = replace(groups[1], samples=groups[1].samples[:1], rewards=[1.0])
     settings = [f"model.path={tiny()}", "sampling.max_tokens=12", *SETTINGS, "trainer.micro_batch_tokens=5"]
-    torch.multiprocessing.spawn(train_as_one_of_two, (tmp_path, settings, [groups, [idle]]), nprocs=2)
+    torch.multiprocessing.spawn(train_as_one_of_two, (tmp_path, settings, [*groups, idle]), nprocs=2)
     expected = plain_gradients(load_reference(tiny()), [*groups, idle])
     torch.testing.assert_close(torch.load(tmp_path / "1.pt"), expected, rtol=1e-3, atol=1e-6)
 
@@ -219,7 +223,7 @@ def test_fused_layers_on_two_ranks_with_uneven_work(tiny, tmp_path, monkeypatch)
 def test_transformers_layers_with_some_recomputed(build, tiny, monkeypatch, recomputed_layers):
     set_passes(monkeypatch, recomputed_layers=recomputed_layers)
     trainer, calls = build(*SETTINGS), []
-    for layer in trainer._policy.model.model.layers:
+    for layer in trainer.trainer.network.model.model.layers:
         layer.mlp.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     groups = uneven_groups(load_reference(tiny()))[:1]
     _, found = train_and_keep_gradients(trainer, groups)
@@ -240,12 +244,12 @@ def test_groups_with_equal_rewards_get_no_backward_pass_and_the_update_is_the_sa
     def two_steps():
         trainer, passes = build(*SETTINGS, "trainer.micro_batch_tokens=80", "guard.logprob_gap=100"), []
         trainer.train(varied)  # which gives the optimizer momentum
-        trainer._policy.register_forward_pre_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+        trainer.trainer.network.register_forward_pre_hook(lambda *_: passes.append(torch.is_grad_enabled()))
         metrics, gradients = train_and_keep_gradients(trainer, groups)
         return sum(passes), (metrics, gradients, dict(trainer.named_weights()))
 
     fewer, skipping = two_steps()
-    monkeypatch.setattr(updates, "_split_by_effect", lambda trajectories, _: (trajectories, []))
+    monkeypatch.setattr(BatchLoss, "_moves", lambda *_: True)
     all_passes, whole_batch = two_steps()
     assert fewer < all_passes
     torch.testing.assert_close(skipping, whole_batch)
@@ -256,8 +260,9 @@ def test_nothing_is_skipped_where_equal_rewards_still_give_a_gradient(build, tin
     groups = [
         replace(each, rewards=[1.0] * len(each.samples)) for each in uneven_groups(load_reference(tiny()))
     ]
-    trainer, learns = build(setting, f"sampling.temperature={TEMPERATURE}"), []
-    trainer._policy.register_forward_pre_hook(lambda _, given: learns.append(given[0].learns))
-    trainer.train(groups)
-    assert len(learns) > 3
-    assert all(learns)
+    trainer, learnt = build(setting, f"sampling.temperature={TEMPERATURE}"), []
+    trainer.trainer.network.register_forward_pre_hook(
+        lambda _, given: learnt.append(len(given[0].targets) * torch.is_grad_enabled())
+    )
+    metrics = trainer.train(groups)
+    assert sum(learnt) == metrics["train/tokens"] * trainer.config.algorithm.epochs_per_step > 0

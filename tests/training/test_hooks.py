@@ -13,10 +13,9 @@ from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.planning import plan_step
 from rollout.episodes.episode import Verdict
-from rollout.training.trainer import NativeTrainer
 from tests.jobs import tiny_job
 from tests.models import load_reference
-from tests.training.conftest import groups_from
+from tests.training.conftest import SpreadPolicy, groups_from
 from tests.training.formulas import scored
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_loss.py"
@@ -58,14 +57,18 @@ def test_an_advantage_sees_the_whole_step_and_each_reward(tmp_path):
     source = """def mine(batch, scale):
     form = batch.named_rewards["form"].nan_to_num(9)
     return (batch.rewards - batch.rewards.mean()) * scale + form, {"length": batch.lengths}"""
-    settings = [write(tmp_path, "advantage", source), "algorithm.options.scale=2", "workers=2"]
+    settings = [
+        write(tmp_path, "advantage", source),
+        "algorithm.options.scale=2",
+        "algorithm.updates_per_step=2",
+    ]
     groups = [
         [scored(0.0, 2, {"form": Verdict(0.5)}), scored(1.0, 4)],
         [scored(5.0, 3, {"form": Verdict(0)})],
     ]
-    shares, metrics = plan_step(groups, load_config("train", TrainConfig, settings), 0)
-    found = [[trajectory.advantage for trajectory in share.trajectories] for share in shares]
-    assert sorted(found) == [[-3.5, 7], [6]]
+    minibatches, _, metrics = plan_step(groups, load_config("train", TrainConfig, settings).algorithm, 1)
+    found = [[set(sequence.advantages) for sequence in minibatch] for minibatch in minibatches]
+    assert found == [[{-3.5}, {7}], [{6}]]
     assert metrics == {"advantage/length": 3}
 
 
@@ -140,12 +143,12 @@ def mine(batch):
 
 def fail_once_on_one_rank(rank, folder, settings, groups):
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
-    trainer = NativeTrainer(load_config("train", TrainConfig, settings), torch.device("cpu"))
+    trainer = SpreadPolicy(settings)
     before = weights_of(trainer)
     with pytest.raises(RolloutError, match=r"raised ValueError: late \(mine.py, line 7\)"):
-        trainer.train(groups[rank::2])
+        trainer.train(groups)
     torch.testing.assert_close(weights_of(trainer), before, atol=0, rtol=0)
-    (folder / f"{rank}.json").write_text(json.dumps(trainer.train(groups[rank::2])))
+    (folder / f"{rank}.json").write_text(json.dumps(trainer.train(groups)))
 
 
 @pytest.mark.thorough

@@ -35,7 +35,7 @@ def wrong_kernel(monkeypatch):
 
 @pytest.mark.thorough
 def test_sound_kernels_are_used(build, fusable):
-    assert build(*fusable).notes() == [
+    assert build(*fusable).rank.notes() == [
         "The trainer runs on the fused layers, which agree with transformers' on this GPU."
     ]
 
@@ -43,7 +43,7 @@ def test_sound_kernels_are_used(build, fusable):
 @pytest.mark.thorough
 def test_a_wrong_kernel_is_named_and_left_unused(build, tiny, fusable, wrong_kernel):
     trainer = build(*fusable)
-    [note] = trainer.notes()
+    [note] = trainer.rank.notes()
     assert note.startswith("The trainer runs on transformers' layers, which are slower, as the fused layers")
     assert "the gradient of model." in note
     assert trainer.train(groups_from(load_reference(tiny())))["train/grad_norm"] > 0
@@ -60,7 +60,7 @@ def test_exact_mode_is_refused_with_a_wrong_kernel(build, fusable, wrong_kernel)
 
 @pytest.mark.parametrize("device", ["cpu"])
 def test_what_stands_in_the_way_is_named(build):
-    [note] = build("lora.rank=2").notes()
+    [note] = build("lora.rank=2").rank.notes()
     assert note.endswith("as the fused ones do not cover a CPU or dtype=float32 or LoRA.")
 
 

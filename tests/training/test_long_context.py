@@ -9,9 +9,9 @@ from rollout import Engine, RolloutError, SamplingParams
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
-from rollout.training.interface import ScoredGroup
 from tests.jobs import tiny_job
 from tests.models import load_reference, logprob_errors, random_prompts
+from tests.training.conftest import ScoredGroup
 
 
 @pytest.fixture

@@ -1,19 +1,20 @@
 """Each piece of each loss, against values worked out from its paper's formula."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
-from rollout.training.critic import value_losses
-from rollout.training.gae import generalised_advantages
+from rollout.episodes.trajectory import Verdict
 
+from rollout import TokenSequence
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.planning import distinct_rewards, plan_step
-from rollout.episodes.trajectory import Score, Trajectory, Verdict
-from rollout.training import logprobs
-from rollout.training.micro_batches import collate, input_length, pack
-from rollout.types import OBSERVED, Sample
+from rollout.training import head
+from rollout.training.algorithm.advantages import generalised_advantages
+from rollout.training.algorithm.losses import value_losses
+from rollout.training.micro_batches import collate, pack
 from tests.training.formulas import advantages_of, algorithm, loss_inputs, scored, update_loss
 
 
@@ -163,12 +164,12 @@ def test_dapo_penalises_overlong_samples_and_can_mask_those_cut_off():
     settings = ["algorithm.advantage=centred", "algorithm.overlong_buffer=4", "algorithm.overlong_penalty=2"]
     group = [scored(1.0, length, max_tokens=10) for length in (2, 6, 7)]
     group.append(scored(1.0, 10, ending="length"))
-    [share], metrics = plan_step([group], load_config("train", TrainConfig, settings), 0)
-    assert [trajectory.reward for trajectory in share.trajectories] == [1, 1, 0.5, -1]
+    _, rewards, metrics = plan_step([group], load_config("train", TrainConfig, settings).algorithm, 1)
+    assert rewards == [1, 1, 0.5, -1]
     assert metrics == {"reward/overlong_penalty": 2.5 / 4}
     masking = load_config("train", TrainConfig, [*settings, "algorithm.mask_truncated=true"])
-    [share], _ = plan_step([group], masking, 0)
-    assert [trajectory.advantage for trajectory in share.trajectories] == [0.625, 0.625, 0.125]
+    [sequences], *_ = plan_step([group], masking.algorithm, 1)
+    assert [set(sequence.advantages) for sequence in sequences] == [{0.625}, {0.625}, {0.125}]
 
 
 def test_dynamic_sampling_can_look_at_one_reward_or_one_of_its_keys():
@@ -210,11 +211,11 @@ def test_a_ratio_that_would_overflow_leaves_the_loss_finite():
 
 @pytest.mark.parametrize("used", [slice(0, 1), slice(1, 2), slice(0, 2)])
 def test_sliced_logprobs_entropies_and_their_gradients_equal_autograd(monkeypatch, used):
-    monkeypatch.setattr(logprobs, "LOGITS_PER_SLICE", 3 * 50)
+    monkeypatch.setattr(head, "LOGITS_PER_SLICE", 3 * 50)
     torch.manual_seed(0)
     inputs = torch.randn(10, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
     targets, upstream = torch.randint(50, [10]), [*torch.randn(2, 10)]
-    ours = logprobs.TargetLogprobs.apply(*inputs, targets, 0.7)[:2]
+    ours = head.Head(SimpleNamespace(weight=inputs[1], bias=None), 0.7)(inputs[0], targets)[:2]
     distribution = torch.distributions.Categorical(logits=inputs[0] @ inputs[1].T / 0.7)
     plain = distribution.log_prob(targets), distribution.entropy()
     torch.testing.assert_close(ours, plain)
@@ -226,13 +227,13 @@ def test_sliced_logprobs_entropies_and_their_gradients_equal_autograd(monkeypatc
 
 @pytest.mark.parametrize("cap", [None, 2.0])
 def test_a_head_with_a_bias_a_scale_and_a_cap_equals_autograd(monkeypatch, device, cap):
-    monkeypatch.setattr(logprobs, "LOGITS_PER_SLICE", 3 * 50)
+    monkeypatch.setattr(head, "LOGITS_PER_SLICE", 3 * 50)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((10, 8), (50, 8), (50,))]
-    hidden, head, bias = inputs
+    hidden, weight, bias = inputs
     targets, upstream = torch.randint(50, [10], device=device), [*torch.randn(2, 10, device=device)]
-    ours = logprobs.TargetLogprobs.apply(hidden, head, targets, 0.7, bias, 0.4, cap)[:2]
-    logits = (hidden @ head.T + bias) * 0.4
+    ours = head.Head(SimpleNamespace(weight=weight, bias=bias), 0.7, 0.4, cap)(hidden, targets)[:2]
+    logits = (hidden @ weight.T + bias) * 0.4
     distribution = torch.distributions.Categorical(
         logits=(cap * (logits / cap).tanh() if cap else logits) / 0.7
     )
@@ -241,26 +242,26 @@ def test_a_head_with_a_bias_a_scale_and_a_cap_equals_autograd(monkeypatch, devic
     torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, plain)))
 
 
-def trajectory(prompt_ids, token_ids, versions=None):
-    sample = Sample(token_ids, [0.0] * len(token_ids), versions or [0] * len(token_ids), "", "stop")
-    return Trajectory.of_sample(prompt_ids, sample, score=Score(0.0, {}))
+def sequence_of(prompt_ids, token_ids):
+    return TokenSequence(prompt_ids + token_ids, [False] * len(prompt_ids) + [True] * len(token_ids))
 
 
 def test_observations_are_inputs_and_never_targets():
-    batch = collate([trajectory([1, 2], [3, 4, 5, 6], [0, OBSERVED, OBSERVED, 0])], 0, "cpu")
+    batch = collate([TokenSequence([1, 2, 3, 4, 5, 6], [0, 0, 1, 0, 0, 1])], "cpu")
     assert batch.input_ids.tolist() == [1, 2, 3, 4, 5]
     assert (batch.input_ids[batch.predicting].tolist(), batch.targets.tolist()) == ([2, 5], [3, 6])
 
 
 def test_micro_batches_keep_to_the_budget():
-    trajectories = [trajectory([1], [2] * length) for length in (3, 50, 10, 9, 5, 8)]
-    lengths = [[input_length(each) for each in batch] for batch in pack(trajectories, 24)]
+    sequences = [sequence_of([1], [2] * length) for length in (3, 50, 10, 9, 5, 8)]
+    packs = pack(sequences, range(6), 24, prompts_once=False)
+    lengths = [[sequences[place].input_length for place in places] for places in packs]
     assert lengths == [[3], [50], [10, 9, 5], [8]]
 
 
 def test_a_micro_batch_has_no_padding_and_each_prompt_once():
     samples = [([1, 2], [3, 4]), ([1, 2], [7, 8, 9]), ([5], [6])]
-    batch = collate([trajectory(*each) for each in samples], 0, "cpu")
+    batch = collate([sequence_of(*each) for each in samples], "cpu")
     assert batch.input_ids.tolist() == [1, 2, 3, 7, 8, 5]
     assert batch.positions.tolist() == [0, 1, 2, 2, 3, 0]
     assert batch.input_ids[batch.predicting].tolist() == [2, 3, 2, 7, 8, 5]

@@ -8,18 +8,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rollout import RolloutError
+from rollout import Policy, RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
-from rollout.controller.preflight import _check_trainer_class
-from rollout.episodes.trajectory import Share
-from rollout.training.interface import share_of
-from rollout.training.micro_batches import collate, input_length
+from rollout.controller.learning import learn
+from rollout.controller.planning import plan_step
+from rollout.training.micro_batches import collate
 from rollout.training.routing import routers_of
-from rollout.training.tensor_files import whole
 from rollout.training.trainer import NativeTrainer
 from tests.models import load_reference
-from tests.training.conftest import groups_from
+from tests.training.conftest import episodes_of, groups_from
+from tests.training.test_gradients import kept_gradients
 
 SETTINGS = ["trainer.routing_replay=true", "algorithm=dr_grpo", "algorithm.importance_cap=null"]
 EXPERTS, CHOSEN = 8, 3
@@ -49,28 +48,31 @@ def forced(model, experts, differing):
         yield
 
 
-def forced_logprobs(model, trajectory, differing):
-    ids = torch.from_numpy(np.concatenate([trajectory.prompt_ids, trajectory.tokens["token_ids"]])).long()
-    with forced(model, trajectory.experts, differing):
-        logits = model(ids[None, :-1]).logits[0, len(trajectory.prompt_ids) - 1 :]
-    return -F.cross_entropy(logits, ids[len(trajectory.prompt_ids) :], reduction="none")
+def forced_logprobs(model, sequence, differing):
+    ids, prompt_length = torch.tensor(sequence.token_ids), len(sequence.prompt_ids)
+    with forced(model, sequence.experts, differing):
+        logits = model(ids[None, :-1]).logits[0, prompt_length - 1 :]
+    return -F.cross_entropy(logits, ids[prompt_length:], reduction="none")
+
+
+def logprobs_of(minibatches):
+    return torch.tensor(np.concatenate([each.logprobs for minibatch in minibatches for each in minibatch]))
 
 
 def drawn_with_random_experts(model, algorithm, dtype=np.uint8, shares_prompts=True):
     """If it shares prompts, the first two samples of each have the same experts for it, and the third not."""
-    rng, minibatches = np.random.default_rng(0), []
-    for minibatch in share_of(groups_from(model), algorithm).minibatches:
-        minibatches.append([])
-        for number, trajectory in enumerate(minibatch):
-            shape = input_length(trajectory), len(routers_of(model)), EXPERTS
+    minibatches, rewards, _ = plan_step(episodes_of(groups_from(model)), algorithm, step=1)
+    rng = np.random.default_rng(0)
+    for minibatch in minibatches:
+        for number, sequence in enumerate(minibatch):
+            shape = sequence.input_length, len(routers_of(model)), EXPERTS
             experts = rng.random(shape).argsort()[..., :CHOSEN].astype(dtype)
             if shares_prompts and number % 3 == 1:
-                prompt = slice(len(trajectory.prompt_ids))
-                experts[prompt] = minibatches[-1][-1].experts[prompt]
-            trajectory = replace(trajectory, experts=experts, tokens=trajectory.tokens.copy())
-            trajectory.tokens["logprobs"] = forced_logprobs(model, trajectory, []).detach().numpy()
-            minibatches[-1].append(trajectory)
-    return Share(minibatches, 0)
+                prompt = slice(len(sequence.prompt_ids))
+                experts[prompt] = minibatch[number - 1].experts[prompt]
+            sequence = replace(sequence, experts=experts)
+            minibatch[number] = replace(sequence, logprobs=forced_logprobs(model, sequence, []))
+    return minibatches, rewards
 
 
 @pytest.mark.parametrize(
@@ -87,17 +89,12 @@ def test_logprobs_and_gradients_are_those_of_the_given_experts(build, tiny, arch
     folder = tiny(architecture, **changes)
     settings = ["trainer.max_grad_norm=1e9", "trainer.gradient_checkpointing=true"]
     trainer, model = build(f"model.path={folder}", *SETTINGS, *settings), load_reference(folder)
-    share, found = drawn_with_random_experts(model, trainer._config.algorithm, dtype), {}
-
-    def keep(*_):
-        for name, parameter in trainer._optimizer.parameters.items():
-            found[name] = whole(parameter.grad).to("cpu", copy=True)
-
-    trainer._optimizer._adam.register_step_pre_hook(keep)
-    assert trainer.train_share(share)["mismatch/logprob_abs_max"] < 1e-4
-    for trajectory in share.trajectories:
-        loss = -trajectory.advantage * forced_logprobs(model, trajectory, []).sum()
-        (loss / (len(share.trajectories) * 12)).backward()
+    [sequences], rewards = drawn_with_random_experts(model, trainer.config.algorithm, dtype)
+    found = kept_gradients(trainer)
+    assert learn(trainer, [sequences], rewards)["mismatch/logprob_abs_max"] < 1e-4
+    for sequence in sequences:
+        loss = -(torch.tensor(sequence.advantages) * forced_logprobs(model, sequence, [])).sum()
+        (loss / (len(sequences) * 12)).backward()
     assert all(router.weight.grad.norm() > 1e-4 for router in routers_of(model))
     expected = {name: parameter.grad for name, parameter in model.named_parameters()}
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
@@ -110,55 +107,55 @@ def test_every_pass_of_the_policy_replays_and_no_other_networks_does(build, tiny
     settings += ["algorithm=ppo", "algorithm.updates_per_step=2", "algorithm.epochs_per_step=2"]
     settings += ["algorithm.kl_coef=0.1", f"teacher.path={folder}", "algorithm.teacher_coef=0.1"]
     trainer, model = build(*settings, "algorithm.critic_learning_rate=1e-3"), load_reference(folder)
-    share = drawn_with_random_experts(model, trainer._config.algorithm, shares_prompts=False)
-    passes = []
-    trainer._policy.register_forward_hook(
-        lambda _, given, output: passes.append((given[0], output[0])) if torch.is_grad_enabled() else None
+    minibatches, rewards = drawn_with_random_experts(model, trainer.config.algorithm, shares_prompts=False)
+    sequences, passes = [each for minibatch in minibatches for each in minibatch], []
+    trainer.trainer.network.register_forward_hook(
+        lambda _, __, output: passes.append(output.logprobs.detach()) if torch.is_grad_enabled() else None
     )
-    metrics = trainer.train_share(share)
+    metrics = learn(trainer, minibatches, rewards)
 
     assert metrics["mismatch/logprob_abs_max"] < 1e-4
-    for batch, logprobs in passes:
-        torch.testing.assert_close(logprobs, batch.rollout_logprobs, atol=1e-4, rtol=0)
-    batches = [batch for batch, _ in passes[: len(passes) // 2]]
-    free = share_of(groups_from(model), trainer._config.algorithm).trajectories
-    free_logprobs = torch.from_numpy(np.concatenate([sample.tokens["logprobs"] for sample in free]))
-    for name in ("reference_logprobs", "teacher_logprobs"):
-        found = torch.cat([getattr(batch, name) for batch in batches]).cpu()
-        torch.testing.assert_close(found, free_logprobs, atol=1e-4, rtol=0)
-    with torch.no_grad():
-        critic = trainer._critic.network
-        assert critic(batches[0]).any()
-        torch.testing.assert_close(critic(batches[0]), critic(replace(batches[0], replay=None)))
+    replayed = logprobs_of(minibatches)
+    torch.testing.assert_close(torch.cat(passes).cpu(), replayed.repeat(2), atol=1e-4, rtol=0)
+    free, *_ = plan_step(episodes_of(groups_from(model)), trainer.config.algorithm, step=1)
+    for role in ("reference", "teacher"):
+        found = torch.cat(trainer.logprobs(sequences, role))
+        torch.testing.assert_close(found, logprobs_of(free), atol=1e-4, rtol=0)
+    values = trainer.logprobs(sequences, "critic")
+    assert torch.cat(values).any()
+    torch.testing.assert_close(
+        values, trainer.logprobs([replace(each, experts=None) for each in sequences], "critic")
+    )
 
     differing = []
-    for trajectory in share.trajectories:
-        forced_logprobs(model, trajectory, differing)
+    for sequence in sequences:
+        forced_logprobs(model, sequence, differing)
     assert metrics["mismatch/routing_fraction"] == pytest.approx(torch.cat(differing).float().mean().item())
 
 
 def test_a_prompt_is_shared_only_with_equal_experts(tiny):
     algorithm = load_config("train", TrainConfig, []).algorithm
-    samples = drawn_with_random_experts(load_reference(tiny("qwen3_moe")), algorithm).trajectories[3:6]
-    batch = collate(samples, 0, torch.device("cpu"))
-    assert len(batch.input_ids) == sum(map(input_length, samples)) - len(samples[0].prompt_ids)
+    [sequences], _ = drawn_with_random_experts(load_reference(tiny("qwen3_moe")), algorithm)
+    samples = sequences[3:6]
+    batch = collate(samples, torch.device("cpu"), replays=True)
+    assert len(batch.input_ids) == sum(each.input_length for each in samples) - len(samples[0].prompt_ids)
 
 
 def test_experts_are_not_used_without_the_setting(build, tiny):
     folder = tiny("qwen3_moe")
     trainer = build(f"model.path={folder}")
-    share = drawn_with_random_experts(load_reference(folder), trainer._config.algorithm)
+    minibatches, rewards = drawn_with_random_experts(load_reference(folder), trainer.config.algorithm)
     with pytest.raises(RolloutError, match="differ from the trainer's"):
-        trainer.train_share(share)
+        learn(trainer, minibatches, rewards)
 
 
 def test_a_missing_or_damaged_record_is_refused(build, tiny):
     folder = tiny("qwen3_moe")
     trainer = build(f"model.path={folder}", *SETTINGS)
-    *others, last = drawn_with_random_experts(load_reference(folder), trainer._config.algorithm).trajectories
+    [[*others, last]], _ = drawn_with_random_experts(load_reference(folder), trainer.config.algorithm)
     for experts, message in [
         (None, "no record of its experts"),
-        (last.experts[1:], rf"needs integers \[{input_length(last)}, 2, 3\]"),
+        (last.experts[1:], rf"needs integers \[{last.input_length}, 2, 3\]"),
         (last.experts[:, :1], "needs integers"),
         (last.experts.astype(np.float32), "experts of float32"),
         (last.experts + 1, "numbered from 0 to 7"),
@@ -166,7 +163,7 @@ def test_a_missing_or_damaged_record_is_refused(build, tiny):
         (np.zeros_like(last.experts), "same expert twice for token 0"),
     ]:
         with pytest.raises(RolloutError, match=f"A sample of rows.jsonl:4 .*{message}"):
-            trainer.train_share(Share([[*others, replace(last, experts=experts, origin="rows.jsonl:4")]], 0))
+            trainer.forward_backward([*others, replace(last, experts=experts, origin="rows.jsonl:4")])
 
 
 class WithoutReplay(NativeTrainer):
@@ -174,10 +171,8 @@ class WithoutReplay(NativeTrainer):
 
 
 def test_a_dense_model_and_a_trainer_without_support_are_refused(tiny):
-    def check(*settings):
-        _check_trainer_class(load_config("train", TrainConfig, ["trainer.routing_replay=true", *settings]))
-
+    settings = {"trainer.routing_replay": True}
     with pytest.raises(RolloutError, match=r"trainer.routing_replay .* qwen3 model has no experts"):
-        check(f"model.path={tiny()}")
+        Policy(tiny(), settings)
     with pytest.raises(RolloutError, match="WithoutReplay needs supports_routing_replay"):
-        check(f"model.path={tiny('gpt_oss')}", f"trainer.class_path={__name__}.WithoutReplay")
+        Policy(tiny("gpt_oss"), settings | {"trainer.class_path": f"{__name__}.WithoutReplay"})

@@ -1,25 +1,23 @@
 """The optimizer's settings, against torch's and transformers' own."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
 from transformers import get_scheduler
 
-from rollout import RolloutError
+from rollout import RolloutError, TokenSequence
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.run_folder import RunFolder
 from rollout.tracking.logs import CONFIG_FILE
-from rollout.training.optimizer import scheduled_share
-from rollout.training.trainer import NativeTrainer
+from rollout.training.optimizer import schedule_factor
 from tests.jobs import tiny_job, write_sevens
 from tests.models import load_reference
 from tests.reliability.test_stored_runs import STORED
-from tests.training.conftest import RATE, groups_from
+from tests.training.conftest import RATE, SpreadPolicy, groups_from
 from tests.training.test_gradients import train_and_keep_gradients
 
 
@@ -43,14 +41,14 @@ def test_schedules_equal_transformers(ours, theirs, floor, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     schedule = get_scheduler(theirs, optimizer, warmup, 10, {"min_lr_rate": floor} if floor else None)
     for steps_done in range(10):
-        assert scheduled_share(config, steps_done, 10) == pytest.approx(schedule.get_last_lr()[0])
+        assert schedule_factor(config, steps_done, 10) == pytest.approx(schedule.get_last_lr()[0])
         optimizer.step()
         schedule.step()
 
 
 def test_a_resumed_trainer_follows_adamw_with_its_schedule_betas_and_eps(build, tiny, tmp_path):
     settings = ["steps=4", "trainer.warmup_steps=2", "trainer.lr_schedule=linear"]
-    settings += ["trainer.betas=[0.5,0.8]", "trainer.eps=1e-3"]
+    settings += ["trainer.betas=[0.5,0.8]", "trainer.eps=1e-3", "guard.logprob_gap=100"]
     model, groups = load_reference(tiny()), groups_from(load_reference(tiny()))
     optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.5, 0.8), eps=1e-3, weight_decay=0)
     schedule, rates = get_scheduler("linear", optimizer, 2, 4), []
@@ -58,9 +56,7 @@ def test_a_resumed_trainer_follows_adamw_with_its_schedule_betas_and_eps(build, 
         trainer = build(*settings)
         if step:
             trainer.load(tmp_path / str(step - 1))
-        given = [replace(group, weight_version=step) for group in groups]
-        metrics, gradients = train_and_keep_gradients(trainer, given)
-        (tmp_path / str(step)).mkdir()
+        metrics, gradients = train_and_keep_gradients(trainer, groups)
         trainer.save(tmp_path / str(step))
         rates.append(metrics["train/learning_rate"])
         for name, parameter in model.named_parameters():
@@ -71,20 +67,23 @@ def test_a_resumed_trainer_follows_adamw_with_its_schedule_betas_and_eps(build, 
     torch.testing.assert_close(load_reference(tmp_path / "3").state_dict(), model.state_dict())
 
 
-def train_with_an_idle_rank(rank, folder, settings, groups):
+def train_with_an_idle_rank(rank, folder, settings):
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
-    trainer = NativeTrainer(load_config("train", TrainConfig, settings), torch.device("cpu"))
-    (folder / f"{rank}.json").write_text(json.dumps(trainer.train([] if rank else groups)))
+    trainer = SpreadPolicy(settings)
+    trainer.version = 1
+    trainer.forward_backward([TokenSequence([1, 2, 3], [0, 1, 1])], "cross_entropy")
+    assert trainer.optim_step()["train/learning_rate"] == RATE / 2
+    trainer.save(folder / "saved")
 
 
 @pytest.mark.thorough
-def test_a_rank_without_groups_has_the_same_rate(tiny, tmp_path, monkeypatch):
+def test_a_rank_without_sequences_has_the_same_rate(tiny, tmp_path, monkeypatch):
+    """AdamW's first update moves a weight by the rate, and each rank holds half of the norm's."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     settings = [f"model.path={tiny()}", f"trainer.learning_rate={RATE}", "trainer.warmup_steps=2"]
-    groups = [replace(group, weight_version=1) for group in groups_from(load_reference(tiny()))]
-    torch.multiprocessing.spawn(train_with_an_idle_rank, (tmp_path, settings, groups), nprocs=2)
-    for rank in (0, 1):
-        assert json.loads((tmp_path / f"{rank}.json").read_text())["train/learning_rate"] == RATE / 2
+    torch.multiprocessing.spawn(train_with_an_idle_rank, (tmp_path, settings), nprocs=2)
+    before, after = (load_reference(folder).model.norm.weight for folder in (tiny(), tmp_path / "saved"))
+    assert (after - before).abs().tolist() == pytest.approx([RATE / 2] * len(before), rel=1e-2)
 
 
 def test_a_setting_that_a_stored_run_did_not_know_counts_as_a_change(tiny, tmp_path, caplog):

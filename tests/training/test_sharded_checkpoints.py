@@ -14,14 +14,11 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from rollout import RolloutError
-from rollout.cli.settings import load_config
-from rollout.config import TrainConfig
 from rollout.training import sharded_state
 from rollout.training.tensor_files import whole
-from rollout.training.trainer import NativeTrainer
 from tests.models import load_reference
 from tests.reliability.attempts import MakesAFolder
-from tests.training.conftest import groups_from
+from tests.training.conftest import SpreadPolicy, groups_from
 
 pytestmark = pytest.mark.thorough
 
@@ -35,7 +32,8 @@ CASES = {
 
 def state_of(trainer):
     state = {}
-    for learner, (_, optimizer) in trainer._learners.items():
+    for learner, model in trainer.settled().models.items():
+        optimizer = model.optimizer
         state[learner] = [whole(tensor).detach().cpu().clone() for tensor in optimizer.tensors()]
         state[f"{learner} loss scale"] = vars(optimizer.loss_scale) if optimizer.loss_scale else {}
     return state
@@ -46,8 +44,7 @@ def assert_equal(found, expected):
 
 
 def trainer_on_cpu(*settings):
-    config = load_config("train", TrainConfig, ["guard.logprob_gap=100", "sampling.max_tokens=12", *settings])
-    return NativeTrainer(config, torch.device("cpu"))
+    return SpreadPolicy(["guard.logprob_gap=100", "sampling.max_tokens=12", *settings])
 
 
 @contextmanager
@@ -65,7 +62,7 @@ def resume_train_and_save(folder, settings, groups):
     if size > 1:
         trainer.load(folder / f"by-{size - 1}")
         assert_equal(state_of(trainer), torch.load(folder / f"by-{size - 1}.pt"))
-    trainer.train(groups[rank::size])
+    trainer.train(groups)
     state = state_of(trainer)
     if rank == 0:
         torch.save(state, folder / f"by-{size}.pt")

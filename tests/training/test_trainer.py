@@ -11,15 +11,12 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from rollout import Engine, RolloutError
-from rollout.controller.planning import plan_step
-from rollout.training.trainer import NativeTrainer
 from tests.models import (
     ARCHITECTURES,
     load_reference,
     save_fp8_checkpoint,
 )
-from tests.training.conftest import RATE, groups_from
-from tests.training.formulas import scored
+from tests.training.conftest import RATE, groups_from, train_on
 
 
 def model_of(trainer, folder):
@@ -158,23 +155,23 @@ def test_older_tokens_are_weighted_by_their_ratio_and_kept_from_the_guard(build,
             samples=[
                 replace(each, logprobs=[p + math.log(2) for p in each.logprobs]) for each in group.samples
             ],
-            weight_version=2,
         )
         for group in groups
     ]
-    stale = build("partial.extra_prompts=1").train(older)
+    trainer = build()
+    trainer.version = 2
+    stale = train_on(trainer, older, age=2)
     assert stale["train/grad_norm"] == pytest.approx(fresh["train/grad_norm"] / 2, rel=1e-3)
     assert (stale["partial/stale_fraction"], stale["partial/staleness_max"]) == (1, 2)
     assert "mismatch/logprob_abs_mean" not in stale
 
 
-def test_tokens_of_a_later_version_than_their_group_says_are_still_checked(build, tiny):
+def test_tokens_of_a_later_version_than_the_policys_are_still_checked(build, tiny):
     groups = groups_from(load_reference(tiny()))
     for sample in (sample for group in groups for sample in group.samples):
-        sample.weight_versions[:] = [3] * len(sample.token_ids)
         sample.logprobs[:] = [logprob - 1 for logprob in sample.logprobs]
     with pytest.raises(RolloutError, match="differ from the trainer's by 1 on average"):
-        build().train(groups)
+        train_on(build(), groups, age=-3)
 
 
 def test_the_critic_learns_the_returns(build, tiny):
@@ -189,8 +186,7 @@ def test_the_critic_learns_the_returns(build, tiny):
 def test_ppo_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(build, tiny, tmp_path, lora):
     first, second = (build("algorithm=ppo", "algorithm.kl_coef=0.1", lora) for _ in range(2))
     first.train(groups_from(load_reference(tiny())))
-    first.offload()
-    first.reload()
+    first.leave_and_return()
     first.save(tmp_path)
     second.load(tmp_path)
     groups = groups_from(load_reference(tmp_path), seed=1)
@@ -227,33 +223,3 @@ def test_lora_refuses_unknown_targets_and_a_changed_base(build, tiny, tmp_path):
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * 2}, other / "model.safetensors")
     with pytest.raises(RolloutError, match=r"other base weights.*model.norm.weight"):
         build("lora.rank=4", f"model.path={other}").load(tmp_path)
-
-
-def test_a_users_trainer_gets_scored_groups_and_a_subclass_may_change_their_rewards(build, tiny):
-    groups = groups_from(load_reference(tiny()))
-    config = build("algorithm.updates_per_step=2")._config
-    trajectories = [share_of([group], config.algorithm).trajectories for group in groups]
-    [share], _ = plan_step(trajectories, config, weight_version=0)
-
-    class Plain:
-        def train(self, groups):
-            return groups
-
-    given = train_share(Plain(), share)
-    assert given == [replace(group, minibatch=place % 2) for place, group in enumerate(groups)]
-
-    class Indifferent(NativeTrainer):
-        def train(self, groups):
-            return super().train([replace(group, rewards=[0.0] * len(group.rewards)) for group in groups])
-
-    built_in = build("algorithm.updates_per_step=2")
-    assert train_share(Indifferent(config, built_in._device), share)["train/grad_norm"] == 0
-    direct = train_share(built_in, share)
-    assert direct["train/grad_norm"] > 0
-    assert direct == pytest.approx(build("algorithm.updates_per_step=2").train(given), rel=1e-3, abs=1e-5)
-
-
-def test_a_users_trainer_is_not_given_one_prompt_for_samples_that_had_several():
-    share = Share([[scored(0.0), scored(1.0, prompt_ids=np.array([2]))]], 0)
-    with pytest.raises(RolloutError, match="different first observations"):
-        groups_of(share)

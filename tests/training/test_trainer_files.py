@@ -247,7 +247,7 @@ def test_a_checkpoint_of_the_text_model_alone_still_resumes(build, with_vision, 
         adapter = [
             (name.replace("language_model.", ""), each.clone()) for name, each in load_file(path).items()
         ]
-        base = checkpoint._base_checksums(trainer._policy.model)
+        base = checkpoint._base_checksums(trainer.trainer.network.model)
         tensor_files.write_one_file(path, adapter, base=json.dumps(base))
     resumed = build(f"model.path={with_vision}", f"lora.rank={rank}")
     resumed.load(saved)
@@ -279,7 +279,7 @@ def test_unused_tensors_in_fp8_are_dequantised_with_the_rest(build, tiny, tmp_pa
 
 def test_a_save_needs_nothing_of_the_source(build, with_vision, tmp_path):
     def saved_files(folder):
-        trainer.save_weights(folder)
+        trainer.save(folder, weights_only=True)
         return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
     trainer = build(f"model.path={with_vision}")
@@ -293,7 +293,7 @@ def test_a_save_needs_nothing_of_the_source(build, with_vision, tmp_path):
 
 @pytest.mark.parametrize("place", [0.3, 0.95])
 def test_a_checkpoint_with_a_hole_is_refused_as_a_model(build, tmp_path, place):
-    build().save_weights(saved := tmp_path / "saved")
+    build().save(saved := tmp_path / "saved", weights_only=True)
     with (saved / "model.safetensors").open("r+b") as file:
         file.seek(int((saved / "model.safetensors").stat().st_size * place))
         file.write(bytes(512))
