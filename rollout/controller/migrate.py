@@ -85,30 +85,10 @@ LATER_KEYS: dict[str, Any] = {
     },
     "checkpoint": {"weights_every": 0, "best": None, "best_is": "highest"},
     "recovery": {"stop_grace_s": 10},
-    "teacher": {"path": None, "load_format": "safetensors"},
-    "classifier": {
-        "path": None,
-        "dtype": "auto",
-        "input": "auto",
-        "label": None,
-        "output": "auto",
-        "max_model_len": None,
-        "overlong": "fail",
-        "batch_tokens": 8192,
-    },
-    "judge": {
-        "path": None,
-        "dtype": "auto",
-        "template": None,
-        "score_pattern": r"(?i)\bscore\**:[\s*]*(-?\d+(?:\.\d+)?)",
-        "scale": [0.0, 10.0],
-        "choices": [],
-        "max_tokens": 512,
-        "temperature": 0.0,
-        "thinking": None,
-        "max_model_len": None,
-        "tensor_parallel": 1,
-    },
+    # Without a path, the other keys of these sections did nothing.
+    "teacher": {"path": None},
+    "classifier": {"path": None},
+    "judge": {"path": None},
 }
 
 
