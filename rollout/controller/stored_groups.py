@@ -36,6 +36,7 @@ PROGRESS = (
 
 def write_groups(checkpoint: Path, groups: Mapping[int, EpisodeGroup]) -> None:
     """The prompts are left out, since a group's number gives its prompt."""
+    episodes = {number: list(map(_without_keys, group.episodes)) for number, group in groups.items()}
     rows = [
         {
             "number": number,
@@ -43,20 +44,26 @@ def write_groups(checkpoint: Path, groups: Mapping[int, EpisodeGroup]) -> None:
             "first_version": group.first_version,
             "attempts": [
                 {name: getattr(episode, name) for name in (*TOKEN_COLUMNS, *PROGRESS)}
-                for episode in group.episodes
+                for episode in episodes[number]
             ],
         }
         for number, group in groups.items()
     ]
-    (checkpoint / FILE_NAME).write_text(json.dumps(mask(rows)))
+    (checkpoint / FILE_NAME).write_text(json.dumps(rows))
     experts = {
         f"{number}/{index}": episode.experts
-        for number, group in groups.items()
-        for index, episode in enumerate(group.episodes)
+        for number in groups
+        for index, episode in enumerate(episodes[number])
         if episode.experts is not None
     }
     if experts:
         save_file(experts, checkpoint / EXPERTS_FILE)
+
+
+def _without_keys(episode: Episode) -> Episode:
+    """Token ids would spell a key that is masked in the text, so such an episode is stored as not begun."""
+    texts = [episode.text, episode.messages, episode.failure]
+    return episode if mask(texts) == texts else Episode(max_tokens=episode.max_tokens)
 
 
 def read_groups(

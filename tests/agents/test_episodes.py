@@ -14,6 +14,7 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
 from rollout.controller.open_groups import OpenGroups
+from rollout.controller.stored_groups import read_groups, write_groups
 from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import start_dialogue
 from rollout.episodes.episode import OBSERVED
@@ -210,19 +211,36 @@ def act():
     """Tells."""
     print("sent", os.environ["SEARCH"], flush=True)
     logging.warning("refused %s", os.environ["SERVICE_TOKEN"])
+    return "used " + os.environ["SEARCH"]
 '''
 
 
 @pytest.mark.thorough
-def test_a_key_that_a_tool_prints_is_masked(start, tmp_path, monkeypatch, capfd):
+def test_a_key_that_a_tool_prints_or_returns_is_not_shown_or_stored(start, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(secret_values, "_variable_of", {"sesame": "SEARCH"})  # as for an option named token
     monkeypatch.setenv("SEARCH", "sesame")
     monkeypatch.setenv("SERVICE_TOKEN", "sk-7392x0481")
     (tmp_path / "telling.py").write_text(TELLING)
-    _, problem, dialogue = start("episodes.tools=[{}/telling.py:act]")
-    dialogue.respond(0, problem.example, [1], 1, call()).result()
+    config, problem, dialogue = start("episodes.tools=[{}/telling.py:act]", "sampling.n=2")
+
+    def played(groups):
+        lines = {(0, 0): call()}
+        engine = Reciting(lambda *key: Sample([5, EOS], [-1.0] * 2, [0] * 2, lines.pop(key, "done"), "stop"))
+        groups.run(StepLoop(engine), 1)
+        return [episode.token_ids for episode in groups.groups[0].episodes]
+
+    groups, resumed = OpenGroups(dialogue), OpenGroups(dialogue)
+    groups.add(0, problem, config.sampling.params(), version=0)
+    with_key, without_key = played(groups)
+    assert "sesame" in dialogue.chat.codec.decode(with_key)
     printed = capfd.readouterr()
     assert "sent ${oc.env:SEARCH}" in printed.out and "refused ${oc.env:SERVICE_TOKEN}" in printed.err
+
+    write_groups(tmp_path, groups.groups)
+    assert "sesame" not in (tmp_path / "open_groups.json").read_text()
+    read_groups(tmp_path, resumed, lambda _: problem, config.sampling.params())
+    assert [episode.token_ids for episode in resumed.groups[0].episodes] == [[], without_key]
+    assert played(resumed) == [with_key, without_key]
 
 
 def test_a_slow_tool_stalls_nobody_and_an_observation_counts_against_the_budget(start, tmp_path):
