@@ -9,8 +9,8 @@ import numpy as np
 from rollout.bench.workloads import Workload
 from rollout.config import TrainConfig
 from rollout.controller.open_groups import OpenGroups
-from rollout.controller.task import Problem
 from rollout.data.examples import Example
+from rollout.data.prompts import Problem
 from rollout.engine.engine import Engine
 from rollout.engine.slices import SliceRunner, Submission
 from rollout.engine.step_loop import StepLoop

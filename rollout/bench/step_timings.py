@@ -18,8 +18,9 @@ from rollout.controller.launch import start_policy
 from rollout.controller.open_groups import EpisodeGroup
 from rollout.controller.reinforcement import Reinforcement
 from rollout.controller.run_folder import RunFolder
-from rollout.controller.task import Problem, Task
+from rollout.controller.task import Task
 from rollout.data.examples import Example
+from rollout.data.prompts import Problem
 from rollout.policy.colocation import Colocation
 from rollout.policy.trainers import TrainerActor
 from rollout.rewards.sources import find_rewards

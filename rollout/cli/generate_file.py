@@ -19,10 +19,9 @@ from rollout.controller.migrate import upgrade
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.record import Record, models_of
 from rollout.controller.stopping import StopSignals
-from rollout.controller.task import Problem
 from rollout.data.formats import CODECS, FORMATS
 from rollout.data.prompt_file import PromptFile
-from rollout.data.prompts import PromptEncoder, PromptLimit
+from rollout.data.prompts import Problem, PromptEncoder, PromptLimit
 from rollout.engine.requests import derive_key
 from rollout.engine.step_loop import StepLoop
 from rollout.engine.text import TextCodec

@@ -9,7 +9,8 @@ from rollout.controller.open_groups import EpisodeGroup
 from rollout.controller.planning import distinct_rewards
 from rollout.controller.sampler import Sampler
 from rollout.controller.stored_groups import read_groups, write_groups
-from rollout.controller.task import Problem, Task
+from rollout.controller.task import Task
+from rollout.data.prompts import Problem
 from rollout.engine.requests import derive_key
 from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError

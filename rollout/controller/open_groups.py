@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rollout.chat.transcripts import Transcriber
-from rollout.controller.task import Problem
+from rollout.data.prompts import Problem
 from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import Dialogue, Response
 from rollout.episodes.episode import Episode

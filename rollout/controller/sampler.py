@@ -6,7 +6,8 @@ from dataclasses import replace
 from rollout.chat.transcripts import Transcriber
 from rollout.config import TrainConfig
 from rollout.controller.open_groups import EpisodeGroup, OpenGroups
-from rollout.controller.task import Problem, Task
+from rollout.controller.task import Task
+from rollout.data.prompts import Problem
 from rollout.episodes.dialogue import Dialogue
 from rollout.episodes.episode import Score
 from rollout.errors import RolloutError

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from rollout.controller.open_groups import EpisodeGroup, OpenGroups
-from rollout.controller.task import Problem
+from rollout.data.prompts import Problem
 from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
 from rollout.redaction.secret_values import mask

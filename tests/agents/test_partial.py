@@ -12,8 +12,8 @@ from rollout import Engine, RolloutError, SamplingParams
 from rollout.bench.partial_timings import LocalWorker
 from rollout.controller.open_groups import OpenGroups
 from rollout.controller.stored_groups import read_groups, write_groups
-from rollout.controller.task import Problem
 from rollout.data.examples import Example
+from rollout.data.prompts import Problem
 from rollout.engine.step_loop import StepLoop
 from tests.jobs import tiny_job, train
 from tests.models import leaked_pages, load_reference, random_prompts, reference_logprobs, run_to_end

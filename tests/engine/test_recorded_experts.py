@@ -9,8 +9,8 @@ import torch
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.controller.open_groups import OpenGroups
 from rollout.controller.stored_groups import read_groups, write_groups
-from rollout.controller.task import Problem
 from rollout.data.examples import Example
+from rollout.data.prompts import Problem
 from rollout.episodes.episode import Episode
 from tests.engine.test_architectures import poisoned
 from tests.models import load_reference, random_prompts, run_to_end

@@ -15,8 +15,7 @@ from transformers import AutoTokenizer
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.chat.transcripts import Transcriber
 from rollout.controller.open_groups import OpenGroups
-from rollout.controller.task import Problem
-from rollout.data.prompts import check_template
+from rollout.data.prompts import Problem, check_template
 from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import Dialogue
 from rollout.episodes.sources import start_host

@@ -16,9 +16,10 @@ from rollout.config import EvalConfig
 from rollout.controller.launch import prepare
 from rollout.controller.metrics import pass_rates, sample_rows, summarise
 from rollout.controller.open_groups import EpisodeGroup
-from rollout.controller.task import Problem, Task
+from rollout.controller.task import Task
 from rollout.controller.validation import with_every_sample_counted
 from rollout.data.examples import Example
+from rollout.data.prompts import Problem
 from rollout.episodes.episode import Episode, Score, Verdict
 from rollout.rewards.passes import PassRule, pass_at_k, reported_ks
 from rollout.rewards.sources import find_rewards
