@@ -249,11 +249,7 @@ class Learner:
     def _accumulate(self, sequences: list[TokenSequence], call: Call) -> list[torch.Tensor]:
         if not call.sequences:
             return [torch.empty(0) for _ in sequences]
-        try:
-            result = self._accumulations[_role_of(call)].add(call)
-        except BaseException:  # the ranks may hold a part of its gradient
-            self._forget_gradients()
-            raise
+        result = self._accumulations[_role_of(call)].add(call)
         if _role_of(call) == "policy":
             self._compare(call.sequences, _by_sequence(result.logprobs, call.sequences))
         return [torch.from_numpy(each) for each in _by_sequence(result.logprobs, sequences)]
@@ -299,8 +295,12 @@ class Learner:
 
     def _call_ranks(self, method: Callable[..., Result], arguments: Sequence[tuple]) -> list[Result]:
         self._require_no_failure()
-        self._catch_up()
-        return self._ranks.call_ranks(method, arguments)
+        try:
+            self._catch_up()
+            return self._ranks.call_ranks(method, arguments)
+        except BaseException:  # the ranks may have added a part of its gradient, or have dropped it all
+            self._forget_gradients()
+            raise
 
     def _catch_up(self) -> None:
         if self._must_settle:

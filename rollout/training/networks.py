@@ -118,6 +118,7 @@ def drawable_ids_of(config: PolicyConfig) -> int | None:
 
 def recover(network: Network) -> bool:
     """After a pass that failed midway, gives FSDP's layers their shards back. False if no pass may follow."""
+    network.zero_grad()  # first, while the gathered weights, which hold a part of it, are in reach
     for module in network.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
