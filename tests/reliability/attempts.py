@@ -62,8 +62,8 @@ def is_alive(process):
 
 def results(folder):
     metrics = [{key: row[key] for key in row if not key.startswith("time/")} for row in read_metrics(folder)]
-    groups = {path.name: path.read_text() for path in (folder / "groups").iterdir()}
-    return metrics, groups, {path.name: path.read_text() for path in (folder / "samples").iterdir()}
+    sequences = {path.name: path.read_text() for path in (folder / "sequences").iterdir()}
+    return metrics, sequences, {path.name: path.read_text() for path in (folder / "samples").iterdir()}
 
 
 def checkpoints(folder):

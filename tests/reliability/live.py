@@ -10,39 +10,38 @@ from dataclasses import replace
 import pytest
 import ray
 from ray import cloudpickle
-from rollout.workers.inspection import replicas_of
 
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.controller import Controller
-from rollout.controller.launch import prepare
+from rollout.controller.job import start_job
+from rollout.controller.launch import prepare, start_policy
+from rollout.controller.reinforcement import Reinforcement
 from rollout.controller.run_folder import RunFolder, open_run_folder
-from rollout.episodes.dialogue import start_dialogue
-from rollout.policy.colocation import colocate
-from rollout.rewards.scoring import start_scoring
+from rollout.policy.policy import Policy
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
-from rollout.workers.connection import ray_connection
+from rollout.training.rank import TrainingRank
 
 
 class LiveJob:
     """Starting actors is slow, so tests share them, and each goes back to the same checkpoint."""
 
-    def __init__(self, config, task, colocation, scoring, dialogue):
-        self.config, self.task, self.scoring, self.dialogue = config, task, scoring, dialogue
-        self.colocation, self.workers, self.trainers = colocation, colocation.workers, colocation.trainers
-        self.replicas = replicas_of(self.workers)
-        self.controller = self._controller()
-        self.controller.begin()
+    def __init__(self, job, policy):
+        self._job, self.policy, self.colocation = job, policy, policy.colocation
+        self.config, self.task, self.scoring = job.config, job.task, job.scoring
+        self.workers, self.trainers = self.colocation.workers, self.colocation.trainers
+        self.replicas = self.workers.replicas
+        self._begin(self.config)
         self.controller.take_step()
 
     def rewind(self):
+        self.colocation.give_to_trainers_after_failure()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(self.colocation, "most_restarts", math.inf)
-            self.colocation.hand_over_to_trainers()
-        self.colocation.end_step()
-        self.controller = self._controller()
-        self.controller.begin()
+            # Only step 1 is saved: it is the last of the stored run, and this one's never comes.
+            self._begin(replace(self.config, steps=10**6))
+        self.colocation.restarts = 0
 
     def step(self):
         """The next step's metrics, apart from those of its speed."""
@@ -53,36 +52,35 @@ class LiveJob:
     def run_anew(self, overrides):
         """Another whole run on these actors, whose trainers are built again. Returns its folder."""
 
-        def build_trainer(actor, config):
-            actor.trainer = type(actor.trainer)(config, actor.device)
+        def build_rank(actor, config):
+            actor.rank = TrainingRank(config, actor.device)
 
         config, task = prepare(load_config("train", TrainConfig, overrides))
-        self.colocation.hand_over_to_trainers()
-        self.trainers.call(build_trainer, config)
+        self.colocation.give_to_trainers_after_failure()
+        self.colocation.config = config
+        self.trainers.call(build_rank, config)
+        self.policy = Policy.on(self.colocation)
         with open_run_folder(config, task) as folder:
-            tracker = Tracker(folder.logs, ProgressDisplay(config.steps, quiet=True))
-            Controller(config, task, self.colocation, self.scoring, folder, tracker).run()
+            self._controller(config, task, folder).run()
         return folder.path
 
     def in_engine(self, function, *arguments, rank=-1):
         return ray.get(self.replicas.handles[rank].__ray_call__.remote(function, *arguments))
 
     def in_trainer(self, function, *arguments, rank=-1):
+        """The actor's trainer is its `rank.policy`."""
         return ray.get(self.trainers.handles[rank].__ray_call__.remote(function, *arguments))
 
-    def _controller(self):
-        # Only step 1 is saved: it is the last of the stored run, and the controller's never comes.
-        config = replace(self.config, steps=10**6) if hasattr(self, "folder") else self.config
-        folder = self.folder = RunFolder(config, self.task)
-        return Controller(
-            config,
-            self.task,
-            self.colocation,
-            self.scoring,
-            folder,
-            Tracker(folder.logs, ProgressDisplay(1, quiet=True)),
-            self.dialogue,
-        )
+    def _begin(self, config):
+        self.folder = RunFolder(config, self.task)
+        self.controller = self._controller(config, self.task, self.folder)
+        self.sampler, self.collector = self.controller.method.sampler, self.controller.method.collector
+        self.controller.begin()
+
+    def _controller(self, config, task, folder):
+        tracker = Tracker(folder.logs, ProgressDisplay(config.steps, quiet=True))
+        method = Reinforcement(replace(self._job, config=config, task=task), self.policy, tracker)
+        return Controller(config, self.policy, method, folder, tracker)
 
 
 @contextmanager
@@ -95,13 +93,8 @@ def live_job(output_dir, overrides):
         f"output_dir={output_dir}",
     ]
     config, task = prepare(load_config("train", TrainConfig, overrides))
-    with (
-        ray_connection(None, config.workers),
-        start_scoring(config, task) as scoring,
-        start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
-        colocate(config) as colocation,
-    ):
-        yield LiveJob(config, task, colocation, scoring, dialogue)
+    with start_job(config, task) as job, start_policy(job) as policy:
+        yield LiveJob(job, policy)
 
 
 def send_by_value(module_name):

@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 import psutil
@@ -14,36 +13,36 @@ from rollout.controller.sampler import Sampler
 from rollout.training.trainer import NativeTrainer
 
 MISHAP, _, AT_STEP = os.environ.get("MISHAP", "").partition("@")
+RECORDED = ("token_ids", "loss_mask", "logprobs", "weight_versions", "advantages")
 
 
 class UnluckyTrainer(NativeTrainer):
     def __init__(self, config, device):
         super().__init__(config, device)
-        self.log = Path(config.output_dir, "groups")
+        self.log = Path(config.output_dir, "sequences")
         self.log.mkdir(exist_ok=True)
+        self.step, self.given = None, []
 
-    def train(self, groups):
-        self.step = groups[0].samples[0].weight_versions[0] + 1
-        (self.log / str(self.step)).write_text(json.dumps([asdict(group) for group in groups]))
+    def forward_backward(self, sequences, loss):
+        if loss._spec.step != self.step:
+            self.step, self.given = loss._spec.step, []
+            self.begin_step()
+        self.given += [{name: getattr(each, name).tolist() for name in RECORDED} for each in sequences]
+        (self.log / str(self.step)).write_text(json.dumps(self.given))
+        if MISHAP.endswith("in a long step") and str(self.step) == AT_STEP and self._has_changed:
+            send_named_signal(driver().pid)
+            # The step takes as long as the job lets it.
+            while not self.ranks.should_stop():
+                time.sleep(0.05)
+        super().forward_backward(sequences, loss)
+
+    def begin_step(self):
         if self.meets("SIGKILL", "SIGTERM"):
             driver().send_signal(signal.Signals[MISHAP])
         if self.meets("SIGINT"):  # as a terminal sends it
             os.killpg(os.getpgid(driver().pid), signal.SIGINT)
         if self.meets("crash"):
             os._exit(1)
-        return super().train(groups)
-
-    def _losses(self, batch):
-        if MISHAP.endswith("in a long step") and str(self.step) == AT_STEP and self.has_moved():
-            send_named_signal(driver().pid)
-            # The step takes as long as the job lets it.
-            while not self._ranks.should_stop():
-                time.sleep(0.05)
-        return super()._losses(batch)
-
-    def has_moved(self):
-        [state, *_] = self._optimizer._adam.state.values()
-        return state["step"].item() % self._config.algorithm.updates_per_step > 0
 
     def save(self, folder):
         if self.meets("full disk"):
