@@ -255,12 +255,12 @@ def test_groups_with_equal_rewards_get_no_backward_pass_and_the_update_is_the_sa
     torch.testing.assert_close(skipping, whole_batch)
 
 
-@pytest.mark.parametrize("setting", ["algorithm.kl_coef=0.1", "algorithm=ppo"])
+@pytest.mark.parametrize("setting", ["algorithm.kl_coef=0.1", "algorithm=ppo algorithm.gamma=0.9"])
 def test_nothing_is_skipped_where_equal_rewards_still_give_a_gradient(build, tiny, setting):
     groups = [
         replace(each, rewards=[1.0] * len(each.samples)) for each in uneven_groups(load_reference(tiny()))
     ]
-    trainer, learnt = build(setting, f"sampling.temperature={TEMPERATURE}"), []
+    trainer, learnt = build(*setting.split(), f"sampling.temperature={TEMPERATURE}"), []
     trainer.trainer.network.register_forward_pre_hook(
         lambda _, given: learnt.append(len(given[0].targets) * torch.is_grad_enabled())
     )

@@ -185,7 +185,7 @@ def test_a_checkpoint_keeps_the_licence_and_names_its_base(hub, build, first, tm
     commit = hub.push(NAME, copy_with(first, tmp_path / "model", [*kept, *UNWANTED]))
     hub.lists_files = lists_files
     (saved := tmp_path / "saved").mkdir()
-    build(f"model.path={NAME}", "lora.rank=2").save_weights(saved)
+    build(f"model.path={NAME}", "lora.rank=2").save(saved, weights_only=True)
     assert [(saved / name).read_text() for name in kept] == [f"The text of {name}" for name in kept]
     assert not set(UNWANTED) & set(hub.downloads)
     adapter = json.loads((saved / "adapter/adapter_config.json").read_text())

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from rollout.episodes.trajectory import Verdict
 
 from rollout import TokenSequence
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.planning import distinct_rewards, plan_step
+from rollout.episodes.episode import Verdict
 from rollout.training import head
 from rollout.training.algorithm.advantages import generalised_advantages
 from rollout.training.algorithm.losses import value_losses
