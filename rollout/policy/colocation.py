@@ -88,7 +88,11 @@ class Colocation(Supervisor):
             return
         self._turn = None
         with self.phase("switch"):
-            if self.workers is not None:
+            if self.workers is not None and self.workers.replicas.lost:
+                # Their restarts may be used up, which must not keep the trainers from saving.
+                self._sent_revision = None
+                self.workers.leave_device()
+            elif self.workers is not None:
                 if self.config.sleep_level == 2:
                     self._sent_revision = None
                 self.workers.sleep(1 if self.config.sleep_level == 1 else 2)

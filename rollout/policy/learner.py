@@ -151,6 +151,8 @@ class Learner:
                 self._has_failed = True
                 raise
             return
+        if self._must_settle:  # or a block with no calls would keep the steps of one that failed
+            self._catch_up()
         self._in_transaction = True
         try:
             yield

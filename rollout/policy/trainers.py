@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from rollout.config import PolicyConfig
+from rollout.engine.interrupts import HeldInterrupts
 from rollout.errors import RolloutError, Stopped, list_some
 from rollout.training.failures import StepAbandoned
 from rollout.training.interface import load_trainer_class
@@ -114,12 +115,14 @@ class Trainers(Actors[TrainerActor]):
         """After a stop, passes go on for their grace, so that a step which is nearly done is not lost."""
         if self._may_be_busy:
             self.require_idle()
+        self._stop_after_grace()  # a step may be many calls, each too short to wait for
         self._may_be_busy = True
         try:
-            calls: dict[int, Call[Result]] = {
-                rank: Call(self.begin(rank, TrainerActor.run, method, own).reference, method.__name__)
-                for rank, own in enumerate(arguments)
-            }
+            with HeldInterrupts():  # a rank that alone got the call would wait for its peers for ever
+                calls: dict[int, Call[Result]] = {
+                    rank: Call(self.begin(rank, TrainerActor.run, method, own).reference, method.__name__)
+                    for rank, own in enumerate(arguments)
+                }
             results = self.wait(calls, while_waiting=self._stop_after_grace)
         except KeyboardInterrupt:
             self._stop.set()
