@@ -73,8 +73,8 @@ def test_wrong_sums_and_a_hung_rank_are_reported_by_the_deadline(monkeypatch):
             actor.engine.begin_update = lambda: time.sleep(3600)
 
     def plant(fault):
-        def check(colocation, config):
-            replicas = colocation.workers.replicas
+        def check(policy, config):
+            replicas = policy.colocation.workers.replicas
             replicas.call(fault)
             replicas.deadline = Deadline(3 if fault is hang else 600, "--deadline")
             return True, "", ""

@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,13 +14,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from rollout import RolloutError, Sample
+from rollout import RolloutError, Sample, SamplingParams, TokenSequence
+from rollout.controller.learning import learn
 from rollout.controller.planning import plan_step
 from rollout.engine import slices
 from rollout.errors import Stopped
 from rollout.memory.checksums import checksums_of
 from rollout.memory.cuda import CudaDriverError
-from rollout.training.tensor_files import local_part, whole
+from rollout.training.interface import Trainer
+from rollout.training.tensor_files import whole
 from rollout.workers import worker
 from tests.jobs import tiny_job
 from tests.reliability.live import live_job, send_by_value, strike
@@ -59,8 +62,13 @@ def assert_undisturbed(job):
     assert job.step() == (expected if job.workers.device.type == "cpu" else pytest.approx(expected, rel=1e-3))
 
 
-def trainer_checksums(actor):
-    return checksums_of({name: local_part(each) for name, each in actor.trainer._policy.named_parameters()})
+def weights_and_moments(job):
+    def checksums(actor):
+        tensors = actor.rank.policy.optimizer.tensors()
+        return checksums_of({str(index): whole(tensor) for index, tensor in enumerate(tensors)})
+
+    job.colocation.give_to_trainers()
+    return job.trainers.call(checksums)
 
 
 @pytest.fixture
@@ -125,30 +133,31 @@ def scramble_positions(engine):
 
 
 def test_junk_that_no_checksum_sees_is_not_trained_on(job, plant):
-    before = job.in_trainer(lambda actor: (actor.reload(), trainer_checksums(actor), actor.offload())[1])
+    before = weights_and_moments(job)
+    job.policy.engines()
     plant(scramble_positions)
     with pytest.raises(RolloutError, match=r"log-probs differ.*not trained on.*from the first token on"):
         job.step()
-    assert job.in_trainer(trainer_checksums) == before
+    assert weights_and_moments(job) == before
 
 
 def test_one_junk_sample_among_many_is_not_trained_on(job):
-    groups = job.controller.collector.next_batch(2) * 8
+    groups = job.collector.next_batch(2) * 8
     junk = groups[0][0].after_drawing(Sample([1] * 4, [-0.01] * 4, [1] * 4, "", "stop"))
     groups[0] = [junk, *groups[0][1:]]
-    job.colocation.hand_over_to_trainers()
+    minibatches, rewards, _ = plan_step(groups, job.config.algorithm, 2)
     with pytest.raises(RolloutError, match="Only a few samples are off"):
-        job.colocation.train(plan_step(groups, job.config, 1)[0])
+        learn(job.policy, minibatches, rewards)
 
 
 def test_scoring_begins_while_other_groups_are_still_being_generated(job, monkeypatch):
     events, begin = [], job.scoring.begin
-    monkeypatch.setattr(job.controller.sampler, "check_for_stop", lambda: events.append("slice"))
+    monkeypatch.setattr(job.sampler, "check_for_stop", lambda: events.append("slice"))
     monkeypatch.setattr(job.scoring, "begin", lambda *arguments: events.append("score") or begin(*arguments))
     params = [job.config.sampling.params(max_tokens=count, ignore_eos=True) for count in (1, 8, 8)]
     for rank in range(job.config.workers):
         job.in_engine(lambda _: setattr(slices, "SLICE_STEPS", 1), rank=rank)
-    job.controller.sampler.sample(job.task.train[:3], params, "generate")
+    job.sampler.sample(job.task.train[:3], params, "generate")
     for rank in range(job.config.workers):
         job.in_engine(lambda _, steps: setattr(slices, "SLICE_STEPS", steps), slices.SLICE_STEPS, rank=rank)
     assert events.count("score") == 3
@@ -171,8 +180,9 @@ def test_denied_ipc_falls_back_with_a_warning(job, caplog, monkeypatch):
 
 def test_a_pair_on_different_devices_is_refused(job, monkeypatch):
     monkeypatch.setitem(job.replicas.facts, 0, replace(job.replicas.facts[0], location="another GPU"))
+    job.colocation.give_to_trainers()
     with pytest.raises(RolloutError, match="engine 0 on another GPU and its trainer on"):
-        job.colocation.sync_weights(version=1)
+        job.policy.engines()
 
 
 def usage(actor):
@@ -199,9 +209,8 @@ def test_memory_and_open_files_are_flat_over_100_cycles(job, expandable, record_
         pytest.skip("an option of the CUDA allocator")
     readings = []
     for cycle in range(1, 101):
-        job.colocation.hand_over_to_trainers()
-        job.colocation.hand_over_to_engines(job.controller.step)
-        job.controller.collector.next_batch(cycle)
+        job.colocation.give_to_trainers()
+        job.collector.next_batch(cycle)
         if cycle in (3, 100):
             readings.append([job.in_engine(usage), job.in_trainer(usage)])
     for third, last in zip(*readings, strict=True):
@@ -218,7 +227,7 @@ def test_a_killed_engine_leaves_no_trace_in_the_metrics(job, method, after_calls
     job.in_engine(strike, method, signal.SIGKILL, after_calls)
     assert_undisturbed(job)
     assert caplog.text.count("Restarting, as engine") == 1
-    assert {*job.controller.collector.next_batch(3)[-1][0].weight_versions} == {2}
+    assert {*job.collector.next_batch(3)[-1][0].weight_versions} == {2}
 
 
 def test_a_stalled_engine_is_replaced(job, monkeypatch, caplog):
@@ -230,23 +239,64 @@ def test_a_stalled_engine_is_replaced(job, monkeypatch, caplog):
     assert not stalled.is_running() or stalled.status() == psutil.STATUS_ZOMBIE
 
 
-def weights_and_moments(actor):
-    actor.reload()
-    tensors = actor.trainer._optimizer.tensors()
-    return checksums_of({str(index): whole(tensor) for index, tensor in enumerate(tensors)})
+def pause_after_a_pass(actor, announce):
+    """Until the trainers are asked to stop. Each sequence gets a pass of its own, so more must follow."""
+    trainer = actor.rank.policy
+
+    def accumulate(term):
+        del trainer.optimizer.accumulate
+        trainer._config.trainer.micro_batch_tokens = None
+        trainer.optimizer.accumulate(term)
+        announce()
+        while not trainer.ranks.should_stop():
+            time.sleep(0.05)
+
+    trainer.optimizer.accumulate = accumulate
+    trainer._config.trainer.micro_batch_tokens = 1
+
+
+def kill_an_engine_in_a_generate(job, _sequences):
+    lost = job.in_engine(lambda _: os.getpid())
+    job.in_engine(strike, "step", signal.SIGKILL, 2)
+    job.policy.generate([[1, 2], [3, 4], [5, 6]], SamplingParams(max_tokens=8, ignore_eos=True))
+    assert job.in_engine(lambda _: os.getpid()) != lost
+
+
+def press_ctrl_c_in_another_call(job, sequences):
+    job.in_trainer(pause_after_a_pass, partial(os.kill, os.getpid(), signal.SIGINT))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            job.policy.forward_backward(sequences, loss="cross_entropy")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.parametrize("mishap", [kill_an_engine_in_a_generate, press_ctrl_c_in_another_call])
+def test_a_mishap_before_optim_step_loses_no_gradient(job, mishap):
+    sequences = [TokenSequence(range(first, first + 6), [0, 0, 1, 1, 0, 1]) for first in range(8)]
+    job.policy.forward_backward(sequences, loss="cross_entropy")
+    expected, expected_state = job.policy.optim_step(), weights_and_moments(job)
+    assert expected["train/grad_norm"] > 0
+
+    job.rewind()
+    job.policy.forward_backward(sequences, loss="cross_entropy")
+    mishap(job, sequences)
+    assert job.policy.optim_step() == pytest.approx(expected, rel=1e-3)
+    if job.workers.device.type == "cpu":
+        assert weights_and_moments(job) == expected_state
 
 
 @pytest.fixture
 def assert_saved_and_resumes(job, monkeypatch):
     """After a failure, with the fault mended."""
-    train, finished_states = job.colocation.train, []
+    train, finished_states = job.controller.method.train, []
 
-    def train_and_record(groups):
-        metrics = train(groups)
-        finished_states.append(job.trainers.call(weights_and_moments))
-        return metrics
+    def train_and_record(step):
+        train(step)
+        finished_states.append(weights_and_moments(job))
 
-    monkeypatch.setattr(job.colocation, "train", train_and_record)
+    monkeypatch.setattr(job.controller.method, "train", train_and_record)
     monkeypatch.setattr(job.controller, "begin", lambda: None)  # it has begun
 
     def check(error):
@@ -254,9 +304,7 @@ def assert_saved_and_resumes(job, monkeypatch):
         assert f"Step 2 is saved in {job.folder.checkpoints.path(2)}. To resume" in error.__notes__[-1]
         job.rewind()
         assert job.controller.step == 2
-        job.colocation.hand_over_to_trainers()
-        assert [job.trainers.call(weights_and_moments)] == finished_states
-        job.colocation.hand_over_to_engines(job.controller.step)
+        assert [weights_and_moments(job)] == finished_states
         third = job.step()
         assert third["train/grad_norm"] > 0
         if job.workers.device.type == "cpu":  # on a GPU, no two runs of step 2 give the same bits
@@ -286,55 +334,71 @@ def test_used_up_restarts_lose_no_step(job, monkeypatch, assert_saved_and_resume
     assert_saved_and_resumes(failure.value)
 
 
-def test_every_rank_gives_up_a_long_step_together(job, monkeypatch, assert_saved_and_resumes):
-    def wait_for_the_stop(actor):
-        trainer = actor.trainer
-        losses, should_stop = trainer._losses, trainer._ranks.should_stop
-
-        def slow(batch):
-            del trainer._losses
-            while not should_stop():
-                time.sleep(0.05)
-            return losses(batch)
-
-        trainer._losses = slow
-        trainer._config.trainer.micro_batch_tokens = 1  # so that a check for the stop follows the slow pass
-
+def test_every_rank_gives_up_a_long_step_together(job, monkeypatch, tmp_path, assert_saved_and_resumes):
     def stop():
-        raise Stopped(signal.SIGTERM)
+        if (tmp_path / "paused").exists():
+            raise Stopped(signal.SIGTERM)
 
     job.step()
-    job.in_trainer(wait_for_the_stop)
+    job.in_trainer(pause_after_a_pass, (tmp_path / "paused").touch)
     with monkeypatch.context() as patch:
         patch.setattr(job.config.recovery, "stop_grace_s", 0)
-        patch.setattr(job.trainers, "train", lambda shares, _, train=job.trainers.train: train(shares, stop))
+        patch.setattr(job.trainers, "_check_for_stop", stop)
         with pytest.raises(Stopped) as stopped:
             job.controller.run()
-    job.in_trainer(lambda actor: setattr(actor.trainer._config.trainer, "micro_batch_tokens", None))
     assert_saved_and_resumes(stopped.value)
 
 
-def test_weights_that_a_failed_step_has_moved_are_not_saved(job, monkeypatch):
-    def fail_after_the_update(actor):
-        def train(groups):
-            del actor.trainer.train
-            actor.trainer.train(groups)
-            raise RolloutError("A trainer of the user's own failed late.")
+def fail_after_the_update(actor):
+    trainer = actor.rank.policy
 
-        actor.trainer.train = train
+    def optim_step(*arguments):
+        del trainer.optim_step
+        trainer.optim_step(*arguments)
+        raise RolloutError("A trainer of the user's own failed late.")
+
+    trainer.optim_step = optim_step
+
+
+def test_a_rank_that_fails_alone_after_the_update_loses_no_step(job, assert_saved_and_resumes):
+    job.step()
+    job.in_trainer(fail_after_the_update)
+    with pytest.raises(RolloutError, match="failed late") as failure:
+        job.controller.run()
+    assert_saved_and_resumes(failure.value)
+
+
+def test_an_empty_transaction_does_not_keep_the_steps_of_a_failed_one(job):
+    before = weights_and_moments(job)
+    job.policy.forward_backward([TokenSequence([1, 2, 3], [0, 1, 1])], loss="cross_entropy")
+    with pytest.raises(ZeroDivisionError), job.policy.transaction():
+        job.policy.optim_step()
+        raise ZeroDivisionError
+    with job.policy.transaction():
+        pass
+    job.policy.engines()
+    assert weights_and_moments(job) == before
+
+
+def test_weights_that_a_failed_step_has_moved_are_not_saved(job, monkeypatch):
+    def lose_rollback(actor):
+        actor.rank.policy.rollback = partial(Trainer.rollback, actor.rank.policy)
 
     job.step()
-    for rank in range(job.config.workers):
-        job.in_trainer(fail_after_the_update, rank=rank)
+    job.trainers.call(fail_after_the_update)
+    job.trainers.call(lose_rollback)
     monkeypatch.setattr(job.controller, "begin", lambda: None)
-    with pytest.raises(RolloutError, match=r"failed late.\n.*did not undo that.\nStep 1 is saved"):
-        job.controller.run()
+    try:
+        with pytest.raises(RolloutError, match=r"failed late.\n.*no rollback.*\nStep 1 is saved"):
+            job.controller.run()
+    finally:
+        job.trainers.call(lambda actor: delattr(actor.rank.policy, "rollback"))
     assert job.folder.checkpoints.steps() == [1]
 
 
 def test_collectives_follow_the_config_and_register_no_graph_buffers(job):
     def settings(actor):
-        weight = next(actor.trainer._policy.parameters())  # fused layers on one rank are not sharded
+        weight = next(actor.rank.policy.network.parameters())  # fused layers on one rank are not sharded
         group = weight.device_mesh.get_group() if isinstance(weight, DTensor) else dist.group.WORLD
         timeout = group._get_backend(actor.device).options._timeout
         return timeout.total_seconds(), os.environ["NCCL_GRAPH_REGISTER"]
@@ -342,12 +406,15 @@ def test_collectives_follow_the_config_and_register_no_graph_buffers(job):
     assert job.in_trainer(settings) == (job.config.recovery.trainer_timeout_s + 60, "0")
 
 
-def test_restarts_are_bounded(job, monkeypatch):
+def test_restarts_are_bounded_and_the_policy_can_still_be_saved(job, monkeypatch, tmp_path):
     replace_lost = job.replicas.replace_lost
     monkeypatch.setattr(job.replicas, "replace_lost", lambda: (replace_lost(), job.in_engine(strike, "step")))
     job.in_engine(strike, "step")
     with pytest.raises(RolloutError, match=r"Giving up after 2 restarts.*died.*to resume"):
         job.step()
+    job.policy.save(tmp_path)
+    saved = job.folder.checkpoints.path(1) / "model.safetensors"
+    assert (tmp_path / "model.safetensors").read_bytes() == saved.read_bytes()
 
 
 def test_the_same_path_on_another_disk_is_refused(job, tmp_path, monkeypatch):

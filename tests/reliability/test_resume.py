@@ -57,13 +57,14 @@ def test_an_interrupted_run_equals_a_whole_one(job, whole_run, tmp_path):
 
 
 def test_dynamic_sampling_replaces_the_prompts_that_teach_nothing(whole_run):
-    metrics, groups, _ = results(whole_run)
+    metrics, sequences, _ = results(whole_run)
     drawn = [row["sampling/prompts"] for row in metrics[1:]]
     assert max(drawn) > 8
     for row in metrics[1:]:
-        trained = json.loads(groups[str(row["step"])])
-        assert len(trained) == min(8, row["sampling/prompts_with_signal"])
-        assert all(set(group["rewards"]) == {0, 1} for group in trained)
+        advantages = [each["advantages"][0] for each in json.loads(sequences[str(row["step"])])]
+        assert len(advantages) == 16 * min(8, row["sampling/prompts_with_signal"])
+        groups = [advantages[first : first + 16] for first in range(0, len(advantages), 16)]
+        assert all(min(group) < 0 < max(group) for group in groups)
     state = json.loads((whole_run / "checkpoints/step-6/run_state.json").read_text())["state"]
     assert state["prompts_used"] == sum(drawn)
 
@@ -99,7 +100,7 @@ def contents(folder):
 @pytest.fixture
 def refusal(job, stored, monkeypatch, capsys):
     """The message of a start that must neither start workers nor change a file."""
-    monkeypatch.setattr(launch, "colocate", lambda *_: pytest.fail("the workers were started"))
+    monkeypatch.setattr(launch, "start_job", lambda *_: pytest.fail("the workers were started"))
 
     def refuse(*overrides):
         before = contents(stored)
@@ -129,7 +130,7 @@ def test_a_change_that_the_checkpoint_cannot_take_is_refused_even_if_allowed(ref
 
 
 def test_a_finished_run_is_left_alone(job, stored, monkeypatch, capsys):
-    monkeypatch.setattr(launch, "colocate", lambda *_: pytest.fail("the workers were started"))
+    monkeypatch.setattr(launch, "start_job", lambda *_: pytest.fail("the workers were started"))
     with (stored / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "rew')
     before = contents(stored)

@@ -12,7 +12,7 @@ from rollout.controller import launch
 @pytest.fixture
 def refusal(tiny, tmp_path, capsys, monkeypatch):
     """The message with which `rollout train` stops, which must come before any worker starts."""
-    monkeypatch.setattr(launch, "colocate", lambda *_: pytest.fail("the workers were started"))
+    monkeypatch.setattr(launch, "start_job", lambda *_: pytest.fail("the workers were started"))
     monkeypatch.chdir(tmp_path)
     model = tiny(tokenizer=True)
 

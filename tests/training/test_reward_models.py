@@ -12,11 +12,12 @@ from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import ClassifierConfig, JudgeConfig, TrainConfig
 from rollout.controller.controller import Controller
-from rollout.controller.launch import prepare
+from rollout.controller.job import start_job
+from rollout.controller.launch import prepare, start_policy
+from rollout.controller.reinforcement import Reinforcement
 from rollout.controller.run_folder import RunFolder
 from rollout.data.examples import Example
 from rollout.episodes.episode import Episode
-from rollout.policy.colocation import colocate
 from rollout.rewards.classifier import ClassifierReward
 from rollout.rewards.classifier_actors import ClassifierActor, batches_by_length
 from rollout.rewards.exchanges import exchange_of
@@ -25,7 +26,6 @@ from rollout.rewards.scoring import start_scoring
 from rollout.rewards.signatures import Case
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
-from rollout.workers.connection import ray_connection
 from tests.jobs import ROLLOUT, run, tiny_job
 from tests.models import BOS, EOS, byte_tokenizer
 from tests.reward_models import (
@@ -243,11 +243,11 @@ def test_training_takes_turns_with_both_models_and_outlives_their_workers(
     job += ["algorithm.dynamic_sampling=true", "algorithm.max_sampling_rounds=2"]
     config, task = prepare(load_config("train", TrainConfig, job))
     (tmp_path / "run").mkdir()
-    with ray_connection(None, 1), start_scoring(config, task) as scoring, colocate(config) as colocation:
-        models = scoring.models = colocation.reward_models
+    with start_job(config, task) as started, start_policy(started) as policy:
+        models, colocation = started.scoring.models, policy.colocation
         folder = RunFolder(config, task)
         tracker = Tracker(folder.logs, ProgressDisplay(1, quiet=True))
-        controller = Controller(config, task, colocation, scoring, folder, tracker)
+        controller = Controller(config, policy, Reinforcement(started, policy, tracker), folder, tracker)
         turns, classify_all = [], models.classify
 
         def classify_and_look(inputs):
@@ -257,8 +257,8 @@ def test_training_takes_turns_with_both_models_and_outlives_their_workers(
         monkeypatch.setattr(models, "classify", classify_and_look)
         controller.begin()
         controller.take_step()
-        colocation.hand_over_to_trainers()  # straight after a validation, with the engines asleep
-        colocation.hand_over_to_engines(version=1)
+        colocation.give_to_trainers()  # straight after a validation, with the engines asleep
+        policy.engines()
         ray.kill(models.classifiers.handles[0])
         ray.kill(models.judges.replicas.handles[0])
         controller.take_step()
