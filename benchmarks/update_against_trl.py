@@ -86,6 +86,7 @@ class Setup:
 
 
 def time_ours(setup: Setup, like_trl: bool) -> dict[str, float]:
+    from rollout.engine.sizing import choose_device
     from rollout.policy.in_process import InProcess
     from rollout.policy.learner import Learner
 
@@ -101,7 +102,7 @@ def time_ours(setup: Setup, like_trl: bool) -> dict[str, float]:
         tokens = setup.micro_batch_samples * (setup.prompt_tokens + setup.response_tokens)
         settings |= {"trainer.gradient_checkpointing": True, "trainer.micro_batch_tokens": tokens}
     config = load_config("train", TrainConfig, [f"{key}={value}" for key, value in settings.items()])
-    ranks, norms = InProcess(config, torch.device(setup.device)), []
+    ranks, norms = InProcess(config, choose_device(setup.device)), []
     learner = Learner(config, ranks)
     sequences = [
         TokenSequence.from_sample(

@@ -108,7 +108,8 @@ class NetworkTrainer(Runner):
     @torch.no_grad()
     def _require_sound_weights(self) -> None:
         """Now, while the step can still be undone. At the next generation it would be too late."""
-        outputs = self.network(collate(self._probe, self._device)).logprobs
+        with self._one_pass():
+            outputs = self.network(collate(self._probe, self._device)).logprobs
         # Huge weights can overflow a layer's norm, which then gives zeros.
         if self.ranks.max(not (self.optimizer.weight_norm().isfinite() and outputs.isfinite().all())):
             raise RolloutError(self._divergence())

@@ -10,6 +10,7 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.learning import learn
 from rollout.controller.planning import plan_step
+from rollout.engine.sizing import choose_device
 from rollout.policy.in_process import InProcess
 from rollout.policy.learner import Learner
 from rollout.training import networks
@@ -30,7 +31,7 @@ class LocalPolicy(Learner):
     """`Policy`'s training calls on one rank in this process, and `rollout train`'s step over them."""
 
     def __init__(self, config, device, ranks_class=InProcess):
-        ranks = ranks_class(config, torch.device(device))
+        ranks = ranks_class(config, choose_device(device))
         super().__init__(config, ranks)
         self.rank, self.trainer = ranks.rank, ranks.rank.policy
 

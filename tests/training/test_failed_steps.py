@@ -36,7 +36,7 @@ def fail_at_call(count, error):
 
 
 @pytest.mark.parametrize("offload", ["true", "false"])
-@pytest.mark.parametrize("place", ["stop", "forward", "backward", "critic"])
+@pytest.mark.parametrize("place", ["stop", "check", "forward", "backward", "critic"])
 def test_a_step_that_fails_after_an_update_is_undone(build, tiny, tmp_path, place, offload):
     settings = ["algorithm=ppo", "model.dtype=bfloat16", "trainer.micro_batch_tokens=999"]
     trainer = build(*settings, f"trainer.offload={offload}", "guard.logprob_gap=100")
@@ -53,8 +53,8 @@ def test_a_step_that_fails_after_an_update_is_undone(build, tiny, tmp_path, plac
     if place == "stop":
         steps = next(iter(policy.optimizer._adam.state.values()))["step"]
         policy.ranks.should_stop = lambda: steps.item() == 3
-    elif place == "forward":  # after those for the old log-probs, the first update and its check
-        block.register_forward_hook(fail_at_call(3, out_of_memory))
+    elif place in ("check", "forward"):  # the passes: old log-probs, an update, its check, the next update
+        block.register_forward_hook(fail_at_call(2 if place == "check" else 3, out_of_memory))
     elif place == "backward":
         block.register_full_backward_hook(fail_at_call(1, out_of_memory))
     else:
