@@ -3,12 +3,14 @@
 import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from rollout.training.sequences import TokenSequence
 from rollout.types import FinishReason, Sample
+
+if TYPE_CHECKING:
+    from rollout.training.sequences import TokenSequence
 
 Ending = Literal["finished", "length", "max_turns", "environment_error", "error"]
 OBSERVED = -1  # the weight version of a token that a tool or an environment supplied
@@ -72,8 +74,10 @@ class Episode:
     """Stays None if it ended in an error, for which a reward would be a guess."""
 
     @cached_property
-    def sequences(self) -> list[TokenSequence]:
+    def sequences(self) -> list["TokenSequence"]:
         """What a trainer learns from. The model's own tokens are the targets."""
+        from rollout.training.sequences import TokenSequence  # here, as it imports torch
+
         versions = np.array(self.weight_versions, np.int64)
         is_drawn = versions != OBSERVED
         sequence = TokenSequence(
