@@ -5,7 +5,6 @@ Usage: python examples/dpo.py [MODEL] [--steps N] [--learning-rate R] [--output 
 
 import argparse
 import random
-from dataclasses import replace
 
 import torch
 
@@ -42,7 +41,7 @@ with Policy(options.model) as policy:
     data = [sequence for _ in range(8 * options.steps) for sequence in preference_pair(policy)]
     # The starting model is the reference, so its log-probs are taken once, before any step.
     reference = policy.logprobs(data)
-    data = [replace(each, reference_logprobs=own) for each, own in zip(data, reference, strict=True)]
+    data = [each.with_columns(reference_logprobs=own) for each, own in zip(data, reference, strict=True)]
 
     for step in range(options.steps):
         policy.forward_backward_custom(data[16 * step : 16 * (step + 1)], dpo_loss)

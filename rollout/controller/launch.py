@@ -1,5 +1,6 @@
 """Checks all that can be checked cheaply, then starts the workers and runs the controller."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -94,7 +95,11 @@ def start_policy(job: Job, generates: bool = True) -> Iterator[Policy]:
             policy.colocation.start_engines()
         policy.colocation.require_shared(Path(config.output_dir))
         policy.colocation.give_to_trainers()
-        yield policy
+        gc.freeze()  # a full collection over torch and transformers would hold a step up for half a second
+        try:
+            yield policy
+        finally:
+            gc.unfreeze()
 
 
 def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config, Task]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -65,15 +64,17 @@ def with_gae(
     if (variance_of_returns := (all_values + all_raw).var()) > STD_EPSILON**2:
         metrics["critic/explained_variance"] = float(1 - variance / variance_of_returns)
     return [
-        replace(
-            each, advantages=(own - mean) / (variance**0.5 + STD_EPSILON), old_values=old, returns=old + own
+        each.with_columns(
+            advantages=(own - mean) / (variance**0.5 + STD_EPSILON), old_values=old, returns=old + own
         )
         for each, own, old in zip(sequences, raw, values, strict=True)
     ], metrics
 
 
 def _with_old_logprobs(sequences: Batch, logprobs: Sequence) -> Batch:
-    return [replace(each, old_logprobs=own.numpy()) for each, own in zip(sequences, logprobs, strict=True)]
+    return [
+        each.with_columns(old_logprobs=own.numpy()) for each, own in zip(sequences, logprobs, strict=True)
+    ]
 
 
 def _split(sequences: Batch, sizes: list[int]) -> list[Batch]:

@@ -30,7 +30,7 @@ def plan_step(
         for place in range(update, len(groups), len(minibatches)):
             for episode, own in zip(groups[place], advantages[place], strict=True):
                 if not (config.mask_truncated and episode.ending == "length"):
-                    minibatch += [replace(sequence, advantages=own) for sequence in episode.sequences]
+                    minibatch += [sequence.with_columns(advantages=own) for sequence in episode.sequences]
                     rewards += [episode.reward] * len(episode.sequences)
     return minibatches, rewards, metrics | own_metrics
 

@@ -5,8 +5,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Literal, TypeVar
 
-import ray
-
 from rollout.config import PolicyConfig
 from rollout.errors import RolloutError
 from rollout.policy.residency import Residency
@@ -188,5 +186,5 @@ class Colocation(Supervisor):
     def _require_open(self) -> None:
         if self._is_closed:
             raise RolloutError("The policy is closed. Create a new one.")
-        if not ray.is_initialized():  # a call would start another Ray
+        if not self.trainers.is_connected:
             raise RolloutError("Ray has been shut down, and the policy with it. Create a new one.")

@@ -106,7 +106,7 @@ class Learner:
         loss, gradients, metrics = differentiate(function, sequences, self.logprobs(sequences))
         # Cross-entropy under these weights has the same gradient.
         weighted = [
-            replace(each, weights=-gradient) for each, gradient in zip(sequences, gradients, strict=True)
+            each.with_columns(weights=-gradient) for each, gradient in zip(sequences, gradients, strict=True)
         ]
         scored = [each for each in weighted if each.target_count]
         return self._accumulate(sequences, Call(scored, self._spec(CROSS_ENTROPY), metrics, loss))
@@ -178,8 +178,7 @@ class Learner:
             lacking = [place for place, each in enumerate(sequences) if getattr(each, column) is None]
             found = self.logprobs([sequences[place] for place in lacking], role)
             for place, values in zip(lacking, found, strict=True):
-                columns: dict[str, Any] = {column: values.numpy()}
-                sequences[place] = replace(sequences[place], **columns)
+                sequences[place] = sequences[place].with_columns(**{column: values.numpy()})
         return sequences
 
     def save(self, folder: str | os.PathLike[str], *, weights_only: bool = False) -> None:

@@ -4,7 +4,7 @@ It is also what a step that fails or is stopped goes back to.
 """
 
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import torch
 
@@ -23,6 +23,7 @@ class HostCopy:
         self._tensors = sorted(tensors, key=lambda tensor: tensor.nbytes)
         self._device = device
         self._copies: list[torch.Tensor] = []
+        self._clones: list[torch.Tensor] = []
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._is_current = False
         self._freed: list[tuple[torch.UntypedStorage, int]] = []
@@ -35,20 +36,37 @@ class HostCopy:
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for shard, copy in zip(self._shards(), self._copies, strict=True):
+            for shard, copy in zip(self._clones or self._shards(), self._copies, strict=True):
                 copy.copy_(shard, non_blocking=True)
-        self._is_current = True
+        if self._clones:
+            self.wait()  # before their memory is used again
+        self._is_current, self._clones = True, []
+
+    def clone_on_device(self) -> None:
+        """Far quicker than `refresh`, and as good for `restore`, until `free_device` needs the room."""
+        if not (self._is_current or self._clones):
+            with suppress(torch.OutOfMemoryError):
+                self._clones = [shard.clone() for shard in self._shards()]
+        if not self._clones:
+            self.refresh()
+
+    def free_device(self) -> None:
+        if self._clones:
+            self.refresh()
 
     def wait(self) -> None:
         """Before the tensors are changed."""
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
 
+    def drop_clones(self) -> None:
+        self._clones = []
+
     def mark_stale(self) -> None:
-        self._is_current = False
+        self._is_current, self._clones = False, []
 
     def restore(self) -> None:
-        for shard, copy in zip(self._shards(), self._copies, strict=True):
+        for shard, copy in zip(self._shards(), self._clones or self._copies, strict=True):
             shard.copy_(copy, non_blocking=True)
         if self._device.type == "cuda":
             torch.cuda.synchronize()

@@ -52,6 +52,7 @@ class TrainingRank:
         self._built_in = [model for model in self.models.values() if isinstance(model, Runner)]
         self._resident = [model for role, model in self.models.items() if role != "teacher"]
         self._trained = [self.models[role] for role in ("policy", "critic") if role in self.models]
+        self._built_in_trainers = [model for model in self._trained if isinstance(model, NetworkTrainer)]
         self._changed: set[Any] = set()
         self._revision = 0
         for ranks in (self._ranks, *(model.ranks for model in self._built_in)):
@@ -139,9 +140,8 @@ class TrainingRank:
     def stay(self) -> None:
         """In place of `offload`. The copy for a rollback then overlaps with generation."""
         self.release_memory()
-        for model in self._trained:
-            if isinstance(model, NetworkTrainer):
-                model.back_up()
+        for trainer in self._built_in_trainers:
+            trainer.back_up()
 
     def offload(self) -> None:
         for model in self._resident:
@@ -155,13 +155,15 @@ class TrainingRank:
     @contextmanager
     def _computing(self) -> Iterator[None]:
         self._ranks.check_for_stop()
+        for trainer in self._built_in_trainers:
+            trainer.make_room_for_passes()
         if not self._has_plan:
             self._plan_memory()
         with _explaining_lack_of_memory():
             yield
 
     def _plan_memory(self) -> None:
-        trainers = [model for model in self._trained if isinstance(model, NetworkTrainer)]
+        trainers = self._built_in_trainers
         gradients = [bytes_of(trainer.optimizer.parameters.values()) for trainer in trainers]
         has_rounded_copies = not all(trainer.network.is_sharded for trainer in trainers)
         # One network's gradients are held at a time.

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from rollout.chat.targets import tokenize_messages
 from rollout.errors import RolloutError, require_number
@@ -23,6 +22,9 @@ TARGET_COLUMNS = {
     "old_values": np.float32,
     "returns": np.float32,
 }
+_DTYPES = {"token_ids": np.int64, "loss_mask": np.bool_, **TARGET_COLUMNS}
+FINITE_COLUMNS = ("advantages", "weights", "logprobs", "returns")
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +61,8 @@ class TokenSequence:
     """Where it came from, for messages."""
 
     def __post_init__(self) -> None:
-        token_ids = self._keep("token_ids", self._read("token_ids", "iu"), np.int64)
-        loss_mask = self._read("loss_mask", "biuf")
+        token_ids = self._keep("token_ids", self._read("token_ids", self.token_ids, "iu"))
+        loss_mask = self._read("loss_mask", self.loss_mask, "biuf")
         if token_ids.ndim != 1 or loss_mask.shape != token_ids.shape:
             raise self._refusal(
                 f"token_ids and loss_mask must be flat and equally long, not of shapes "
@@ -68,15 +70,11 @@ class TokenSequence:
             )
         if loss_mask.dtype != bool and not np.isin(loss_mask, (0, 1)).all():
             raise self._refusal("loss_mask must hold only true and false. Give other numbers as weights")
-        loss_mask = self._keep("loss_mask", loss_mask, np.bool_)
+        loss_mask = self._keep("loss_mask", loss_mask)
         if len(loss_mask) and loss_mask[0]:
             raise self._refusal("loss_mask[0] must be false, as nothing predicts the first token")
-        for name, dtype in TARGET_COLUMNS.items():
-            if getattr(self, name) is not None:
-                self._keep(name, self._of_targets(name), dtype)
-        for name in ("advantages", "weights", "logprobs"):
-            if (values := getattr(self, name)) is not None and not np.isfinite(values).all():
-                raise self._refusal(f"{name} must be finite in float32")
+        for name in TARGET_COLUMNS:
+            self._set_column(name, getattr(self, name))
         if self.temperature is not None:
             require_number("A TokenSequence's temperature", self.temperature, MIN_TEMPERATURE, 1e6)
 
@@ -104,9 +102,20 @@ class TokenSequence:
         tokens = tokenize_messages(messages, tokenizer, tools, chat_template_options or {}, last_turn_only)
         return cls(*tokens, **{"temperature": 1.0, **fields})
 
+    def with_columns(self, **columns: Any) -> Self:
+        """Like `dataclasses.replace` for `TARGET_COLUMNS`, but quicker, as the rest is not checked again."""
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self))
+        for name, values in columns.items():
+            if name not in TARGET_COLUMNS:
+                raise self._refusal(f"{name} is none of the columns {', '.join(TARGET_COLUMNS)}")
+            object.__setattr__(changed, name, None)
+            changed._set_column(name, values)
+        return changed
+
     @cached_property
     def target_places(self) -> np.ndarray:
-        return np.flatnonzero(self.loss_mask)
+        return self.loss_mask.nonzero()[0]
 
     @property
     def target_count(self) -> int:
@@ -122,21 +131,33 @@ class TokenSequence:
         """How many tokens a forward pass reads: all before the last target."""
         return int(self.target_places[-1]) if self.target_count else 0
 
-    def _of_targets(self, name: str) -> np.ndarray:
-        values = self._read(name, "iu" if name == "weight_versions" else "biuf")
-        if values.ndim == 0:
-            return np.full(self.target_count, values)
-        if values.shape == (self.target_count,):
-            return values
-        if values.shape == self.token_ids.shape:
-            return values[self.loss_mask]
-        raise self._refusal(
-            f"{name} has the shape {list(values.shape)}. Give one number, one for each of the "
-            f"{self.target_count} targets, or one for each of the {len(self.token_ids)} tokens"
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        """A step's sequences hold thousands of small arrays, which pickle several times faster as bytes."""
+        state = {name: value for name, value in vars(self).items() if name != "target_places"}
+        return state | {name: state[name].tobytes() for name in _DTYPES if state[name] is not None}
 
-    def _read(self, name: str, kinds: str) -> np.ndarray:
-        given = getattr(self, name)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arrays = {
+            name: np.frombuffer(state[name], _DTYPES[name]) for name in _DTYPES if state[name] is not None
+        }
+        vars(self).update(state | arrays)
+
+    def _set_column(self, name: str, given: Any) -> None:
+        if given is None:
+            return
+        values = self._read(name, given, "iu" if name == "weight_versions" else "biuf")
+        if values.shape == self.token_ids.shape:
+            values = values[self.loss_mask]
+        elif values.ndim and values.shape != (self.target_count,):
+            raise self._refusal(
+                f"{name} has the shape {list(values.shape)}. Give one number, one for each of the "
+                f"{self.target_count} targets, or one for each of the {len(self.token_ids)} tokens"
+            )
+        if name in FINITE_COLUMNS and values.size and not abs(values).max() <= LARGEST_FLOAT32:
+            raise self._refusal(f"{name} must be finite in float32")
+        self._keep(name, values if values.ndim else values.repeat(self.target_count))
+
+    def _read(self, name: str, given: Any, kinds: str) -> np.ndarray:
         try:
             # By way of a list, a tensor may be on any device, in any dtype, and part of a graph.
             values = np.asarray(given.tolist() if hasattr(given, "requires_grad") else given)
@@ -147,10 +168,9 @@ class TokenSequence:
             raise self._refusal(f"{name} must hold {wanted}, not {values.dtype}")
         return values
 
-    def _keep(self, name: str, values: ArrayLike, dtype: type) -> np.ndarray:
+    def _keep(self, name: str, values: np.ndarray) -> np.ndarray:
         """A copy, so that it still holds what was checked when it is trained on."""
-        with np.errstate(over="ignore"):
-            kept: np.ndarray = np.array(values, dtype)
+        kept: np.ndarray = values.astype(_DTYPES[name])
         kept.flags.writeable = False
         object.__setattr__(self, name, kept)
         return kept

@@ -45,7 +45,8 @@ class NetworkTrainer(Runner):
 
     def forward_backward(self, sequences: list[TokenSequence], loss: BatchLoss) -> None:
         passes = self._passes(sequences, loss.needs_gradient, as_policy=True)
-        self.back_up()
+        if not self._has_room_for_clones:
+            self.back_up()
         for places, batch, learns in passes:
             with self._one_pass(), torch.set_grad_enabled(learns):
                 term = loss(places, *self.network(batch))
@@ -78,6 +79,9 @@ class NetworkTrainer(Runner):
         """Copies the state to the host, while the GPU goes on with other work."""
         self._trained.refresh()
 
+    def make_room_for_passes(self) -> None:
+        self._trained.free_device()
+
     def commit(self) -> None:
         self._trained.mark_stale()
         self._committed_loss_scale, self._has_changed = self.optimizer.loss_scale, False
@@ -87,6 +91,7 @@ class NetworkTrainer(Runner):
             self._trained.restore()
             self.network.forget_copies()
         self.optimizer.loss_scale, self._has_changed = self._committed_loss_scale, False
+        self._trained.drop_clones()
 
     def offload(self) -> None:
         self._trained.offload()
@@ -96,12 +101,20 @@ class NetworkTrainer(Runner):
         self._trained.reload()
         super().reload()
 
+    @property
+    def _has_room_for_clones(self) -> bool:
+        """Between the last pass and the commit, they take the place of the activations."""
+        return self.room >= self.state_bytes
+
     def _saved_module(self) -> torch.nn.Module:
         """Checkpoints name the optimizer's state from it."""
         return self.network.model
 
     def _begin_change(self) -> None:
-        self._trained.refresh()
+        if self._has_room_for_clones:
+            self._trained.clone_on_device()
+        else:
+            self._trained.refresh()
         self._trained.wait()
         self._has_changed = True
 

@@ -54,6 +54,11 @@ class Actors(Generic[Actor]):
         self._role = role
 
     @property
+    def is_connected(self) -> bool:
+        """If not, a call would start another Ray."""
+        return ray.is_initialized()
+
+    @property
     def ranks(self) -> range:
         return range(len(self.handles))
 
@@ -90,7 +95,7 @@ class Actors(Generic[Actor]):
         return {rank: results[rank] for rank in calls}
 
     def kill(self) -> None:
-        for handle in self.handles if ray.is_initialized() else ():  # or the call would start another Ray
+        for handle in self.handles if self.is_connected else ():
             ray.kill(handle)
 
     def while_waiting(self) -> None:
