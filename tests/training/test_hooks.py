@@ -107,7 +107,7 @@ def test_a_bad_hook_is_refused_before_a_model_loads(tiny, tmp_path, kind, source
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("algorithm.loss=grpo", "one of clipped, cispo, sapo, dppo, or FILE.py:FUNCTION"),
+        ("algorithm.loss=grpo", "one of clipped, cispo, sapo, dppo, cross_entropy, or FILE.py:FUNCTION"),
         ("algorithm.advantage=rloo", "one of standardised, centred, leave_one_out"),
         ("algorithm=sapo algorithm.options.tau_pos=2", "has tau_pos.*They take: tau_positive, tau_negative"),
         ("algorithm=sapo algorithm.options.tau_positive=0", "tau_positive must be a number"),
