@@ -137,7 +137,7 @@ class TokenSequence:
         return state | {name: state[name].tobytes() for name in _DTYPES if state[name] is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             name: np.frombuffer(state[name], _DTYPES[name]) for name in _DTYPES if state[name] is not None
         }
         vars(self).update(state | arrays)
