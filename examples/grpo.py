@@ -12,7 +12,7 @@ from rollout import Policy, SamplingParams, TokenSequence
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=10)
+parser.add_argument("--steps", type=int, default=15)
 parser.add_argument("--workers", type=int, default=1)
 options = parser.parse_args()
 
@@ -52,7 +52,7 @@ with Policy(options.model, {"workers": options.workers, "engine.max_model_len": 
                 sequences.append(TokenSequence.from_sample(group.prompt_ids, sample, advantages=advantage))
 
         policy.forward_backward(sequences, loss="clipped")
-        metrics = policy.optim_step(learning_rate=1e-5 * (1 - step / options.steps))
+        metrics = policy.optim_step(learning_rate=2e-5 * (1 - step / options.steps))
         gap = metrics["mismatch/logprob_abs_mean"]
         print(f"step {step + 1}  reward {fmean(means):.3f}  log-prob gap {gap:.1e}")
     print(f"held-out reward after: {held_out_reward(policy):.3f}")

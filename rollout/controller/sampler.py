@@ -91,9 +91,10 @@ class Sampler:
 
     def _begin_scoring(self, group: EpisodeGroup, version: int) -> Pending:
         sound = [episode for episode in group.episodes if episode.ending != "error"]
+        pending = self._scoring.begin(group.problem.example, sound, version)
         for episode in sound:
-            _ = episode.sequences  # built now, while the workers are busy with other groups
-        return self._scoring.begin(group.problem.example, sound, version)
+            _ = episode.sequences  # built now, while the scorers and the workers are busy
+        return pending
 
 
 def _scored(group: EpisodeGroup, scores: list[Score]) -> EpisodeGroup:

@@ -15,6 +15,7 @@ from rollout.training.interface import load_trainer_class
 from rollout.weights.files import find_model, weight_files
 
 LOOP_SETTINGS = (
+    "advantage",
     "updates_per_step",
     "epochs_per_step",
     "dynamic_sampling",
@@ -30,8 +31,13 @@ LOOP_SETTINGS = (
 
 def refuse_loop_settings(settings: Mapping[str, Any]) -> None:
     nested = settings.get("algorithm")
+    given = (
+        {f"algorithm.{name}": value for name, value in nested.items()} if isinstance(nested, Mapping) else {}
+    )
+    given |= settings
     for name in LOOP_SETTINGS:
-        if f"algorithm.{name}" in settings or (isinstance(nested, Mapping) and name in nested):
+        # This advantage also asks for a critic.
+        if f"algorithm.{name}" in given and given[f"algorithm.{name}"] != "gae":
             raise RolloutError(f"Only the loop of `rollout train` reads algorithm.{name}. Leave it out.")
 
 

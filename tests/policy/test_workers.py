@@ -106,7 +106,7 @@ def test_samples_of_another_model_are_not_trained_on(policy):
     assert policy.version == 0
 
 
-def test_it_goes_on_after_ctrl_c_and_from_another_thread(policy, tiny, tmp_path):
+def test_it_goes_on_after_ctrl_c_and_from_another_thread(policy, tiny, tmp_path, request):
     """As in a notebook."""
     sequences, running = random_sequences(load_reference(tiny())), tmp_path / "running"
 
@@ -120,6 +120,8 @@ def test_it_goes_on_after_ctrl_c_and_from_another_thread(policy, tiny, tmp_path)
             threading.Event().wait(0.01)
         os.kill(os.getpid(), signal.SIGINT)
 
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     policy.forward_backward(sequences[:4], "clipped")
     with ThreadPoolExecutor(1) as thread:
         thread.submit(interrupt)
