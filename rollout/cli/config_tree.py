@@ -18,6 +18,8 @@ from rollout.errors import RolloutError
 
 GROUPS = ("algorithm", "recipe")
 _ROOT, _BASE = "<command>", "<defaults>"
+# A user's file of such a name once replaced ours, and must not be passed over in silence.
+_FORMER_DEFAULTS = ("shared/model_and_engine", "shared/rows", "shared/rewards", "shared/episodes")
 _GROUP_WORD = re.compile(r"[+~]?(?P<group>[\w-]+(?:/[\w-]+)*)(?:@[\w.]*)?(?:=(?P<option>.*))?")
 
 
@@ -111,6 +113,11 @@ class ConfigTree:
                 f"The algorithm is both {spelled_out} and {options['algorithm']}, and the config file's "
                 "algorithm keys would win over the latter's. Take them out of the file."
             )
+        for name in _FORMER_DEFAULTS if self._first_folder else ():
+            if (path := self._search(name)) and path not in self._files:
+                raise RolloutError(
+                    f"Nothing reads {path}. List /{name} in your config's defaults, or move it."
+                )
         return layers + [Layer(self._without_choices(settings)) for settings in overrides]
 
     def exists(self, name: str) -> bool:

@@ -178,3 +178,13 @@ def test_free_form_values_nest_and_merge(shown, key):
         config = config[name]
     expected = {"a": {"rate": 2, "kept": [1, {"b": False}]}, "v1.5": "x", "c": {"d": {"e.f": [3]}, "g": {}}}
     assert config == {"score": expected}
+
+
+def test_a_file_that_once_replaced_our_defaults_is_read_or_refused(capsys):
+    write("shared/rows", "# @package _global_\ndata: {overlong: drop}")
+    command = ["train", "-cp", "conf", "-cn", "mine", "--show-config"]
+    assert main(command) == 2
+    assert "Nothing reads conf/shared/rows.yaml" in capsys.readouterr().err
+    write("mine", "defaults: [train, /shared/rows, _self_]")
+    assert main(command) == 0
+    assert "overlong: drop" in capsys.readouterr().out
