@@ -17,7 +17,7 @@ from rollout.data.examples import Example, RowReader
 from rollout.data.held_out import Split
 from rollout.data.prompts import Problem, PromptEncoder, PromptLimit, check_template, prompt_encoder
 from rollout.data.splits import Sets, read_sets, row_reader
-from rollout.data.supervised import supervised_problems
+from rollout.data.supervised import same_chats, supervised_problems
 from rollout.engine.text import TextCodec
 from rollout.episodes.outline import Outline
 from rollout.episodes.processes import Host
@@ -204,6 +204,7 @@ def _without_held_out_tokens(
     """Rows that are written differently can give the same tokens, as when one is already in the template."""
     held_out = set() if split.by_columns else {problem.prompt_ids.tobytes() for problem in val}
     twins = split.keys(problem.example for problem in train if problem.prompt_ids.tobytes() in held_out)
+    twins |= split.keys(problem.example for problem in same_chats(train, val))
     if not (twins := twins - split.trained):
         return train, split
     kept = [problem for problem in train if split.key(problem.example) not in twins]

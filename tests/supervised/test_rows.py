@@ -81,6 +81,19 @@ def test_the_prompts_and_the_held_out_rows_are_those_of_rl(task_of, codecs, mode
     assert sft.context_length == max(len(each.tokens.token_ids) for each in sft.train + sft.val)
 
 
+def test_no_turn_of_a_held_out_chat_is_trained_on_through_another_row(task_of):
+    chats = [
+        [message for turn in range(3) for message in (user(f"Q{chat}.{turn}"), assistant(f"A{chat}.{turn}"))]
+        for chat in range(20)
+    ]
+    task = task_of([{"messages": chat[:end]} for chat in chats for end in (2, 4, 6)], {"data.val_size": 5})
+    trained, held_out = (
+        {each.example.messages[0]["content"] for each in side} for side in (task.train, task.val)
+    )
+    assert len(task.val) == 5 and trained.isdisjoint(held_out)
+    assert len(task.train) == 3 * (20 - len(held_out))
+
+
 def test_the_fingerprint_covers_the_targets(task_of):
     chats = [CHAT, [user("Q1"), assistant("A1", weight=0), *CHAT[2:]], [*CHAT[:3], assistant("A3")]]
     assert len({task_of([{"messages": chat, "answer": 1}]).fingerprint() for chat in chats}) == 3
