@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 
@@ -16,6 +17,15 @@ class Stopped(Exception):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+
+@contextmanager
+def prefixed_errors(prefix: str) -> Iterator[None]:
+    """Says where a refusal comes from, such as a row or a setting."""
+    try:
+        yield
+    except RolloutError as error:
+        raise RolloutError(f"{prefix}{error}") from None
 
 
 def require_integer(name: str, value: object, low: int, high: float = math.inf) -> None:

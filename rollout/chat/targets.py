@@ -19,7 +19,7 @@ from rollout.chat.histories import Message, Messages
 from rollout.chat.replies import END_THINK, THINK, Schemas
 from rollout.chat.templates import ChatFormat
 from rollout.engine.text import TextCodec
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 
 _ANCHOR = secrets.token_hex(16)
 _LEAD_IN_CHARACTERS = 64  # enough for any mark that ends a prompt
@@ -44,10 +44,8 @@ def tokenize_messages(
         raise RolloutError(f"Chat messages need a transformers tokenizer, not {type(tokenizer).__name__}.")
     if not isinstance(messages, list | tuple):
         raise RolloutError(f"A chat is a list of messages, not a {type(messages).__name__}.")
-    try:
+    with prefixed_errors("The chat "):
         messages, tools = read_messages(list(messages)), read_tools(tools)
-    except RolloutError as error:
-        raise RolloutError(f"The chat {error}") from None
     chat = _format_of(tokenizer, str(tokenizer.chat_template), tokenizer.eos_token)
     spans = chat_spans(chat.with_options(options) if options else chat, messages, tools, last_turn_only)
     return tokenize_spans(tokenizer, [require_unicode(spans)])[0]

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
 
 from rollout.cli.config_tree import ConfigTree
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 
 MAX_RUNS = 1000
 MAX_NAME_LENGTH = 100
@@ -32,12 +32,8 @@ class Combination:
     def label(self) -> str:
         return " ".join(self.swept) or self.folder_name
 
-    @contextmanager
-    def named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except RolloutError as error:
-            raise RolloutError(f"No run was started. With {self.label}: {error}") from error
+    def named_in_errors(self) -> AbstractContextManager[None]:
+        return prefixed_errors(f"No run was started. With {self.label}: ")
 
     @property
     def folder_name(self) -> str:

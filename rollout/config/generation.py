@@ -10,7 +10,7 @@ from rollout.config.data import PromptFileConfig
 from rollout.config.section import PositiveInt, Section, one_of
 from rollout.engine.sizing import KV_DTYPES, choose_dtype
 from rollout.engine.speculation import read_speculation
-from rollout.errors import RolloutError, require_integer
+from rollout.errors import RolloutError, prefixed_errors, require_integer
 from rollout.models.registry import IMPLEMENTATIONS, QUANTIZATIONS
 from rollout.ops.selection import BACKENDS, PAGE_SIZES
 from rollout.types import SamplingParams
@@ -66,10 +66,8 @@ class SamplingConfig(Section):
     stop: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        try:
+        with prefixed_errors("sampling: "):
             self.params()
-        except RolloutError as error:
-            raise RolloutError(f"sampling: {error}") from None
 
     def params(self, **changes: Any) -> SamplingParams:
         given = {key: value for key, value in asdict(self).items() if value is not None}
@@ -158,10 +156,8 @@ class BenchConfig(GenerationConfig):
 
 
 def require_dtype(prefix: str, dtype: str) -> None:
-    try:
+    with prefixed_errors(prefix):
         choose_dtype(dtype, "cpu")
-    except RolloutError as error:
-        raise RolloutError(f"{prefix}{error}") from None
 
 
 def require_whole_replicas(workers: int, tensor_parallel: int) -> None:

@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from rollout.config.generation import require_dtype
 from rollout.config.section import Fraction, PositiveInt, Section, one_of
-from rollout.errors import RolloutError, require_number
+from rollout.errors import RolloutError, prefixed_errors, require_number
 from rollout.types import SamplingParams
 
 
@@ -73,10 +73,8 @@ class JudgeConfig(Section):
 
     def __post_init__(self) -> None:
         require_dtype(self.prefix, self.dtype)
-        try:
+        with prefixed_errors("judge: "):
             self.params(seed=0)
-        except RolloutError as error:
-            raise RolloutError(f"judge: {error}") from None
         if _compiled("judge.score_pattern", self.score_pattern).groups != 1:
             raise RolloutError("judge.score_pattern needs exactly one group, in ( ), around the score.")
         if len(self.scale) != 2 or self.scale[0] == self.scale[1]:

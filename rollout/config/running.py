@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from rollout.config.generation import SamplingConfig
 from rollout.config.section import NonNegativeFloat, NonNegativeInt, PositiveInt, Section, one_of
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 from rollout.types import SamplingParams
 
 Timeout = Annotated[float, Field(ge=3, le=1e7)]
@@ -47,10 +47,8 @@ class ValidationConfig(Schedule):
             temperature = 0 if self.n == 1 else sampling.temperature
         own = {"top_p": self.top_p, "max_tokens": self.max_tokens}
         given = {key: value for key, value in own.items() if value is not None}
-        try:
+        with prefixed_errors("validation: "):
             params = sampling.params(n=self.n, temperature=temperature, **given)
-        except RolloutError as error:
-            raise RolloutError(f"validation: {error}") from None
         if params.n > 1 and params.temperature == 0:
             raise RolloutError(
                 f"validation.n={self.n} at temperature 0 would repeat one sample. "

@@ -15,13 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 from rollout.config import DataConfig, GenerationConfig, TrainConfig
 from rollout.config.learning import BUILT_IN_TRAINER, RELEASED_TRAINER
 from rollout.controller.changes import ALGORITHM_CODE, DATA, REWARD_CODE, VAL_ROWS, Change
-from rollout.controller.pinned_models import (
-    COMMITS,
-    MADE_FROM,
-    MODEL_SECTIONS,
-    model_sections,
-    naming_the_setting,
-)
+from rollout.controller.pinned_models import COMMITS, MADE_FROM, MODEL_SECTIONS, model_sections
 from rollout.controller.record import MODELS, Record, model_digests
 from rollout.controller.task import TaskReader, require_answer, without_overlong
 from rollout.data import arithmetic, splits
@@ -30,7 +24,7 @@ from rollout.data.examples import Example, RowReader
 from rollout.data.held_out import Split, draw_rows, new_split, read_split, written_prompt
 from rollout.data.prompts import Problem, PromptEncoder, PromptLimit
 from rollout.data.sources import find_files
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 from rollout.weights.files import pin_model
 from rollout.weights.hub import HubModel
 
@@ -168,7 +162,7 @@ def _upgrade(
         # A hub model was stored without its commit. The user may name one, or else it is guessed.
         if path == model.repo:
             known = {**record[MADE_FROM][COMMITS], **commits}
-            with naming_the_setting(name, path):
+            with prefixed_errors(f"{name}.path={path} cannot be used. "):
                 path = record[MADE_FROM][COMMITS][model.repo] = known.get(path) or _last_fetched(path)
         if path.startswith(f"{model.repo}@"):
             record[name] = record[name] | {"path": path}

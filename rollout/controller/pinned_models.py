@@ -1,12 +1,11 @@
 """Holds each hub model of a job at one commit, for all of its processes and through every resume."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from rollout.config import EvalConfig, GenerationConfig
-from rollout.errors import RolloutError
+from rollout.errors import prefixed_errors
 from rollout.weights.files import pin_model
 from rollout.weights.hub import HubModel
 
@@ -29,7 +28,7 @@ class PinnedModels:
         """With each of its models under a name that means the same files in any process."""
         pinned = {}
         for name, section in model_sections(config).items():
-            with naming_the_setting(name, section.path):
+            with prefixed_errors(f"{name}.path={section.path} cannot be used. "):
                 pinned[name] = replace(section, path=self._pin(section.path))
         return replace(config, **pinned)
 
@@ -46,11 +45,3 @@ def model_sections(config: GenerationConfig) -> dict[str, Any]:
     unused = ("teacher",) if isinstance(config, EvalConfig) else ()
     sections = {name: getattr(config, name, None) for name in MODEL_SECTIONS if name not in unused}
     return {name: section for name, section in sections.items() if section and section.path}
-
-
-@contextmanager
-def naming_the_setting(section: str, path: str) -> Iterator[None]:
-    try:
-        yield
-    except RolloutError as error:
-        raise RolloutError(f"{section}.path={path} cannot be used. {error}") from None

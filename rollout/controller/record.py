@@ -14,8 +14,9 @@ from typing import Any
 from rollout.config import GenerationConfig, TrainConfig
 from rollout.controller.changes import ALGORITHM_CODE, DATA, REWARD_CODE, VAL_ROWS, Change, changes_between
 from rollout.controller.code_digests import built_in_digest, code_digest
-from rollout.controller.pinned_models import COMMITS, MADE_FROM, model_sections, naming_the_setting
+from rollout.controller.pinned_models import COMMITS, MADE_FROM, model_sections
 from rollout.controller.task import Task
+from rollout.errors import prefixed_errors
 from rollout.redaction.secret_values import hidden_options, hide, is_expression, value_at
 from rollout.rewards.sources import VERL_DEFAULT_NAME
 from rollout.weights.digests import description_digest, weights_digest
@@ -103,7 +104,7 @@ class Record:
 def models_of(config: GenerationConfig, commits: Mapping[str, str]) -> dict[str, Any]:
     digests: dict[str, str] = {}
     for name, section in model_sections(config).items():
-        with naming_the_setting(name, section.path):
+        with prefixed_errors(f"{name}.path={section.path} cannot be used. "):
             digests |= model_digests(name, section.path, getattr(section, "load_format", None))
     return {MODELS: digests, COMMITS: dict(commits)}
 

@@ -23,7 +23,7 @@ from rollout.episodes.outline import Outline
 from rollout.episodes.processes import Host
 from rollout.episodes.sources import find_episode_code, start_host, tool_schemas
 from rollout.episodes.trial import try_episode
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 from rollout.rewards.built_in import AGAINST_ANSWER, gsm8k
 from rollout.rewards.passes import PassRule, find_pass_rule
 from rollout.rewards.scored_task import ScoredTask
@@ -106,11 +106,9 @@ class TaskReader:
     ) -> list[Problem]:
         problems = []
         for example in examples:
-            try:
+            with prefixed_errors(f"{example.origin}: "):
                 require_answer(example, config.reward)
                 problems.append(Problem(encoder.encode(example), example, dataset))
-            except RolloutError as error:
-                raise RolloutError(f"{example.origin}: {error}") from None
         return without_overlong(problems, limit)
 
 

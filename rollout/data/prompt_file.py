@@ -14,7 +14,7 @@ from rollout.data.examples import Example
 from rollout.data.prompts import Problem, PromptLimit
 from rollout.data.sources import find_files
 from rollout.data.splits import row_reader
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,8 @@ class PromptFile:
     def problems(self, first: int = 0) -> Iterator[Problem]:
         examples = itertools.chain.from_iterable(map(self._reader.read_file, self._files))
         for example in itertools.islice(examples, first, None):
-            try:
+            with prefixed_errors(f"{example.origin}: "):
                 yield Problem(self._encode(example), example)
-            except RolloutError as error:
-                raise RolloutError(f"{example.origin}: {error}") from None
 
     def survey(self, limit: PromptLimit) -> Survey:
         """Checks every row."""

@@ -15,7 +15,7 @@ from rollout.config import RowsConfig, TrainConfig
 from rollout.data import arithmetic
 from rollout.data.examples import Example
 from rollout.engine.text import TextCodec
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 
 logger = logging.getLogger(__name__)
 
@@ -151,10 +151,8 @@ def check_template(config: TrainConfig, chat: ChatFormat, tools: Schemas, has_ep
     if has_episodes and not codec.tokenizer.chat_template:
         raise RolloutError(f"{path} has no chat template, which episodes need. Use a chat model.")
     if has_episodes:
-        try:
+        with prefixed_errors(f"{path} cannot run these episodes. "):
             chat.require_episodes(tools)
-        except RolloutError as error:
-            raise RolloutError(f"{path} cannot run these episodes. {error}") from None
     for end in codec.turn_ends:
         if codec.token_id(end) is None and end not in config.sampling.stop:
             logger.warning(

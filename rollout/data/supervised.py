@@ -10,7 +10,7 @@ from rollout.config import RowsConfig
 from rollout.data.examples import Example
 from rollout.data.prompts import Problem, PromptEncoder
 from rollout.engine.text import MOST_CHARACTERS_PER_TOKEN
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 
 logger = logging.getLogger(__name__)
 ROWS_PER_BATCH = 1024
@@ -78,7 +78,5 @@ def _tokenized(examples: Sequence[Example], encoder: PromptEncoder, context: int
 
 
 def _spans(example: Example, encoder: PromptEncoder) -> list[Span]:
-    try:
+    with prefixed_errors(f"{example.origin}: "):
         return require_unicode(encoder.spans(example))
-    except RolloutError as error:
-        raise RolloutError(f"{example.origin}: {error}") from None

@@ -12,7 +12,7 @@ from rollout.chat.templates import ChatFormat
 from rollout.chat.transcripts import Transcriber
 from rollout.config import JudgeConfig
 from rollout.episodes.episode import Verdict
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 from rollout.models.rotary import context_length
 from rollout.rewards.exchanges import Exchange, LiteralChat
 from rollout.rewards.model_reward import ModelReward
@@ -48,10 +48,8 @@ class JudgeReward(ModelReward[tuple[int, ...]]):
         assert config.path is not None
         self._config = config
         self._template = _compile(TEMPLATE if config.template is None else config.template)
-        try:
+        with prefixed_errors("judge.path: "):
             _, model, text = read_model(config.path, config.tensor_parallel, {})
-        except RolloutError as error:
-            raise RolloutError(f"judge.path: {error}") from None
         if text.tokenizer is None or not text.tokenizer.chat_template:
             raise RolloutError(f"The judge {config.path} has no chat template. Use a chat model.")
         self._context = context_length(model, config.max_model_len, "judge.max_model_len")

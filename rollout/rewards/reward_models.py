@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rollout.config import TrainConfig
-from rollout.errors import RolloutError
+from rollout.errors import prefixed_errors
 from rollout.rewards.classifier_actors import ClassifierInput, Classifiers
 from rollout.types import Group
 from rollout.workers.lifecycle import Supervisor
@@ -27,7 +27,7 @@ class RewardModels:
             if config.classifier.path:
                 self.classifiers = Classifiers(config, bundles, Supervisor(restarts, check_for_stop))
             if config.judge.path:
-                with _naming_the_judge():
+                with prefixed_errors("The judge: "):
                     self.judges = _start_judges(config, bundles, _JudgeSupervisor(restarts, check_for_stop))
                     self.judges.sleep(1)
 
@@ -39,7 +39,7 @@ class RewardModels:
 
     def judge(self, prompts: Sequence[Sequence[int]]) -> list[Group]:
         assert self.judges is not None
-        with self._closing_on_error(), _naming_the_judge():
+        with self._closing_on_error(), prefixed_errors("The judge: "):
             self.judges.wake_up()
             groups = self.judges.generate(prompts, self._config.judge.params(self._config.seed))
             self.judges.sleep(1)
@@ -83,11 +83,3 @@ def _start_judges(config: TrainConfig, bundles: Bundles, supervisor: Supervisor)
         max_model_len=judge.max_model_len,
         **{name: getattr(config.engine, name) for name in shared},
     )
-
-
-@contextmanager
-def _naming_the_judge() -> Iterator[None]:
-    try:
-        yield
-    except RolloutError as error:
-        raise RolloutError(f"The judge: {error}") from None

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rollout.chat.conversations import read_messages, read_tools
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 from rollout.server.errors import ApiError
 from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS, require_few_entries, require_few_values
 from rollout.types import MAX_STOPS, MAX_TOP_LOGPROBS
@@ -219,10 +219,8 @@ class ChatBody(TextBody):
         calls = [call for message in self.messages for call in message.tool_calls or ()]
         require_few_values(call.function.arguments.encode() for call in calls)  # JSON within the JSON
         stored = [message.as_stored() for message in self.messages]
-        try:
+        with prefixed_errors("The request "):
             return read_messages(stored)
-        except RolloutError as error:
-            raise RolloutError(f"The request {error}") from None
 
     def template_options(self) -> dict[str, Any]:
         return {name: value for name, value in (self.chat_template_kwargs or {}).items() if value is not None}
