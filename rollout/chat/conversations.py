@@ -11,6 +11,9 @@ from rollout.errors import RolloutError
 Messages = list[dict[str, Any]]
 CALL_ROLE = "tool_call"  # in ms-swift and ShareGPT, a call is a message of its own
 LOSS_KEYS = ("weight", "loss")  # with which OpenAI's and ms-swift's data keep a turn out of the loss
+# Template options that a row or a client may not set. They steer the rendering itself, and the first would
+# run a template of the sender's own.
+RENDERING_OPTIONS = frozenset({"chat_template", "tools", "add_generation_prompt", "continue_final_message"})
 ROLE_OF = {
     "human": "user",
     "gpt": "assistant",

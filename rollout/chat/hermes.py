@@ -16,10 +16,6 @@ def offer(tools: Schemas, example: str = EXAMPLE) -> str:
     return TOOLS_PROMPT.format(schemas=schemas, example=example)
 
 
-def as_plain_messages(messages: Messages, tools: Schemas) -> Messages:
-    return with_offer([_as_plain(message) for message in messages], tools)
-
-
 def with_offer(messages: Messages, tools: Schemas, example: str = EXAMPLE) -> Messages:
     if not tools:
         return messages
@@ -29,7 +25,7 @@ def with_offer(messages: Messages, tools: Schemas, example: str = EXAMPLE) -> Me
     return [{"role": "system", "content": text}, *messages]
 
 
-def _as_plain(message: Mapping[str, Any]) -> Mapping[str, Any]:
+def as_plain(message: Mapping[str, Any]) -> Mapping[str, Any]:
     if message.get("role") == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message.get('content')}\n</tool_response>"}
     return with_calls_as_text(message)

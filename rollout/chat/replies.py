@@ -109,7 +109,7 @@ class ReplyFormat:
 
     def as_plain_messages(self, messages: Messages, tools: Schemas) -> Messages:
         """With the tools, calls and results as text, for a template that has no place for them."""
-        return hermes.as_plain_messages(messages, tools)
+        return hermes.with_offer([hermes.as_plain(message) for message in messages], tools)
 
     def template_messages(self, messages: Messages) -> Messages:
         return messages

@@ -57,11 +57,11 @@ class ChatFormat:
         for is_first in (True, False):
             self._require_shown(observations, is_first)
 
-    def prompt_ids(self, messages: Messages, tools: Schemas = (), begun: bool = False) -> np.ndarray:
-        """With `begun`, the last message is the start of the reply, and the model goes on from it."""
-        return self.encode(self.prompt_text(messages, tools, begun))
+    def prompt_ids(self, messages: Messages, tools: Schemas = ()) -> np.ndarray:
+        return self.encode(self.prompt_text(messages, tools))
 
     def prompt_text(self, messages: Messages, tools: Schemas = (), begun: bool = False) -> str:
+        """With `begun`, the last message is the start of the reply, and the model goes on from it."""
         messages, options = self._for_template(messages, tools)
         if dropped := self._dropped(messages):
             raise RolloutError(

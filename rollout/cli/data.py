@@ -24,10 +24,6 @@ from rollout.models.registry import read_config
 from rollout.weights.files import find_model
 
 
-def data(source: str, prompt_key: str | None, answer_key: str | None) -> None:
-    _print_rows(source, RowReader(prompt_key, answer_key), _as_read)
-
-
 def show_rows(source: str, config: TrainConfig, with_model: bool) -> None:
     config = replace(config, data=replace(config.data, train=source))
     tools: Schemas = []

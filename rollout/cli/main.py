@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub.utils import disable_progress_bars
 
@@ -28,6 +29,7 @@ from rollout.tracking.logs import RunLogs
 from rollout.tracking.report import write_report
 from rollout.tracking.terminal import PrintableFormatter, printable
 
+Compose = Callable[[ConfigTree, list[str]], TrainConfig]
 _OVERRIDE = re.compile(r"[+~]*[\w.]+=")
 _HIDDEN = "(hidden)"
 _KEY_FROM_ENVIRONMENT = "${oc.env:ROLLOUT_API_KEY}  # (hidden)"  # read back, a placeholder would be the key
@@ -68,37 +70,38 @@ def _explain(headline: str, error: Exception) -> None:
 
 
 def _train(arguments: list[str]) -> None:
-    options = _job_parser("train", "Train a model with GRPO or PPO.").parse_intermixed_args(arguments)
-    tree = ConfigTree("train", TrainConfig, _user_configs(options))
-    if options.multirun:
-        return _sweep(options, tree, compose_config)
-    with suggesting_multirun(options.words):
-        config = compose_config(tree, options.words)
-    if options.show_config:
-        return _show(config)
-    from rollout.controller.launch import train  # imports Ray, which the other commands do without
+    parser = _config_parser("train", "Train a model with GRPO or PPO.", "KEY=VALUE")
+    if config := _single_run(parser, arguments, TrainConfig, compose_config):
+        from rollout.controller.launch import train  # imports Ray, which the other commands do without
 
-    train(config)
+        train(config)
 
 
 def _eval(arguments: list[str]) -> None:
-    parser = _job_parser("eval", "Measure a model's reward and pass@K on data.val.")
+    parser = _config_parser("eval", "Measure a model's reward and pass@K on data.val.", "KEY=VALUE")
+    if config := _single_run(parser, arguments, EvalConfig, eval_config):
+        from rollout.controller.evaluation import evaluate  # imports Ray
+
+        evaluate(config)
+
+
+def _single_run(parser: argparse.ArgumentParser, arguments: list[str], schema: type, compose: Compose) -> Any:
+    """Its config, or None once a sweep has been run or the config shown."""
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="a run for each combination, as in seed=0,1 steps=5,10"
+    )
     options = parser.parse_intermixed_args(arguments)
-    tree = ConfigTree("train", EvalConfig, _user_configs(options))
+    tree = ConfigTree("train", schema, _user_configs(options))
     if options.multirun:
-        return _sweep(options, tree, eval_config)
+        return _sweep(options, tree, compose)
     with suggesting_multirun(options.words):
-        config = eval_config(tree, options.words)
+        config = compose(tree, options.words)
     if options.show_config:
         return _show(config)
-    from rollout.controller.evaluation import evaluate  # imports Ray
-
-    evaluate(config)
+    return config
 
 
-def _sweep(
-    options: argparse.Namespace, tree: ConfigTree, compose: Callable[[ConfigTree, list[str]], TrainConfig]
-) -> None:
+def _sweep(options: argparse.Namespace, tree: ConfigTree, compose: Compose) -> None:
     runs, configs = combinations(options.words, tree), []
     for run in runs:
         with run.named_in_errors():
@@ -210,14 +213,6 @@ def _report(arguments: list[str]) -> None:
     else:
         write_comparison(folders, path)
     print(printable(str(path)))
-
-
-def _job_parser(command: str, description: str) -> argparse.ArgumentParser:
-    parser = _config_parser(command, description, "KEY=VALUE")
-    parser.add_argument(
-        "-m", "--multirun", action="store_true", help="a run for each combination, as in seed=0,1 steps=5,10"
-    )
-    return parser
 
 
 def _config_parser(command: str, description: str, words: str) -> argparse.ArgumentParser:

@@ -15,6 +15,7 @@ from rollout.controller.launch import prepare
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.record import Record
 from rollout.controller.run_folder import locked_folder
+from rollout.controller.sampler import Sampler
 from rollout.controller.stopping import StopSignals
 from rollout.controller.validation import describe_validation, validate
 from rollout.errors import RolloutError
@@ -53,7 +54,7 @@ def evaluate(config: EvalConfig) -> None:
             open_wandb(config, secrets.token_hex(6)) as wandb,
         ):
             tracker = Tracker(logs, display, wandb)
-            sampler = job.sampler(lambda: workers, tracker)
+            sampler = Sampler(job, lambda: workers, tracker)
             validate(config, task, sampler, tracker, 0, lambda done: display.show_count(done, "prompts"))
             tracker.end_step(0)
         display.say(f"The metrics and every sample are in {logs.folder}")

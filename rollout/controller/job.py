@@ -5,15 +5,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from rollout.config import TrainConfig
-from rollout.controller.sampler import Sampler
 from rollout.controller.task import Task
 from rollout.episodes.dialogue import Dialogue, start_dialogue
 from rollout.rewards.reward_models import RewardModels
 from rollout.rewards.scoring import Scoring, start_scoring
-from rollout.tracking.tracker import Tracker
 from rollout.workers.connection import ray_connection
 from rollout.workers.placement import Bundles, reserve
-from rollout.workers.rollout_workers import RolloutWorkers
 
 
 @dataclass(frozen=True)
@@ -24,11 +21,6 @@ class Job:
     scoring: Scoring
     dialogue: Dialogue | None
     check_for_stop: Callable[[], None]
-
-    def sampler(self, engines: Callable[[], RolloutWorkers], tracker: Tracker) -> Sampler:
-        return Sampler(
-            self.config, self.task, engines, self.scoring, self.dialogue, tracker, self.check_for_stop
-        )
 
 
 @contextmanager

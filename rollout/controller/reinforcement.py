@@ -8,6 +8,7 @@ from rollout.controller.collector import Collector
 from rollout.controller.job import Job
 from rollout.controller.learning import learn
 from rollout.controller.planning import plan_step
+from rollout.controller.sampler import Sampler
 from rollout.controller.validation import validate
 from rollout.policy.policy import Policy
 from rollout.tracking.tracker import Tracker
@@ -20,7 +21,7 @@ NONE_STALE = {"partial/stale_fraction": 0, "partial/staleness_max": 0, "partial/
 class Reinforcement:
     def __init__(self, job: Job, policy: Policy, tracker: Tracker) -> None:
         self._config, self._task, self._policy, self._tracker = job.config, job.task, policy, tracker
-        self.sampler = job.sampler(policy.engines, tracker)
+        self.sampler = Sampler(job, policy.engines, tracker)
         self.collector = Collector(job.config, job.task, self.sampler, tracker)
         self._advantage = Hook("advantage", job.config.algorithm, job.task.advantage_code)
 

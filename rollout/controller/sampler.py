@@ -4,37 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rollout.chat.transcripts import Transcriber
-from rollout.config import TrainConfig
+from rollout.controller.job import Job
 from rollout.controller.open_groups import EpisodeGroup, OpenGroups
-from rollout.controller.task import Task
 from rollout.data.prompts import Problem
-from rollout.episodes.dialogue import Dialogue
 from rollout.episodes.episode import Score
 from rollout.errors import RolloutError
-from rollout.rewards.scoring import Pending, Scoring
+from rollout.rewards.scoring import Pending
 from rollout.tracking.tracker import Tracker
 from rollout.types import SamplingParams
 from rollout.workers.rollout_workers import RolloutWorkers
 
 
 class Sampler:
-    def __init__(
-        self,
-        config: TrainConfig,
-        task: Task,
-        engines: Callable[[], RolloutWorkers],
-        scoring: Scoring,
-        dialogue: Dialogue | None,
-        tracker: Tracker,
-        check_for_stop: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, job: Job, engines: Callable[[], RolloutWorkers], tracker: Tracker) -> None:
         self.engines = engines
         """Gives them awake, with the present weights."""
-        self.check_for_stop = check_for_stop
-        self._scoring = scoring
-        self._dialogue = dialogue
+        self.check_for_stop = job.check_for_stop
+        self._scoring = job.scoring
+        self._dialogue = job.dialogue
         self._tracker = tracker
-        self._transcriber = Transcriber(task.chat, config.sampling.stop) if task.chat else None
+        self._transcriber = Transcriber(job.task.chat, job.config.sampling.stop) if job.task.chat else None
 
     def no_groups(self) -> OpenGroups:
         return OpenGroups(self._dialogue, self._transcriber)

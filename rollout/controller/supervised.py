@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from rollout.controller.job import Job
+from rollout.controller.sampler import Sampler
 from rollout.controller.validation import validate
 from rollout.data.prompts import Problem
 from rollout.policy.policy import Policy
@@ -15,7 +16,7 @@ from rollout.training.sequences import TokenSequence
 class Supervised:
     def __init__(self, job: Job, policy: Policy, tracker: Tracker) -> None:
         self._config, self._task, self._policy, self._tracker = job.config, job.task, policy, tracker
-        self._sampler = job.sampler(policy.engines, tracker) if job.task.rewards else None
+        self._sampler = Sampler(job, policy.engines, tracker) if job.task.rewards else None
         self.prompts_used = 0
 
     def train(self, step: int) -> None:

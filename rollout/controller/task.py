@@ -20,7 +20,6 @@ from rollout.data.splits import Sets, read_sets, row_reader
 from rollout.data.supervised import same_chats, supervised_problems
 from rollout.engine.text import TextCodec
 from rollout.episodes.outline import Outline
-from rollout.episodes.processes import Host
 from rollout.episodes.sources import find_episode_code, start_host, tool_schemas
 from rollout.episodes.trial import try_episode
 from rollout.errors import RolloutError, prefixed_errors
@@ -120,80 +119,68 @@ def load_task(
     reader: TaskReader | None = None,
 ) -> Task:
     started, reader = started or datetime.now(), reader or TaskReader()
-    codes = find_episode_code(config)
-    with closing(start_host(config, codes)) if codes else nullcontext() as host:
-        return _load_task(config, text, context_length, started, reader, codes, host)
+    episode_code = find_episode_code(config)
+    with closing(start_host(config, episode_code)) if episode_code else nullcontext() as host:
+        data, outline = config.data, host.outline if host else Outline()
+        _require_fitting_settings(config, outline)
+        rewards = find_rewards(config.reward, config.reward_weights)
+        pass_rule = find_pass_rule(config.validation, rewards)
+        if outline.class_name and "environment" not in config.reward:
+            # It alone reports a failed episode, which the others would score as if it were whole.
+            rewards += find_rewards(["environment"], [0.0])
+        chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, host) if host else []
+        encoder = prompt_encoder(config, text, chat, tools)
+        check_template(config, chat, tools, has_episodes=bool(episode_code))
+        text.pin_time(started)
+        default_tokens = arithmetic.MAX_TOKENS if data.train == arithmetic.NAME else FILE_MAX_TOKENS
+        max_tokens = config.sampling.max_tokens or default_tokens
+        val_max_tokens = config.validation.max_tokens
 
+        is_supervised = config.algorithm.is_supervised and not isinstance(config, EvalConfig)
 
-def _load_task(
-    config: TrainConfig,
-    text: TextCodec,
-    context_length: int,
-    started: datetime,
-    reader: TaskReader,
-    episode_code: list[UserCode],
-    host: Host | None,
-) -> Task:
-    data, outline = config.data, host.outline if host else Outline()
-    _require_fitting_settings(config, outline)
-    rewards = find_rewards(config.reward, config.reward_weights)
-    pass_rule = find_pass_rule(config.validation, rewards)
-    if outline.class_name and "environment" not in config.reward:
-        # It alone reports a failed episode, which the others would score as if it were whole.
-        rewards += find_rewards(["environment"], [0.0])
-    chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, host) if host else []
-    encoder = prompt_encoder(config, text, chat, tools)
-    check_template(config, chat, tools, has_episodes=bool(episode_code))
-    text.pin_time(started)
-    default_tokens = arithmetic.MAX_TOKENS if data.train == arithmetic.NAME else FILE_MAX_TOKENS
-    max_tokens = config.sampling.max_tokens or default_tokens
-    val_max_tokens = config.validation.max_tokens
+        def problems_of(sets: Sets, limit: PromptLimit, is_sampled: bool) -> list[Problem]:
+            problems = []
+            for name, examples in sets.items():
+                if is_sampled:
+                    found = reader.problems(examples, name, encoder, config, limit)
+                    examples = [problem.example for problem in found]
+                if is_supervised:
+                    found = supervised_problems(examples, name, encoder, data, context_length, is_sampled)
+                problems += found
+            return problems
 
-    is_supervised = config.algorithm.is_supervised and not isinstance(config, EvalConfig)
-
-    def problems_of(sets: Sets, limit: PromptLimit, is_sampled: bool) -> list[Problem]:
-        problems = []
-        for name, examples in sets.items():
-            if is_sampled:
-                found = reader.problems(examples, name, encoder, config, limit)
-                examples = [problem.example for problem in found]
-            if is_supervised:
-                found = supervised_problems(examples, name, encoder, data, context_length, is_sampled)
-            problems += found
-        return problems
-
-    rows = row_reader(data, has_reset="reset" in outline.hooks)
-    train_sets, val_sets, split = reader.read_sets(
-        data,
-        replace(rows, reads_references=config.algorithm.is_supervised),
-        with_train=not isinstance(config, EvalConfig),
-        has_environment=bool(outline.class_name),
-    )
-    limit = PromptLimit(data, context_length, max_tokens)
-    train = problems_of(train_sets, limit, is_sampled=not is_supervised)
-    if val_max_tokens:
-        limit = PromptLimit(data, context_length, val_max_tokens, "validation.max_tokens")
-    val = problems_of(val_sets, limit, is_sampled=bool(rewards) or not is_supervised)
-    train, split = _without_held_out_tokens(train, val, split)
-    if host and outline.class_name:
-        examples = [problem.example for problem in train or val]
-        budget = max_tokens if train else val_max_tokens or max_tokens
-        try_episode(host, examples, encoder, budget, config.episodes.timeout_s)
-    return Task(
-        train,
-        val,
-        rewards,
-        max_tokens,
-        chat,
-        episode_code,
-        tools,
-        started,
-        val_max_tokens,
-        pass_rule,
-        loss_code=find_hook_code("loss", config.algorithm.loss) if train and not is_supervised else None,
-        advantage_code=find_hook_code("advantage", config.algorithm.advantage) if train else None,
-        split=split.training_on(split.keys(problem.example for problem in train)),
-    )
+        rows = row_reader(data, has_reset="reset" in outline.hooks)
+        train_sets, val_sets, split = reader.read_sets(
+            data,
+            replace(rows, reads_references=config.algorithm.is_supervised),
+            with_train=not isinstance(config, EvalConfig),
+            has_environment=bool(outline.class_name),
+        )
+        limit = PromptLimit(data, context_length, max_tokens)
+        train = problems_of(train_sets, limit, is_sampled=not is_supervised)
+        if val_max_tokens:
+            limit = PromptLimit(data, context_length, val_max_tokens, "validation.max_tokens")
+        val = problems_of(val_sets, limit, is_sampled=bool(rewards) or not is_supervised)
+        train, split = _without_held_out_tokens(train, val, split)
+        if host and outline.class_name:
+            examples = [problem.example for problem in train or val]
+            budget = max_tokens if train else val_max_tokens or max_tokens
+            try_episode(host, examples, encoder, budget, config.episodes.timeout_s)
+        return Task(
+            train,
+            val,
+            rewards,
+            max_tokens,
+            chat,
+            episode_code,
+            tools,
+            started,
+            val_max_tokens,
+            pass_rule,
+            loss_code=find_hook_code("loss", config.algorithm.loss) if train and not is_supervised else None,
+            advantage_code=find_hook_code("advantage", config.algorithm.advantage) if train else None,
+            split=split.training_on(split.keys(problem.example for problem in train)),
+        )
 
 
 def _without_held_out_tokens(

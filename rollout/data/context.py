@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout.chat.conversations import read_tools, unflattened
-from rollout.chat.options import RENDERING_OPTIONS
+from rollout.chat.conversations import RENDERING_OPTIONS, read_tools, unflattened
 from rollout.errors import RolloutError
 
 SYSTEM_KEYS = ("system", "system_prompt")

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from rollout.data.formats import file_format
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, list_some
 
 logger = logging.getLogger(__name__)
 MOST_NAMED = 4
@@ -38,7 +38,8 @@ def folder_parts(folder: Path) -> list[Path]:
         raise _several(folder, "formats", sorted(formats.values()))
     _require_every_shard(folder, parts)
     if others:
-        logger.warning("These in %s are not data files, and are not read: %s.", folder, _listed(others))
+        names = list_some(map(str, others), MOST_NAMED)
+        logger.warning("These in %s are not data files, and are not read: %s.", folder, names)
     return [folder / part for part in parts]
 
 
@@ -86,7 +87,7 @@ def _several(folder: Path, what: str, examples: list[Path]) -> RolloutError:
     else:
         example = str(choice.with_name(re.sub(r"(?<=[-_])\d[^.]*", "*", choice.name)))
     return RolloutError(
-        f"{folder} is a folder with several {what} ({_listed(examples)}). "
+        f"{folder} is a folder with several {what} ({list_some(map(str, examples), MOST_NAMED)}). "
         f"Name the files to read, as in {folder / example}."
     )
 
@@ -99,8 +100,3 @@ def _require_every_shard(folder: Path, parts: list[Path]) -> None:
             f"{folder} has {len(shards)} parts, whose names say that there are "
             f"{' or '.join(map(str, sorted(counts)))}. Fetch it again, or name the files to read with a glob."
         )
-
-
-def _listed(paths: list[Path]) -> str:
-    more = f" and {len(paths) - MOST_NAMED} more" if len(paths) > MOST_NAMED else ""
-    return ", ".join(map(str, paths[:MOST_NAMED])) + more

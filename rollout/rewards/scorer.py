@@ -67,7 +67,7 @@ class Scorer:
         try:
             if source.setting == "format":
                 return [Verdict(well_formed(reply, self._format_pattern)) for reply in case.whole_replies()]
-            if source.is_built_in:
+            if source.code is None:
                 return against_answer(source.setting, case)
             if source.setting in ALIASES:  # ours, though it is called as a user's is
                 case = _in_default_format(case)

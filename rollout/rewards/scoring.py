@@ -101,7 +101,7 @@ class Scoring:
                 model.require_readable(examples)
                 self._model_rewards[index] = model
                 self.notes.append(model.note)
-            elif self._calls and not source.is_built_in:
+            elif self._calls and source.code:
                 require_arguments(source.setting, signature, task)
                 trial = partial(self._calls.try_answer, index, examples[0])
                 self._as_messages[index] = try_reward(source.setting, signature, examples[0], config, trial)
@@ -171,8 +171,7 @@ class Scoring:
         return scores
 
     def _ask_model(self, index: int, groups: list[Pending]) -> list[list[Verdict]]:
-        if self.models is None:
-            raise RolloutError("The reward models have not started. Set scoring.models to the run's.")
+        assert self.models is not None
         return self._model_rewards[index].verdicts(
             self.models, [group.model_inputs[index] for group in groups]
         )

@@ -19,10 +19,6 @@ class RewardSource:
     weight: float
     code: UserCode | None
 
-    @property
-    def is_built_in(self) -> bool:
-        return self.code is None
-
 
 def find_rewards(settings: Sequence[str], weights: Sequence[float] | None) -> list[RewardSource]:
     sources: list[RewardSource] = []

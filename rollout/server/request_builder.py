@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from rollout.chat.options import RENDERING_OPTIONS
+from rollout.chat.conversations import RENDERING_OPTIONS
 from rollout.chat.templates import ChatFormat
 from rollout.config import ServeConfig
 from rollout.engine.requests import derive_key, require_room

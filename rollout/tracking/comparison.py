@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.errors import RolloutError
+from rollout.models.registry import read_json
 from rollout.tracking.charts import Chart, draw, points_of
 from rollout.tracking.logs import CONFIG_FILE, EVAL_CONFIG_FILE, Row, RunLogs
 from rollout.tracking.metric_groups import group_metrics, main_charts, metric_names
@@ -42,7 +43,7 @@ class Run:
     def __post_init__(self) -> None:
         self.rows = list(RunLogs(self.folder).metrics.rows().values())
         files = [self.folder / name for name in CONFIG_FILES if (self.folder / name).is_file()]
-        stored = _read_object(files[0]) if files else {}
+        stored = read_json(files[0]) if files else {}
         # Each digest of a value from the environment has a salt of its own.
         stored.get("made_from", {}).pop("environment", None)
         self.settings = dict(_flattened({key: stored[key] for key in stored if key not in NOT_COMPARED}))
@@ -85,20 +86,13 @@ def _runs_in(folder: Path) -> list[Run]:
         try:
             return [
                 Run(folder / run["folder"], str(run["label"]), run["outcome"], run["error"])
-                for run in _read_object(account)["runs"]
+                for run in read_json(account)["runs"]
             ]
         except (KeyError, TypeError) as error:
             raise RolloutError(f"{account} is damaged ({error!r}). Delete it to compare the runs.") from None
     if runs := [Run(inner) for inner in sorted(folder.glob("*")) if is_run(inner)]:
         return runs
     raise RolloutError(f"{folder} has no steps and no runs. Name the output_dir of a run or a sweep.")
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise RolloutError(f"Cannot read {path}: {error}") from None
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
