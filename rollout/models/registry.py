@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.errors import RolloutError, list_some, require_choice
-from rollout.models import gemma3, gpt_oss, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen3_next
+from rollout.models import families, hybrids
 from rollout.models.decoder import Architecture, Decoder
 from rollout.models.description import FULL_ATTENTION, LINEAR_ATTENTION, SLIDING_ATTENTION, layer_types_of
 from rollout.models.general.model import GeneralModel
@@ -16,16 +16,16 @@ from rollout.models.versions import require_working_transformers
 from rollout.ops import fp8
 
 ARCHITECTURES = {
-    "llama": Architecture(llama.build_layer),
-    "mistral": Architecture(mistral.build_layer),
-    "gemma3_text": gemma3.ARCHITECTURE,
-    "gpt_oss": Architecture(gpt_oss.build_layer),
-    "qwen2": Architecture(qwen2.build_layer),
-    "qwen3": Architecture(qwen3.build_layer),
-    "qwen3_moe": Architecture(qwen3_moe.build_layer),
-    "qwen3_next": Architecture(qwen3_next.build_layer, qwen3_next.NORM_OFFSET, is_hybrid=True),
-    "qwen3_5_text": Architecture(qwen3_5.build_layer, qwen3_next.NORM_OFFSET, is_hybrid=True),
-    "qwen3_5_moe_text": Architecture(qwen3_5.build_layer, qwen3_next.NORM_OFFSET, is_hybrid=True),
+    "llama": Architecture(families.llama),
+    "mistral": Architecture(families.mistral),
+    "gemma3_text": families.GEMMA3,
+    "gpt_oss": Architecture(families.gpt_oss),
+    "qwen2": Architecture(families.qwen2),
+    "qwen3": Architecture(families.qwen3),
+    "qwen3_moe": Architecture(families.qwen3_moe),
+    "qwen3_next": hybrids.QWEN3_NEXT,
+    "qwen3_5_text": hybrids.QWEN3_5,
+    "qwen3_5_moe_text": hybrids.QWEN3_5,
 }
 WITH_VISION = ("qwen3_5", "qwen3_5_moe", "gemma3")
 """Of these, the text model is run."""
