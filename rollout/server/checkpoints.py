@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from rollout.engine.interface import AnyEngine
 from rollout.engine.text import TextCodec, eos_ids_of
 from rollout.errors import RolloutError, list_some
 from rollout.models.decoder import Decoder
@@ -19,6 +18,7 @@ from rollout.weights.files import find_model, weight_files
 from rollout.weights.layout import Layout
 from rollout.weights.stored import StoredWeights
 from rollout.weights.update import Coverage
+from rollout.workers.standalone import AnyEngine
 
 VALUES_PER_CHECK = 2**24  # bounds the temporaries
 # The tensors show these, and an update may be quantised or not.

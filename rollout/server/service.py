@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollout.engine.interface import AnyEngine
 from rollout.engine.scheduler.sequence import Drawn
-from rollout.engine.threaded import EngineThread
 from rollout.errors import require_choice
 from rollout.server.checkpoints import read_checkpoint
 from rollout.server.errors import ApiError
 from rollout.types import Group, SamplingParams
+from rollout.workers.standalone import AnyEngine
+from rollout.workers.threaded import EngineThread
 
 SLEEP_MODES = ("abort", "wait", "keep")
 

@@ -1,6 +1,6 @@
 """The engine of a command that has no trainer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rollout.config import StandaloneConfig
 from rollout.engine.engine import Engine
@@ -8,8 +8,10 @@ from rollout.engine.engine import Engine
 if TYPE_CHECKING:
     from rollout.workers.rollout_workers import RolloutWorkers
 
+AnyEngine: TypeAlias = "Engine | RolloutWorkers"
 
-def open_engine(config: StandaloneConfig, **changes: Any) -> "Engine | RolloutWorkers":
+
+def open_engine(config: StandaloneConfig, **changes: Any) -> AnyEngine:
     """One worker runs in this process, and needs no Ray. Use the result as a context manager."""
     keywords = config.engine_keywords(**changes)
     if config.workers == 1:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, Sample, SamplingParams
-from rollout.engine.threaded import EngineThread
+from rollout.workers.threaded import EngineThread
 from tests.models import VOCAB, leaked_pages, tokens_of
 
 pytestmark = pytest.mark.usefixtures("one_thread")

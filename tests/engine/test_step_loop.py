@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.engine.threaded import EngineThread
+from rollout.workers.threaded import EngineThread
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 PARAMS = SamplingParams(max_tokens=6, ignore_eos=True, seed=3)

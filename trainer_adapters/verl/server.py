@@ -12,9 +12,9 @@ from verl.workers.rollout.replica import TokenOutput
 
 from rollout import RolloutWorkers
 from rollout.engine.requests import derive_key
-from rollout.engine.threaded import EngineThread
 from rollout.models.rotary import longest_context
 from rollout.workers.ray_internals import expect_blocking_calls
+from rollout.workers.threaded import EngineThread
 from rollout.workers.weight_links import Receipt, WeightLink
 from trainer_adapters.shared.engines import require_sound, save_description
 from trainer_adapters.shared.support import refuse_unsupported

@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from rollout.engine.interface import AnyEngine
 from rollout.engine.scheduler.sequence import Drawn
 from rollout.engine.step_loop import running_future
 from rollout.types import Group, SamplingParams
+from rollout.workers.standalone import AnyEngine
 
 Result = TypeVar("Result")
 
