@@ -1,7 +1,7 @@
 """Checksums that are computed where the tensors are, at the speed of the device's memory."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -28,11 +28,6 @@ class Checksums:
             [rows] if dtype in (None, rows.dtype) else rows.split(max(1, VALUES_PER_CAST // rows.shape[1]))
         )
         self._sums.setdefault(name, []).extend((place, _row_sums(block.to(dtype))) for block in blocks)
-
-    def passing(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in tensors:
-            self.add(name, tensor)
-            yield name, tensor
 
     def result(self) -> dict[str, int]:
         """Waits for the device, once."""

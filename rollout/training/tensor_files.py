@@ -146,7 +146,8 @@ def _write_file(path: Path, tensors: NamedTensors, outline: Outline, **metadata:
     checksums = Checksums()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        for name, tensor in checksums.passing(islice(tensors, len(outline))):
+        for name, tensor in islice(tensors, len(outline)):
+            checksums.add(name, tensor)
             assert (tensor.shape, tensor.dtype) == (outline[name].shape, outline[name].dtype)
             file.seek(8 + header_bytes + entries[name]["data_offsets"][0])
             file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)

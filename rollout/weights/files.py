@@ -80,13 +80,6 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def read_tensors(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
-    for path in files:
-        with safe_open(path, "pt") as shard:
-            for name in shard.keys():  # noqa: SIM118 (not a dict)
-                yield name, shard.get_tensor(name)
-
-
 def initial_tensors(
     model: str | os.PathLike[str], config: Any, load_format: str, layout: Layout, device: torch.device
 ) -> Iterator[tuple[str, torch.Tensor]]:

@@ -94,14 +94,6 @@ class WeightSender:
         return self._buckets[offset : pieces[-1].last], moved
 
 
-class WeightReceiver:
-    def __init__(self, handle: BucketHandle, device: torch.device) -> None:
-        self.buckets = open_buckets(handle, device)
-
-    def drain(self, pieces: list[Piece], update: WeightUpdate) -> None:
-        drain(self.buckets, pieces, update)
-
-
 def dtype_in_transit(name: str, tensor: torch.Tensor, engine_dtype: torch.dtype) -> torch.dtype:
     """Weights that are already quantised, and their scales, travel as they are."""
     return tensor.dtype if tensor.dtype == FP8 or name.endswith(SCALES) else engine_dtype

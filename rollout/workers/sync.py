@@ -8,7 +8,6 @@ from rollout.engine.engine import Engine
 from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import differing
 from rollout.weights.layout import SentChecksums
-from rollout.weights.transport import Piece, drain
 
 
 class CheckedSync:
@@ -20,22 +19,19 @@ class CheckedSync:
         self._expected: dict[str, int] = {}
 
     def begin(self) -> None:
-        self._update = self._engine.begin_update()
+        """A sender in another process is drained into `update`, and gives its checksums to `commit`."""
+        self.update = self._engine.begin_update()
         self._written = SentChecksums(self._engine.layout)
 
     def write(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """For a sender in this process."""
-        self._update.write_all(self._written.passing(named_tensors))
+        self.update.write_all(self._written.passing(named_tensors))
 
     def written(self) -> dict[str, int]:
         return self._written.result()
 
-    def drain(self, buckets: torch.Tensor, pieces: list[Piece]) -> None:
-        """For a sender in another process, which gives its checksums to `commit`."""
-        drain(buckets, pieces, self._update)
-
     def commit(self, version: int | None = None, sent: dict[str, int] | None = None) -> None:
-        self._update.commit(version)
+        self.update.commit(version)
         self._expected = self.written() if sent is None else sent
 
     def verify(self) -> None:

@@ -1,11 +1,8 @@
 """The checked weight sync, at a trainer's end: through shared buckets, to the worker on its device."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
-
-import torch
 
 from rollout.engine.sizing import choose_device
 from rollout.memory.cuda import CudaDriverError
@@ -37,7 +34,8 @@ class WeightLink:
     deadline: Deadline
 
     def send(self, named_tensors: NamedTensors) -> Receipt:
-        tensors, checksums, receipt = _whole(named_tensors), SentChecksums(self.layout), Receipt({})
+        tensors = ((name, unsharded(tensor)) for name, tensor in named_pairs(named_tensors))
+        checksums, receipt = SentChecksums(self.layout), Receipt({})
         worker = _OneWorker([self.worker], self.deadline, "Engine")
         try:
             sender = self._open(worker, receipt)
@@ -75,8 +73,3 @@ class _OneWorker(Actors[Worker]):
 def _sender(bucket_bytes: int, device_type: str) -> WeightSender:
     """Its buckets last as long as the process, so repeated syncs allocate nothing."""
     return WeightSender(bucket_bytes, choose_device(device_type))
-
-
-def _whole(named_tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, tensor in named_pairs(named_tensors):
-        yield name, unsharded(tensor)

@@ -14,7 +14,7 @@ from rollout.engine.slices import SliceResult, SliceRunner, Submission
 from rollout.memory.device_memory import Tag
 from rollout.weights.files import initial_tensors
 from rollout.weights.layout import Layout
-from rollout.weights.transport import BucketHandle, Piece, WeightReceiver
+from rollout.weights.transport import BucketHandle, Piece, drain, open_buckets
 from rollout.workers.actors import Actor, location
 from rollout.workers.engine_spec import EngineSpec
 from rollout.workers.rendezvous import Rendezvous
@@ -74,13 +74,14 @@ class Worker(Actor):
 
     def open_buckets(self, handle: BucketHandle) -> None:
         if handle != self._buckets:
-            self._receiver, self._buckets = WeightReceiver(handle, self.device), handle
+            self._mapped, self._buckets = open_buckets(handle, self.device), handle
 
     def drain_bucket(self, pieces: list[Piece]) -> None:
-        self._sync.drain(self._receiver.buckets, pieces)
+        drain(self._mapped, pieces, self._sync.update)
 
     def drain_copy(self, bucket: np.ndarray, pieces: list[Piece]) -> None:
-        self._sync.drain(torch.from_numpy(bucket.copy()).to(self.device), pieces)  # Ray's array is read-only
+        own = torch.from_numpy(bucket.copy())  # Ray's array is read-only
+        drain(own.to(self.device), pieces, self._sync.update)
 
     def write_initial_weights(self, model: str, load_format: str) -> dict[str, int]:
         engine = self.engine

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from safetensors.torch import load_file
 
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.cli.bench import SHAPES
@@ -15,7 +16,7 @@ from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.runner import ModelRunner
 from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import Shard, TensorRanks
-from rollout.weights.files import read_tensors, weight_files
+from rollout.weights.files import weight_files
 from rollout.weights.layout import SentChecksums
 from tests.jobs import assert_close_metrics, tiny_job, train
 from tests.models import assert_as_accurate_as_transformers, drawn, random_prompts
@@ -33,7 +34,8 @@ def whole_life(first, second, options, prompts=PROMPTS, *, group=None):
         engine.sleep(2)
         engine.wake_up()
         sent = SentChecksums(engine.layout)
-        engine.update_weights(sent.passing(read_tensors(weight_files(second))))
+        tensors = (pair for path in weight_files(second) for pair in load_file(path).items())
+        engine.update_weights(sent.passing(tensors))
         engine.sleep(1)
         engine.wake_up()
         assert sent.result().items() <= engine.weight_checksums().items()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.weights.transport import WeightReceiver, WeightSender
+from rollout.weights.transport import WeightSender, drain, open_buckets
 from tests.models import drawn, load_reference, random_prompts, reference_logprobs, run_to_end
 
 PROMPTS = random_prompts([5, 40])
@@ -114,12 +114,12 @@ def test_each_token_carries_the_version_that_drew_it(engine, tiny, new_weights):
 @pytest.mark.parametrize("bucket_bytes", [1000, 65_536, 2**24])
 def test_transport_is_exact_for_any_bucket_size(engine, new_weights, fresh_output, bucket_bytes):
     sender = WeightSender(bucket_bytes, engine.device)
-    receiver = WeightReceiver(sender.handle, engine.device)
+    buckets = open_buckets(sender.handle, engine.device)
     update = engine.begin_update()
     behind = []
     for pieces in sender.fill(new_weights.items(), torch.float32):  # as far ahead as the sender may be
-        receiver.drain(behind, update)
+        drain(buckets, behind, update)
         behind = pieces
-    receiver.drain(behind, update)
+    drain(buckets, behind, update)
     update.commit()
     assert drawn(engine.generate(PROMPTS, PARAMS)) == fresh_output

@@ -167,10 +167,10 @@ def test_scoring_begins_while_other_groups_are_still_being_generated(job, monkey
 def test_denied_ipc_falls_back_with_a_warning(job, caplog, monkeypatch):
     def deny_once(actor):
         def denied(*_):
-            worker.WeightReceiver = real
+            worker.open_buckets = real
             raise CudaDriverError("The CUDA driver reported CUDA_ERROR_NOT_PERMITTED.")
 
-        real, worker.WeightReceiver, actor._buckets = worker.WeightReceiver, denied, None
+        real, worker.open_buckets, actor._buckets = worker.open_buckets, denied, None
 
     monkeypatch.setattr(job.workers._links, "_bucket_device", job.workers.device.type)  # put back afterwards
     job.in_engine(deny_once)

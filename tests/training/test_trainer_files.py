@@ -14,7 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from rollout import Engine, RolloutError
 from rollout.training import checkpoint, networks, sharded_state, tensor_files
-from rollout.weights.files import read_tensors, weight_files
+from rollout.weights.files import weight_files
 from tests.models import ARCHITECTURES, byte_tokenizer, load_reference, save_fp8_checkpoint, save_with_vision
 from tests.training.conftest import groups_from
 
@@ -140,7 +140,7 @@ def test_whoever_can_read_the_folder_can_read_the_weights(saved_in_parts, tmp_pa
 
 
 def tensors_in(folder):
-    return {name: tensor.clone() for name, tensor in read_tensors(weight_files(folder))}
+    return {name: tensor.clone() for path in weight_files(folder) for name, tensor in load_file(path).items()}
 
 
 def config_of(folder):
