@@ -1,10 +1,11 @@
 """Every private name of Ray that we rely on."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from ray._private import ray_constants, services, utils
 from ray.experimental import internal_kv
@@ -27,21 +28,17 @@ def expect_blocking_calls() -> None:
     os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
 
 
-@contextmanager
-def loopback_only() -> Iterator[None]:
+def loopback_only() -> AbstractContextManager[object]:
     """Ray read the variable for this when it was imported."""
-    with _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        yield
+    return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-@contextmanager
-def own_sessions() -> Iterator[None]:
+def own_sessions() -> AbstractContextManager[object]:
     """Processes that Ray starts in here get no signal that is sent to our process group.
 
     They must outlive such a signal, as they hold the weights. The kernel still ends them with this process.
     """
-    with _replaced(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True)):
-        yield
+    return patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True))
 
 
 class ClusterFlag:
@@ -58,13 +55,3 @@ class ClusterFlag:
 
     def is_set(self) -> bool:
         return internal_kv._internal_kv_exists(self._name, namespace=NAMESPACE)
-
-
-@contextmanager
-def _replaced(module: Any, name: str, value: object) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)

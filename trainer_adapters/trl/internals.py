@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -41,13 +42,11 @@ class Generation(VLLMGeneration):
 
         For vLLM's sake TRL would convert them to the names in the model's files, which differ for Mixtral.
         """
-        revert = core_model_loading.revert_weight_conversion
-        core_model_loading.revert_weight_conversion = lambda _model, tensors: tensors
-        try:
-            with _readable_as_shards(self.model):
-                yield self._iter_named_params()
-        finally:
-            core_model_loading.revert_weight_conversion = revert
+        with (
+            patch.object(core_model_loading, "revert_weight_conversion", lambda _model, tensors: tensors),
+            _readable_as_shards(self.model),
+        ):
+            yield self._iter_named_params()
 
     def _init_vllm(self) -> None:
         # TRL's tool loop reads `max_model_len` from here.
@@ -61,11 +60,8 @@ def _readable_as_shards(model: torch.nn.Module) -> Iterator[None]:
         if isinstance(module, FSDPModule):
             module.reshard()
     # TRL never calls the head, so torch 2.11 takes its group to be in mid-pass, and keeps that gathered.
-    torch.Tensor.full_tensor = torch.Tensor.detach  # type: ignore[attr-defined]
-    try:
+    with patch.object(torch.Tensor, "full_tensor", torch.Tensor.detach, create=True):
         yield
-    finally:
-        del torch.Tensor.full_tensor  # type: ignore[attr-defined]
 
 
 _generate = grpo_trainer.GRPOTrainer._generate
