@@ -12,34 +12,14 @@ def cuda_allocator(allocate_address: int, free_address: int) -> Any:
 
 
 def causal_flash_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    *,
-    query_starts: torch.Tensor,
-    key_starts: torch.Tensor,
-    longest_query: int,
-    longest_key: int,
-    scale: float,
-    window: int | None = None,
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **settings: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The op under `varlen_attn`, whose own arguments differ between releases. It aligns masks at the end.
 
     Returns the output, and the scores' log-sum-exp as [heads, queries], through which no gradient flows.
     """
     output, log_sums, *_ = torch.ops.aten._flash_attention_forward(
-        query,
-        key,
-        value,
-        cum_seq_q=query_starts,
-        cum_seq_k=key_starts,
-        max_q=longest_query,
-        max_k=longest_key,
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=scale,
-        **_window_sizes(window),
+        query, key, value, return_debug_mask=False, **_flash_keywords(**settings)
     )
     return output, log_sums
 
@@ -51,13 +31,7 @@ def causal_flash_attention_gradients(
     value: torch.Tensor,
     output: torch.Tensor,
     log_sums: torch.Tensor,
-    *,
-    query_starts: torch.Tensor,
-    key_starts: torch.Tensor,
-    longest_query: int,
-    longest_key: int,
-    scale: float,
-    window: int | None = None,
+    **settings: Any,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """By the query, the key and the value. It takes each weight to be exp(score - log_sums)."""
     return torch.ops.aten._flash_attention_backward(
@@ -67,19 +41,29 @@ def causal_flash_attention_gradients(
         value,
         output,
         log_sums,
-        cum_seq_q=query_starts,
-        cum_seq_k=key_starts,
-        max_q=longest_query,
-        max_k=longest_key,
-        dropout_p=0.0,
-        is_causal=True,
         rng_state=torch.empty(2, dtype=torch.uint64, device=query.device),  # only dropout reads it
         unused=torch.empty(0, device=query.device),
-        scale=scale,
-        **_window_sizes(window),
+        **_flash_keywords(**settings),
     )
 
 
-def _window_sizes(window: int | None) -> dict[str, int]:
+def _flash_keywords(
+    *,
+    query_starts: torch.Tensor,
+    key_starts: torch.Tensor,
+    longest_query: int,
+    longest_key: int,
+    scale: float,
+    window: int | None = None,
+) -> dict[str, Any]:
     """Our window counts the query's own token, and theirs does not."""
-    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    return {
+        "cum_seq_q": query_starts,
+        "cum_seq_k": key_starts,
+        "max_q": longest_query,
+        "max_k": longest_key,
+        "dropout_p": 0.0,
+        "is_causal": True,
+        "scale": scale,
+        **({} if window is None else {"window_size_left": window - 1, "window_size_right": 0}),
+    }
