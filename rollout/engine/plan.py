@@ -14,7 +14,7 @@ from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.exactness import obstacles_to_exact_mode, refuse_inexact
 from rollout.engine.runner import ModelRunner
 from rollout.engine.scheduler.limits import pages_for
-from rollout.engine.sizing import KV_DTYPES, choose_length, choose_limits
+from rollout.engine.sizing import KV_DTYPES, choose_limits
 from rollout.engine.speculation import choose_draft_tokens, read_speculation, step_cost_of
 from rollout.engine.text import TextCodec
 from rollout.errors import list_some, require_choice
@@ -23,6 +23,7 @@ from rollout.models.decoder import Decoder, recorded_experts_of
 from rollout.models.general.check import require_same_as_plain
 from rollout.models.general.model import GeneralModel
 from rollout.models.registry import ARCHITECTURES, build_model, native_obstacle, read_config
+from rollout.models.rotary import context_length, require_fixed_rotation
 from rollout.models.sharding import TensorRanks
 from rollout.ops.backend import DecodeLimits
 from rollout.ops.selection import choose_backend, create_backend
@@ -61,7 +62,8 @@ class EnginePlan:
         self.implementation = "transformers" if general else "native"
         parameters = self.decoder.parameters
         self.layout = Layout.of(parameters, dtype)
-        length = choose_length(config, max_model_len)
+        length = context_length(config, max_model_len)
+        require_fixed_rotation(config, length)
         self._cache = CacheLayout.of(self.decoder, dtype, page_size, kv_cache_dtype == "fp8", length)
         shape = self._cache.shape
         if exact:

@@ -11,7 +11,6 @@ from rollout.engine.scheduler.tables import MOST_SNAPSHOTS, PAGES_TO_ADMIT
 from rollout.engine.speculation import most_verified_tokens
 from rollout.errors import RolloutError, format_bytes, require_choice, require_integer, require_number
 from rollout.models.description import chosen_share_of
-from rollout.models.rotary import context_length, require_fixed_rotation
 from rollout.ops.backend import AttentionShape, RecurrentShape
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -47,12 +46,6 @@ def choose_dtype(dtype: str | torch.dtype, device_type: str) -> torch.dtype:
     if name == "auto":
         return torch.bfloat16 if device_type == "cuda" else torch.float32
     return DTYPES[name]
-
-
-def choose_length(config: Any, max_model_len: int | None) -> int:
-    length = context_length(config, max_model_len)
-    require_fixed_rotation(config, length)
-    return length
 
 
 def choose_limits(

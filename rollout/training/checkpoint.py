@@ -14,7 +14,7 @@ from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import Checksums, differing
 from rollout.training import peft_internals
 from rollout.training.failures import READ_ADVICE, failing_together
-from rollout.training.lora import ADAPTER, base_weights, merged_weights, stored_name
+from rollout.training.lora import ADAPTER, base_weights, merged_weights
 from rollout.training.saved_names import SavedNames
 from rollout.training.source_model import SourceModel
 from rollout.training.source_weights import SourceWeights
@@ -118,7 +118,11 @@ def _tensor_names(path: Path) -> list[str]:
 
 def _adapter(model: Any, names: SavedNames) -> dict[str, torch.Tensor]:
     parameters = model.named_parameters()
-    return {stored_name(names.rename(name)): tensor for name, tensor in parameters if ".lora_" in name}
+    return {
+        peft_internals.name_in_files(names.rename(name), ADAPTER): tensor
+        for name, tensor in parameters
+        if ".lora_" in name
+    }
 
 
 def _checksums_in_any_dtype(source: SourceWeights, name: str) -> list[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 from safetensors import SafetensorError
@@ -29,6 +30,12 @@ def damaged(path: Path, reason: object) -> RolloutError:
     return RolloutError(f"{path} is damaged: {reason}. {REMEDY}")
 
 
+def gather(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 @contextmanager
 def failing_together(advice: str = WRITE_ADVICE) -> Iterator[None]:
     """If one rank fails, all raise its error, and none is left waiting in the next collective."""
@@ -44,7 +51,5 @@ def failing_together(advice: str = WRITE_ADVICE) -> Iterator[None]:
         if not isinstance(cause, OSError | SafetensorError):
             raise RuntimeError(str(error)) from None
         message = f"{cause}. {advice}"
-    messages: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(messages, message)
-    if first := next(filter(None, messages), None):
+    if first := next(filter(None, gather(message)), None):
         raise RolloutError(first)

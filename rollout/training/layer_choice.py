@@ -9,7 +9,7 @@ from rollout.config import PolicyConfig
 from rollout.engine.exactness import obstacles_to_shared_kernels
 from rollout.errors import RolloutError, list_some
 from rollout.ops.self_check import REMEDY
-from rollout.training.ranks import Ranks
+from rollout.training.failures import gather
 
 
 class LayerChoice(NamedTuple):
@@ -22,14 +22,13 @@ def choose_layers(
     model_config: Any, config: PolicyConfig, dtype: torch.dtype, device: torch.device
 ) -> LayerChoice:
     """Every rank makes the same choice, even if their GPUs differ."""
-    ranks = Ranks(device)
     obstacles = obstacles_to_shared_kernels(model_config, dtype, device)
     obstacles |= {"LoRA": config.lora.rank > 0}
-    if names := _on_any_rank(ranks, [name for name, applies in obstacles.items() if applies]):
+    if names := _on_any_rank([name for name, applies in obstacles.items() if applies]):
         return LayerChoice(
             False, f"transformers' layers, as the fused ones do not cover {' or '.join(names)}."
         )
-    if faults := _on_any_rank(ranks, _faults_of_fused_layers(model_config, dtype, device, config.exact)):
+    if faults := _on_any_rank(_faults_of_fused_layers(model_config, dtype, device, config.exact)):
         cause = f"the fused layers give wrong results on this GPU: {list_some(faults, 2)}. {REMEDY}"
         if config.exact:
             raise RolloutError(f"exact=true cannot be kept, as {cause}")
@@ -37,8 +36,8 @@ def choose_layers(
     return LayerChoice(True, "the fused layers, which agree with transformers' on this GPU.")
 
 
-def _on_any_rank(ranks: Ranks, own: list[str]) -> list[str]:
-    return next((found for found in ranks.gather(own) if found), [])
+def _on_any_rank(own: list[str]) -> list[str]:
+    return next((found for found in gather(own) if found), [])
 
 
 def _faults_of_fused_layers(config: Any, dtype: torch.dtype, device: torch.device, exact: bool) -> list[str]:

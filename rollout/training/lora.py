@@ -80,11 +80,6 @@ def base_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
             yield base_name, whole(parameter)
 
 
-def stored_name(name: str) -> str:
-    """An adapter parameter's name in peft's files."""
-    return peft_internals.name_in_files(name, ADAPTER)
-
-
 @contextmanager
 def adapters_off(model: Any) -> Iterator[None]:
     """By their scale, since peft's own switch changes requires_grad under FSDP's feet."""

@@ -24,10 +24,6 @@ def is_merged(layer: Any) -> bool:
     return bool(layer.merged)
 
 
-def unmerge(layer: Any) -> None:
-    layer.unmerge()
-
-
 def intercept_merging(layer: Any, around: Callable[[Any, Callable[[], None]], None]) -> None:
     """Each merge or unmerge of the layer becomes `around(layer, action)`, which must call the action."""
 

@@ -1,7 +1,6 @@
 """Sums and maxima over the trainer's ranks. Every rank must make the same calls."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,11 +19,6 @@ class Ranks:
         wanted = self.should_stop()
         if self.max(wanted):
             raise StepAbandoned("The step was given up, as the job was asked to stop.")
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.count
-        dist.all_gather_object(values, value)
-        return values
 
     def sum(self, value: float) -> float:
         return self._reduce(value, dist.ReduceOp.SUM)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from rollout.errors import RolloutError, list_some
-from rollout.training.failures import READ_ADVICE, damaged, failing_together
+from rollout.training.failures import READ_ADVICE, damaged, failing_together, gather
 from rollout.training.tensor_files import fill_files
 
 CHECKSUMS_FILE = "checksums.json"
@@ -34,8 +34,7 @@ def save_shards(folder: Path, state: Mapping[str, torch.Tensor]) -> None:
         dcp.save(_detached(state), storage_writer=writer)
         own_files = folder.glob(f"shard-{dist.get_rank() + 1:05}-*.safetensors")
         own_checksums = {path.name: _checksum(path) for path in sorted(own_files)}
-    by_rank: list[dict[str, str]] = [{}] * ranks
-    dist.all_gather_object(by_rank, own_checksums)
+    by_rank = gather(own_checksums)
     with failing_together():
         if dist.get_rank() == 0:
             checksums = {name: checksum for of_rank in by_rank for name, checksum in of_rank.items()}

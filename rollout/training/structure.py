@@ -28,7 +28,7 @@ class Structure:
         if analysis := general_analysis(config):
             return cls(_find_layers(model, config.num_hidden_layers), analysis.head, analysis)
         cap = config.final_logit_softcapping if ARCHITECTURES[config.model_type].caps_logits else None
-        return cls(model.model.layers, Head("lm_head", config.hidden_size, False, soft_cap=cap), None)
+        return cls(model.model.layers, Head("lm_head", config.hidden_size, soft_cap=cap), None)
 
 
 def _find_layers(model: Any, count: int) -> torch.nn.ModuleList:

@@ -30,7 +30,7 @@ class FrozenBase:
         originals, self._originals = self._originals, {}
         try:
             for layer in filter(peft_internals.is_merged, layers):
-                peft_internals.unmerge(layer)
+                layer.unmerge()
         finally:
             for parameter, original in originals.items():
                 _local(parameter).copy_(original)

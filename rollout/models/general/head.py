@@ -16,7 +16,6 @@ class Head:
 
     module: str
     width: int
-    has_bias: bool
     scale: float = 1.0
     soft_cap: float | None = None
 
@@ -38,7 +37,7 @@ def find_head(tracer: ModelTracer) -> Head:
         trace = tracer.run(torch.arange(3), torch.arange(3), noise_scale=1, records_calls=True)
     scale, largest = trace.logits[0, 0, 0].item() / SMALL, trace.logits[0, 1, 0].item()
     soft_cap = largest if largest < scale * HUGE / 2 else None
-    head = Head(name, module.in_features, module.bias is not None, scale, soft_cap)
+    head = Head(name, module.in_features, scale, soft_cap)
     if len(trace.calls[name]) != 1 or not agree(trace.logits, head.finish(given), 1e-6):
         raise RolloutError("it does more to its logits than scale and cap them")
     return head

@@ -10,6 +10,8 @@ from rollout.models.versions import warn_if_untested
 
 warn_if_untested("ms-swift")  # before any import from ms-swift, which another release may break
 
-from trainer_adapters.swift.hooks import install  # noqa: E402
+from trainer_adapters.shared.processes import prepare_nccl_for_sleep  # noqa: E402
+from trainer_adapters.swift import engine, internals, settings  # noqa: E402
 
-install()
+prepare_nccl_for_sleep()  # ms-swift loads plug-ins before it starts torch.distributed
+internals.replace_vllm(check=settings.check, build_engine=engine.SwiftEngine)
