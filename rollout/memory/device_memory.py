@@ -1,6 +1,5 @@
 """Every buffer that an engine keeps, each with a tag and a wake policy given at allocation."""
 
-import enum
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,17 +17,10 @@ TAGS: tuple[Tag, ...] = get_args(Tag)
 POISON = 0xFF  # NaN in every float type, and -1 as an index
 
 
-class WakePolicy(enum.Enum):
-    BACKED_UP = "copied to the host in a level 1 sleep, and lost in level 2"
-    DISCARDED = "always written before it is read"
-    REBUILT = "filled again, in place, on every wake"
-
-
 @dataclass
 class Buffer:
     name: str
     tag: Tag
-    policy: WakePolicy
     region: HostRegion | CudaRegion
     rebuild: Callable[[], object] | None = None
     backup: HostRegion | PinnedBytes | None = None
@@ -57,15 +49,18 @@ class DeviceMemory:
         self.synchronize()  # also creates the CUDA context, which driver calls need
 
     def backed_up(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return self._allocate(name, shape, dtype, "weights", WakePolicy.BACKED_UP)
+        """Copied to the host in a level 1 sleep, and lost in level 2."""
+        return self._allocate(name, shape, dtype, "weights")
 
     def discarded(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return self._allocate(name, shape, dtype, "kv_cache", WakePolicy.DISCARDED)
+        """It must always be written before it is read."""
+        return self._allocate(name, shape, dtype, "kv_cache")
 
     def rebuilt(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, fill: Callable[[torch.Tensor], object]
     ) -> torch.Tensor:
-        tensor = self._allocate(name, shape, dtype, "kv_cache", WakePolicy.REBUILT)
+        """Filled again, in place, on every wake."""
+        tensor = self.discarded(name, shape, dtype)
         self.buffers[-1].rebuild = lambda: fill(tensor)
         fill(tensor)
         self.buffers[-1].checksum = self.buffers[-1].current_checksum()
@@ -94,7 +89,7 @@ class DeviceMemory:
         if self._backup_is_current:
             return
         for buffer in self.buffers:
-            if buffer.policy is WakePolicy.BACKED_UP:
+            if buffer.tag == "weights":
                 if buffer.backup is None:
                     buffer.backup = self._allocate_backup(buffer.size)
                 buffer.backup.bytes.copy_(buffer.region.bytes)
@@ -104,7 +99,7 @@ class DeviceMemory:
     def invalidate_backup(self) -> None:
         self._backup_is_current = False
         for buffer in self.buffers:
-            if buffer.policy is WakePolicy.BACKED_UP:
+            if buffer.tag == "weights":
                 buffer.checksum = None
 
     def sleep(self) -> None:
@@ -154,15 +149,13 @@ class DeviceMemory:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def _allocate(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, tag: Tag, policy: WakePolicy
-    ) -> torch.Tensor:
+    def _allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype, tag: Tag) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         try:
             region = CudaRegion(size, self.device) if self.device.type == "cuda" else HostRegion(size)
         except (MemoryError, OSError, OverflowError):
             raise self._out_of_memory(f"Allocating the {name}", size) from None
-        self.buffers.append(Buffer(name, tag, policy, region))
+        self.buffers.append(Buffer(name, tag, region))
         return region.bytes.view(dtype).view(*shape)
 
     def _allocate_backup(self, size: int) -> HostRegion | PinnedBytes:

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.memory.device_memory import WakePolicy
 from tests.models import drawn, leaked_pages, load_reference, logprob_errors, random_prompts, run_to_end
 
 PROMPTS = random_prompts([5, 40, 100])
@@ -49,7 +48,7 @@ def test_poison_fills_all_that_was_discarded(engine):
     engine.generate(PROMPTS, PARAMS)
     engine.sleep(2)
     engine.wake_up()
-    lost = [buffer for buffer in engine._memory.buffers if buffer.policy is not WakePolicy.REBUILT]
+    lost = [buffer for buffer in engine._memory.buffers if buffer.rebuild is None]
     assert {"weights", "KV cache"} <= {buffer.name for buffer in lost}
     assert all((buffer.region.bytes == 0xFF).all() for buffer in lost)
 
