@@ -50,14 +50,17 @@ class PromptLimit:
         else:
             cause = f"and {self.max_tokens} new ones pass the context length of {self.context_length}"
             remedy = f"Lower {self.max_tokens_key}, raise engine.max_model_len if the model allows"
-        summary = (
-            f"{origin}: a prompt of {length} tokens {cause}. In all, {overlong} of {total} are too long."
-        )
-        if overlong == total:
-            raise RolloutError(f"{summary} {remedy}, or shorten the prompts.")
-        if self.data.overlong == "error":
-            raise RolloutError(f"{summary} {remedy}, or set data.overlong=drop.")
-        logger.warning("%s They are left out.", summary)
+        first = f"{origin}: a prompt of {length} tokens {cause}"
+        report_overlong(self.data, "prompts", first, remedy, overlong, total)
+
+
+def report_overlong(data: RowsConfig, what: str, first: str, remedy: str, overlong: int, total: int) -> None:
+    summary = f"{first}. In all, {overlong} of {total} are too long."
+    if overlong == total:
+        raise RolloutError(f"{summary} {remedy}, or shorten the {what}.")
+    if data.overlong == "error":
+        raise RolloutError(f"{summary} {remedy}, or set data.overlong=drop.")
+    logger.warning("%s They are left out.", summary)
 
 
 class PromptEncoder:

@@ -1,6 +1,5 @@
 """The path from a row to the tokens and targets of supervised training."""
 
-import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,11 +7,10 @@ import numpy as np
 from rollout.chat.targets import Span, Tokens, require_unicode, tokenize_spans
 from rollout.config import RowsConfig
 from rollout.data.examples import Example
-from rollout.data.prompts import Problem, PromptEncoder
+from rollout.data.prompts import Problem, PromptEncoder, report_overlong
 from rollout.engine.text import MOST_CHARACTERS_PER_TOKEN
-from rollout.errors import RolloutError, prefixed_errors
+from rollout.errors import prefixed_errors
 
-logger = logging.getLogger(__name__)
 ROWS_PER_BATCH = 1024
 
 
@@ -42,12 +40,7 @@ def supervised_problems(
         )
     if overlong:
         origin, cause, remedy = overlong[0]
-        summary = f"{origin}: {cause}. In all, {len(overlong)} of {len(examples)} are too long."
-        if not problems:
-            raise RolloutError(f"{summary} {remedy}, or shorten the rows.")
-        if data.overlong == "error":
-            raise RolloutError(f"{summary} {remedy}, or set data.overlong=drop.")
-        logger.warning("%s They are left out.", summary)
+        report_overlong(data, "rows", f"{origin}: {cause}", remedy, len(overlong), len(examples))
     return problems
 
 
