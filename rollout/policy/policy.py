@@ -60,6 +60,7 @@ class Policy(Learner):
             raise RolloutError("params must be one SamplingParams, or a list with one for each prompt.")
         if any(one.filtered_logprobs for one in each):
             raise RolloutError("The trainer's log-probs are over all tokens, so leave filtered_logprobs out.")
+        self.colocation.restarts = 0  # each call has the whole budget, as it may never lead to a step
         return self.engines().generate(prompts, [self._seeded(one) for one in each])
 
     def engines(self) -> RolloutWorkers:
