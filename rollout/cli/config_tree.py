@@ -114,9 +114,9 @@ class ConfigTree:
                 "algorithm keys would win over the latter's. Take them out of the file."
             )
         for name in _FORMER_DEFAULTS if self._first_folder else ():
-            if (path := self._search(name)) and path not in self._files:
+            if (found := self._search(name)) and found not in self._files:
                 raise RolloutError(
-                    f"Nothing reads {path}. List /{name} in your config's defaults, or move it."
+                    f"Nothing reads {found}. List /{name} in your config's defaults, or move it."
                 )
         return layers + [Layer(self._without_choices(settings)) for settings in overrides]
 
