@@ -97,10 +97,7 @@ class Decoder:
     def allocate(self, memory: DeviceMemory, max_length: int) -> None:
         rotations = self.rotations()
         tables = {
-            rotation: memory.rebuilt(
-                "rotary table", [max_length, rotation.dimensions], torch.float32, rotation.fill_table
-            )
-            for rotation in set(rotations.values())
+            rotation: rotation.allocate_table(memory, max_length) for rotation in set(rotations.values())
         }
         for block in self._attentions:
             block.rotary_table = tables[rotations[block.layer_type]]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rollout.errors import RolloutError, require_choice, require_integer
+from rollout.memory.device_memory import DeviceMemory
 from rollout.models.description import SLIDING_ATTENTION, head_dim_of
 from rollout.ops.backend import upload
 
@@ -27,6 +28,9 @@ class Rotation(NamedTuple):
     @property
     def dimensions(self) -> int:
         return 2 * len(self.frequencies)
+
+    def allocate_table(self, memory: DeviceMemory, length: int) -> torch.Tensor:
+        return memory.rebuilt("rotary table", [length, self.dimensions], torch.float32, self.fill_table)
 
     def fill_table(self, table: torch.Tensor) -> None:
         self.table_at(torch.arange(len(table), device=table.device), out=table)

@@ -81,7 +81,7 @@ def require_recent_nvcc(device: torch.device) -> None:
     """With none at all, FlashInfer may still have the kernels in its cache."""
     capability = torch.cuda.get_device_capability(device)
     needed = FIRST_CUDA[max(first for first in FIRST_CUDA if first <= capability)]
-    if (found := nvcc_release()) and Version(found) < Version(needed):
+    if (nvcc := find_nvcc()) and (found := program_version(nvcc)) and Version(found) < Version(needed):
         raise RolloutError(
             f"FlashInfer needs CUDA {needed} or later to compile for the {describe(device)}, and nvcc "
             f"is from CUDA {found}. Install a later toolkit and set CUDA_HOME to it, or pass "
@@ -94,10 +94,6 @@ def find_nvcc() -> str | None:
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         return shutil.which("nvcc", path=Path(home, "bin"))
     return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
-
-
-def nvcc_release() -> str | None:
-    return program_version(nvcc) if (nvcc := find_nvcc()) else None
 
 
 def program_version(path: str) -> str | None:

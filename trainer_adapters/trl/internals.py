@@ -42,26 +42,20 @@ class Generation(VLLMGeneration):
 
         For vLLM's sake TRL would convert them to the names in the model's files, which differ for Mixtral.
         """
+        # Under FSDP2, TRL can read only shards, and evaluation leaves some modules gathered.
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
         with (
             patch.object(core_model_loading, "revert_weight_conversion", lambda _model, tensors: tensors),
-            _readable_as_shards(self.model),
+            # TRL never calls the head, so torch 2.11 takes its group to be in mid-pass, and keeps it whole.
+            patch.object(torch.Tensor, "full_tensor", torch.Tensor.detach, create=True),
         ):
             yield self._iter_named_params()
 
     def _init_vllm(self) -> None:
         # TRL's tool loop reads `max_model_len` from here.
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=self.start()))
-
-
-@contextmanager
-def _readable_as_shards(model: torch.nn.Module) -> Iterator[None]:
-    """Under FSDP2, TRL can read only shards, and evaluation leaves some modules gathered."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
-    # TRL never calls the head, so torch 2.11 takes its group to be in mid-pass, and keeps that gathered.
-    with patch.object(torch.Tensor, "full_tensor", torch.Tensor.detach, create=True):
-        yield
 
 
 _generate = grpo_trainer.GRPOTrainer._generate

@@ -63,10 +63,7 @@ class GeneralModel:
         self._bind(model)
         self._head = model.get_submodule(self.analysis.head.module)
         tables = {
-            rotation: memory.rebuilt(
-                "rotary table", [max_length, rotation.dimensions], torch.float32, rotation.fill_table
-            )
-            for rotation in sorted(self._rotations)
+            rotation: rotation.allocate_table(memory, max_length) for rotation in sorted(self._rotations)
         }
         self._run = ModulesOnKernels(
             model, self.analysis, self.heads, self.attention_layers, self._weights, tables
