@@ -8,7 +8,7 @@ import pytest
 import trl
 
 from rollout import RolloutError
-from rollout.chat.hermes import as_plain_messages
+from rollout.chat.hermes import as_plain, with_offer
 from rollout.chat.templates import ChatFormat
 from rollout.data.examples import RowReader
 from rollout.data.prompts import PromptEncoder
@@ -92,7 +92,7 @@ def test_tools_and_earlier_calls(model):
 def test_tools_and_calls_that_a_template_would_drop_are_shown_as_text(model, tools):
     assert "add" not in model.tokenizer.decode(model.reference(WITH_A_CALL, tools=[TOOL]))
     ids = model.ids_of({"messages": [SYSTEM, *as_stored(WITH_A_CALL)], "tools": tools})
-    assert ids == model.reference(as_plain_messages([SYSTEM, *WITH_A_CALL], tools))
+    assert ids == model.reference(with_offer([as_plain(each) for each in (SYSTEM, *WITH_A_CALL)], tools))
     text = model.tokenizer.decode(ids)
     assert json.dumps(ARGUMENTS, ensure_ascii=False) in text
     assert (json.dumps(TOOL) in text) == bool(tools)
