@@ -70,7 +70,7 @@ def _explain(headline: str, error: Exception) -> None:
 
 
 def _train(arguments: list[str]) -> None:
-    parser = _config_parser("train", "Train a model with GRPO or PPO.", "KEY=VALUE")
+    parser = _config_parser("train", "Train a model with RL, distillation or SFT.", "KEY=VALUE")
     if config := _single_run(parser, arguments, TrainConfig, compose_config):
         from rollout.controller.launch import train  # imports Ray, which the other commands do without
 

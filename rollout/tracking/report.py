@@ -108,9 +108,8 @@ def _batch(logs: RunLogs, split: str, step: int) -> dict[str, Any]:
     rows = logs.samples.read(split, step)
     whole = [row for row in rows if not row["failure"]]
     ranked = sorted((row for row in whole if row["rewards"]), key=lambda row: -row["reward"])
-    unranked = _of_different_prompts(
-        [row for row in whole if not row["rewards"]]
-    )  # a run may have no rewards
+    # A run may have no rewards.
+    unranked = _of_different_prompts([row for row in whole if not row["rewards"]])
     best = _of_different_prompts(ranked[: (len(ranked) + 1) // 2])
     worst = _of_different_prompts(ranked[(len(ranked) + 1) // 2 :][::-1])
     failed = _of_different_prompts([row for row in rows if row["failure"]])
