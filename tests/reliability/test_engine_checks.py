@@ -90,7 +90,8 @@ def test_a_prefix_cache_that_is_not_dropped_is_caught(engine, tiny, event):
 
 def test_checksums_agree_across_devices_and_dtypes(engine, tiny):
     expected = Checksums(engine.dtype)
-    list(expected.passing(load_reference(tiny()).state_dict().items()))
+    for name, tensor in load_reference(tiny()).state_dict().items():
+        expected.add(name, tensor)
     assert engine.weight_checksums() == expected.result()
 
 
