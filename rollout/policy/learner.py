@@ -60,7 +60,9 @@ class Learner:
         self._gap_limit = gap_limit(config, self._model_config, dtype)
         self._revision = 0
         """Counts the changes that were kept. Unlike the version, a load never turns it back."""
-        self._in_transaction = self._has_stepped = self._has_failed = False
+        self._in_transaction = self._has_failed = False
+        self._stepped: set[Role] = set()
+        """In the open transaction."""
         # What the ranks must do before their next call. It waits till then, so that Ctrl-C returns at once.
         self._must_settle = self._must_zero_grad = False
         self._start_accumulating()
@@ -162,7 +164,8 @@ class Learner:
             self._start_accumulating()
             raise
         finally:
-            self._in_transaction = self._has_stepped = self._has_failed = False
+            self._in_transaction = self._has_failed = False
+            self._stepped.clear()
             self._must_settle = True
             self._forget_gradients()
 
@@ -230,7 +233,8 @@ class Learner:
         return Call(scored, self._spec(source, decoupled))
 
     def _spec(self, source: HookSource, decoupled: bool = False) -> LossSpec:
-        return LossSpec(source, self.version + 1, None if self._has_stepped else self.version, decoupled)
+        fresh_version = None if "policy" in self._stepped else self.version
+        return LossSpec(source, self.version + 1, fresh_version, decoupled)
 
     def _loss_source(self, loss: Loss) -> HookSource:
         loss = self.config.algorithm.loss if loss is None else loss
@@ -256,7 +260,7 @@ class Learner:
         return [torch.from_numpy(each) for each in _by_sequence(result.logprobs, sequences)]
 
     def _compare(self, sequences: list[TokenSequence], logprobs: list[np.ndarray]) -> None:
-        if not self._has_stepped:
+        if "policy" not in self._stepped:
             self._gap.add(sequences, logprobs, self.version)
 
     def _run_passes(self, role: Role, call: Call, scales: list[float], learns: bool) -> PassResult:
@@ -280,7 +284,7 @@ class Learner:
         return PassResult(logprobs, math.fsum(result.loss for result in results), metrics)
 
     def _step(self, role: Role, accumulation: Accumulation, rate: float) -> dict[str, float]:
-        self._has_stepped |= role == "policy"
+        self._stepped.add(role)
         while True:
             gradient_scale = accumulation.complete()
             stepped = self._call_all(TrainingRank.optim_step, role, rate, gradient_scale)[0]
@@ -328,7 +332,7 @@ class Learner:
             raise RolloutError(f"This policy has no {role}. Set {remedies[role]}.")
 
     def _require_no_steps(self, action: str) -> None:
-        if self._has_stepped:
+        if self._stepped:
             raise RolloutError(f"The transaction's steps may still be undone, so {action} after its block.")
 
     def _require_no_failure(self) -> None:

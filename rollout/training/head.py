@@ -128,6 +128,7 @@ class _HeadNode(torch.autograd.Function):
             if kept is not None:
                 ones = torch.ones_like(totals[rows])
                 operations.gradient_into(kept[rows], logits, totals[rows], targets[rows], ones)
+            del products, logits  # or two slices would be held at once
         context.head, context.parameter = head, weight
         context.save_for_backward(hidden, bias, targets, totals, entropies, kept)
         context.set_materialize_grads(False)  # most losses leave the entropies out
@@ -172,6 +173,7 @@ class _HeadNode(torch.autograd.Function):
             _add_product(weight_total, logits_grad.T, hidden[rows])
             if bias_grad is not None:
                 bias_grad += logits_grad.sum(0, dtype=torch.float32)
+            del logits, logits_grad
         return None, None, None, hidden_grad, gradients.get(parameter), bias_grad
 
 

@@ -143,6 +143,16 @@ def test_failed_steps_transactions_and_loads_change_nothing(build, tmp_path, seq
     assert step() == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_critics_step_that_may_be_undone_is_not_saved(build, tmp_path, sequences):
+    policy = build("algorithm=ppo")
+    with policy.transaction():
+        policy.forward_backward([each.with_columns(returns=1, old_values=0) for each in sequences], "value")
+        assert policy.optim_step()["critic/loss"] == pytest.approx(0.5)
+        with pytest.raises(RolloutError, match="save after its block"):
+            policy.save(tmp_path)
+    assert torch.cat(policy.logprobs(sequences, "critic")).mean() > 0
+
+
 def test_a_save_replaces_only_an_earlier_save(build, tiny, tmp_path, sequences):
     policy, folder = build(), tmp_path / "new/latest"
     policy.save(folder)

@@ -1,6 +1,7 @@
 """Each piece of each loss, against values worked out from its paper's formula."""
 
 import math
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -223,6 +224,21 @@ def test_sliced_logprobs_entropies_and_their_gradients_equal_autograd(monkeypatc
         torch.autograd.grad(ours[used], inputs, upstream[used]),
         torch.autograd.grad(plain[used], inputs, upstream[used]),
     )
+
+
+def test_one_slice_of_logits_is_held_at_a_time(monkeypatch):
+    monkeypatch.setattr(head, "LOGITS_PER_SLICE", 3 * 50)
+    slices, logits_of = [], head.Head.logits
+
+    def record(self, products, bias):
+        assert all(earlier() is None for earlier in slices)
+        slices.append(weakref.ref(products))
+        return logits_of(self, products, bias)
+
+    monkeypatch.setattr(head.Head, "logits", record)
+    scores = head.Head(torch.nn.Linear(8, 50), 1.0)(torch.randn(10, 8), torch.randint(50, [10]))
+    scores.logprobs.sum().backward()
+    assert len(slices) == 8
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])
