@@ -26,7 +26,12 @@ def test_the_engine_refuses(tiny, model, options, cause):
 
 @pytest.mark.parametrize(
     "setting",
-    ["lora.rank=4", "partial.extra_prompts=2", "guard.logprob_gap=0.1", "trainer.class_path=builtins.object"],
+    [
+        "lora.rank=4",
+        "partial.extra_prompts=2",
+        "guard.logprob_gap=0.1",
+        "trainer.class_path=tests.policy.plain.PlainTrainer",
+    ],
 )
 def test_a_run_refuses(tiny, tmp_path, capsys, setting):
     settings = [f"model.path={tiny(tokenizer=True)}", f"output_dir={tmp_path}", "exact=true", setting]
