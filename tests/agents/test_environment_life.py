@@ -189,6 +189,7 @@ def test_the_trainer_agrees_with_the_engine_on_groups_of_different_prompts(model
     assert metrics["reward/failures"] == 4
 
 
+@pytest.mark.thorough
 def test_a_class_of_tools_keeps_state_within_an_episode(model, tmp_path):
     job = rows_in(tmp_path, {"prompt": "Count.", "target": 5, "level": 1})
     job += [f"episodes.tools=[calculator,{CODE}:Tally]", "reward=environment", "episodes.timeout_s=2"]

@@ -141,6 +141,7 @@ def test_in_step(engine, steps_before):
     assert_survives(engine, engine.step, steps_before=steps_before)
 
 
+@pytest.mark.thorough
 def test_in_sleep_and_wake_up(engine):
     assert_survives(engine, lambda: (engine.sleep(), engine.wake_up()), engine.wake_up)
 
@@ -166,6 +167,7 @@ def test_in_abort(engine):
         assert_idle_and_whole(engine)
 
 
+@pytest.mark.thorough
 def test_in_an_update_from_a_dict_which_is_all_or_nothing(engine, folder):
     weights = load_reference(folder).state_dict()
     assert_survives(engine, lambda: engine.update_weights(weights))
