@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from rollout.config import PolicyConfig
-from rollout.training.batch_loss import LossSpec, PassResult
+from rollout.training.batch_loss import LossSpec, PassResult, summed_metrics
 from rollout.training.sequences import TokenSequence
 
 
@@ -68,20 +68,17 @@ class Accumulation:
 
     def metrics(self, gradient_scale: float) -> dict[str, float]:
         """After `complete`. Names without a slash belong to the network."""
-        sums: defaultdict[str, float] = defaultdict(float)
-        counts: defaultdict[str, int] = defaultdict(int)
         own: defaultdict[str, list[float]] = defaultdict(list)
         loss = tokens = 0.0
         for call in self.calls:
             assert call.result is not None
             loss += call.result.loss * gradient_scale if call.own_loss is None else call.own_loss
             tokens += len(call.result.logprobs)
-            for name, (total, count) in call.result.metrics.items():
-                sums[name] += total
-                counts[name] += count
             for name, value in call.own_metrics.items():
                 own[name].append(value)
-        means = {name: sums[name] / counts[name] for name in sums} | {name: fmean(own[name]) for name in own}
+        sums = summed_metrics(call.result for call in self.calls if call.result)
+        means = {name: total / count for name, (total, count) in sums.items()}
+        means |= {name: fmean(own[name]) for name in own}
         return means | {"loss": loss, "tokens": tokens}
 
     def _count(self, call: Call) -> int:

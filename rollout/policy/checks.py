@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout.config import PolicyConfig
+from rollout.config.keys import flattened
 from rollout.engine.exactness import refuse_inexact
 from rollout.engine.text import TextCodec
-from rollout.errors import RolloutError, list_some
+from rollout.errors import RolloutError, list_some, prefixed_errors
 from rollout.models.description import chosen_share_of
 from rollout.models.registry import build_model, native_obstacle, read_config
 from rollout.models.rotary import longest_context
@@ -30,11 +31,7 @@ LOOP_SETTINGS = (
 
 
 def refuse_loop_settings(settings: Mapping[str, Any]) -> None:
-    nested = settings.get("algorithm")
-    given = (
-        {f"algorithm.{name}": value for name, value in nested.items()} if isinstance(nested, Mapping) else {}
-    )
-    given |= settings
+    given = dict(flattened(settings))
     for name in LOOP_SETTINGS:
         # This advantage also asks for a critic.
         if f"algorithm.{name}" in given and given[f"algorithm.{name}"] != "gae":
@@ -76,10 +73,8 @@ def check_trainer(config: PolicyConfig, model_config: Any) -> None:
 def check_teacher(config: PolicyConfig, student: TextCodec, context_length: int) -> TextCodec:
     path = config.teacher.path
     assert path is not None
-    try:
+    with prefixed_errors(f"teacher.path={path} cannot be used. "):
         return _check_teacher(path, config.teacher.load_format, student, context_length)
-    except RolloutError as error:
-        raise RolloutError(f"teacher.path={path} cannot be used. {error}") from None
 
 
 def _check_teacher(path: str, load_format: str, student: TextCodec, context_length: int) -> TextCodec:

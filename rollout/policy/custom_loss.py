@@ -2,12 +2,13 @@
 
 import inspect
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rollout.errors import RolloutError
+from rollout.training.algorithm.hooks import with_metrics
 from rollout.training.sequences import TokenSequence
 
 CustomLoss = Callable[[list[TokenSequence], list[torch.Tensor]], Any]
@@ -24,8 +25,8 @@ def differentiate(
         raise RolloutError(f"A custom loss is called as function(sequences, logprobs): {error}.") from None
     leaves = [each.clone().requires_grad_() for each in logprobs]
     result = function(list(sequences), list(leaves))
-    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    if not (torch.is_tensor(loss) and loss.numel() == 1 and isinstance(metrics, Mapping)):
+    loss, metrics = with_metrics(result)
+    if not (torch.is_tensor(loss) and loss.numel() == 1):
         raise RolloutError(
             "A custom loss must return a tensor of one number, or that and a dict of metrics, "
             f"not {reprlib.repr(result)}."

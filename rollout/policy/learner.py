@@ -24,7 +24,7 @@ from rollout.policy.custom_loss import CustomLoss, differentiate
 from rollout.policy.saves import saved_version, saving
 from rollout.training.algorithm.hooks import HookSource, find_hook_code
 from rollout.training.algorithm.losses import CROSS_ENTROPY, LOSSES, VALUE
-from rollout.training.batch_loss import LossSpec, PassResult
+from rollout.training.batch_loss import LossSpec, PassResult, summed_metrics
 from rollout.training.guard import LogprobGap, gap_limit
 from rollout.training.optimizer import learning_rates
 from rollout.training.rank import Role, TrainingRank
@@ -276,12 +276,8 @@ class Learner:
             for places in batches
         ]
         results = self._call_ranks(TrainingRank.forward_backward, arguments)
-        metrics: dict[str, tuple[float, int]] = {}
-        for name, (total, count) in (item for result in results for item in result.metrics.items()):
-            total_so_far, count_so_far = metrics.get(name, (0.0, 0))
-            metrics[name] = total_so_far + total, count_so_far + count
         logprobs = _in_given_order(call.sequences, batches, [result.logprobs for result in results])
-        return PassResult(logprobs, math.fsum(result.loss for result in results), metrics)
+        return PassResult(logprobs, math.fsum(result.loss for result in results), summed_metrics(results))
 
     def _step(self, role: Role, accumulation: Accumulation, rate: float) -> dict[str, float]:
         self._stepped.add(role)

@@ -57,7 +57,7 @@ class TrainerActor(Actor):
             return None
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return self.rank.policy.named_weights()
+        return self.rank.named_weights()
 
     def reload(self) -> None:
         """An engine that was killed takes a moment to give its memory back."""

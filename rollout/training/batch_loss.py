@@ -1,7 +1,7 @@
 """The loss of one rank's batch, which a trainer takes micro-batch by micro-batch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -174,6 +174,15 @@ class BatchLoss:
         if self._hook is None or not self._hook.is_built_in or has_other_terms:
             return True
         return bool(sequence.advantages.any())
+
+
+def summed_metrics(results: Iterable[PassResult]) -> dict[str, tuple[float, int]]:
+    metrics: dict[str, tuple[float, int]] = {}
+    for result in results:
+        for name, (total, count) in result.metrics.items():
+            total_so_far, count_so_far = metrics.get(name, (0.0, 0))
+            metrics[name] = total_so_far + total, count_so_far + count
+    return metrics
 
 
 def end_to_end(parts: list[torch.Tensor]) -> np.ndarray:

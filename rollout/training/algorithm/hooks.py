@@ -68,7 +68,7 @@ class Hook:
     def __call__(self, inputs: AdvantageInputs | LossInputs) -> Results:
         like = inputs.logprobs if isinstance(inputs, LossInputs) else inputs.rewards
         if self.is_built_in:  # the checks would make the host wait for the GPU
-            values, metrics = _with_metrics(self._function(inputs, **self.options))
+            values, metrics = with_metrics(self._function(inputs, **self.options))
         else:
             values, metrics = self._checked_call(_own_copy(inputs), len(like))
         return values.to(like), {
@@ -78,7 +78,7 @@ class Hook:
 
     def _checked_call(self, inputs: AdvantageInputs | LossInputs, count: int) -> tuple[torch.Tensor, Any]:
         try:
-            values, metrics = _with_metrics(self._function(inputs, **self.options))
+            values, metrics = with_metrics(self._function(inputs, **self.options))
         except (Exception, SystemExit) as error:
             raise RolloutError(f"{self.title} raised {describe(error)}.") from None
         if not isinstance(values, torch.Tensor) or values.shape != (count,):
@@ -125,7 +125,7 @@ def require_options_taken(config: AlgorithmConfig, loss: Hook, advantage: Hook) 
         )
 
 
-def _with_metrics(result: Any) -> tuple[Any, Mapping[str, Any]]:
+def with_metrics(result: Any) -> tuple[Any, Mapping[str, Any]]:
     has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
     return result if has_metrics else (result, {})
 
