@@ -115,10 +115,15 @@ class LoraConfig(Section):
     rank: NonNegativeInt = 0  # 0 trains every weight
     alpha: Annotated[float, Field(ge=1e-6)] | None = None  # null: twice the rank
     targets: list[str] = field(default_factory=list)  # as [q_proj, v_proj]; empty: the blocks' linear layers
+    path: str | None = None  # a peft adapter to start from, which brings its own rank, alpha and targets
 
     def __post_init__(self) -> None:
         if self.rank == 0 and (self.alpha is not None or self.targets):
             raise RolloutError("lora.alpha and lora.targets need lora.rank, such as lora.rank=16.")
+
+    @property
+    def is_on(self) -> bool:
+        return self.rank > 0 or self.path is not None
 
 
 @dataclass

@@ -10,7 +10,13 @@ from pydantic.dataclasses import dataclass
 from rollout.config.data import DataConfig
 from rollout.config.episodes import EpisodesConfig, PartialConfig
 from rollout.config.generation import GenerationConfig, SamplingConfig, require_whole_replicas
-from rollout.config.learning import AlgorithmConfig, LoraConfig, TeacherConfig, TrainerConfig
+from rollout.config.learning import (
+    BUILT_IN_TRAINER,
+    AlgorithmConfig,
+    LoraConfig,
+    TeacherConfig,
+    TrainerConfig,
+)
 from rollout.config.rewards import ClassifierConfig, JudgeConfig, ScoringConfig
 from rollout.config.running import (
     CheckpointConfig,
@@ -52,6 +58,20 @@ class PolicyConfig(GenerationConfig):
         require_whole_replicas(self.workers, self.tensor_parallel)
         self._check_training()
 
+    @property
+    def runs_adapter(self) -> bool:
+        """Whether the engines get the adapter unmerged. A user's trainer sends them whole weights."""
+        return self.lora.is_on and self.trainer.class_path == BUILT_IN_TRAINER
+
+    @property
+    def obstacle_to_sharing(self) -> str | None:
+        """Why an engine that runs an adapter cannot read its trainer's copy of the base, if it cannot."""
+        if self.tensor_parallel > 1:
+            return "tensor_parallel gives an engine only a part of it"
+        if self.sync.transport == "shared_memory":
+            return "sync.transport=shared_memory rules out CUDA IPC"
+        return None
+
     def _check_training(self) -> None:
         if self.algorithm.teacher_coef and not self.teacher.path:
             raise RolloutError("Distillation needs a teacher. Name a model in teacher.path.")
@@ -60,7 +80,7 @@ class PolicyConfig(GenerationConfig):
 
     def _obstacles_to_exact_mode(self) -> dict[str, bool]:
         return {
-            "lora.rank, as the engine rounds merged weights": self.lora.rank > 0,
+            "LoRA": self.lora.is_on,
             "guard.logprob_gap, as no gap is allowed": self.guard.logprob_gap is not None,
         }
 

@@ -42,11 +42,11 @@ def wrong_stages(actor: Worker) -> tuple[str, list[str]]:
 
     given.fill_(1 + rank)
     outcomes = {"before any sleep": is_right(1)}
-    memory.back_up()
+    memory.back_up(["input"])
     memory.sleep()
     memory.wake(TAGS)
     outcomes["after a level 1 sleep"] = is_right(1)
-    memory.invalidate_backup()
+    memory.invalidate_backup("input")
     memory.sleep()
     memory.wake(TAGS)
     given.fill_(100 + rank)

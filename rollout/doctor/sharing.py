@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from rollout.doctor.findings import Finding, judged
-from rollout.weights.transport import BucketHandle, WeightSender, open_buckets
+from rollout.memory.shared import MemoryHandle
+from rollout.weights.transport import WeightSender
 
 COUNT = 1000
 REMEDIES = {
@@ -35,7 +36,7 @@ def check_sharing(device: torch.device) -> Iterator[Finding]:
 
 if __name__ == "__main__":
     size, cuda_ipc, shared_memory, where = json.loads(sys.argv[1])
-    buckets = open_buckets(
-        BucketHandle(size, cuda_ipc and bytes.fromhex(cuda_ipc), shared_memory), torch.device(where)
+    buckets = MemoryHandle(size, cuda_ipc and bytes.fromhex(cuda_ipc), shared_memory).open(
+        torch.device(where)
     )
     print(int(buckets.view(torch.int32)[:COUNT].sum()))

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, Self
 
 import torch
@@ -30,6 +31,9 @@ from rollout.errors import RolloutError, require_choice
 from rollout.memory.audit import unowned_tensors
 from rollout.memory.checksums import checksums_of
 from rollout.memory.device_memory import DeviceMemory, Tag
+from rollout.memory.shared import MemoryHandle
+from rollout.models.adapter import AdapterSpec
+from rollout.models.parameters import ADAPTER, BASE
 from rollout.models.sharding import TensorRanks
 from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.selection import DEFAULT_PAGE_SIZE
@@ -73,6 +77,8 @@ class Engine:
         speculation: str | int = "auto",
         record_experts: bool = False,
         implementation: str = "auto",
+        adapter: str | os.PathLike[str] | AdapterSpec | None = None,
+        shared_base: MemoryHandle | None = None,
     ) -> None:
         require_choice("load_format", load_format, LOAD_FORMATS)
         self.device = choose_device(device)
@@ -91,6 +97,7 @@ class Engine:
             exact=exact,
             speculation=speculation,
             implementation=implementation,
+            adapter=adapter,
             record_experts=record_experts,
             max_model_len=max_model_len,
             gpu_memory_utilization=gpu_memory_utilization,
@@ -102,7 +109,16 @@ class Engine:
         self.model_config, self._began_with_dummy = plan.config, load_format == "dummy"
         self.implementation = plan.implementation
         """The one in use: native, or transformers."""
-        tensors = initial_tensors(model, plan.config, load_format, self.layout, self.device)
+        self._shares_base = shared_base is not None
+        if shared_base and not (adapter and shared_base.size == self._parameters.base_bytes(self.dtype)):
+            raise RolloutError(
+                "shared_base needs an adapter, and the model and settings that it was made for."
+            )
+        tensors: Iterable[tuple[str, torch.Tensor]] = ()
+        if not shared_base:
+            tensors = initial_tensors(model, plan.config, load_format, self.layout, self.device)
+        if self.layout.adapter:  # the checks at the start are of the base alone
+            tensors = chain(tensors, self.layout.adapter.zeros())
         entropy = ranks.exchange(secrets.randbits(63), self.device)[0]
         fingerprint = derive_key(repr((plan.limits, HubModel.named(model)))) >> 1  # fits an int64
         if len(set(ranks.exchange(fingerprint, self.device))) > 1:
@@ -117,17 +133,23 @@ class Engine:
         self._pending: PendingTokens | None = None
         self._update: WeightUpdate | None = None
         self._weights_fault: str | None = "none were loaded"
+        self._whole_buffers = {BASE} if shared_base else set()
         self._scheduler.weight_version = -1  # the first load commits version 0
         with self._own_modes(), ExitStack() as undo:
             self._memory = memory = DeviceMemory(self.device, poison_on_wake)
             undo.callback(memory.close)
-            self._parameters.allocate(memory, self.dtype)
+            base = shared_base.open(self.device) if shared_base else None
+            self._parameters.allocate(memory, self.dtype, base)
             self._buffers = KeptBuffers(self.layout, self._parameters.targets)
             memory.resident(self._buffers.copies.values)
             self.update_weights(tensors)
             # Or cuBLAS would cut its lasting workspace from a block left by loading, and pin all of it.
             memory.release_cached_blocks()
             self._runner, self._kernel_check = plan.start_runner(memory, group_attention)
+            if plan.stored_adapter:
+                update = self.begin_update()
+                update.write_all(plan.stored_adapter.tensors)
+                update.commit(version=0)
             undo.pop_all()
         self._can_sleep = ranks.graphs_survive_sleep or not self._runner.uses_graphs
 
@@ -254,7 +276,7 @@ class Engine:
     def sleep(self, level: Literal[1, 2] = 1) -> None:
         """Free the device. Level 1 keeps the weights on the host; level 2 discards them.
 
-        Unfinished requests keep their tokens and go on after the wake.
+        Under an adapter, level 2 discards only that. Unfinished requests go on after the wake.
         """
         require_sleep_level(level)
         if not self._can_sleep:
@@ -267,8 +289,7 @@ class Engine:
             self._update = None
             if level == 2:
                 self._invalidate_weights(DISCARDED)
-            elif self._weights_fault is None:
-                self._memory.back_up()
+            self._memory.back_up(self._whole_buffers)
             self._memory.sleep()
 
     def wake_up(self, tags: Iterable[Tag] | None = None) -> None:
@@ -280,7 +301,10 @@ class Engine:
             self._memory.wake(chosen)
 
     def update_weights(self, named_tensors: NamedTensors) -> int:
-        """Replace every weight, given by its Hugging Face name, and return the new version."""
+        """Replace every weight, given by its Hugging Face name, and return the new version.
+
+        An engine with an adapter takes that alone, under peft's names, or both.
+        """
         with self._turn() as interrupts:
             update = self.begin_update()
             if isinstance(named_tensors, Sequence | Mapping):
@@ -429,17 +453,25 @@ class Engine:
 
     def _invalidate_weights(self, reason: str) -> None:
         self._weights_fault = reason
-        self._memory.invalidate_backup()
+        self._invalidate_buffer(ADAPTER if self.layout.adapter else BASE)
+
+    def _invalidate_buffer(self, name: str) -> None:
+        self._whole_buffers.discard(name)
+        self._memory.invalidate_backup(name)
 
     def _before_write(self, update: WeightUpdate) -> None:
         with self._turn():
             if update is not self._update or self._closed:
                 raise RolloutError(CANCELLED)
+            if update.brings_base and self._shares_base:
+                raise RolloutError("This engine shares its base with a trainer. Send only the adapter.")
             if self._weights_fault is None:
                 # From here to the commit nothing can generate, so no KV of the old weights survives.
                 self._drop_kv()
                 self._memory.synchronize()  # writes go on the caller's stream
             self._invalidate_weights(INCOMPLETE)
+            if update.brings_base:
+                self._invalidate_buffer(BASE)
 
     def _commit(self, update: WeightUpdate, version: int | None) -> int:
         with self._working():
@@ -447,7 +479,12 @@ class Engine:
             self._require_no_kv("a weight update")
             self._memory.synchronize()
             version = self.weight_version + 1 if version is None else version
-            self._buffers.settle(update.written, are_dummy=self._began_with_dummy and version == 0)
+            if update.brings_base:
+                self._buffers.settle(update.written, are_dummy=self._began_with_dummy and version == 0)
+            elif BASE not in self._whole_buffers:
+                raise RolloutError("An earlier update left the base half written. Send it with the adapter.")
+            self._parameters.clear_blanks()
+            self._whole_buffers = {BASE, ADAPTER}
             self._update = self._weights_fault = None
             self._scheduler.weight_version = version
             return self.weight_version

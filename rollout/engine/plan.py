@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from rollout.engine.speculation import choose_draft_tokens, read_speculation, st
 from rollout.engine.text import TextCodec
 from rollout.errors import list_some, require_choice
 from rollout.memory.device_memory import DeviceMemory
+from rollout.models.adapter import AdapterSpec
 from rollout.models.decoder import Decoder, recorded_experts_of
 from rollout.models.general.check import require_same_as_plain
 from rollout.models.general.model import GeneralModel
@@ -28,6 +30,7 @@ from rollout.models.sharding import TensorRanks
 from rollout.ops.backend import DecodeLimits
 from rollout.ops.selection import choose_backend, create_backend
 from rollout.ops.self_check import KernelCheck
+from rollout.weights.adapters import read_adapter
 from rollout.weights.files import find_model
 from rollout.weights.layout import Layout
 
@@ -51,6 +54,7 @@ class EnginePlan:
         speculation: str | int = "auto",
         record_experts: bool = False,
         implementation: str = "auto",
+        adapter: str | os.PathLike[str] | AdapterSpec | None = None,
         **limits: Any,
     ) -> None:
         require_choice("kv_cache_dtype", kv_cache_dtype, KV_DTYPES)
@@ -61,6 +65,12 @@ class EnginePlan:
         self._general = general = self.decoder if isinstance(self.decoder, GeneralModel) else None
         self.implementation = "transformers" if general else "native"
         parameters = self.decoder.parameters
+        self.stored_adapter = None
+        if isinstance(adapter, str | os.PathLike):
+            self.stored_adapter = read_adapter(Path(adapter), parameters.adaptable)
+            adapter = self.stored_adapter.spec
+        if adapter is not None:
+            parameters.add_adapter(adapter)
         self.layout = Layout.of(parameters, dtype)
         length = context_length(config, max_model_len)
         require_fixed_rotation(config, length)
@@ -69,6 +79,7 @@ class EnginePlan:
         if exact:
             obstacles = {
                 "FP8 weights": parameters.in_fp8,
+                "an adapter": adapter is not None,
                 "kv_cache_dtype=fp8": shape.in_fp8,
                 "tensor parallel": ranks.count > 1,
                 "the general path": general is not None,

@@ -44,12 +44,11 @@ class DeviceMemory:
         self.buffers: list[Buffer] = []
         self.asleep: set[Tag] = set()
         self._poison_on_wake = poison_on_wake
-        self._backup_is_current = False
         self._residents: list[Callable[[], Iterable[object]]] = []
         self.synchronize()  # also creates the CUDA context, which driver calls need
 
     def backed_up(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Copied to the host in a level 1 sleep, and lost in level 2."""
+        """A sleep loses it, unless `back_up` has copied it to the host."""
         return self._allocate(name, shape, dtype, "weights")
 
     def discarded(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -84,22 +83,18 @@ class DeviceMemory:
             (each for each in self.buffers if 0 <= address - each.region.bytes.data_ptr() < each.size), None
         )
 
-    def back_up(self) -> None:
-        """Copy the backed-up buffers to the host, unless they are unchanged since the last copy."""
-        if self._backup_is_current:
-            return
+    def back_up(self, names: Collection[str]) -> None:
+        """Copy these buffers to the host, unless they are unchanged since the last copy."""
         for buffer in self.buffers:
-            if buffer.tag == "weights":
+            if buffer.name in names and buffer.checksum is None:
                 if buffer.backup is None:
                     buffer.backup = self._allocate_backup(buffer.size)
                 buffer.backup.bytes.copy_(buffer.region.bytes)
                 buffer.checksum = buffer.current_checksum()
-        self._backup_is_current = True
 
-    def invalidate_backup(self) -> None:
-        self._backup_is_current = False
+    def invalidate_backup(self, name: str) -> None:
         for buffer in self.buffers:
-            if buffer.tag == "weights":
+            if buffer.name == name:
                 buffer.checksum = None
 
     def sleep(self) -> None:
@@ -126,7 +121,7 @@ class DeviceMemory:
         for buffer in waking:
             if self._poison_on_wake:
                 buffer.region.bytes.fill_(POISON)
-            if buffer.backup is not None and self._backup_is_current:
+            if buffer.backup is not None and buffer.checksum is not None:
                 buffer.region.bytes.copy_(buffer.backup.bytes, non_blocking=True)
             if buffer.rebuild is not None:
                 buffer.rebuild()
@@ -163,7 +158,8 @@ class DeviceMemory:
             return PinnedBytes(size) if self.device.type == "cuda" else HostRegion(size)
         except (MemoryError, OSError):
             raise RolloutError(
-                f"A level 1 sleep needs {format_bytes(size)} of host memory. Free some, or use level 2."
+                f"This sleep needs {format_bytes(size)} of host memory. Free some, or, if the engine has no "
+                "adapter, use level 2."
             ) from None
 
     def release_cached_blocks(self) -> None:

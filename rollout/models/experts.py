@@ -7,10 +7,10 @@ import torch
 
 from rollout.errors import RolloutError, require_choice, require_integer
 from rollout.models.interface import Step
-from rollout.models.layers import GatedMlp
+from rollout.models.layers import GatedMlp, Linear
 from rollout.models.parameters import Parameters, Weight
 from rollout.models.sharding import Shard
-from rollout.ops.backend import ClampedGate, Matrix, Routing
+from rollout.ops.backend import ClampedGate, Routing
 
 SHARPNESS, LIMIT = 1.702, 7.0  # of a clamped gate, where the config does not say
 
@@ -40,12 +40,16 @@ class MixtureOfExperts(Mixture):
             parameters.declare({f"{name}.experts.{part}": Shard((count, *shape), (own,))}, may_quantise=True)
             for part, shape in (("gate_up_proj", (2 * inner, hidden)), ("down_proj", (hidden, inner)))
         )
+        for weight in (self.gate_and_up, self.down):
+            parameters.offer_to_adapters(weight)
         self.shared = None
         if size := getattr(config, "shared_expert_intermediate_size", None):
             self.shared = GatedMlp(
                 parameters, config, layer, bias=False, name="mlp.shared_expert", inner=size
             )
-            self.shared_gate = parameters.declare({f"{name}.shared_expert_gate.weight": Shard((1, hidden))})
+            self.shared_gate = Linear(
+                parameters, {f"{name}.shared_expert_gate": Shard((1, hidden))}, may_quantise=False
+            )
 
     def __call__(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         scores = step.ops.logits(hidden, self.router.tensor)
@@ -58,7 +62,7 @@ class MixtureOfExperts(Mixture):
             record=self.record_in(step),
         )
         if self.shared:
-            gate = step.ops.logits(hidden, self.shared_gate.tensor).sigmoid()
+            gate = self.shared_gate(hidden, step).sigmoid()
             output.addcmul_(self.shared(hidden, step), gate)
         return output
 
@@ -82,6 +86,9 @@ class ClampedExperts(Mixture):
         self.router_bias = parameters.declare({f"{name}.router.bias": Shard((count,))})
         self.gate_and_up = of_each_expert("gate_up_proj", hidden, 2 * inner)
         self.down = of_each_expert("down_proj", inner, hidden)
+        for weight in (self.gate_and_up, self.down):
+            weight.is_transposed = True
+            parameters.offer_to_adapters(weight)
         self.biases = of_each_expert("gate_up_proj_bias", 2 * inner), of_each_expert("down_proj_bias", hidden)
         self.limit = float(getattr(config, "swiglu_limit", LIMIT))
         self.sharpness = float(getattr(config, "swiglu_alpha", SHARPNESS))
@@ -89,7 +96,7 @@ class ClampedExperts(Mixture):
     def __call__(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         scores = step.ops.logits(hidden, self.router.tensor).add_(self.router_bias.tensor)
         gate = ClampedGate(self.biases[0].tensor, self.biases[1].tensor, self.limit, self.sharpness)
-        gate_and_up, down = Matrix(self.gate_and_up.tensor.mT), Matrix(self.down.tensor.mT)
+        gate_and_up, down = self.gate_and_up.matrix, self.down.matrix
         return step.ops.experts(hidden, scores, self.routing, gate_and_up, down, gate, self.record_in(step))
 
 

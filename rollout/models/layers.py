@@ -33,6 +33,7 @@ class Linear:
         self.weight = parameters.declare(
             {f"{name}.weight": shard for name, shard in parts.items()}, may_quantise
         )
+        parameters.offer_to_adapters(self.weight)
         is_partial_sum = next(iter(parts.values())).axis == 1
         biases = {
             f"{name}.bias": Shard(shard.shape[:1], None if is_partial_sum else shard.ranges)

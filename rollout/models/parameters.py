@@ -1,19 +1,24 @@
-"""A model's weights: declared by their Hugging Face names, stored in one backed-up buffer."""
+"""A model's weights: declared by their Hugging Face names, in one buffer, and its adapter's in another."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, list_some
 from rollout.memory.device_memory import DeviceMemory
+from rollout.models.adapter import AdapterSpec, MatrixShape
 from rollout.models.sharding import Shard, TensorRanks
 from rollout.ops import fp8
-from rollout.ops.backend import Matrix
+from rollout.ops.backend import LowRank, Matrix
 
 ALIGNMENT = 256  # bytes; keeps every matrix on a boundary that the fast kernels want
 SCALES = "_scale_inv"  # follows a weight's name
+DOWN, UP = ".adapter_down", ".adapter_up"  # follow the name of an adapter's target
+LEAST_RANK = 16  # what a product on tensor cores needs
+BASE, ADAPTER = "weights", "adapter"  # the two buffers
 
 
 class Weight:
@@ -26,12 +31,36 @@ class Weight:
         self.parts = parts
         self.dtype = dtype
         self.scales: Weight | None = None
+        self.factors: tuple[Weight, Weight] | None = None
+        """The adapter's, down and up."""
+        self.is_transposed = False
+        """Whether it has a row for each input."""
         shapes = [shard.kept_shape for shard in parts.values()]
         self.shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.tensor, self.scales.tensor if self.scales else None)
+        adapter = None
+        if self.factors:
+            down, up = self.factors
+            adapter = LowRank(down.tensor, up.tensor, tuple(accumulate(up.part_sizes[:-1])))
+        values = self.tensor.mT if self.is_transposed else self.tensor
+        return Matrix(values, self.scales.tensor if self.scales else None, adapter)
+
+    def matrix_of(self, part: str) -> Matrix:
+        if len(self.parts) == 1:
+            return self.matrix
+        place = list(self.parts).index(part)
+
+        def cut(weight: Weight) -> torch.Tensor:
+            return weight.tensor.split(weight.part_sizes)[place]
+
+        adapter = LowRank(cut(self.factors[0]), cut(self.factors[1])) if self.factors else None
+        return Matrix(cut(self), cut(self.scales) if self.scales else None, adapter)
+
+    @property
+    def part_sizes(self) -> list[int]:
+        return [shard.kept_shape[0] for shard in self.parts.values()]
 
     def byte_count(self, dtype: torch.dtype) -> int:
         return -(-math.prod(self.shape) * (self.dtype or dtype).itemsize // ALIGNMENT) * ALIGNMENT
@@ -50,6 +79,13 @@ class Parameters:
         """Those that are not trained, and that an update may leave out."""
         self.scalars: set[str] = set()
         """Those without an axis, which are held with one."""
+        self.adaptable: dict[str, MatrixShape] = {}
+        """What an adapter may have as its targets."""
+        self.adapter: AdapterSpec | None = None
+        self._offered: list[tuple[Weight, dict[str, Shard]]] = []
+        self._factors: list[Weight] = []
+        self._blanks: set[str] = set()
+        """The factors of a part that has no adapter, in a stack that has one."""
 
     def declare(self, parts: Mapping[str, Shard], may_quantise: bool = False) -> Weight:
         is_quantised = may_quantise and self.in_fp8
@@ -60,27 +96,104 @@ class Parameters:
             self.weights.append(weight.scales)
         return weight
 
+    def offer_to_adapters(self, weight: Weight) -> None:
+        """For a weight that is only ever used through its `matrix`."""
+        shards = {}
+        for name, shard in weight.parts.items():
+            *experts, outputs, inputs = shard.shape
+            if weight.is_transposed:
+                outputs, inputs = inputs, outputs
+            target = name.removesuffix(".weight")
+            self.adaptable[target] = MatrixShape(outputs, inputs, *experts)
+            shards[target] = replace(shard, shape=(*experts, outputs, inputs))
+        self._offered.append((weight, shards))
+
+    def add_adapter(self, adapter: AdapterSpec) -> None:
+        targets = adapter.targets
+        if unfit := [name for name, target in targets.items() if self.adaptable.get(name) != target.shape]:
+            raise RolloutError(f"The adapter is for another model: its {list_some(unfit)} does not fit.")
+        self.adapter = adapter
+        for weight, shards in self._offered:
+            if ranks := [targets[name].rank for name in shards if name in targets]:
+                rank = max(LEAST_RANK, 1 << (max(ranks) - 1).bit_length())
+                weight.factors = (
+                    Weight(
+                        {name + DOWN: _shard_of_down(shard, rank) for name, shard in shards.items()}, None
+                    ),
+                    Weight({name + UP: _shard_of_up(shard, rank) for name, shard in shards.items()}, None),
+                )
+                self._factors += weight.factors
+                self._blanks |= {
+                    name + part for name in shards.keys() - targets.keys() for part in (DOWN, UP)
+                }
+
     @property
     def shards(self) -> dict[str, Shard]:
-        return {name: shard for weight in self.weights for name, shard in weight.parts.items()}
+        parts = (part for weight in self.weights + self._factors for part in weight.parts.items())
+        return {name: shard for name, shard in parts if name not in self._blanks}
 
-    def byte_count(self, dtype: torch.dtype) -> int:
+    @property
+    def adapter_rank(self) -> int:
+        """The largest, as it is held."""
+        return max((weight.factors[1].shape[-1] for weight in self.weights if weight.factors), default=0)
+
+    def base_bytes(self, dtype: torch.dtype) -> int:
         return sum(weight.byte_count(dtype) for weight in self.weights)
 
-    def allocate(self, memory: DeviceMemory, dtype: torch.dtype) -> None:
-        storage = memory.backed_up("weights", [self.byte_count(dtype)], torch.uint8)
-        blocks = storage.split([weight.byte_count(dtype) for weight in self.weights])
-        for weight, block in zip(self.weights, blocks, strict=True):
-            weight.tensor = block.view(weight.dtype or dtype)[: math.prod(weight.shape)].view(weight.shape)
+    def byte_count(self, dtype: torch.dtype) -> int:
+        return self.base_bytes(dtype) + sum(weight.byte_count(dtype) for weight in self._factors)
+
+    def allocate(self, memory: DeviceMemory, dtype: torch.dtype, base: torch.Tensor | None = None) -> None:
+        """A `base` that is given has its values, and belongs to another process."""
+        if base is None:
+            base = memory.backed_up(BASE, [self.base_bytes(dtype)], torch.uint8)
+        else:
+            memory.resident(lambda: [base])
+        if self._factors:
+            size = self.byte_count(dtype) - self.base_bytes(dtype)
+            _lay_out(self._factors, memory.backed_up(ADAPTER, [size], torch.uint8), dtype)
+        self.place(base, dtype)
+
+    def place(self, base: torch.Tensor, dtype: torch.dtype) -> None:
+        _lay_out(self.weights, base, dtype)
         self.targets = self.in_use()
 
     def in_use(self) -> dict[str, torch.Tensor]:
         """Each checkpoint tensor, as cut from what the layers compute with at this moment."""
-        views: dict[str, torch.Tensor] = {}
-        for weight in self.weights:
-            sizes = [shard.kept_shape[0] for shard in weight.parts.values()]
-            views.update(zip(weight.parts, weight.tensor.split(sizes), strict=True))
-        return views
+        views = _views(self.weights + self._factors)
+        return {name: view for name, view in views.items() if name not in self._blanks}
+
+    def clear_blanks(self) -> None:
+        if self._blanks:
+            views = _views(self._factors)
+            for name in self._blanks:
+                views[name].zero_()
+
+
+def _lay_out(weights: list[Weight], storage: torch.Tensor, dtype: torch.dtype) -> None:
+    blocks = storage.split([weight.byte_count(dtype) for weight in weights])
+    for weight, block in zip(weights, blocks, strict=True):
+        weight.tensor = block.view(weight.dtype or dtype)[: math.prod(weight.shape)].view(weight.shape)
+
+
+def _views(weights: list[Weight]) -> dict[str, torch.Tensor]:
+    views: dict[str, torch.Tensor] = {}
+    for weight in weights:
+        views.update(zip(weight.parts, weight.tensor.split(weight.part_sizes), strict=True))
+    return views
+
+
+def _shard_of_down(matrix: Shard, rank: int) -> Shard:
+    """A rank with some of a matrix's outputs needs all of it."""
+    *experts, _, inputs = matrix.shape
+    shape = (*experts, rank, inputs)
+    return replace(matrix, shape=shape) if experts or matrix.axis == 1 else Shard(shape)
+
+
+def _shard_of_up(matrix: Shard, rank: int) -> Shard:
+    """A rank with some of a matrix's inputs needs all of it."""
+    shape = (*matrix.shape[:-1], rank)
+    return replace(matrix, shape=shape) if matrix.axis == 0 else Shard(shape)
 
 
 def _shard_of_scales(name: str, shard: Shard) -> Shard:

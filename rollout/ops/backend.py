@@ -92,6 +92,7 @@ class ModelNeeds:
     experts: bool = False
     clamped_gate: bool = False
     fp8_weights: bool = False
+    adapter_rank: int = 0
     soft_cap: float | None = None
     sinks: bool = False
     recurrent: RecurrentShape | None = None
@@ -118,10 +119,34 @@ Recur = Callable[[int, torch.Tensor, DeltaInputs], torch.Tensor]
 """(layer, the convolution's weights, inputs) -> [tokens, value heads, value size]."""
 
 
+class LowRank(NamedTuple):
+    """An adapter on a matrix that stacks up to three parts, each with factors of its own."""
+
+    down: torch.Tensor
+    """[parts * rank, inputs]. The rank is a power of two, from 16 on."""
+    up: torch.Tensor
+    """[outputs, rank], with the adapter's scale in it."""
+    later_parts: tuple[int, ...] = ()
+    """The first output of each part but the first."""
+
+    def share(self, hidden: torch.Tensor) -> torch.Tensor:
+        """What it adds to the product."""
+        lows = (hidden @ self.down.T).split(self.up.shape[1], dim=1)
+        ups = self.up.tensor_split(self.later_parts)
+        return torch.cat([low @ up.T for low, up in zip(lows, ups, strict=True)], dim=1)
+
+
 class Matrix(NamedTuple):
+    """For experts, each tensor has a first axis more."""
+
     values: torch.Tensor
     scales: torch.Tensor | None = None
     """With FP8 values only."""
+    adapter: LowRank | None = None
+
+    def of_expert(self, expert: int) -> "Matrix":
+        adapter = self.adapter and LowRank(self.adapter.down[expert], self.adapter.up[expert])
+        return Matrix(self.values[expert], None if self.scales is None else self.scales[expert], adapter)
 
 
 class Routing(NamedTuple):

@@ -14,6 +14,7 @@ from rollout.ops.kernels import (
     experts,
     gate,
     linear,
+    low_rank,
     norm,
     rotary,
     sampling,
@@ -47,19 +48,25 @@ class GpuOps:
         self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool, gelu: bool = False
     ) -> torch.Tensor:
         if weight.scales is not None and len(hidden) > tiled.MOST_ROWS:
-            weight = Matrix(tiled.widen(weight, hidden.dtype))
+            weight = Matrix(tiled.widen(weight, hidden.dtype), None, weight.adapter)
+        values, adapter = weight.values, weight.adapter
+        suits_ours = self._is_hopper and bias is None and values.is_contiguous()
         if weight.scales is not None:
             if bias is None and not gelu:
                 return tiled.scaled_linear(hidden, weight, gated)
             product = tiled.scaled_linear(hidden, weight, gated=False)
             if bias is not None:
                 product.add_(bias)
-        elif self._is_hopper and bias is None and len(hidden) <= linear.most_rows(weight.values, gated):
-            return linear.linear(hidden, weight.values, gated, gelu)
-        elif self._is_hopper and bias is None and gated and len(hidden) <= linear.MOST_GATED_ROWS:
-            return linear.one_pass(hidden, weight.values, hidden.dtype, gated=True, gelu=gelu)
+        elif suits_ours and len(hidden) <= linear.most_rows(values, gated):
+            return linear.linear(hidden, values, gated, gelu, adapter)
+        elif suits_ours and gated and len(hidden) <= linear.MOST_GATED_ROWS:
+            return linear.one_pass(hidden, values, hidden.dtype, gated=True, gelu=gelu, adapter=adapter)
+        elif adapter is None:
+            product = F.linear(hidden, values, bias)
         else:
-            product = F.linear(hidden, weight.values, bias)
+            product = low_rank.expand(hidden, adapter).addmm_(hidden, values.T)
+            if bias is not None:
+                product.add_(bias)
         return gate.gate(product, gelu) if gated else product
 
     def delta_chunks(

@@ -51,10 +51,13 @@ class ReferenceOps:
     def linear(
         self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool, gelu: bool = False
     ) -> torch.Tensor:
-        values, scales = weight
-        product = F.linear(
-            hidden, values if scales is None else fp8.dequantise(values, scales).to(hidden), bias
-        )
+        values, scales, adapter = weight
+        values = values if scales is None else fp8.dequantise(values, scales).to(hidden)
+        if adapter is None:
+            product = F.linear(hidden, values, bias)
+        else:  # summed before any rounding, which would lose a small share
+            product = adapter.share(hidden).addmm_(hidden, values.T)
+            product = product if bias is None else product.add_(bias)
         if not gated:
             return product
         gate, up = product.chunk(2, dim=-1)
@@ -79,10 +82,7 @@ class ReferenceOps:
         output = torch.zeros_like(hidden, dtype=torch.float32)
         for expert in sorted(set(choices.flatten().tolist()) & set(range(len(down.values)))):
             tokens, places = torch.where(choices == expert)
-            first, second = (
-                Matrix(values[expert], None if scales is None else scales[expert])
-                for values, scales in (gate_and_up, down)
-            )
+            first, second = gate_and_up.of_expert(expert), down.of_expert(expert)
             if clamped is None:
                 result = self.linear(self.linear(hidden[tokens], first, None, True), second, None, False)
             else:

@@ -23,6 +23,7 @@ from rollout.ops.backend import (
     DecodeShape,
     DeltaInputs,
     HeadNorms,
+    LowRank,
     Matrix,
     ModelNeeds,
     Ops,
@@ -108,6 +109,8 @@ class KernelCheck:
         for rows in (3, 40, 100, 300, 1100) if self.needs.fp8_weights else ():  # one for each tile size
             inputs = random(rows, self.hidden_size), weight
             yield self._compare(f"FP8 products of {rows} rows", _fp8_products, *inputs)
+        for rows in (3, 40, 300) if self.needs.adapter_rank else ():  # one for each kernel that adds it
+            yield self._adapted_product(random, rows, weight)
         yield self._rotation(random)
         yield self._sampling(random(4, self.vocab_size).float() * 4)
         for attention, shape in zip(self.attentions, self.shapes, strict=True):
@@ -136,6 +139,18 @@ class KernelCheck:
             for ours, exact in zip(found, expected, strict=True)
         ]
         return KernelResult(name, torch.stack(errors).max().item(), TOLERANCE * step)
+
+    def _adapted_product(
+        self, random: Callable[..., torch.Tensor], rows: int, weight: torch.Tensor
+    ) -> KernelResult:
+        def run(ops: Ops, hidden: torch.Tensor, weight: torch.Tensor, *factors: torch.Tensor) -> Any:
+            matrix = _quantised(weight) if self.needs.fp8_weights else Matrix(weight)
+            adapter = LowRank(factors[0], factors[1], (len(weight) // 2,))
+            return [ops.linear(hidden, matrix._replace(adapter=adapter), None, gated=True)]
+
+        size, rank = self.hidden_size, self.needs.adapter_rank
+        factors = random(2 * rank, size) * size**-0.5, random(len(weight), rank) * rank**-0.5
+        return self._compare(f"adapted products of {rows} rows", run, random(rows, size), weight, *factors)
 
     def _rotation(self, random: Callable[..., torch.Tensor]) -> KernelResult:
         shape = self.shape

@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from rollout.weights.layout import checkpoint_name
+from rollout.weights.tensor_names import checkpoint_name
 
 BESIDE_VISION = "model.language_model."
 OLD_PREFIX = "language_model."  # before the text model's whole name, as in Gemma 3's files

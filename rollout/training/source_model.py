@@ -20,8 +20,8 @@ from rollout.ops import fp8
 from rollout.training.saved_names import SavedNames
 from rollout.weights.file_names import TEMPLATE_FILES, is_accompanying
 from rollout.weights.files import weight_files
-from rollout.weights.layout import is_unused
 from rollout.weights.stored import require_intact, stored_checksums
+from rollout.weights.tensor_names import is_unused
 
 logger = logging.getLogger(__name__)
 RANDOM_SPREAD = 0.02

@@ -96,7 +96,7 @@ def random_tensors(layout: Layout, device: torch.device) -> Iterator[tuple[str, 
     # would then read a fraction of the weights, so the embedding must outweigh the layers.
     outweighs = not layout.tied and any(".experts." in name for name in layout.shards)
     for name, shard in layout.shards.items():
-        if not name.endswith(SCALES):
+        if layout.is_base(name) and not name.endswith(SCALES):
             mean, spread = (
                 float(name.endswith("norm.weight")),
                 32 if outweighs and name == EMBEDDING else 0.02,

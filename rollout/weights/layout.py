@@ -13,28 +13,12 @@ from rollout.memory.checksums import Checksums
 from rollout.models.parameters import SCALES, Parameters
 from rollout.models.sharding import Shard
 from rollout.ops import fp8
+from rollout.weights.adapter_layout import AdapterLayout
+from rollout.weights.tensor_names import checkpoint_name, is_unused
 
 SOURCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 VALUES_PER_QUANTISATION = 2**25  # bounds its temporaries
-# What DDP, FSDP, torch.compile, activation checkpointing, PEFT and a vision model add to a name.
-_WRAPPERS = re.compile(
-    r"(?<![^.])(?:module|_fsdp_wrapped_module|_orig_mod|_checkpoint_wrapped_module|base_layer"
-    r"|base_model\.model|language_model)\."
-)
-# Rotary tables, which we compute; and the parts for images, for sound and for speculation.
-_UNUSED = re.compile(
-    r".*rotary_emb\.inv_freq|(?:mtp|model\.visual|(?:model\.)?(?:(?:vision|audio)_tower|vision_(?:model|embed_tokens)"
-    r"|embed_(?:vision|audio)|multi_modal_projector))\..*"
-)
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]*)\.(gate|up|down)_proj\.weight")
-
-
-def checkpoint_name(name: str) -> str:
-    return _WRAPPERS.sub("", name)
-
-
-def is_unused(name: str) -> bool:
-    return _UNUSED.fullmatch(checkpoint_name(name)) is not None
 
 
 @dataclass(frozen=True)
@@ -57,11 +41,25 @@ class Layout:
     dtype: torch.dtype
     buffers: frozenset[str] = frozenset()
     scalars: frozenset[str] = frozenset()
+    adapter: AdapterLayout | None = None
 
     @classmethod
     def of(cls, parameters: Parameters, dtype: torch.dtype) -> Self:
         buffers, scalars = frozenset(parameters.buffers), frozenset(parameters.scalars)
-        return cls(parameters.shards, parameters.tied, dtype, buffers, scalars)
+        shards = parameters.shards
+        adapter = AdapterLayout(parameters.adapter, shards) if parameters.adapter else None
+        return cls(shards, parameters.tied, dtype, buffers, scalars, adapter)
+
+    def is_base(self, name: str) -> bool:
+        return not self.adapter or name not in self.adapter.shapes
+
+    def held_form(self, given: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+        """Every whole tensor passes through this before it is located."""
+        return self.adapter.held_form(given, tensor) if self.adapter else (given, tensor)
+
+    def checksums_after(self, before: dict[str, int], sent: dict[str, int]) -> dict[str, int]:
+        """An update that brings only the adapter leaves the base as it was."""
+        return sent if any(map(self.is_base, sent)) else before | sent
 
     def held_name(self, name: str) -> str:
         return self.tied.get(name, name)
@@ -78,8 +76,7 @@ class Layout:
         found = self._find(name.removesuffix(SCALES))
         is_quantised = found is not None and found.name + SCALES in self.shards
         if found is None or (is_scales and not is_quantised):
-            remedy = "Merge the adapter first." if "lora_" in name else "Use this model's Hugging Face names."
-            raise RolloutError(f"The weights have an unknown tensor, {given}. {remedy}")
+            raise RolloutError(f"The weights have an unknown tensor, {given}. {self._remedy_for(name)}")
         needed = (*found.shape[:-2], *map(fp8.block_count, found.shape[-2:])) if is_scales else found.shape
         if tuple(shape) != needed and (shape or found.name not in self.scalars):
             raise RolloutError(f"{given} has shape {tuple(shape)}, but the model needs {needed}.")
@@ -130,6 +127,13 @@ class Layout:
             else self.dtype
         )
 
+    def _remedy_for(self, unknown: str) -> str:
+        if "lora_" not in unknown:
+            return "Use this model's Hugging Face names."
+        if self.adapter:
+            return "An update brings the same factors as the adapter that the engine was made with."
+        return "Make the engine with adapter=, or merge the adapter first."
+
     def _quantises(self, source: Source, dtype: torch.dtype) -> bool:
         return source.name + SCALES in self.shards and dtype != fp8.FP8
 
@@ -161,6 +165,7 @@ class SentChecksums:
 
     def add(self, given: str, tensor: torch.Tensor) -> None:
         layout = self._layout
+        given, tensor = layout.held_form(given, tensor)
         source = layout.locate(given, tensor.shape, tensor.dtype)
         if source and source.name not in layout.buffers:  # whose precision depends on the way they come
             for name, start, values in layout.pieces(source, 0, tensor.detach().reshape(-1)):

@@ -16,7 +16,7 @@ from rollout.memory.checksums import checksums_of
 from rollout.models.general.transformers_internals import Conversions, empty_model
 from rollout.models.registry import ARCHITECTURES
 from rollout.weights import mxfp4
-from rollout.weights.layout import checkpoint_name, is_unused
+from rollout.weights.tensor_names import checkpoint_name, is_unused
 
 
 class Recipe(NamedTuple):

@@ -6,27 +6,17 @@ before it is read. They are mapped once for the life of the pair, so repeated sy
 """
 
 import itertools
-import mmap
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 
-from rollout.memory.cuda import allocate_shared, open_shared
-from rollout.memory.host import anonymous_file
+from rollout.memory.shared import SharedBytes
 from rollout.models.parameters import SCALES
 from rollout.ops.fp8 import FP8
 from rollout.weights.update import WeightUpdate
 
 ALIGNMENT = 16
-
-
-@dataclass(frozen=True)
-class BucketHandle:
-    size: int
-    cuda_ipc: bytes | None = None
-    shared_memory: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,18 +36,9 @@ class Piece:
 
 class WeightSender:
     def __init__(self, bucket_bytes: int, device: torch.device) -> None:
-        """Buckets on `device`: CUDA IPC on a GPU, shared memory on the CPU."""
         self._bucket_bytes = max(ALIGNMENT, bucket_bytes // ALIGNMENT * ALIGNMENT)
-        size = 2 * self._bucket_bytes
-        if device.type == "cuda":
-            self._buckets, cuda_ipc = allocate_shared(size, device)
-            self.handle = BucketHandle(size, cuda_ipc=cuda_ipc)
-        else:
-            # An anonymous file ignores a container's small /dev/shm, and cannot be left behind.
-            self._file = open(anonymous_file("rollout-weights"), "r+b")  # noqa: SIM115
-            self._file.truncate(size)
-            self.handle = BucketHandle(size, shared_memory=f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
-            self._buckets = open_buckets(self.handle, device)
+        self._memory = SharedBytes(2 * self._bucket_bytes, device)
+        self._buckets, self.handle = self._memory.bytes, self._memory.handle
 
     def fill(self, tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype) -> Iterator[list[Piece]]:
         """Yield each time a bucket is full. A tensor may be cut across any number of buckets."""
@@ -103,14 +84,6 @@ def drain(buckets: torch.Tensor, pieces: list[Piece], update: WeightUpdate) -> N
     for piece in pieces:
         update.write_piece(piece.name, piece.shape, piece.start, piece.within(buckets))
     _finish_copies(buckets)
-
-
-def open_buckets(handle: BucketHandle, device: torch.device) -> torch.Tensor:
-    if handle.shared_memory is not None:
-        with open(handle.shared_memory, "r+b") as file:
-            return torch.frombuffer(mmap.mmap(file.fileno(), handle.size), dtype=torch.uint8)
-    assert handle.cuda_ipc is not None
-    return open_shared(handle.cuda_ipc, handle.size, device)
 
 
 def _finish_copies(bucket: torch.Tensor) -> None:

@@ -4,12 +4,14 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from rollout.errors import RolloutError, list_some, require_integer
-from rollout.weights.layout import Layout, Source, checkpoint_name
+from rollout.weights.layout import Layout, Source
+from rollout.weights.tensor_names import checkpoint_name
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
 CANCELLED = "This weight update has ended, or a sleep or another update cancelled it."
@@ -31,6 +33,10 @@ class Coverage:
 
     def add_whole(self, name: str, tensor: torch.Tensor) -> Source | None:
         """Returns where the tensor belongs, or None if the model does not use it."""
+        if self._layout.adapter:
+            name, tensor = self._layout.held_form(
+                name, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            )
         if source := self._layout.locate(name, tensor.shape, tensor.dtype):
             for span in self._layout.spans(source, tensor.dtype):
                 self.add(*span)
@@ -43,13 +49,17 @@ class Coverage:
         return source
 
     def require_all(self) -> None:
+        """Under an adapter, the base may be left out altogether."""
         layout = self._layout
+        needed = set(layout.shards)
+        if layout.adapter and not any(map(layout.is_base, self.spans)):
+            needed = set(layout.adapter.shapes)
         complete = {
             layout.held_name(name)
             for name, spans in self.spans.items()
             if sum(stop - first for first, stop in spans) == math.prod(layout.shard_of(name).shape)
         }
-        if missing := sorted(layout.shards.keys() - complete - (layout.buffers - self.spans.keys())):
+        if missing := sorted(needed - complete - (layout.buffers - self.spans.keys())):
             raise RolloutError(f"The weights lack {list_some(missing)}. Send every parameter, whole.")
 
 
@@ -69,6 +79,7 @@ class WeightUpdate:
         self._on_commit = on_commit
         self._arrived = Coverage(layout)
         self._failure: str | None = None
+        self.brings_base = False
 
     @property
     def written(self) -> Collection[str]:
@@ -87,11 +98,13 @@ class WeightUpdate:
             self.write(name, tensor)
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
-        self.write_piece(name, tensor.shape, 0, unsharded(tensor).reshape(-1))
+        with self._failing_for_good():
+            name, tensor = self._layout.held_form(name, unsharded(tensor))
+        self.write_piece(name, tensor.shape, 0, tensor.reshape(-1))
 
     def write_piece(self, name: str, shape: Sequence[int], start: int, values: torch.Tensor) -> None:
         """Write flat `values` from element `start` of the tensor, whose whole shape is `shape`."""
-        try:
+        with self._failing_for_good():
             if source := self._layout.locate(name, shape, values.dtype):
                 end = start + len(values)
                 if not 0 <= start <= end <= math.prod(shape) or values.is_meta:
@@ -100,9 +113,6 @@ class WeightUpdate:
                     )
                 for piece in self._layout.pieces(source, start, values):
                     self._store(*piece)
-        except BaseException as error:
-            self._failure = self._failure or str(error)
-            raise
 
     def commit(self, version: int | None = None) -> int:
         """Make the weights valid, as `version` or else the next one."""
@@ -113,9 +123,18 @@ class WeightUpdate:
         self._arrived.require_all()
         return self._on_commit(self, version)
 
+    @contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._failure = self._failure or str(error)
+            raise
+
     def _store(self, name: str, start: int, values: torch.Tensor) -> None:
         end, held_as, shard = start + len(values), self._layout.held_name(name), self._layout.shard_of(name)
         self._arrived.add(name, start, end)
+        self.brings_base |= self._layout.is_base(name)
         self._before_write(self)
         grid = shard.as_grid(self._targets[held_as])
         twins = {held_as, *(alias for alias, of in self._layout.tied.items() if of == held_as)} - {name}

@@ -2,16 +2,20 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from rollout.engine.engine import Engine
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_choice
+from rollout.memory.shared import MemoryHandle
 from rollout.models.decoder import recorded_experts_of
 from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import TensorRanks
 from rollout.weights import files
+from rollout.weights.adapters import StoredAdapter, read_adapter
 
 
 @dataclass(frozen=True)
@@ -21,16 +25,24 @@ class EngineSpec:
     description: dict[str, bytes]
     """The config and tokenizer files, from which an engine with dummy weights starts on any node."""
     recorded_experts: tuple[int, int] | None = None
+    shared_bases: Sequence[MemoryHandle] = ()
+    """One for each rank, if the trainers hold the base."""
 
     @property
     def load_format(self) -> str:
         return self.keywords.get("load_format", "safetensors")
 
+    def for_replacement(self) -> "EngineSpec":
+        """It is sent its weights before it generates, so it reads no files unless for an adapter's base."""
+        if self.keywords.get("adapter") and not self.shared_bases:
+            return self
+        return replace(self, keywords=self.keywords | {"load_format": "dummy"})
+
 
 def read_model(
     model: str | os.PathLike[str], tensor_parallel: int, keywords: dict[str, Any]
-) -> tuple[EngineSpec, Any, TextCodec]:
-    """With the model's config and tokenizer. It refuses what can be refused before Ray starts."""
+) -> tuple[EngineSpec, Any, TextCodec, StoredAdapter | None]:
+    """With the model's config, tokenizer and adapter. It refuses all that it can before Ray starts."""
     inspect.signature(Engine).bind(model, **keywords)
     if "tensor_parallel_group" in keywords:
         raise RolloutError("The workers form their own groups. Give tensor_parallel=N instead.")
@@ -43,6 +55,11 @@ def read_model(
     built = build_model(config, TensorRanks(tensor_parallel), keywords.get("quantization"), implementation)
     if keywords.get("record_experts"):
         spec = replace(spec, recorded_experts=recorded_experts_of(built))
+    stored = None
+    if isinstance(adapter := keywords.get("adapter"), str | os.PathLike):
+        # The driver sends its values, so the folder need not be on every node, or outlast the start.
+        stored = read_adapter(Path(adapter), built.parameters.adaptable)
+        spec = replace(spec, keywords=keywords | {"adapter": stored.spec})
     if spec.load_format != "dummy":
         files.weight_files(files.find_model(model, weights=True))
-    return spec, config, TextCodec(folder, config)
+    return spec, config, TextCodec(folder, config), stored

@@ -90,6 +90,8 @@ class Lifecycle:
 
     def commit_update(self, sent: ChecksumsByRank, version: int | None, source: WeightSource | None) -> int:
         version = self.version + 1 if version is None else version
+        layout = self._replicas.facts[0].layout
+        sent = {rank: layout.checksums_after(self.sent[rank], sent[rank]) for rank in sent}
         self._commit(sent, version)
         if not self.asleep:
             self._verify()
@@ -130,7 +132,7 @@ class Lifecycle:
                 f"A worker was replaced, and the source of weight version {self.version} has changed since "
                 "it was sent. Update the weights before you generate."
             )
-        self._commit(sent, self.version)
+        self._commit(self.sent, self.version)
         self._must_resend = False
 
     def _commit(self, sent: ChecksumsByRank, version: int) -> None:

@@ -1,7 +1,6 @@
 """The worker actors. A replica is those that share one copy of the model, and is replaced whole."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import ray
 
@@ -76,8 +75,7 @@ class Replicas(Actors[Worker]):
         ranks = sorted(self.lost)
         for rank in ranks:
             self.handles[rank] = self._placement.start_actor(Worker, rank)
-        # The weights are sent before anything is generated, so reading files would be wasted.
-        spec = replace(self._spec, keywords=self._spec.keywords | {"load_format": "dummy"})
+        spec = self._spec.for_replacement()
         self._start([replica for replica in self.members if replica[0] in ranks], spec)
         self.wait({rank: self.begin(rank, Worker.sleep, 2) for rank in ranks})
         self.lost = {}

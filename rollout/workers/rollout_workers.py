@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
 
@@ -22,6 +23,7 @@ from rollout.engine.states import require_ready, require_sleep_level, require_we
 from rollout.engine.step_loop import StepLoop
 from rollout.errors import RolloutError, require_integer, require_number
 from rollout.memory.device_memory import Tag
+from rollout.memory.shared import MemoryHandle
 from rollout.types import Group, Prompt, Sample, SamplingParams
 from rollout.weights.update import CANCELLED, NamedTensors
 from rollout.workers.calls import Deadline
@@ -56,6 +58,7 @@ class RolloutWorkers:
         start_timeout_s: float = 3600,
         bucket_mib: float = 256,
         transport: str = "auto",
+        shared_bases: Sequence[MemoryHandle] = (),
         **engine_keywords: Any,
     ) -> None:
         require_whole_replicas(workers, tensor_parallel)
@@ -66,7 +69,7 @@ class RolloutWorkers:
             require_integer("restarts", restarts, 0)
             restarts = Supervisor(restarts)
         self._supervisor = restarts
-        spec, self.model_config, self.codec = read_model(model, tensor_parallel, engine_keywords)
+        spec, self.model_config, self.codec, adapter = read_model(model, tensor_parallel, engine_keywords)
         self._lock = threading.RLock()
         self._closed = False
         self._streamed: set[int] = set()
@@ -81,7 +84,7 @@ class RolloutWorkers:
             elif not isinstance(placement_group, Placement):
                 placement_group = borrow(placement_group, workers, tensor_parallel, device)
             self.replicas = replicas = Replicas(
-                spec,
+                replace(spec, shared_bases=shared_bases),
                 placement_group,
                 workers=workers,
                 tensor_parallel=tensor_parallel,
@@ -92,6 +95,10 @@ class RolloutWorkers:
             try:
                 replicas.start()
                 self._lifecycle = Lifecycle(replicas, InitialWeights(spec), self._supervisor)
+                if adapter:
+                    first = HostWeights(replicas, lambda _: None, self._lifecycle.update)
+                    first.write_all(adapter.tensors)
+                    first.commit(version=0)
             except WorkersLost as lost:
                 raise RolloutError(f"The workers did not start: {lost}. Run `rollout doctor`.") from None
             self._cleanup = cleanup.pop_all()

@@ -32,7 +32,8 @@ class CheckedSync:
 
     def commit(self, version: int | None = None, sent: dict[str, int] | None = None) -> None:
         self.update.commit(version)
-        self._expected = self.written() if sent is None else sent
+        sent = self.written() if sent is None else sent
+        self._expected = self._engine.layout.checksums_after(self._expected, sent)
 
     def verify(self) -> None:
         """Call it once the engine is awake, so that a fault in the wake shows too."""

@@ -34,7 +34,9 @@ class WeightLink:
     deadline: Deadline
 
     def send(self, named_tensors: NamedTensors) -> Receipt:
-        tensors = ((name, unsharded(tensor)) for name, tensor in named_pairs(named_tensors))
+        tensors = (
+            self.layout.held_form(name, unsharded(tensor)) for name, tensor in named_pairs(named_tensors)
+        )
         checksums, receipt = SentChecksums(self.layout), Receipt({})
         worker = _OneWorker([self.worker], self.deadline, "Engine")
         try:

@@ -65,7 +65,7 @@ class HostWeights:
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
         self._require_open(self)
-        tensor = unsharded(tensor)
+        name, tensor = self._layout.held_form(name, unsharded(tensor))
         if self._coverage.add_values(name, tensor):
             for checksums in self._checksums:
                 checksums.add(name, tensor)

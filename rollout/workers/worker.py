@@ -12,9 +12,10 @@ from rollout.engine.engine import Engine
 from rollout.engine.runner import Overrule
 from rollout.engine.slices import SliceResult, SliceRunner, Submission
 from rollout.memory.device_memory import Tag
+from rollout.memory.shared import MemoryHandle
 from rollout.weights.files import initial_tensors
 from rollout.weights.layout import Layout
-from rollout.weights.transport import BucketHandle, Piece, drain, open_buckets
+from rollout.weights.transport import Piece, drain
 from rollout.workers.actors import Actor, location
 from rollout.workers.engine_spec import EngineSpec
 from rollout.workers.rendezvous import Rendezvous
@@ -36,6 +37,8 @@ class Worker(Actor):
     def start(self, spec: EngineSpec, rank: int, has_peers: bool) -> WorkerFacts:
         group = torch.distributed.group.WORLD if has_peers else None
         keywords: dict[str, Any] = spec.keywords | {"device": self.device, "tensor_parallel_group": group}
+        if spec.shared_bases:
+            keywords["shared_base"] = spec.shared_bases[rank]
         with tempfile.TemporaryDirectory() as folder:
             for name, content in spec.description.items():
                 Path(folder, name).parent.mkdir(exist_ok=True)
@@ -43,7 +46,7 @@ class Worker(Actor):
             self.engine = engine = Engine(folder if spec.load_format == "dummy" else spec.model, **keywords)
         self._slices = SliceRunner(engine)
         self._sync = CheckedSync(engine, rank)
-        self._buckets: BucketHandle | None = None
+        self._buckets: MemoryHandle | None = None
         place = location(self, self.device.type)
         return WorkerFacts(place, engine.layout, engine.max_model_len, engine.kv_cache_tokens)
 
@@ -72,9 +75,9 @@ class Worker(Actor):
     def begin_update(self) -> None:
         self._sync.begin()
 
-    def open_buckets(self, handle: BucketHandle) -> None:
+    def open_buckets(self, handle: MemoryHandle) -> None:
         if handle != self._buckets:
-            self._mapped, self._buckets = open_buckets(handle, self.device), handle
+            self._mapped, self._buckets = handle.open(self.device), handle
 
     def drain_bucket(self, pieces: list[Piece]) -> None:
         drain(self._mapped, pieces, self._sync.update)
@@ -84,8 +87,13 @@ class Worker(Actor):
         drain(own.to(self.device), pieces, self._sync.update)
 
     def write_initial_weights(self, model: str, load_format: str) -> dict[str, int]:
-        engine = self.engine
-        self._sync.write(initial_tensors(model, engine.model_config, load_format, engine.layout, self.device))
+        layout = self.engine.layout
+        if layout.adapter:  # whose base no sleep loses
+            self._sync.write(layout.adapter.zeros())
+        else:
+            self._sync.write(
+                initial_tensors(model, self.engine.model_config, load_format, layout, self.device)
+            )
         return self._sync.written()
 
     def commit_update(self, version: int, sent: dict[str, int]) -> None:

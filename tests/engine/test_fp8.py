@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.ops import fp8
 from rollout.weights.layout import SentChecksums
-from rollout.weights.transport import WeightSender, drain, open_buckets
+from rollout.weights.transport import WeightSender, drain
 from tests.jobs import tiny_job, train
 from tests.models import (
     RoundingCache,
@@ -50,7 +50,7 @@ def test_an_update_is_quantised_on_its_way_in(tiny, architecture):
     trained = load_reference(tiny(architecture, seed=1, **RAGGED))
     engine = Engine(tiny(architecture, **RAGGED), device="cpu", quantization="fp8")
     sender, sent = WeightSender(5000, torch.device("cpu")), SentChecksums(engine.layout)
-    buckets, update = open_buckets(sender.handle, engine.device), engine.begin_update()
+    buckets, update = sender.handle.open(engine.device), engine.begin_update()
     for pieces in sender.fill(sent.passing(trained.named_parameters()), engine.dtype):
         drain(buckets, pieces, update)
     update.commit()

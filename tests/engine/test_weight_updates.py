@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.weights.transport import WeightSender, drain, open_buckets
+from rollout.weights.transport import WeightSender, drain
 from tests.models import drawn, load_reference, random_prompts, reference_logprobs, run_to_end
 
 PROMPTS = random_prompts([5, 40])
@@ -114,7 +114,7 @@ def test_each_token_carries_the_version_that_drew_it(engine, tiny, new_weights):
 @pytest.mark.parametrize("bucket_bytes", [1000, 65_536, 2**24])
 def test_transport_is_exact_for_any_bucket_size(engine, new_weights, fresh_output, bucket_bytes):
     sender = WeightSender(bucket_bytes, engine.device)
-    buckets = open_buckets(sender.handle, engine.device)
+    buckets = sender.handle.open(engine.device)
     update = engine.begin_update()
     behind = []
     for pieces in sender.fill(new_weights.items(), torch.float32):  # as far ahead as the sender may be

@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 from rollout.memory import cuda
 from rollout.memory.torch_internals import causal_flash_attention, causal_flash_attention_gradients
-from rollout.weights.transport import WeightSender, open_buckets
+from rollout.weights.transport import WeightSender
 from rollout.workers.connection import ray_connection
 from rollout.workers.ray_internals import ClusterFlag, usable_cpus
 
@@ -66,7 +66,7 @@ def test_every_driver_call_fits_the_bindings(driver_calls):
     assert cuda.has_virtual_memory(GPU)
     cuda.CudaRegion(100, GPU)
     cuda.PinnedBytes(100)
-    open_buckets(WeightSender(64, GPU).handle, GPU)
+    WeightSender(64, GPU).handle.open(GPU)
     assert calls.keys() == used
     assert calls["cuMemMap"][:2] == (ADDRESS, GRANULE)
 
@@ -75,7 +75,7 @@ def test_an_ipc_handle_arrives_whole(driver_calls):
     calls, _ = driver_calls
     handle = WeightSender(64, GPU).handle
     assert handle.cuda_ipc == HANDLE
-    open_buckets(handle, GPU)
+    handle.open(GPU)
     assert ctypes.string_at(calls["cuIpcOpenMemHandle"][0].getPtr(), len(HANDLE)) == HANDLE
 
 

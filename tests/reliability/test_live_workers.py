@@ -21,9 +21,9 @@ from rollout.engine import slices
 from rollout.errors import Stopped
 from rollout.memory.checksums import checksums_of
 from rollout.memory.cuda import CudaDriverError
+from rollout.memory.shared import MemoryHandle
 from rollout.training.interface import Trainer
 from rollout.training.tensor_files import whole
-from rollout.workers import worker
 from tests.jobs import tiny_job
 from tests.reliability.live import live_job, send_by_value, strike
 
@@ -167,10 +167,10 @@ def test_scoring_begins_while_other_groups_are_still_being_generated(job, monkey
 def test_denied_ipc_falls_back_with_a_warning(job, caplog, monkeypatch):
     def deny_once(actor):
         def denied(*_):
-            worker.open_buckets = real
+            MemoryHandle.open = real
             raise CudaDriverError("The CUDA driver reported CUDA_ERROR_NOT_PERMITTED.")
 
-        real, worker.open_buckets, actor._buckets = worker.open_buckets, denied, None
+        real, MemoryHandle.open, actor._buckets = MemoryHandle.open, denied, None
 
     monkeypatch.setattr(job.workers._links, "_bucket_device", job.workers.device.type)  # put back afterwards
     job.in_engine(deny_once)

@@ -12,7 +12,7 @@ import torch
 
 from rollout import Engine, RolloutError, Sample, SamplingParams
 from rollout.engine.requests import derive_key
-from rollout.weights.layout import checkpoint_name
+from rollout.weights.tensor_names import checkpoint_name
 from rollout.workers.sync import CheckedSync
 from trainer_adapters.shared.processes import failing_together, gather
 

@@ -45,6 +45,8 @@ class ModelAnalysis:
     replacements: Replacements
     waits: tuple[str, ...]
     """What in a forward pass makes the host wait for the device, so that no graph can hold it."""
+    linear_layers: dict[str, bool]
+    """The plain ones but the head, each with whether its weight has a row for each input, as GPT-2's."""
 
 
 _remembered: dict[tuple[type, str], ModelAnalysis] = {}
@@ -88,8 +90,13 @@ def _examine(config: Any) -> ModelAnalysis:
     for name, module in model.named_modules():
         if internals.is_experts(module) and name not in replacements.experts:
             waits.add(f"the loop over experts in {type(module).__name__}")
+    linear = {
+        name: type(module) is not torch.nn.Linear
+        for name, module in model.named_modules()
+        if internals.is_plain_linear(module) and name != head.module
+    }
     return ModelAnalysis(
-        tensors, tied, layers, heads, head, masked.widest_product, replacements, tuple(sorted(waits))
+        tensors, tied, layers, heads, head, masked.widest_product, replacements, tuple(sorted(waits)), linear
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from rollout.models.adapter import EXPERT_MATRICES
 from rollout.models.general import transformers_internals as internals
 from rollout.models.general.analysis import ModelAnalysis
 from rollout.models.general.attention import AttentionCall
@@ -35,14 +36,14 @@ class ModulesOnKernels:
         for name, module in model.named_modules():
             if name == analysis.head.module:
                 module.forward = self._keep_hidden
-            elif type(module) is torch.nn.Linear:
-                module.forward = partial(self._linear, module)  # type: ignore[method-assign]
+            elif name in analysis.linear_layers:
+                module.forward = partial(self._linear, module, self._matrix_of(name, module))
             elif name in replacements.norms:
                 module.forward = partial(self._norm, module, replacements.norms[name])
             elif name in replacements.mlps:
                 module.forward = partial(self._mlp, name, module, replacements.mlps[name])
             elif name in replacements.experts:
-                module.forward = partial(self._experts, module)
+                module.forward = partial(self._experts, name)
             elif name in replacements.attentions and self._can_fuse(replacements.attentions[name]):
                 module.forward = partial(self._attention, name, module, replacements.attentions[name])
 
@@ -66,10 +67,17 @@ class ModulesOnKernels:
         self._hidden.append(_rows(hidden))
         return hidden[..., :0]
 
-    def _linear(self, module: Any, hidden: torch.Tensor) -> torch.Tensor:
+    def _matrix_of(self, name: str, module: Any) -> Matrix:
+        """A part of a stack runs alone where its block is not fused."""
+        weight = next((each for each in self._weights.values() if f"{name}.weight" in each.parts), None)
+        if weight is None or not weight.factors:
+            return Matrix(module.weight if type(module) is torch.nn.Linear else module.weight.T)
+        return weight.matrix_of(f"{name}.weight")
+
+    def _linear(self, module: Any, matrix: Matrix, hidden: torch.Tensor) -> torch.Tensor:
         if hidden.dtype != module.weight.dtype or not hidden.numel():
-            return F.linear(hidden, module.weight, module.bias)
-        product = self._step.ops.linear(_rows(hidden), Matrix(module.weight), module.bias, False)
+            return type(module).forward(module, hidden)
+        product = self._step.ops.linear(_rows(hidden), matrix, module.bias, False)
         return product.view(*hidden.shape[:-1], -1)
 
     def _norm(self, module: Any, norm: Norm, hidden: torch.Tensor) -> torch.Tensor:
@@ -88,15 +96,15 @@ class ModulesOnKernels:
         return module.down_proj(inner).view(*hidden.shape[:-1], -1)
 
     def _experts(
-        self, module: Any, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor
+        self, name: str, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor
     ) -> torch.Tensor:
         """The model has done the routing, so each choice goes in as a token that is sure of one expert."""
         tokens, chosen = choices.shape
-        scores = hidden.new_full((tokens * chosen, len(module.down_proj)), -torch.inf, dtype=torch.float32)
+        first, second = (self._weights[f"{name}.{matrix}"].matrix for matrix in EXPERT_MATRICES)
+        scores = hidden.new_full((tokens * chosen, len(second.values)), -torch.inf, dtype=torch.float32)
         scores.scatter_(1, choices.reshape(-1, 1).long(), 0.0)
         repeated = _rows(hidden[:, None].expand(-1, chosen, -1))
-        matrices = Matrix(module.gate_up_proj), Matrix(module.down_proj)
-        outputs = self._step.ops.experts(repeated, scores, Routing(1, True, 0), *matrices)
+        outputs = self._step.ops.experts(repeated, scores, Routing(1, True, 0), first, second)
         return (outputs.view(tokens, chosen, -1) * shares[..., None]).sum(1).to(hidden.dtype)
 
     def _attention(

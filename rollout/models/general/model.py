@@ -52,6 +52,7 @@ class GeneralModel:
             norm_offset=max((norm.offset for norm in replacements.norms.values()), default=0.0),
             gelu=any(mlp.gelu for mlp in replacements.mlps.values()),
             experts=bool(replacements.experts),
+            adapter_rank=self.parameters.adapter_rank,
             soft_cap=next((layer.soft_cap for layer in layers if layer.soft_cap), None),
             sinks=any(layer.has_sinks for layer in layers),
         )
@@ -107,7 +108,18 @@ class GeneralModel:
                     {part: Shard(tensors[part].shape or (1,)) for part in parts}
                 )
                 weights[name].dtype = torch.float32 if stored.in_fp32 else None
+        self._offer_to_adapters(weights)
         return weights
+
+    def _offer_to_adapters(self, weights: dict[str, Weight]) -> None:
+        analysis = self.analysis
+        for name, weight in weights.items():
+            module, _, kind = name.rpartition(".")
+            if kind == "weight" and module in analysis.linear_layers and name not in analysis.tied.values():
+                weight.is_transposed = analysis.linear_layers[module]
+                self.parameters.offer_to_adapters(weight)
+            elif module in analysis.replacements.experts:
+                self.parameters.offer_to_adapters(weight)
 
     def _place_computed_buffers(self, model: Any, memory: DeviceMemory) -> None:
         """One allocation for each dtype, since a GPU maps memory in large pages."""

@@ -113,6 +113,12 @@ def route_attention(
             setattr(config, MAKE_MASK, make_mask)
 
 
+def is_plain_linear(module: torch.nn.Module) -> bool:
+    from transformers.pytorch_utils import Conv1D
+
+    return type(module) in (torch.nn.Linear, Conv1D)
+
+
 def is_experts(module: torch.nn.Module) -> bool:
     """Whether it takes (hidden states, the chosen experts, their shares), as the experts interface has it."""
     return hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")

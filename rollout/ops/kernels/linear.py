@@ -10,8 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
+from rollout.ops.backend import LowRank
 from rollout.ops.card import card_of
+from rollout.ops.kernels import low_rank
 from rollout.ops.kernels.gate import gate_times
+from rollout.ops.kernels.low_rank import add_share, load_lines, load_values
 from rollout.ops.kernels.overlap import (
     launch_options,
     prefetch,
@@ -60,7 +63,11 @@ def tile_of(rows: int, weight: torch.Tensor, gated: bool) -> Tile:
 
 
 def linear(
-    hidden: torch.Tensor, weight: torch.Tensor, gated: bool = False, gelu: bool = False
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    gated: bool = False,
+    gelu: bool = False,
+    adapter: LowRank | None = None,
 ) -> torch.Tensor:
     """hidden @ weight.T. If `gated`, the SiLU or GELU of its first half times its second half."""
     rows, inputs = hidden.shape
@@ -79,6 +86,7 @@ def linear(
         HELD_STEPS=tile.held_steps,
         num_warps=SLICES,
         num_stages=tile.stages,
+        **low_rank.arguments(adapter, hidden),
         **launch_options(hidden.device),
     )
     return output
@@ -102,17 +110,6 @@ def _store_tile(output, result, first, rows, outputs, GATED: tl.constexpr, GELU:
     tl.store(output + row * outputs + written, result, mask=exists)
 
 
-@triton.jit
-def _load_lines(weight, start, column, inputs):
-    exists = (start + column < inputs)[:, None, :]
-    return tl.load(weight + start, mask=exists, other=0.0, eviction_policy="evict_first")
-
-
-@triton.jit
-def _load_values(hidden, start, column, inputs):
-    return tl.load(hidden + start, mask=(start + column < inputs)[:, :, None], other=0.0)
-
-
 @triton.jit(do_not_specialize=["rows", "prefetched"])
 def _linear(
     hidden,
@@ -122,6 +119,8 @@ def _linear(
     outputs,
     inputs,
     prefetched,
+    low,
+    up,
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     ROWS: tl.constexpr,
@@ -129,6 +128,11 @@ def _linear(
     SLICES: tl.constexpr,
     INPUTS: tl.constexpr,
     HELD_STEPS: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+    RANK: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     OUTPUTS: tl.constexpr = LINES // 2 if GATED else LINES
@@ -141,26 +145,34 @@ def _linear(
     column = tl.arange(0, SLICES)[:, None] * INPUTS + tl.arange(0, INPUTS)[None, :]
     if HELD_STEPS == 0:
         prefetch(weight + line.to(tl.int64) * inputs, prefetched, OVERLAP)
+    if up is not None:
+        prefetch(up + line * RANK, RANK, OVERLAP)
     weight += line.to(tl.int64)[None, :, None] * inputs + column[:, None, :]
     hidden += tl.minimum(row, rows - 1)[None, None, :] * inputs + column[:, :, None]
     held_lines = ()
     for step in tl.static_range(HELD_STEPS):
-        held_lines += (_load_lines(weight, step * STEP, column, inputs),)  # type: ignore[assignment]
+        held_lines += (load_lines(weight, step * STEP, column, inputs),)  # type: ignore[assignment]
     wait_for_previous(OVERLAP)
 
     held_values = ()  # all are asked for before the first is used
     for step in tl.static_range(HELD_STEPS):
-        held_values += (_load_values(hidden, step * STEP, column, inputs),)  # type: ignore[assignment]
+        held_values += (load_values(hidden, step * STEP, column, inputs),)  # type: ignore[assignment]
+    if up is not None:
+        share, held_row = tl.zeros([LINES, ROWS], tl.float32), tl.minimum(row, rows - 1)
+        share = add_share(share, low, up, line, held_row, rows, SECOND, THIRD, RANK, PARTS, SPLITS)
     totals = tl.zeros([SLICES, LINES, ROWS], tl.float32)
     for step in tl.static_range(HELD_STEPS):
         totals = tl.dot(held_lines[step], held_values[step], totals)
     for start in range(HELD_STEPS * STEP, inputs, STEP):
-        lines = _load_lines(weight, start, column, inputs)
-        totals = tl.dot(lines, _load_values(hidden, start, column, inputs), totals)
+        lines = load_lines(weight, start, column, inputs)
+        totals = tl.dot(lines, load_values(hidden, start, column, inputs), totals)
     if GATED:  # late, since the next kernel's waiting programs would slow a layer's longest product
         release_next(OVERLAP)
 
-    result = tl.trans(tl.sum(totals, 0)).to(output.dtype.element_ty)
+    sums = tl.sum(totals, 0)
+    if up is not None:
+        sums += share
+    result = tl.trans(sums).to(output.dtype.element_ty)
     _store_tile(output, result, first, rows, outputs, GATED, GELU)
 
 
@@ -183,8 +195,10 @@ def one_pass(
     gated: bool,
     gelu: bool = False,
     overlap: bool = True,
+    adapter: LowRank | None = None,
 ) -> torch.Tensor:
     """As `linear`, but it sums the inputs in one pass, and so has the bits of a large product."""
+    assert gated or adapter is None
     rows, inputs = hidden.shape
     outputs = len(weight) // 2 if gated else len(weight)
     output = hidden.new_empty(rows, outputs, dtype=dtype)
@@ -207,6 +221,7 @@ def one_pass(
         INPUTS=inputs_per_step,
         num_warps=tile.warps,
         num_stages=card_of(hidden.device).stages(tile.stages, stage_bytes),
+        **low_rank.arguments(adapter, hidden),
         **launch_options(hidden.device, overlap),
     )
     return output
@@ -221,11 +236,18 @@ def _one_pass(
     outputs,
     inputs,
     prefetched,
+    low,
+    up,
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     ROWS: tl.constexpr,
     LINES: tl.constexpr,
     INPUTS: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+    RANK: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     OUTPUTS: tl.constexpr = LINES // 2 if GATED else LINES
@@ -233,6 +255,8 @@ def _one_pass(
     line = tile_lines(first, outputs, LINES, GATED)
     release_next(OVERLAP)
     prefetch(weight + line.to(tl.int64) * inputs, prefetched, OVERLAP)
+    if up is not None:
+        prefetch(up + line * RANK, RANK, OVERLAP)
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS)[None, :]
     weight += line.to(tl.int64)[:, None] * inputs + column
     hidden += row * inputs + column
@@ -246,6 +270,9 @@ def _one_pass(
         # Hopper's fastest instruction needs 64 on the left, which only a gated tile's lines have.
         left, right = (lines, values) if GATED else (values, lines)
         totals = tl.dot(left, tl.trans(right), totals)
+    if up is not None:
+        held_row = tl.minimum(tl.arange(0, ROWS), rows - 1)
+        totals = add_share(totals, low, up, line, held_row, rows, SECOND, THIRD, RANK, PARTS, SPLITS)
 
     result = totals.to(output.dtype.element_ty)
     _store_tile(output, tl.trans(result) if GATED else result, first, rows, outputs, GATED, GELU)

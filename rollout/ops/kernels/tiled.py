@@ -13,7 +13,9 @@ import triton.language as tl
 from rollout.ops import fp8
 from rollout.ops.backend import ClampedGate, Matrix
 from rollout.ops.card import card_of
+from rollout.ops.kernels import low_rank
 from rollout.ops.kernels.linear import tile_lines
+from rollout.ops.kernels.low_rank import add_share
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
 
@@ -44,7 +46,7 @@ def widen(weight: Matrix, dtype: torch.dtype) -> torch.Tensor:
     output, (lines, inputs) = torch.empty_like(weight.values, dtype=dtype), weight.values.shape
     blocks, per_program = fp8.block_count(inputs), VALUES_PER_WIDENING // fp8.BLOCK
     _widen[(triton.cdiv(lines * blocks, per_program),)](
-        *weight, output, lines, inputs, per_program, fp8.BLOCK
+        weight.values, weight.scales, output, lines, inputs, per_program, fp8.BLOCK
     )
     return output
 
@@ -72,9 +74,14 @@ def multiply(
     stage_bytes = tile.inputs * (tile.rows * hidden.itemsize + tile.lines * weight.values.itemsize)
     most_tiles = triton.cdiv(pairs, tile.rows) + min(count, pairs) - 1
     bias = None if clamped is None else clamped.gate_and_up_bias if gated else clamped.down_bias
+    low = None
+    if weight.adapter and routes:
+        low = hidden.new_empty(1, pairs, weight.adapter.up.shape[-1])
+        multiply(hidden, Matrix(weight.adapter.down), low[0], False, routes)
     _product[most_tiles, triton.cdiv(outputs * (1 + gated), tile.lines)](
         hidden,
-        *weight,
+        weight.values,
+        weight.scales,
         output,
         *(routes or (None, None)),
         shares,
@@ -96,6 +103,7 @@ def multiply(
         BLOCK=tile.inputs,
         num_warps=tile.warps,
         num_stages=card_of(hidden.device).stages(tile.stages, stage_bytes),
+        **low_rank.arguments(weight.adapter, hidden, low),
         **launch_options(hidden.device),
     )
 
@@ -122,6 +130,8 @@ def _product(
     shares,
     bias,
     tokens,
+    low,
+    up,
     LINE_STRIDE: tl.constexpr,
     INPUT_STRIDE: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -136,6 +146,11 @@ def _product(
     ROWS: tl.constexpr,
     LINES: tl.constexpr,
     BLOCK: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+    RANK: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     tile = tl.program_id(0)
@@ -179,17 +194,20 @@ def _product(
             left = (left.to(tl.float32) * scale).to(right.dtype)
         totals = tl.dot(left, right, totals)
 
+    if up is not None:
+        held_pair = tl.where(has_row, pair, 0)
+        totals = add_share(totals, low, up, line, held_pair, tokens, SECOND, THIRD, RANK, PARTS, SPLITS)
     if bias is not None:
         totals += tl.load(bias + line).to(tl.float32)[:, None]
     result = tl.trans(totals)
     if GATED:
-        gate, up = tl.split(tl.reshape(result, [ROWS, WRITTEN, 2]))
+        gate, partner = tl.split(tl.reshape(result, [ROWS, WRITTEN, 2]))
         if LIMIT is None:
-            result = gate * tl.sigmoid(gate) * up
+            result = gate * tl.sigmoid(gate) * partner
         else:
             gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-            up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-            result = gate * tl.sigmoid(gate * SHARPNESS) * (up + 1)
+            partner = tl.clamp(partner, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+            result = gate * tl.sigmoid(gate * SHARPNESS) * (partner + 1)
     if shares is not None:
         result *= tl.load(shares + pair, mask=has_row, other=0.0)[:, None]
     written = first + tl.arange(0, WRITTEN)[None, :]
