@@ -43,7 +43,8 @@ VALUES_PER_WIDENING = 4096
 
 
 def widen(weight: Matrix, dtype: torch.dtype) -> torch.Tensor:
-    output, (lines, inputs) = torch.empty_like(weight.values, dtype=dtype), weight.values.shape
+    output = torch.empty_like(weight.values, dtype=dtype)
+    lines, inputs = output.flatten(0, -2).shape
     blocks, per_program = fp8.block_count(inputs), VALUES_PER_WIDENING // fp8.BLOCK
     _widen[(triton.cdiv(lines * blocks, per_program),)](
         weight.values, weight.scales, output, lines, inputs, per_program, fp8.BLOCK
