@@ -1,7 +1,7 @@
 """Times one engine through its public methods."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Literal
 
@@ -11,15 +11,26 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from rollout.bench.workloads import Workload
 from rollout.engine.engine import Engine
 from rollout.errors import RolloutError
+from rollout.models.adapter import AdapterSpec
 from rollout.types import SamplingParams
 
 SLEEP_CYCLES = 5
+ADAPTER_SPREAD = 0.005
 
 
 def timed(action: Callable[[], object]) -> float:
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
+
+
+def random_adapter(spec: AdapterSpec) -> Iterator[tuple[str, torch.Tensor]]:
+    """Under peft's names, and small beside the base, as a trained one is."""
+    generator = torch.Generator().manual_seed(0)
+    for name, target in spec.targets.items():
+        for factor, shape in zip("AB", target.factor_shapes, strict=True):
+            values = torch.randn(shape, generator=generator) * ADAPTER_SPREAD
+            yield f"{spec.layer_name(name)}.lora_{factor}.weight", values
 
 
 def time_generation(engine: Engine, workload: Workload, params: SamplingParams, repeats: int = 1) -> float:

@@ -9,6 +9,7 @@ import torch
 from rollout.bench.workloads import Workload
 from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.speculation import step_cost_of
+from rollout.models.adapter import AdapterSpec
 from rollout.models.description import head_dim_of
 from rollout.models.registry import build_model
 from rollout.ops.selection import DEFAULT_PAGE_SIZE
@@ -22,6 +23,7 @@ class Floor:
     flops: float
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    adapter: AdapterSpec | None = None
 
     def seconds(self, workload: Workload) -> float:
         """Each step reads the weights or multiplies by them, whichever is slower, and reads each KV once.
@@ -31,6 +33,8 @@ class Floor:
         """
         config = self.model_config
         model = build_model(config, quantization=self.quantization)
+        if self.adapter:
+            model.parameters.add_adapter(self.adapter)
         longest = max(
             len(prompt) + max(lengths)
             for prompt, lengths in zip(workload.prompts, workload.lengths, strict=True)

@@ -74,6 +74,8 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
             rows = folder.logs.metrics.rows()
             peak_bytes = max(colocation.trainers.call(TrainerActor.peak_bytes).values())
             colocation.give_to_trainers()
+            if config.lora.is_on:  # a whole model's would take minutes, and may not fit on the disk
+                yield "checkpoint", time_checkpoint(controller)
             yield "sleep 2 and update", _time_update_cycle(colocation, workers)
     phases = {f"{key[5:]}_s": value for key, value in rows[STEPS].items() if key.startswith("time/")}
     seconds = phases.pop("step_s")
@@ -90,6 +92,12 @@ def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, d
             **({"trainer_peak_gib": peak_bytes / 2**30} if peak_bytes else {}),
         },
     )
+
+
+def time_checkpoint(controller: Controller) -> dict[str, float]:
+    seconds = timed(controller.save)
+    files = controller.folder.checkpoints.path(controller.step).rglob("*")
+    return {"seconds": seconds, "gigabytes": sum(path.stat().st_size for path in files) / 1e9}
 
 
 def _time_update_cycle(colocation: Colocation, workers: RolloutWorkers) -> dict[str, float]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from rollout.bench.engine_timings import busy_fractions, time_generation, time_sleep
+from rollout.bench.engine_timings import busy_fractions, random_adapter, time_generation, time_sleep
 from rollout.bench.floor import Floor
 from rollout.bench.replay import replaying
 from rollout.bench.report import Report
@@ -18,7 +18,8 @@ from rollout.config import BenchConfig, TrainConfig
 from rollout.engine.engine import Engine
 from rollout.engine.sizing import choose_device, choose_dtype
 from rollout.errors import require_choice
-from rollout.models.registry import read_config
+from rollout.models.registry import build_model, read_config
+from rollout.training.adapter_choice import first_adapter
 from rollout.weights.files import find_model
 
 MEASURES = (
@@ -50,9 +51,18 @@ class Suite:
         self._device = choose_device(config.device)
         self._dtype = choose_dtype(config.model.dtype, self._device.type)
         self._model_config = model = read_config(find_model(config.model.path, weights=False))
+        self._adapter = None
+        if config.lora.is_on:
+            built = build_model(model, implementation=config.engine.implementation)
+            self._adapter, _ = first_adapter(config.lora, built.parameters.adaptable)
         peaks = config.peak_bytes_per_second, config.peak_flops
         self._floor = Floor(
-            model, self._dtype, *peaks, config.engine.quantization, config.engine.kv_cache_dtype
+            model,
+            self._dtype,
+            *peaks,
+            config.engine.quantization,
+            config.engine.kv_cache_dtype,
+            self._adapter,
         )
         self._workloads = [
             draw_workload(name, model.vocab_size, config.prompt_scale, config.recording)
@@ -125,9 +135,13 @@ class Suite:
 
     def _start_engine(self, report: bool = False, **changes: bool) -> Engine:
         started = time.perf_counter()
-        engine = Engine(self._config.model.path, **self._config.engine_keywords(**changes))
+        engine = Engine(
+            self._config.model.path, adapter=self._adapter, **self._config.engine_keywords(**changes)
+        )
         if report:
             self._report.add("start", None, seconds=time.perf_counter() - started)
+        if self._adapter:
+            engine.update_weights(random_adapter(self._adapter))
         time_generation(engine, self._workloads[0].cut(samples=512, length=4), self._params)  # warms up
         return engine
 

@@ -17,5 +17,7 @@ def bench(config: BenchConfig) -> None:
     model = replace(model, path=pin_model(SHAPES[model.path] if is_shape else model.path))
     recipe = load_config("train", TrainConfig, ["recipe=qwen3_1.7b_gsm8k"])
     device = config.device.partition(":")[0]
-    training = replace(recipe, model=model, engine=config.engine, device=device, exact=config.exact)
+    training = replace(
+        recipe, model=model, engine=config.engine, lora=config.lora, device=device, exact=config.exact
+    )
     Suite(replace(config, model=model), training).run()

@@ -7,6 +7,7 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from rollout.config.data import PromptFileConfig
+from rollout.config.learning import LoraConfig
 from rollout.config.section import PositiveInt, Section, one_of
 from rollout.engine.sizing import KV_DTYPES, choose_dtype
 from rollout.engine.speculation import read_speculation
@@ -127,6 +128,7 @@ class ServeConfig(StandaloneConfig):
 class BenchConfig(GenerationConfig):
     # Its path may also be a folder name in configs/shapes.
     model: ModelConfig = field(default_factory=lambda: ModelConfig(path="qwen3-1.7b", load_format="dummy"))
+    lora: LoraConfig = field(default_factory=LoraConfig)  # the engine runs it, and the trainer trains it
     # There are also recorded and long-response.
     workloads: list[str] = field(default_factory=lambda: ["math", "long-prompt", "tail"])
     recording: str | None = None  # a JSONL file to replay as the recorded workload, in place of ours

@@ -51,7 +51,8 @@ def step_cost_of(config: Any, model: Model, layout: CacheLayout) -> StepCost:
     share, dtype = chosen_share_of(config), layout.shape.dtype
     dense_bytes = expert_bytes = 0
     used = 0.0
-    for weight in model.parameters.weights:
+    weights = model.parameters.weights
+    for weight in weights + [factor for each in weights for factor in each.factors or ()]:
         name = next(iter(weight.parts))
         if name == EMBEDDING and not model.parameters.tied:
             continue

@@ -37,6 +37,7 @@ def test_workloads_and_floors_are_the_published_ones(name, tokens, floor):
         ("qwen3-1.7b", 1.72),
         ("smollm2-1.7b", 1.71),
         ("llama-3.1-8b", 8.03),
+        ("qwen3-14b", 14.77),
         ("qwen3-30b-a3b", 30.53),
         ("qwen3-32b", 32.76),
     ],
@@ -53,6 +54,25 @@ def test_the_floor_reads_only_the_experts_that_are_chosen():
     floor = Floor(read_config(SHAPES["qwen3-30b-a3b"]), torch.bfloat16, 1, 1e30)
     embedding = 151_936 * 2048
     assert floor.seconds(one_token) / 2 + embedding == pytest.approx(3.35e9, rel=0.01)  # the A3B of its name
+
+
+@pytest.mark.thorough
+def test_an_adapter_is_run_and_counts_in_the_floor(tiny, tmp_path, monkeypatch):
+    drawn, floors = [], []
+
+    def generate(engine, workload, params, repeats=1):
+        drawn.append(
+            engine.generate([[1, 2, 3]], SamplingParams(max_tokens=1, seed=0))[0].samples[0].logprobs
+        )
+        return 1.0
+
+    monkeypatch.setattr("rollout.bench.suite.time_generation", generate)
+    settings = [f"model.path={tiny()}", "device=cpu", "workloads=[tail]", "measure=[generate]"]
+    for rank in (0, 32):
+        assert main(["bench", *settings, f"lora.rank={rank}", f"output={tmp_path}/out.json"]) == 0
+        floors.append(1 / json.loads((tmp_path / "out.json").read_text())["results"][-1]["ratio_to_floor"])
+    assert list(drawn[0]) != list(drawn[-1])
+    assert floors[1] > floors[0]
 
 
 @pytest.mark.thorough
