@@ -32,6 +32,8 @@ from rollout.config.section import PositiveInt, one_of
 from rollout.engine.exactness import refuse_inexact
 from rollout.errors import RolloutError, require_integer
 
+ADAPTER_BUCKET_MIB = 32
+
 
 @dataclass
 class PolicyConfig(GenerationConfig):
@@ -62,6 +64,11 @@ class PolicyConfig(GenerationConfig):
     def runs_adapter(self) -> bool:
         """Whether the engines get the adapter unmerged. A user's trainer sends them whole weights."""
         return self.lora.is_on and self.trainer.class_path == BUILT_IN_TRAINER
+
+    @property
+    def bucket_mib(self) -> float:
+        """The buckets stay allocated, and an adapter is small."""
+        return min(self.sync.bucket_mib, ADAPTER_BUCKET_MIB) if self.runs_adapter else self.sync.bucket_mib
 
     @property
     def obstacle_to_sharing(self) -> str | None:

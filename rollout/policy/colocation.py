@@ -1,12 +1,13 @@
 """A policy's engines and trainers, which take turns on the same devices."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from rollout.config import PolicyConfig
 from rollout.errors import RolloutError
+from rollout.memory.cuda import CudaDriverError
 from rollout.policy.residency import Residency
 from rollout.policy.trainers import TrainerActor, Trainers
 from rollout.training.rank import TrainingRank
@@ -17,7 +18,9 @@ from rollout.workers.rollout_workers import RolloutWorkers
 Result = TypeVar("Result")
 
 
-def start_workers(config: PolicyConfig, bundles: Bundles, supervisor: Supervisor) -> RolloutWorkers:
+def start_workers(
+    config: PolicyConfig, bundles: Bundles, supervisor: Supervisor, **keywords: Any
+) -> RolloutWorkers:
     return RolloutWorkers(
         config.model.path,
         workers=config.workers,
@@ -26,9 +29,9 @@ def start_workers(config: PolicyConfig, bundles: Bundles, supervisor: Supervisor
         restarts=supervisor,
         engine_timeout_s=config.recovery.engine_timeout_s,
         start_timeout_s=config.recovery.start_timeout_s,
-        bucket_mib=config.sync.bucket_mib,
+        bucket_mib=config.bucket_mib,
         transport=config.sync.transport,
-        **config.engine_keywords(record_experts=config.trainer.routing_replay),
+        **config.engine_keywords(record_experts=config.trainer.routing_replay, **keywords),
     )
 
 
@@ -64,8 +67,10 @@ class Colocation(Supervisor):
         if config.trainer.offload is None and self.device_type == "cuda":
             residency = Residency(config)
             config = residency.make_room(self.trainers.smallest_card_bytes())
+        if config.lora.is_on:  # the trainers hold the base
+            self._start_trainers()
         self.move_trainers(onto_device=False)
-        self.workers = start_workers(config, self._bundles, self)
+        self.workers = self._start_workers(config)
         if config is not self.config:
             share = config.engine.gpu_memory_utilization
             self.notes.append(
@@ -94,8 +99,7 @@ class Colocation(Supervisor):
                 if self.config.sleep_level == 2:
                     self._sent_revision = None
                 self.workers.sleep(1 if self.config.sleep_level == 1 else 2)
-            if not self.trainers.has_started:
-                self.notes += self.trainers.start()
+            self._start_trainers()
             self.move_trainers(onto_device=True)
         self._turn = "trainers"
 
@@ -182,6 +186,21 @@ class Colocation(Supervisor):
         else:
             self.trainers.call_all(TrainingRank.offload if self._offloads else TrainingRank.stay)
         self._trainers_are_loaded = onto_device
+
+    def _start_trainers(self) -> None:
+        if not self.trainers.has_started:
+            self.notes += self.trainers.start()
+
+    def _start_workers(self, config: PolicyConfig) -> RolloutWorkers:
+        adapter = self.trainers.call_all(TrainingRank.adapter)[0] if config.lora.is_on else None
+        if adapter is None:
+            return start_workers(config, self._bundles, self)
+        if all(bases := self.trainers.call_all(TrainingRank.shared_base)):
+            with suppress(CudaDriverError):
+                return start_workers(config, self._bundles, self, adapter=adapter, shared_bases=bases)
+        obstacle = config.obstacle_to_sharing or "the CUDA driver refuses IPC (`rollout doctor` says more)"
+        self.notes.append(f"Engine and trainer each hold the base model, as {obstacle}.")
+        return start_workers(config, self._bundles, self, adapter=adapter)
 
     def _require_open(self) -> None:
         if self._is_closed:

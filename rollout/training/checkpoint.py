@@ -12,9 +12,8 @@ from safetensors import SafetensorError, safe_open
 from rollout.config import PolicyConfig
 from rollout.errors import RolloutError, list_some
 from rollout.memory.checksums import Checksums, differing
-from rollout.training import peft_internals
 from rollout.training.failures import READ_ADVICE, failing_together
-from rollout.training.lora import ADAPTER, base_weights, merged_weights
+from rollout.training.lora import ADAPTER
 from rollout.training.saved_names import SavedNames
 from rollout.training.source_model import SourceModel
 from rollout.training.source_weights import SourceWeights
@@ -23,32 +22,27 @@ from rollout.training.tensor_files import (
     read_into,
     read_tensors,
     shard_like,
+    whole,
     write_one_file,
     write_tensors,
 )
 from rollout.weights.file_names import INDEX_FILE, SINGLE_FILE, read_weight_map
 from rollout.weights.files import find_model
-from rollout.weights.hub import HubModel
 
 ADAPTER_FILE = "adapter/adapter_model.safetensors"
 
 
 def save_policy(folder: Path, model: Any, original: SourceModel) -> None:
     """A run resumes from these same files: they hold the fp32 weights exactly, so there is no second copy."""
+    if adapter := _adapter(model, original.names):
+        return write_one_file(folder / ADAPTER_FILE, adapter.items(), base=json.dumps(_base_checksums(model)))
     with failing_together():
         outline = {name: tensor.to("meta") for name, tensor in _saved_tensors(_shapes(model), original)}
-    write_tensors(folder / SINGLE_FILE, _saved_tensors(merged_weights(model), original), outline)
-    if adapter := _adapter(model, original.names):
-        write_one_file(folder / ADAPTER_FILE, adapter.items(), base=json.dumps(_base_checksums(model)))
+    weights = ((name, whole(parameter).detach()) for name, parameter in model.named_parameters())
+    write_tensors(folder / SINGLE_FILE, _saved_tensors(weights, original), outline)
     with failing_together():
-        if dist.get_rank() > 0:
-            return
-        if adapter:
-            settings, on_hub = model.peft_config[ADAPTER], HubModel.cached_in(original.folder)
-            settings.base_model_name_or_path = on_hub.repo if on_hub else str(original.folder)
-            settings.revision = on_hub.revision if on_hub else None
-            settings.save_pretrained((folder / ADAPTER_FILE).parent)
-        original.copy_description(folder)
+        if dist.get_rank() == 0:
+            original.copy_description(folder)
 
 
 def restore_policy(folder: Path, model: Any, config: PolicyConfig) -> None:
@@ -74,8 +68,7 @@ def restore_policy(folder: Path, model: Any, config: PolicyConfig) -> None:
 
 def _shapes(model: Any) -> NamedTensors:
     for name, parameter in model.named_parameters():
-        if base_name := peft_internals.base_name(name):
-            yield base_name, torch.empty(parameter.shape, device="meta")
+        yield name, torch.empty(parameter.shape, device="meta")
 
 
 def _saved_tensors(weights: NamedTensors, original: SourceModel) -> NamedTensors:
@@ -119,7 +112,7 @@ def _tensor_names(path: Path) -> list[str]:
 def _adapter(model: Any, names: SavedNames) -> dict[str, torch.Tensor]:
     parameters = model.named_parameters()
     return {
-        peft_internals.name_in_files(names.rename(name), ADAPTER): tensor
+        "base_model.model." + names.rename(name).replace(f".{ADAPTER}.", "."): tensor
         for name, tensor in parameters
         if ".lora_" in name
     }
@@ -134,6 +127,7 @@ def _checksums_in_any_dtype(source: SourceWeights, name: str) -> list[int]:
 
 def _base_checksums(model: Any) -> dict[str, int]:
     checksums = Checksums(torch.bfloat16)  # the same on a CPU, which holds the base in float32
-    for name, tensor in base_weights(model):
-        checksums.add(name, tensor)
+    for name, tensor in model.named_parameters():
+        if ".lora_" not in name:
+            checksums.add(name, whole(tensor))
     return checksums.result()

@@ -145,13 +145,11 @@ class _HeadNode(torch.autograd.Function):
         )
         scales = torch.zeros_like(totals) if scales is None else scales
         gradients: Gradients = {}
-        weight_total = None
-        if head.matrices:
-            weight, weight_total = head.weight, head.matrices.gradient_of(parameter, gradients)
-        else:
-            weight = parameter
-            if context.needs_input_grad[4]:
-                weight_total = gradients[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
+        weight, weight_total = head.weight if head.matrices else parameter, None
+        if context.needs_input_grad[4] and head.matrices:
+            weight_total = head.matrices.gradient_of(parameter, gradients)
+        elif context.needs_input_grad[4]:
+            weight_total = gradients[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
         if kept is not None and len(kept) and entropy_scales is None:
             # The scales go onto the narrow side of each product.
             _add_product(weight_total, kept.T, (hidden * scales[:, None]).to(hidden.dtype))

@@ -23,7 +23,6 @@ def choose_layers(
 ) -> LayerChoice:
     """Every rank makes the same choice, even if their GPUs differ."""
     obstacles = obstacles_to_shared_kernels(model_config, dtype, device)
-    obstacles |= {"LoRA": config.lora.rank > 0}
     if names := _on_any_rank([name for name, applies in obstacles.items() if applies]):
         return LayerChoice(
             False, f"transformers' layers, as the fused ones do not cover {' or '.join(names)}."

@@ -1,94 +1,85 @@
-"""LoRA through peft. The base is never written to: merged weights are computed on the way out."""
+"""A LoRA adapter's parameters, on a transformers model's own modules and under the names that peft gives."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
-from rollout.config import LoraConfig
-from rollout.errors import RolloutError
-from rollout.training import peft_internals
-from rollout.training.tensor_files import whole
+from rollout.models.adapter import AdapterSpec, Target
+from rollout.weights.adapter_layout import factor_of
 
 ADAPTER = "default"
 
 
-def add_adapters(model: Any, layers: torch.nn.ModuleList, config: LoraConfig) -> None:
-    import peft  # slow to import
+class Factors(NamedTuple):
+    """As peft lays them out."""
 
-    adaptable = _adaptable_modules(model, layers)
-    kinds = sorted({name.rpartition(".")[2] for name in adaptable})
-    if not kinds:
-        raise RolloutError(
-            f"LoRA adapts plain Linear and Conv1D layers outside the experts, and {model.config.model_type} "
-            "has none. Set lora.rank=0."
-        )
-    if unknown := [name for name in config.targets if name not in kinds]:
-        raise RolloutError(f"lora.targets names {unknown}, and this model can have adapters only on {kinds}.")
-    targets = config.targets or kinds
-    namesakes = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in targets]
-    if any(name not in adaptable for name in namesakes):  # which peft would take too
-        targets = [name for name in namesakes if name in adaptable]
-    settings = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.rank,
-        lora_alpha=config.alpha or 2 * config.rank,
-        target_modules=targets,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in adaptable.values()),
-    )
-    peft.inject_adapter_in_model(settings, model, ADAPTER)
-    # peft has given the adapters the base's dtype and device, which may be one that holds no values.
-    for layer in peft_internals.adapter_layers(model).values():
-        peft_internals.initialise_in_float32_on_cpu(layer, ADAPTER)
+    a: torch.Tensor
+    b: torch.Tensor
+    target: Target
+
+    def rounded(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """Down and up, with the values that the engine holds."""
+        target = self.target
+        return target.unstack_a(self.a).to(dtype), (target.unstack_b(self.b) * target.scale).to(dtype)
 
 
-def _adaptable_modules(model: Any, layers: torch.nn.ModuleList) -> dict[str, torch.nn.Module]:
-    # In a model with experts, peft takes an MLP's names to mean the fused experts, which we cannot merge.
-    with_experts = {
-        name.partition(".")[0] for layer in layers for name, _ in layer.named_parameters() if "expert" in name
-    }
-    linear = {
-        module
-        for layer in layers
-        for name, module in layer.named_modules()
-        if type(module) in (torch.nn.Linear, Conv1D) and name.partition(".")[0] not in with_experts
-    }
-    return {name: module for name, module in model.named_modules() if module in linear}
+class Adapter:
+    def __init__(self, model: Any, spec: AdapterSpec, stored: Mapping[str, torch.Tensor] | None) -> None:
+        """Adds the parameters to `model`, in fp32. Without `stored` values, it begins with no effect."""
+        self.spec = spec
+        self._holders: dict[str, tuple[Any, Any]] = {}
+        self._at_start: dict[str, Factors] = {}
+        self._is_reference = False
+        values = {factor_of(name): tensor for name, tensor in (stored or {}).items()}
+        for name, target in spec.targets.items():
+            layer = spec.layer_name(name)
+            factors = (values[layer, "A"], values[layer, "B"]) if stored else _new_factors(target)
+            self._holders[name] = (
+                _hold(model, f"{layer}.lora_A.{ADAPTER}", factors[0]),
+                _hold(model, f"{layer}.lora_B.{ADAPTER}", factors[1]),
+            )
+            if stored:
+                self._at_start[name] = Factors(*factors, target)
+
+    def factors(self, name: str) -> Factors | None:
+        """Of a target, at this moment: FSDP swaps the parameters around each layer's pass."""
+        if name not in self._holders:
+            return None
+        a, b = (holder.weight for holder in self._holders[name])
+        if not self._is_reference:
+            return Factors(a, b, self.spec.targets[name])
+        start = self._at_start.get(name)
+        return start and Factors(start.a.to(a.device), start.b.to(a.device), start.target)
+
+    @contextmanager
+    def as_at_start(self) -> Iterator[None]:
+        """The model is then the run's reference."""
+        self._is_reference = True
+        try:
+            yield
+        finally:
+            self._is_reference = False
 
 
-@torch.no_grad()
-def merged_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Whole, and under their Hugging Face names. The model may have no adapters."""
-    for name, parameter in base_weights(model):
-        module_name, _, kind = name.rpartition(".")
-        module = model.get_submodule(module_name)
-        if kind == "weight" and peft_internals.is_lora(module):
-            down, up = map(whole, peft_internals.factors(module, ADAPTER))
-            scale = peft_internals.scale_of(module, ADAPTER)
-            if isinstance(module.get_base_layer(), Conv1D):  # GPT-2's, with a row for each input
-                up, down = down.T, up.T
-            yield name, torch.addmm(parameter.float(), up, down, alpha=scale)
-        else:
-            yield name, parameter
+def adapter_parameters(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, parameter) for name, parameter in model.named_parameters() if factor_of(name))
 
 
-def base_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, parameter in model.named_parameters():
-        if base_name := peft_internals.base_name(name):
-            yield base_name, whole(parameter)
+def _new_factors(target: Target) -> tuple[torch.Tensor, torch.Tensor]:
+    """A is drawn as a linear layer's weight is."""
+    shape_of_a, shape_of_b = target.factor_shapes
+    bound = 1 / math.sqrt(target.shape.inputs)
+    return torch.empty(shape_of_a).uniform_(-bound, bound), torch.zeros(shape_of_b)
 
 
-@contextmanager
-def adapters_off(model: Any) -> Iterator[None]:
-    """By their scale, since peft's own switch changes requires_grad under FSDP's feet."""
-    layers = peft_internals.adapter_layers(model).values()
-    scales = {layer: peft_internals.scale_of(layer, ADAPTER) for layer in layers}
-    try:
-        for layer in scales:
-            peft_internals.set_scale(layer, ADAPTER, 0.0)
-        yield
-    finally:
-        for layer, scale in scales.items():
-            peft_internals.set_scale(layer, ADAPTER, scale)
+def _hold(model: Any, path: str, values: torch.Tensor) -> Any:
+    holder = model
+    for name in path.split("."):
+        if not hasattr(holder, name):
+            holder.add_module(name, torch.nn.Module())
+        holder = getattr(holder, name)
+    holder.weight = torch.nn.Parameter(values.to(torch.float32, copy=True))
+    return holder

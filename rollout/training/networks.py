@@ -18,6 +18,7 @@ from rollout.training.head import Head, TargetScores
 from rollout.training.layer_choice import choose_layers
 from rollout.training.micro_batches import MicroBatch
 from rollout.training.plain_backbone import PlainBackbone
+from rollout.weights.frozen_base import FrozenBase
 
 
 class Network(torch.nn.Module):
@@ -30,7 +31,8 @@ class Network(torch.nn.Module):
         self.dtype = dtype = choose_dtype(config.model.dtype, device.type)
         self.replays = replays
         self.is_fused, self.layers_description = choose_layers(built.model.config, config, dtype, device)
-        self.is_sharded = _needs_fsdp(self.is_fused)
+        self.adapter, self.base = built.adapter, built.base
+        self.is_sharded = self.base is None and _needs_fsdp(self.is_fused)
         self.matrices = None
         self.hidden_states: Callable[[MicroBatch], torch.Tensor]
         """What the head is given, before each target."""
@@ -39,7 +41,14 @@ class Network(torch.nn.Module):
             from rollout.training.fused.backbone import FusedBackbone
             from rollout.training.fused.projections import Matrices
 
-            self.matrices = Matrices(dtype, are_masters=trainable and not self.is_sharded, exact=config.exact)
+            stacks = self.base.parameters.weights if self.base else ()
+            self.matrices = Matrices(
+                dtype,
+                are_masters=trainable and not (self.is_sharded or self.adapter),
+                exact=config.exact,
+                adapter=self.adapter,
+                frozen_stacks={tuple(weight.parts): weight.matrix for weight in stacks},
+            )
             self.hidden_states = FusedBackbone(built.model.model, self.matrices)
         else:
             self.hidden_states = PlainBackbone(built.model, built.structure, device, dtype, replays)
@@ -99,15 +108,20 @@ class Critic(Network):
 
 
 def load_language_model(
-    config: PolicyConfig, device: torch.device, *, trainable: bool, drawable_ids: int | None = None
+    config: PolicyConfig,
+    device: torch.device,
+    *,
+    trainable: bool,
+    drawable_ids: int | None = None,
+    base: FrozenBase | None = None,
 ) -> Network:
-    built = build_model(Path(config.model.path), config, device.type, trainable)
+    built = build_model(Path(config.model.path), config, device.type, trainable, base)
     network = LanguageModel(built, config, device, trainable, drawable_ids or drawable_ids_of(config))
     return _place(network, built, device)
 
 
-def load_critic(config: PolicyConfig, device: torch.device) -> Network:
-    built = build_model(Path(config.model.path), config, device.type, trainable=True)
+def load_critic(config: PolicyConfig, device: torch.device, base: FrozenBase | None) -> Network:
+    built = build_model(Path(config.model.path), config, device.type, trainable=True, base=base)
     return _place(Critic(built, config, device), built, device)
 
 

@@ -37,7 +37,11 @@ class LossScale:
 
 
 class Optimizer:
-    def __init__(self, network: torch.nn.Module, config: TrainerConfig, dtype: torch.dtype) -> None:
+    def __init__(
+        self, network: torch.nn.Module, config: TrainerConfig, dtype: torch.dtype, is_sharded: bool
+    ) -> None:
+        """Unless FSDP shards the network, every rank holds all of its trained parameters."""
+        self._is_sharded = is_sharded
         self.parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
         self.loss_scale = LossScale() if dtype == torch.float16 else None
         self._max_norm = config.max_grad_norm
@@ -59,10 +63,12 @@ class Optimizer:
     def accumulate(self, loss: torch.Tensor) -> None:
         """`loss` is this rank's term of a sum, whereas FSDP averages gradients over ranks."""
         scale = self.loss_scale.value if self.loss_scale else 1.0
-        (loss * (scale * dist.get_world_size())).backward()
+        (loss * (scale * (dist.get_world_size() if self._is_sharded else 1))).backward()
 
     def step(self, learning_rate: float, gradient_scale: float) -> dict[str, float] | None:
         """None if the update must be made again at a smaller loss scale."""
+        if not self._is_sharded and dist.get_world_size() > 1:
+            self._sum_over_ranks()
         if self.loss_scale:
             gradient_scale /= self.loss_scale.value
         for parameter in self.parameters.values() if gradient_scale != 1 else ():
@@ -106,6 +112,16 @@ class Optimizer:
             load_shards(folder, self._named_state())
         if self.loss_scale:
             self.loss_scale = _read_loss_scale(folder / LOSS_SCALE_FILE)
+
+    def _sum_over_ranks(self) -> None:
+        parameters = list(self.parameters.values())
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
+        total = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(total)
+        for parameter, part in zip(
+            parameters, total.split([each.numel() for each in parameters]), strict=True
+        ):
+            parameter.grad = part.view_as(parameter)
 
     def _field(self, field: str) -> dict[str, torch.Tensor]:
         return {name: self._adam.state[parameter][field] for name, parameter in self.parameters.items()}

@@ -11,10 +11,11 @@ import torch
 
 from rollout.config import LoraConfig, PolicyConfig
 from rollout.errors import RolloutError
+from rollout.memory.shared import MemoryHandle
+from rollout.models.adapter import AdapterSpec
 from rollout.training.batch_loss import BatchLoss, LossSpec, PassResult, end_to_end
 from rollout.training.failures import failing_together
 from rollout.training.interface import load_trainer_class
-from rollout.training.lora import adapters_off
 from rollout.training.memory_plan import bytes_of, room_for_passes
 from rollout.training.networks import drawable_ids_of, load_language_model
 from rollout.training.ranks import Ranks
@@ -41,14 +42,13 @@ class TrainingRank:
             self.models["teacher"] = _load_teacher(config, device)
             self.models["teacher"].offload()
         self.models["policy"] = self.policy = load_trainer_class(config.trainer.class_path)(config, device)
-        # With LoRA, the policy without its adapters is the reference.
-        if config.algorithm.has_reference and not (
-            config.lora.rank and isinstance(self.policy, NativeTrainer)
-        ):
+        network = self.policy.network if isinstance(self.policy, NativeTrainer) else None
+        self._adapter, self._base = (network.adapter, network.base) if network else (None, None)
+        if config.algorithm.has_reference and not self._adapter:
             reference = load_language_model(config, device, trainable=False)
             self.models["reference"] = Runner(reference, config, device)
         if config.algorithm.has_critic:
-            self.models["critic"] = CriticTrainer(config, device)
+            self.models["critic"] = CriticTrainer(config, device, self._base)
         self._built_in = [model for model in self.models.values() if isinstance(model, Runner)]
         self._resident = [model for role, model in self.models.items() if role != "teacher"]
         self._trained = [self.models[role] for role in ("policy", "critic") if role in self.models]
@@ -65,6 +65,13 @@ class TrainingRank:
         of_teacher = [f"The teacher runs on {teacher.network.layers_description}"] if teacher else []
         return self.policy.notes() + of_teacher
 
+    def adapter(self) -> AdapterSpec | None:
+        """What the engine runs unmerged, if `named_weights` gives only that."""
+        return self._adapter.spec if self._adapter else None
+
+    def shared_base(self) -> MemoryHandle | None:
+        return self._base.handle if self._base else None
+
     @torch.no_grad()
     def logprobs(self, sequences: list[TokenSequence], role: Role) -> np.ndarray:
         with self._computing():
@@ -73,8 +80,8 @@ class TrainingRank:
             elif role in self.models:
                 parts = self.models[role].logprobs(sequences)
             else:
-                assert isinstance(self.policy, NativeTrainer)
-                with adapters_off(self.policy.network):
+                assert isinstance(self.policy, NativeTrainer) and self._adapter
+                with self._adapter.as_at_start():
                     parts = self.policy.score(sequences, as_policy=False)
         if [tuple(part.shape) for part in parts] != [(each.target_count,) for each in sequences]:
             raise RolloutError("The trainer's logprobs must give each sequence one value for each target.")

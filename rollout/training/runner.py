@@ -27,7 +27,9 @@ class Pass(NamedTuple):
 
 
 class Runner:
-    def __init__(self, network: Network, config: PolicyConfig, device: torch.device) -> None:
+    def __init__(
+        self, network: Network, config: PolicyConfig, device: torch.device, owns_base: bool = True
+    ) -> None:
         self.network = network
         self.ranks = Ranks(device)
         self.room = math.inf
@@ -37,8 +39,13 @@ class Runner:
         self._costs = PassCosts(
             network.model.config, network.dtype, is_fused=network.is_fused, is_sharded=network.is_sharded
         )
-        frozen = [parameter for parameter in network.parameters() if not parameter.requires_grad]
-        self._frozen = HostCopy(frozen, device)
+        frozen: list[torch.Tensor] = [
+            parameter for parameter in network.parameters() if not parameter.requires_grad
+        ]
+        if network.base:  # of which they are views
+            frozen = [network.base.bytes] if owns_base else []
+        is_shared = network.base is not None and network.base.handle is not None
+        self._frozen = HostCopy([] if is_shared else frozen, device)
         self.state_bytes = bytes_of(frozen)
         self._replays: list[Replay] = []
         self._can_run = True

@@ -10,10 +10,11 @@ from rollout.config import PolicyConfig
 from rollout.errors import RolloutError
 from rollout.models.general.transformers_internals import stored_buffers
 from rollout.training.batch_loss import BatchLoss
+from rollout.training.building import load_frozen_base
 from rollout.training.checkpoint import restore_policy, save_policy
 from rollout.training.failures import READ_ADVICE, GradientNotFinite, failing_together
 from rollout.training.interface import Trainer
-from rollout.training.lora import merged_weights
+from rollout.training.lora import adapter_parameters
 from rollout.training.memory_plan import bytes_of
 from rollout.training.micro_batches import collate
 from rollout.training.networks import Network, load_critic, load_language_model
@@ -25,6 +26,7 @@ from rollout.training.sequences import TokenSequence
 from rollout.training.sharded_state import load_shards, save_shards
 from rollout.training.source_model import SourceModel
 from rollout.training.tensor_files import read_into
+from rollout.weights.frozen_base import FrozenBase
 
 PROBE_TOKENS = 32
 
@@ -34,11 +36,14 @@ class NetworkTrainer(Runner):
     rate_setting: str
     """Both are for messages."""
 
-    def __init__(self, network: Network, config: PolicyConfig, device: torch.device) -> None:
-        super().__init__(network, config, device)
-        self.optimizer = Optimizer(self._saved_module(), config.trainer, network.dtype)
+    def __init__(
+        self, network: Network, config: PolicyConfig, device: torch.device, owns_base: bool = True
+    ) -> None:
+        super().__init__(network, config, device, owns_base)
+        self.optimizer = Optimizer(self._saved_module(), config.trainer, network.dtype, network.is_sharded)
         self._trained = HostCopy(self.optimizer.tensors(), device)
-        self.state_bytes += bytes_of(self.optimizer.tensors())
+        self._trained_bytes = bytes_of(self.optimizer.tensors())
+        self.state_bytes += self._trained_bytes
         self._committed_loss_scale = self.optimizer.loss_scale
         self._has_changed = False
         self._probe: list[TokenSequence] = []
@@ -104,7 +109,7 @@ class NetworkTrainer(Runner):
     @property
     def _has_room_for_clones(self) -> bool:
         """Between the last pass and the commit, they take the place of the activations."""
-        return self.room >= self.state_bytes
+        return self.room >= self._trained_bytes
 
     def _saved_module(self) -> torch.nn.Module:
         """Checkpoints name the optimizer's state from it."""
@@ -154,7 +159,8 @@ class NativeTrainer(NetworkTrainer, Trainer):
     name, rate_setting = "policy", "trainer.learning_rate"
 
     def __init__(self, config: PolicyConfig, device: torch.device) -> None:
-        super().__init__(load_language_model(config, device, trainable=True), config, device)
+        base = load_frozen_base(config, device, shared=config.obstacle_to_sharing is None)
+        super().__init__(load_language_model(config, device, trainable=True, base=base), config, device)
         with failing_together(READ_ADVICE):
             self._source = SourceModel(Path(config.model.path), self.network.model)
 
@@ -166,7 +172,9 @@ class NativeTrainer(NetworkTrainer, Trainer):
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         model = self.network.model
-        return chain(merged_weights(model), stored_buffers(model).items())
+        if self.network.adapter:
+            return adapter_parameters(model)
+        return chain(model.named_parameters(), stored_buffers(model).items())
 
     def save_weights(self, folder: Path) -> None:
         save_policy(folder, self.network.model, self._source)
@@ -191,8 +199,9 @@ class CriticTrainer(NetworkTrainer):
 
     name = "critic"
 
-    def __init__(self, config: PolicyConfig, device: torch.device) -> None:
-        super().__init__(load_critic(config, device), config, device)
+    def __init__(self, config: PolicyConfig, device: torch.device, policys_base: FrozenBase | None) -> None:
+        base = policys_base or load_frozen_base(config, device, shared=False)
+        super().__init__(load_critic(config, device, base), config, device, owns_base=policys_base is None)
         has_own_rate = config.algorithm.critic_learning_rate is not None
         self.rate_setting = "algorithm.critic_learning_rate" if has_own_rate else "trainer.learning_rate"
 

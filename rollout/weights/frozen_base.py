@@ -1,11 +1,13 @@
 """The frozen base of a LoRA run, laid out as an engine holds it, so that a trainer and an engine share it."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from rollout.errors import RolloutError, format_bytes
+from rollout.memory.cuda import CudaDriverError
 from rollout.memory.shared import MemoryHandle, SharedBytes
 from rollout.models.parameters import Parameters
 from rollout.weights.files import initial_tensors
@@ -24,9 +26,10 @@ class FrozenBase:
         size = parameters.base_bytes(dtype)
         try:
             if shared:
-                self._memory = SharedBytes(size, device)
-                self.bytes, self.handle = self._memory.bytes, self._memory.handle
-            else:
+                with suppress(CudaDriverError):  # the run says so, when it finds no handle
+                    self._memory = SharedBytes(size, device)
+                    self.bytes, self.handle = self._memory.bytes, self._memory.handle
+            if self.handle is None:
                 self.bytes = torch.empty(size, dtype=torch.uint8, device=device)
         except (MemoryError, torch.OutOfMemoryError):
             raise RolloutError(

@@ -58,7 +58,10 @@ def test_either_name_of_a_tied_tensor_is_enough(engine, new_weights, fresh_outpu
 FAULTS = {
     f"lack {NORM}": lambda weights: [pair for pair in weights.items() if pair[0] != NORM],
     "unknown tensor, extra": lambda weights: [*weights.items(), ("extra", torch.ones(1))],
-    "Merge the adapter": lambda weights: [*weights.items(), ("q_proj.lora_A.weight", torch.ones(1))],
+    "adapter=, or merge the adapter": lambda weights: [
+        *weights.items(),
+        ("q_proj.lora_A.weight", torch.ones(1)),
+    ],
     rf"{NORM} has shape \(1,\)": lambda weights: list((weights | {NORM: torch.ones(1)}).items()),
     "torch.int8": lambda weights: list((weights | {NORM: torch.ones(64, dtype=torch.int8)}).items()),
     "pairs": lambda weights: [*weights.items(), weights[NORM]],

@@ -61,7 +61,7 @@ def test_exact_mode_is_refused_with_a_wrong_kernel(build, fusable, wrong_kernel)
 @pytest.mark.parametrize("device", ["cpu"])
 def test_what_stands_in_the_way_is_named(build):
     [note] = build("lora.rank=2").rank.notes()
-    assert note.endswith("as the fused ones do not cover a CPU or dtype=float32 or LoRA.")
+    assert note.endswith("as the fused ones do not cover a CPU or dtype=float32.")
 
 
 @pytest.mark.gpu

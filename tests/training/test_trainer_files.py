@@ -66,6 +66,7 @@ def test_only_the_layer_being_sharded_is_ever_whole(build, monkeypatch, lora):
     monkeypatch.setattr(networks, "build_model", built)
     monkeypatch.setattr(networks, "fully_shard", sharded)
     monkeypatch.setattr(networks, "_needs_fsdp", lambda *_: True)  # one GPU would do without
+    monkeypatch.setattr("rollout.training.trainer.load_frozen_base", lambda *_, **__: None)  # tensor parallel
     build("algorithm=ppo", lora)
     assert whole == [{"layers.0"}, {"layers.1"}, {"embed_tokens", "norm"}] * 2  # the policy, then the critic
 

@@ -124,6 +124,10 @@ def is_experts(module: torch.nn.Module) -> bool:
     return hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
 
 
+def apply_gate(experts: Any, product: torch.Tensor) -> torch.Tensor:
+    return experts._apply_gate(product)
+
+
 class Conversions:
     """From the names and shapes in a checkpoint to those of the modules, by transformers' own mappings."""
 

@@ -29,17 +29,24 @@ class Activations(NamedTuple):
 class FusedLayer:
     def __init__(self, module: Any, number: int, config: Any, matrices: Matrices) -> None:
         """It computes with the parameters of `module`, a transformers layer."""
-        attention, mlp = module.self_attn, module.mlp
+        attention = module.self_attn
+
+        def projection(block: str, *kinds: str) -> Projection:
+            names = [f"{block}.{kind}_proj" for kind in kinds]
+            return matrices.projection(
+                {f"model.layers.{number}.{name}": module.get_submodule(name) for name in names}
+            )
+
         self._module = module
         self._number = number
         self._matrices = matrices
         self._eps = config.rms_norm_eps
         self._kv_shape = config.num_key_value_heads, attention.head_dim
         self._head_norms = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
-        self._qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], matrices)
-        self._out = Projection([attention.o_proj], matrices)
-        self._gate_and_up = Projection([mlp.gate_proj, mlp.up_proj], matrices)
-        self._down = Projection([mlp.down_proj], matrices)
+        self._qkv = projection("self_attn", "q", "k", "v")
+        self._out = projection("self_attn", "o")
+        self._gate_and_up = projection("mlp", "gate", "up")
+        self._down = projection("mlp", "down")
 
     def __call__(self, residual: torch.Tensor, row: Row) -> torch.Tensor:
         is_recomputed = self._number < row.recomputed_layers
@@ -71,10 +78,11 @@ class FusedLayer:
 
     def mlp_backward(self, kept: Activations, upstream: torch.Tensor, gradients: Gradients) -> torch.Tensor:
         """The gradient by `kept.midway`. It overwrites `kept.gate_and_up`."""
-        product_grad, gated = gate.gradient_in_place(kept.gate_and_up, upstream @ self._down.weight)
-        self._down.add_gradients(gradients, upstream, gated)
-        self._gate_and_up.add_gradients(gradients, product_grad, kept.mlp_input)
-        input_grad = product_grad @ self._gate_and_up.weight
+        gated_grad, add_gradients = self._down.backward(upstream)
+        product_grad, gated = gate.gradient_in_place(kept.gate_and_up, gated_grad)
+        add_gradients(gradients, gated)
+        input_grad, add_gradients = self._gate_and_up.backward(product_grad)
+        add_gradients(gradients, kept.mlp_input)
         module = self._module.post_attention_layernorm
         midway_grad, gradients[module.weight] = training_norm.gradients(
             kept.midway, self._gain(module), input_grad, self._eps, residual_grad=upstream
@@ -89,12 +97,13 @@ class FusedLayer:
         upstream: torch.Tensor,
         gradients: Gradients,
     ) -> torch.Tensor:
-        self._out.add_gradients(gradients, upstream, kept.attended.flatten(1))
+        attended_grad, add_gradients = self._out.backward(upstream)
+        add_gradients(gradients, kept.attended.flatten(1))
         qkv_grad = causal_gradient.gradient(
             kept.query,
             kept.kv,
             (kept.attended, kept.log_sums),
-            upstream @ self._out.weight,
+            attended_grad,
             query_tiles=row.query_tiles,
             key_tiles=row.key_tiles,
         )
@@ -102,8 +111,8 @@ class FusedLayer:
             qkv_grad, kept.qkv, self._head_gains(), row.token_positions, kv_heads=self._kv_shape[0]
         ):
             gradients.update(zip((module.weight for module in self._head_norms), gain_grads, strict=True))
-        self._qkv.add_gradients(gradients, qkv_grad.flatten(1), kept.attention_input)
-        input_grad = qkv_grad.flatten(1) @ self._qkv.weight
+        input_grad, add_gradients = self._qkv.backward(qkv_grad.flatten(1))
+        add_gradients(gradients, kept.attention_input)
         module = self._module.input_layernorm
         residual_grad, gradients[module.weight] = training_norm.gradients(
             residual, self._gain(module), input_grad, self._eps, residual_grad=upstream
