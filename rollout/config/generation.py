@@ -43,7 +43,7 @@ class EngineConfig(Section):
     group_attention: bool = True
     backend: Annotated[str, one_of(*BACKENDS)] = "auto"  # FlashInfer on a GPU; triton needs no CUDA toolkit
     poison_on_wake: bool = False
-    quantization: Annotated[str | None, one_of(*QUANTIZATIONS)] = None  # or fp8
+    quantization: Annotated[str | None, one_of(*QUANTIZATIONS)] = None  # or fp8, or int4
     kv_cache_dtype: Annotated[str, one_of(*KV_DTYPES)] = "auto"  # or fp8
     speculation: Any = "auto"  # or off, or a fixed number of draft tokens
     # auto is native where it can be; transformers is the general path over that library's modules.

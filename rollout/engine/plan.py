@@ -78,7 +78,8 @@ class EnginePlan:
         shape = self._cache.shape
         if exact:
             obstacles = {
-                "FP8 weights": parameters.in_fp8,
+                "FP8 weights": parameters.quantization == "fp8",
+                "int4 weights": parameters.quantization == "int4",
                 "an adapter": adapter is not None,
                 "kv_cache_dtype=fp8": shape.in_fp8,
                 "tensor parallel": ranks.count > 1,
@@ -87,7 +88,7 @@ class EnginePlan:
             }
             refuse_inexact(obstacles_to_exact_mode(config, dtype, device) | obstacles)
         self._backend = choose_backend(backend, device, self._cache.shapes, self.decoder.needs(), exact)
-        weights = parameters.byte_count(dtype), parameters.in_fp8
+        weights = parameters.byte_count(dtype), parameters.quantization is not None
         self.limits = choose_limits(
             self.decoder.activation_sizes,
             self._cache,

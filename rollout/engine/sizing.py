@@ -53,7 +53,7 @@ def choose_limits(
     layout: CacheLayout,
     device: torch.device,
     weight_bytes: int,
-    fp8_weights: bool,
+    is_quantised: bool,
     *,
     max_model_len: int,
     gpu_memory_utilization: float,
@@ -73,7 +73,7 @@ def choose_limits(
     verified = most_verified_tokens(max_batch_size, draft_tokens, budgets_drafts)
     step_tokens = max(max_batch_size, verified)
     working = GPU_OVERHEAD_BYTES + _activation_bytes(
-        config, shape, layout.recurrent, fp8_weights, step_tokens, prefill_chunk_tokens
+        config, shape, layout.recurrent, is_quantised, step_tokens, prefill_chunk_tokens
     )
     if draft_tokens:  # attention's fp32 parts: one of a row's own keys, and one of its prompt
         working += 2 * max_batch_size * (1 + draft_tokens) * shape.query_heads * shape.head_dim * 4
@@ -170,7 +170,7 @@ def _activation_bytes(
     config: Any,
     shape: AttentionShape,
     recurrent: RecurrentShape | None,
-    in_fp8: bool,
+    is_quantised: bool,
     rows: int,
     prefill_tokens: int,
 ) -> int:
@@ -182,5 +182,5 @@ def _activation_bytes(
     delta_net = 12 * recurrent.history[1] if recurrent else 0
     per_token = (4 * config.hidden_size + mlp + 2 * qkv + delta_net) * shape.dtype.itemsize
     logits_and_candidates = 2 * rows * config.vocab_size * 4
-    widened_matrix = in_fp8 * config.hidden_size * max(qkv, 2 * mlp // 3) * shape.dtype.itemsize
+    widened_matrix = is_quantised * config.hidden_size * max(qkv, 2 * mlp // 3) * shape.dtype.itemsize
     return (rows + prefill_tokens) * per_token + logits_and_candidates + widened_matrix

@@ -58,10 +58,10 @@ def step_cost_of(config: Any, model: Model, layout: CacheLayout) -> StepCost:
             continue
         if share and ".experts." in name:
             expert_bytes += weight.byte_count(dtype)
-            used += share * math.prod(weight.shape)
+            used += share * math.prod(weight.shape) * weight.inputs_per_value
         else:
             dense_bytes += weight.byte_count(dtype)
-            used += math.prod(weight.shape)
+            used += math.prod(weight.shape) * weight.inputs_per_value
     return StepCost(
         layers=config.num_hidden_layers,
         dense_bytes=dense_bytes,

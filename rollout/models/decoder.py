@@ -89,7 +89,7 @@ class Decoder:
             gelu=any(isinstance(block, GatedMlp) and block.gelu for block in self.blocks),
             experts=bool(self.mixtures),
             clamped_gate=any(isinstance(block, ClampedExperts) for block in self.blocks),
-            fp8_weights=self.parameters.in_fp8,
+            quantization=self.parameters.quantization,
             adapter_rank=self.parameters.adapter_rank,
             sinks=any(layer.has_sinks for layer in self.attention_layers),
             recurrent=self.recurrent,

@@ -71,8 +71,8 @@ class ClampedExperts(Mixture):
     """gpt-oss's. Their matrices are held as they arrive, with a row for each input."""
 
     def __init__(self, parameters: Parameters, config: Any, layer: int) -> None:
-        if parameters.in_fp8:
-            raise RolloutError("gpt-oss's experts cannot be held in FP8. Leave quantization unset.")
+        if parameters.quantization:
+            raise RolloutError("gpt-oss's experts cannot be held in FP8 or int4. Leave quantization unset.")
         name, count = f"model.layers.{layer}.mlp", config.num_local_experts
         require_integer("The model's num_experts_per_tok", config.num_experts_per_tok, 1, count)
         hidden, inner = config.hidden_size, config.intermediate_size

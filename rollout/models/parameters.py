@@ -11,8 +11,8 @@ from rollout.errors import RolloutError, list_some
 from rollout.memory.device_memory import DeviceMemory
 from rollout.models.adapter import AdapterSpec, MatrixShape
 from rollout.models.sharding import Shard, TensorRanks
-from rollout.ops import fp8
 from rollout.ops.backend import LowRank, Matrix
+from rollout.ops.quantization import FORMATS, WeightFormat
 
 ALIGNMENT = 256  # bytes; keeps every matrix on a boundary that the fast kernels want
 SCALES = "_scale_inv"  # follows a weight's name
@@ -31,6 +31,8 @@ class Weight:
         self.parts = parts
         self.dtype = dtype
         self.scales: Weight | None = None
+        self.inputs_per_value = 1
+        """More than one if it is packed. Its `parts` and its `shape` are those of the packed values."""
         self.factors: tuple[Weight, Weight] | None = None
         """The adapter's, down and up."""
         self.is_transposed = False
@@ -67,9 +69,9 @@ class Weight:
 
 
 class Parameters:
-    def __init__(self, ranks: TensorRanks, in_fp8: bool) -> None:
+    def __init__(self, ranks: TensorRanks, quantization: str | None = None) -> None:
         self.ranks = ranks
-        self.in_fp8 = in_fp8
+        self.quantization = quantization
         self.weights: list[Weight] = []
         self.targets: dict[str, torch.Tensor] = {}
         """Where each checkpoint tensor is written. These are the very views that kernels read."""
@@ -88,18 +90,24 @@ class Parameters:
         """The factors of a part that has no adapter, in a stack that has one."""
 
     def declare(self, parts: Mapping[str, Shard], may_quantise: bool = False) -> Weight:
-        is_quantised = may_quantise and self.in_fp8
-        self.weights.append(weight := Weight(parts, fp8.FP8 if is_quantised else None))
-        if is_quantised:
-            shards = {name + SCALES: _shard_of_scales(name, shard) for name, shard in parts.items()}
-            weight.scales = Weight(shards, torch.float32)
-            self.weights.append(weight.scales)
+        if not (may_quantise and self.quantization):
+            self.weights.append(weight := Weight(parts, None))
+            return weight
+        held_as = FORMATS[self.quantization]
+        shards = {name: _quantised_shards(name, shard, held_as) for name, shard in parts.items()}
+        weight = Weight({name: values for name, (values, _) in shards.items()}, held_as.dtype)
+        weight.inputs_per_value = held_as.inputs_per_value
+        weight.scales = Weight(
+            {name + SCALES: scales for name, (_, scales) in shards.items()}, held_as.scale_dtype
+        )
+        self.weights += weight, weight.scales
         return weight
 
     def offer_to_adapters(self, weight: Weight) -> None:
         """For a weight that is only ever used through its `matrix`."""
         shards = {}
-        for name, shard in weight.parts.items():
+        for name, held in weight.parts.items():
+            shard = _resized(held, weight.inputs_per_value, 1)
             *experts, outputs, inputs = shard.shape
             if weight.is_transposed:
                 outputs, inputs = inputs, outputs
@@ -196,14 +204,30 @@ def _shard_of_up(matrix: Shard, rank: int) -> Shard:
     return replace(matrix, shape=shape) if matrix.axis == 0 else Shard(shape)
 
 
-def _shard_of_scales(name: str, shard: Shard) -> Shard:
-    scales = replace(shard, shape=(*shard.shape[:-1], fp8.block_count(shard.shape[-1])))
-    if shard.axis == 0 or shard.ranges is None:
-        return scales
-    [kept] = shard.ranges
-    if len(kept) % fp8.BLOCK:
+def _quantised_shards(name: str, shard: Shard, held_as: WeightFormat) -> tuple[Shard, Shard]:
+    """Of the values and of their scales. Groups are those of the whole matrix, however it is split."""
+    inputs, kept = shard.shape[-1], shard.kept_shape[-1]
+    if inputs % held_as.width_multiple:
         raise RolloutError(
-            f"Each rank would get {len(kept)} inputs of {name}, and FP8 needs a multiple of {fp8.BLOCK}. "
+            f"{name} has {inputs} inputs, and {held_as.label} needs a multiple of {held_as.width_multiple}. "
+            "Leave quantization unset."
+        )
+    group = held_as.group_size(inputs)
+    if kept < inputs and kept % group:
+        raise RolloutError(
+            f"Each rank would get {kept} inputs of {name}, and {held_as.label} needs a multiple of {group}. "
             "Use fewer tensor-parallel ranks."
         )
-    return replace(scales, ranges=(range(kept.start // fp8.BLOCK, kept.stop // fp8.BLOCK),))
+    return _resized(shard, 1, held_as.inputs_per_value), _resized(shard, held_as.scales_per_group, group)
+
+
+def _resized(shard: Shard, columns: int, per: int) -> Shard:
+    """With so many `columns` in place of every `per` of its own."""
+
+    def moved(column: int) -> int:
+        return -(-column // per) * columns
+
+    ranges = shard.ranges
+    if ranges and shard.axis == len(shard.shape) - 1:
+        ranges = tuple(range(moved(kept.start), moved(kept.stop)) for kept in ranges)
+    return replace(shard, shape=(*shard.shape[:-1], moved(shard.shape[-1])), ranges=ranges)

@@ -14,6 +14,7 @@ from rollout.models.parameters import Parameters
 from rollout.models.sharding import TensorRanks
 from rollout.models.versions import require_working_transformers
 from rollout.ops import fp8
+from rollout.ops.quantization import FORMATS
 
 ARCHITECTURES = {
     "llama": Architecture(families.llama),
@@ -29,7 +30,7 @@ ARCHITECTURES = {
 }
 WITH_VISION = ("qwen3_5", "qwen3_5_moe", "gemma3")
 """Of these, the text model is run."""
-QUANTIZATIONS = (None, "fp8")
+QUANTIZATIONS = (None, *FORMATS)
 IMPLEMENTATIONS = ("auto", "native", "transformers")
 
 
@@ -80,15 +81,15 @@ def build_model(
 ) -> Decoder | GeneralModel:
     require_choice("quantization", quantization, QUANTIZATIONS)
     require_choice("implementation", implementation, IMPLEMENTATIONS)
-    ranks, in_fp8 = ranks or TensorRanks(), is_quantised(config, quantization)
+    ranks, quantization = ranks or TensorRanks(), quantization_of(config, quantization)
     if implementation == "transformers":
-        return _general_model(config, ranks, in_fp8)
+        return _general_model(config, ranks, quantization)
     if not (obstacle := native_obstacle(config)):
-        return Decoder(config, ARCHITECTURES[config.model_type], Parameters(ranks, in_fp8))
+        return Decoder(config, ARCHITECTURES[config.model_type], Parameters(ranks, quantization))
     if implementation == "native":
         raise RolloutError(f"{obstacle} With implementation=auto, the general path is tried.")
     try:
-        return _general_model(config, ranks, in_fp8)
+        return _general_model(config, ranks, quantization)
     except RolloutError as error:
         if config.model_type not in ARCHITECTURES:
             raise
@@ -101,18 +102,26 @@ def native_obstacle(config: Any) -> str | None:
         return f"The native path lacks {config.model_type!r}. It has {', '.join(ARCHITECTURES)}."
     try:
         _require_known_layers(config)
-        Decoder(config, ARCHITECTURES[config.model_type], Parameters(TensorRanks(), False)).rotations()
+        Decoder(config, ARCHITECTURES[config.model_type], Parameters(TensorRanks())).rotations()
     except RolloutError as error:
         return str(error)
     return None
 
 
-def is_quantised(config: Any, quantization: str | None) -> bool:
-    return bool(quantization or getattr(config, "quantization_config", None))
+def quantization_of(config: Any, asked: str | None) -> str | None:
+    """The format that an engine holds the model's matrices in."""
+    if not getattr(config, "quantization_config", None):
+        return asked
+    if asked not in (None, "fp8"):
+        raise RolloutError(
+            f"The model is stored in FP8, and quantization={asked} would round it a second time. "
+            "Use its unquantized weights, or leave quantization unset."
+        )
+    return "fp8"
 
 
-def _general_model(config: Any, ranks: TensorRanks, in_fp8: bool) -> GeneralModel:
-    for what, is_asked in (("tensor parallel", ranks.count > 1), ("FP8 weights", in_fp8)):
+def _general_model(config: Any, ranks: TensorRanks, quantization: str | None) -> GeneralModel:
+    for what, is_asked in (("tensor parallel", ranks.count > 1), ("FP8 weights or int4 ones", quantization)):
         if is_asked:
             raise RolloutError(f"The general path, which {config.model_type!r} would run on, has no {what}.")
     return GeneralModel(config)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
+from rollout.ops import int4
 from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.fp8 import FP8
 
@@ -91,7 +92,7 @@ class ModelNeeds:
     gelu: bool = False
     experts: bool = False
     clamped_gate: bool = False
-    fp8_weights: bool = False
+    quantization: str | None = None
     adapter_rank: int = 0
     soft_cap: float | None = None
     sinks: bool = False
@@ -141,8 +142,12 @@ class Matrix(NamedTuple):
 
     values: torch.Tensor
     scales: torch.Tensor | None = None
-    """With FP8 values only."""
+    """With quantised values only. Their dtype says which format they have."""
     adapter: LowRank | None = None
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[-1] * (int4.PER_WORD if self.values.dtype == int4.WORD else 1)
 
     def of_expert(self, expert: int) -> "Matrix":
         adapter = self.adapter and LowRank(self.adapter.down[expert], self.adapter.up[expert])

@@ -8,6 +8,11 @@ LARGEST = torch.finfo(FP8).max
 BLOCK = 128
 
 
+def group_size(inputs: int) -> int:
+    """Whatever the width, as a last block may be short."""
+    return BLOCK
+
+
 def block_count(size: int) -> int:
     return -(-size // BLOCK)
 
@@ -25,8 +30,10 @@ def quantise(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return saturate((blocks / scales[..., None]).flatten(1)[:, :width], FP8).contiguous(), scales
 
 
-def dequantise(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return weight.float() * scales.repeat_interleave(BLOCK, -1)[..., : weight.shape[-1]]
+def dequantise(
+    weight: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    return (weight.float() * scales.repeat_interleave(BLOCK, -1)[..., : weight.shape[-1]]).to(dtype)
 
 
 def scales_by_row(block_scales: torch.Tensor, rows: int) -> torch.Tensor:

@@ -16,6 +16,7 @@ from rollout.ops.kernels import (
     linear,
     low_rank,
     norm,
+    quantised,
     rotary,
     sampling,
     tiled,
@@ -47,16 +48,14 @@ class GpuOps:
     def linear(
         self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool, gelu: bool = False
     ) -> torch.Tensor:
-        if weight.scales is not None and len(hidden) > tiled.MOST_ROWS:
-            weight = Matrix(tiled.widen(weight, hidden.dtype), None, weight.adapter)
+        if weight.scales is not None and len(hidden) > tiled.most_rows(weight):
+            weight = Matrix(quantised.widen(weight, hidden.dtype), None, weight.adapter)
         values, adapter = weight.values, weight.adapter
         suits_ours = self._is_hopper and bias is None and values.is_contiguous()
         if weight.scales is not None:
-            if bias is None and not gelu:
-                return tiled.scaled_linear(hidden, weight, gated)
-            product = tiled.scaled_linear(hidden, weight, gated=False)
-            if bias is not None:
-                product.add_(bias)
+            if not gelu:
+                return tiled.scaled_linear(hidden, weight, gated, bias)
+            product = tiled.scaled_linear(hidden, weight, False, bias)
         elif suits_ours and len(hidden) <= linear.most_rows(values, gated):
             return linear.linear(hidden, values, gated, gelu, adapter)
         elif suits_ours and gated and len(hidden) <= linear.MOST_GATED_ROWS:

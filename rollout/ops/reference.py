@@ -27,6 +27,7 @@ from rollout.ops.backend import (
 )
 from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.page_lists import running_total
+from rollout.ops.quantization import dequantise
 
 # Decode gathers KV for several rows at once; this bounds the copy.
 GATHER_TOKENS = 16_384
@@ -51,8 +52,7 @@ class ReferenceOps:
     def linear(
         self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool, gelu: bool = False
     ) -> torch.Tensor:
-        values, scales, adapter = weight
-        values = values if scales is None else fp8.dequantise(values, scales).to(hidden)
+        values, adapter = dequantise(weight, hidden.dtype), weight.adapter
         if adapter is None:
             product = F.linear(hidden, values, bias)
         else:  # summed before any rounding, which would lose a small share

@@ -53,7 +53,7 @@ def choose_backend(
             f"The {name} back end runs head sizes {GPU_HEAD_DIMS}, and this model has {shape.head_dim}: "
             f"{slow_way}."
         )
-    if needs.fp8_weights or shape.in_fp8:
+    if needs.quantization == "fp8" or shape.in_fp8:
         requirements.require_fp8(device)
     if needs.recurrent:
         requirements.require_sound_fla(device)

@@ -35,6 +35,7 @@ from rollout.ops.backend import (
 )
 from rollout.ops.batches import DecodeBatch, Drafting, PrefillBatch, PrefillChunk
 from rollout.ops.decode_shapes import FLASHINFER_ROWS, LONG_CHUNK
+from rollout.ops.quantization import quantise
 from rollout.ops.reference import ReferenceAttention, ReferenceOps
 
 CPU = torch.device("cpu")
@@ -43,6 +44,8 @@ _on_cpu = partial(torch.tensor, device=CPU)  # whatever the default device is
 TOLERANCE = 4
 FP8_STEP = torch.finfo(fp8.FP8).eps / 2  # so that FP8 results may be off by two of their own steps
 LOGPROB_TOLERANCE = 1e-3
+QUANTISED_ROWS = (3, 12, 20, 40, 100, 300, 1100)  # one for each tile size of either format, and for widening
+MANY_INPUTS = 9216  # too many for the tile of a small 4-bit matrix
 REMEDY = (
     "Reinstall the pinned versions of torch and flashinfer-python, "
     "and delete ~/.cache/flashinfer and ~/.triton."
@@ -106,9 +109,10 @@ class KernelCheck:
             yield self._compare(
                 f"products of {rows} rows", partial(_products, self.needs.gelu), hidden[:rows], weight
             )
-        for rows in (3, 40, 100, 300, 1100) if self.needs.fp8_weights else ():  # one for each tile size
-            inputs = random(rows, self.hidden_size), weight
-            yield self._compare(f"FP8 products of {rows} rows", _fp8_products, *inputs)
+        if self.needs.quantization:
+            yield from (self._quantised_product(random, rows, self.hidden_size) for rows in QUANTISED_ROWS)
+        if self.needs.quantization == "int4":
+            yield from (self._quantised_product(random, rows, MANY_INPUTS) for rows in QUANTISED_ROWS[:4])
         for rows in (3, 40, 300) if self.needs.adapter_rank else ():  # one for each kernel that adds it
             yield self._adapted_product(random, rows, weight)
         yield self._rotation(random)
@@ -140,11 +144,19 @@ class KernelCheck:
         ]
         return KernelResult(name, torch.stack(errors).max().item(), TOLERANCE * step)
 
+    def _quantised_product(self, random: Callable[..., torch.Tensor], rows: int, size: int) -> KernelResult:
+        def run(ops: Ops, hidden: torch.Tensor, weight: torch.Tensor) -> Any:
+            matrix = quantise(weight, self.needs.quantization)
+            return [ops.linear(hidden, matrix, None, gated) for gated in (False, True)]
+
+        inputs = random(rows, size), random(128, size) * size**-0.5
+        return self._compare(f"quantised products of {rows} rows of {size}", run, *inputs)
+
     def _adapted_product(
         self, random: Callable[..., torch.Tensor], rows: int, weight: torch.Tensor
     ) -> KernelResult:
         def run(ops: Ops, hidden: torch.Tensor, weight: torch.Tensor, *factors: torch.Tensor) -> Any:
-            matrix = _quantised(weight) if self.needs.fp8_weights else Matrix(weight)
+            matrix = quantise(weight, self.needs.quantization)
             adapter = LowRank(factors[0], factors[1], (len(weight) // 2,))
             return [ops.linear(hidden, matrix._replace(adapter=adapter), None, gated=True)]
 
@@ -181,7 +193,7 @@ class KernelCheck:
                         hidden, scores, Routing(2, True, 1), Matrix(gate_and_up.mT), Matrix(down.mT), gate
                     )
                 ]
-            first, second = (_quantised(each) if self.needs.fp8_weights else Matrix(each) for each in weights)
+            first, second = (quantise(each, self.needs.quantization) for each in weights)
             return [
                 ops.experts(hidden, scores, Routing(2, True, 1), first, second)
             ]  # 0 and 4 are other ranks'
@@ -299,15 +311,6 @@ def _products(gelu: bool, ops: Ops, hidden: torch.Tensor, weight: torch.Tensor) 
         ops.linear(hidden, Matrix(weight), None, True, gelu),
         ops.logits(hidden, weight),
     ]
-
-
-def _fp8_products(ops: Ops, hidden: torch.Tensor, weight: torch.Tensor) -> list[torch.Tensor]:
-    return [ops.linear(hidden, _quantised(weight), None, gated) for gated in (False, True)]
-
-
-def _quantised(weight: torch.Tensor) -> Matrix:
-    values, scales = fp8.quantise(weight.flatten(0, -2))
-    return Matrix(values.view(weight.shape), scales.view(*weight.shape[:-1], -1))
 
 
 def _plan_long_prefill(queries: int, pages: np.ndarray, attention: Attention) -> Any:

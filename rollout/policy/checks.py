@@ -54,6 +54,12 @@ def check_trainer(config: PolicyConfig, model_config: Any) -> None:
     trainer_class, kind = load_trainer_class(config.trainer.class_path), model_config.model_type
     if config.exact:
         refuse_inexact({setting: not trainer_class.supports_exact})
+    if config.engine.quantization == "int4" and not config.runs_adapter:
+        raise RolloutError(
+            "engine.quantization=int4 needs LoRA on the built-in trainer, which then computes with the same "
+            "4-bit values. Any other trainer's log-probs would be too far from the engine's to train on. "
+            "Set lora.rank, or use engine.quantization=fp8."
+        )
     if not config.trainer.routing_replay:
         return
     if config.engine.implementation == "transformers" or native_obstacle(model_config):

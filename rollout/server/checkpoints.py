@@ -67,7 +67,7 @@ class _WatchedConfig:
 def _require_same_computation(config: Any, served: Any) -> None:
     if is_native := not native_obstacle(served):
         watched = _WatchedConfig(served)
-        Decoder(watched, ARCHITECTURES[served.model_type], Parameters(TensorRanks(), in_fp8=False))
+        Decoder(watched, ARCHITECTURES[served.model_type], Parameters(TensorRanks()))
         names = watched.names_read - SHOWN_BY_TENSORS - {"rope_parameters"} | {"model_type"}
     else:  # transformers' modules may read any setting
         names = (config.to_dict().keys() | served.to_dict().keys()) - WITHOUT_EFFECT

@@ -9,7 +9,7 @@ import torch
 
 from rollout.config import PolicyConfig
 from rollout.errors import RolloutError
-from rollout.models.registry import is_quantised
+from rollout.models.registry import quantization_of
 from rollout.training.sequences import TokenSequence
 
 # Sound runs stay under a fifth of these. Junk is off by more than 1.
@@ -22,7 +22,10 @@ FEWEST_SAMPLE_TOKENS = 4  # a shorter sample is judged as if this long, since si
 def gap_limit(config: PolicyConfig, model_config: Any, dtype: torch.dtype) -> float:
     if config.guard.logprob_gap is not None:
         return config.guard.logprob_gap
-    uses_fp8 = is_quantised(model_config, config.engine.quantization) or config.engine.kv_cache_dtype == "fp8"
+    uses_fp8 = "fp8" in (
+        quantization_of(model_config, config.engine.quantization),
+        config.engine.kv_cache_dtype,
+    )
     return FP8_GAP_LIMIT if uses_fp8 else DEFAULT_GAP_LIMITS[dtype]
 
 

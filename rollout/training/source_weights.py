@@ -37,7 +37,7 @@ class SourceWeights:
         """A parameter, or a buffer that checkpoints hold."""
         if not (parts := self._parts[self._layout.held_name(name)]):
             raise RolloutError(f"The weights lack {name}.")
-        tensor = torch.empty(self._layout.shard_of(name).shape, dtype=dtype)
+        tensor = torch.empty(self._layout.given_shape(name), dtype=dtype)
         rows = tensor.view(-1, tensor.shape[-1])
         scale_names = {
             part: self._scales.get((source.name, source.first_row)) for part, source in parts.items()

@@ -95,11 +95,11 @@ def random_tensors(layout: Layout, device: torch.device) -> Iterator[tuple[str, 
     # Random layers pull a sequence's tokens together, until all choose the same few experts. A benchmark
     # would then read a fraction of the weights, so the embedding must outweigh the layers.
     outweighs = not layout.tied and any(".experts." in name for name in layout.shards)
-    for name, shard in layout.shards.items():
+    for name in layout.shards:
         if layout.is_base(name) and not name.endswith(SCALES):
             mean, spread = (
                 float(name.endswith("norm.weight")),
                 32 if outweighs and name == EMBEDDING else 0.02,
             )
-            values = torch.empty(shard.shape, dtype=layout.dtype, device=device)
+            values = torch.empty(layout.given_shape(name), dtype=layout.dtype, device=device)
             yield name, values.normal_(mean, spread, generator=generator)

@@ -47,7 +47,7 @@ class WeightSender:
         used, end = next(extents)
         for name, tensor in tensors:
             values, start, sent_as = tensor.detach().reshape(-1), 0, dtype_in_transit(name, tensor, dtype)
-            # FP8 quantises whole rows, and takes a tensor's own scales all at once.
+            # An engine quantises whole rows, and takes an FP8 tensor's own scales all at once.
             row = tensor.shape[-1] if tensor.dim() and not name.endswith(SCALES) else len(values)
             unit = row if row * sent_as.itemsize <= self._bucket_bytes else 1
             while start < len(values):

@@ -111,7 +111,8 @@ class WeightUpdate:
                     raise RolloutError(
                         f"The weight update has no valid data for elements {start} to {end} of {name}."
                     )
-                for piece in self._layout.pieces(source, start, values):
+                device = self._targets[self._layout.held_name(source.name)].device
+                for piece in self._layout.pieces(source, start, values, device):
                     self._store(*piece)
 
     def commit(self, version: int | None = None) -> int:

@@ -17,6 +17,7 @@ from rollout.ops.backend import (
     DecodeShape,
     DeltaInputs,
     HeadNorms,
+    LowRank,
     Matrix,
     Routing,
     Runs,
@@ -32,11 +33,13 @@ from rollout.ops.kernels import (
     causal_gradient,
     gate,
     linear,
+    low_rank,
     tiled,
     training_logits,
     training_norm,
     training_rotary,
 )
+from rollout.ops.quantization import quantise
 from rollout.ops.triton_attention import TritonAttention
 
 META = torch.device("meta")
@@ -120,18 +123,39 @@ def small_products():
             linear.one_pass(half(rows, HIDDEN), half(2 * INNER, HIDDEN), torch.bfloat16, gated=gated)
 
 
-def quantised(*shape):
-    return Matrix(empty(fp8.FP8, *shape), single(*shape[:-1], fp8.block_count(shape[-1])))
+def quantised(quantization, *shape):
+    return quantise(half(*shape), quantization)
 
 
-def fp8_products():
-    for rows in [*(min(most, tiled.MOST_ROWS) for most in tiled.DENSE_TILES), tiled.MOST_ROWS + 1]:
-        for gated in (False, True):
-            GpuOps(META).linear(half(rows, HIDDEN), quantised(2 * INNER, HIDDEN), None, gated)
+def quantised_products(quantization):
+    weight = quantised(quantization, 2 * INNER, HIDDEN)
+    for rows in [*tiled.DENSE_TILES[weight.values.dtype], tiled.most_rows(weight) + 1]:
+        for gated in (False, True) if quantization == "fp8" else (True,):
+            GpuOps(META).linear(half(rows, HIDDEN), weight, None, gated)
+
+
+def small_int4_products():
+    """In one step each, with the inputs split."""
+    for rows in (8, tiled.MOST_ONE_STEP_ROWS):
+        GpuOps(META).linear(half(rows, 2048), quantised("int4", 1024, 2048), half(1024), False)
+
+
+def adapted_products():
+    """The largest tile of each kernel that adds a share."""
+    adapter = LowRank(half(2 * 64, HIDDEN), half(2 * INNER, 64), (INNER,))
+    weight, in_int4 = half(2 * INNER, HIDDEN), quantised("int4", 2 * INNER, HIDDEN)
+    linear.linear(half(linear.MOST_ROWS, HIDDEN), weight, gated=True, adapter=adapter)
+    linear.one_pass(half(linear.MOST_GATED_ROWS, HIDDEN), weight, torch.bfloat16, gated=True, adapter=adapter)
+    low_rank.expand(half(ROWS, HIDDEN), adapter)
+    tiled.scaled_linear(half(64, HIDDEN), in_int4._replace(adapter=adapter), gated=True)
+
+
+def quantised_experts(quantization):
+    experts(quantised(quantization, 128, 1536, 2048), quantised(quantization, 128, 2048, 768), 8)
 
 
 def experts(gate_and_up, down, chosen, clamped=None):
-    count, _, hidden = gate_and_up.values.shape
+    count, hidden = len(gate_and_up.values), gate_and_up.inputs
     for most in tiled.EXPERT_TILES:
         rows = min(most, 256) * count // chosen
         routing = Routing(chosen, True, 0)
@@ -182,6 +206,10 @@ def launches_for(card):
         "small_products": small_products,
         "experts": partial(experts, Matrix(half(128, 1536, 2048)), Matrix(half(128, 2048, 768)), 8),
         "gpt_oss_experts": gpt_oss_experts,
+        "int4_products": partial(quantised_products, "int4"),
+        "small_int4_products": small_int4_products,
+        "int4_experts": partial(quantised_experts, "int4"),
+        "adapted_products": adapted_products,
         "rotation": partial(rotation, torch.bfloat16),
         "engine_rest": engine_rest,
         "drafter": drafter,
@@ -190,8 +218,8 @@ def launches_for(card):
         for name, (shape, scoring) in LAYERS.items():
             launches[f"fp8_attention_{name}"] = partial(attention, replace(shape, in_fp8=True), scoring)
         launches |= {
-            "fp8_products": fp8_products,
-            "fp8_experts": partial(experts, quantised(128, 1536, 2048), quantised(128, 2048, 768), 8),
+            "fp8_products": partial(quantised_products, "fp8"),
+            "fp8_experts": partial(quantised_experts, "fp8"),
             "fp8_rotation": partial(rotation, fp8.FP8),
         }
     if card.is_hopper:

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from rollout.ops import fp8
 from rollout.ops.backend import ClampedGate, LowRank, Matrix, Routing
 from rollout.ops.kernels import experts, linear, low_rank, tiled
+from rollout.ops.quantization import dequantise, quantise
 from rollout.ops.reference import ReferenceOps
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -51,10 +51,17 @@ def test_gated_products(rows):
     assert_close(linear.one_pass(hidden, matrix.values, DTYPE, gated=True, adapter=matrix.adapter), expected)
     if rows <= 16:
         assert_close(linear.linear(hidden, matrix.values, True, adapter=matrix.adapter), expected)
-    in_fp8 = Matrix(*fp8.quantise(matrix.values), matrix.adapter)
-    merged += fp8.dequantise(in_fp8.values, in_fp8.scales) - matrix.values
+
+
+@pytest.mark.parametrize(
+    ("quantization", "rows", "inputs"), [("fp8", 5, 256), ("fp8", 40, 256), ("int4", 5, 1024)]
+)
+def test_quantised_products(quantization, rows, inputs):
+    (matrix, merged), hidden = adapted(80, inputs, 16, (40,)), normal(rows, inputs) * 16
+    held = quantise(matrix.values, quantization)._replace(adapter=matrix.adapter)
+    merged += dequantise(held, torch.float32) - matrix.values
     expected = REFERENCE.linear(hidden.float(), Matrix(merged), None, True)
-    assert_close(tiled.scaled_linear(hidden, in_fp8, True), expected)
+    assert_close(tiled.scaled_linear(hidden, held, True), expected)
 
 
 @pytest.mark.parametrize("is_clamped", [False, True])

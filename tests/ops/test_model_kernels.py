@@ -1,4 +1,4 @@
-"""The kernels for experts, FP8 and hybrid models against the reference ops. Interpreted without a GPU."""
+"""The kernels for experts, quantised weights and hybrid models against the reference ops. Interpreted without a GPU."""
 
 import pytest
 import torch
@@ -7,7 +7,8 @@ from rollout import Engine, SamplingParams
 from rollout.ops import fp8
 from rollout.ops.backend import ClampedGate, DeltaInputs, HeadNorms, Matrix, Routing, TokenPositions
 from rollout.ops.gpu import GpuOps
-from rollout.ops.kernels import convolution, delta, experts, gate, linear, norm, rotary, tiled
+from rollout.ops.kernels import convolution, delta, experts, gate, linear, norm, quantised, rotary, tiled
+from rollout.ops.quantization import dequantise, quantise
 from rollout.ops.reference import ReferenceOps
 from tests.models import random_prompts, tokens_of
 
@@ -25,12 +26,8 @@ def normal(*shape):
     return torch.randn(shape, device=DEVICE).to(DTYPE)
 
 
-def matrix(in_fp8, *shape):
-    values = normal(*shape) * shape[-1] ** -0.5
-    if not in_fp8:
-        return Matrix(values)
-    quantised, scales = fp8.quantise(values.flatten(0, -2))
-    return Matrix(quantised.view(shape), scales.view(*shape[:-1], -1))
+def matrix(quantization, *shape):
+    return quantise(normal(*shape) * shape[-1] ** -0.5, quantization)
 
 
 def widened(weight):
@@ -41,15 +38,18 @@ def assert_close(found, exact):
     assert (found.float() - exact).abs().max() <= 2 * torch.finfo(DTYPE).eps * exact.abs().max()
 
 
-@pytest.mark.parametrize("in_fp8", [False, True])
+@pytest.mark.parametrize("quantization", [None, "fp8", "int4"])
 @pytest.mark.parametrize("tokens", [1, 20, 90, 260])
 @pytest.mark.thorough
-def test_experts(tokens, in_fp8):
-    hidden, weights = normal(tokens, 200), (matrix(in_fp8, 5, 2 * 40, 200), matrix(in_fp8, 5, 200, 40))
+def test_experts(tokens, quantization):
+    hidden, weights = (
+        normal(tokens, 200),
+        (matrix(quantization, 5, 2 * 40, 200), matrix(quantization, 5, 200, 40)),
+    )
     scores = torch.randn(tokens, 9, device=DEVICE)
     scores[:, 3] -= 100  # an expert that nobody chooses
     scores[:, 4] += 4  # and one that nearly all do
-    routing = Routing(3, renormalise=in_fp8, first=2)
+    routing = Routing(3, renormalise=bool(quantization), first=2)
     chosen = torch.zeros(tokens, 2, 3, dtype=torch.int16, device=DEVICE)
     exact = REFERENCE.experts(hidden.float(), scores, routing, *map(widened, weights), record=chosen[:, 0])
     assert_close(experts.experts(hidden, scores, routing, *weights, record=chosen[:, 1]), exact)
@@ -69,7 +69,7 @@ def test_experts_with_a_clamped_gate(tokens):
 
 
 def test_a_gelu_gate_alone_and_within_a_product():
-    hidden, weight = normal(5, 200), matrix(False, 80, 200)
+    hidden, weight = normal(5, 200), matrix(None, 80, 200)
     exact = REFERENCE.linear(hidden.float(), widened(weight), None, gated=True, gelu=True)
     assert_close(gate.gate(hidden @ weight.values.T, gelu=True), exact)
     assert_close(linear.one_pass(hidden, weight.values, DTYPE, gated=True, gelu=True), exact)
@@ -79,7 +79,7 @@ def test_a_gelu_gate_alone_and_within_a_product():
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_bad_score_spoils_its_token_and_no_other(bad):
     hidden, scores = normal(3, 64), torch.randn(3, 5, device=DEVICE)
-    rest = Routing(3, True, 0), matrix(False, 5, 2 * 32, 64), matrix(False, 5, 64, 32)
+    rest = Routing(3, True, 0), matrix(None, 5, 2 * 32, 64), matrix(None, 5, 64, 32)
     expected = experts.experts(hidden, scores, *rest)
     scores[1, 2] = bad
     found = experts.experts(hidden, scores, *rest)
@@ -99,15 +99,32 @@ def test_a_convolution_step_touches_only_its_slots_and_never_reads_a_new_one():
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("rows", [1, 17, 70, 300])
 def test_fp8_products(rows, gated):
-    hidden, weight = normal(rows, 300), matrix(True, 140, 300)
+    hidden, weight = normal(rows, 300), matrix("fp8", 140, 300)
     assert_close(
         tiled.scaled_linear(hidden, weight, gated), REFERENCE.linear(hidden.float(), weight, None, gated)
     )
 
 
-def test_widening_is_exact():
-    weight = matrix(True, 70, 300)
-    assert tiled.widen(weight, DTYPE).equal(fp8.dequantise(*weight).to(DTYPE))
+@pytest.mark.parametrize(
+    ("rows", "lines", "inputs", "splits"),
+    [(1, 140, 200, 1), (3, 24, 1088, 3), (12, 80, 2624, 4), (40, 140, 288, 1), (130, 24, 192, 2)],
+)
+def test_int4_products_with_a_bias(rows, lines, inputs, splits):
+    hidden, weight, bias = normal(rows, inputs), matrix("int4", lines, inputs), normal(lines)
+    if DEVICE == "cpu":  # a GPU has more multiprocessors to split over
+        assert -(-inputs // tiled.dense_tile(rows, weight)[1]) == splits
+    for gated in (False, True):
+        exact = REFERENCE.linear(hidden.float(), weight, bias.float(), gated)
+        assert_close(tiled.scaled_linear(hidden, weight, gated, bias), exact)
+
+
+@pytest.mark.parametrize(("quantization", "inputs"), [("fp8", 300), ("int4", 320), ("int4", 48)])
+def test_widening_and_products_use_the_very_values_of_the_reference(quantization, inputs):
+    weights = matrix(quantization, 2, 35, inputs)
+    exact = dequantise(weights, DTYPE)
+    assert quantised.widen(weights, DTYPE).equal(exact)
+    picks = torch.eye(inputs, dtype=DTYPE, device=DEVICE)[::7]
+    assert tiled.scaled_linear(picks, weights.of_expert(1), False).equal(exact[1].T[::7])
 
 
 def test_a_delta_step_touches_only_its_slots_and_never_reads_a_new_one():
@@ -150,7 +167,7 @@ def test_partial_rotation_and_the_kv_write(kv_dtype, monkeypatch):
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs the whole back end in other tests")
 @pytest.mark.parametrize(
     ("architecture", "quantization"),
-    [("qwen3_next", None), ("qwen3_5_moe", "fp8"), ("gpt_oss", None), ("gemma3", None)],
+    [("qwen3_next", None), ("qwen3_5_moe", "fp8"), ("gemma3", "int4"), ("gpt_oss", None), ("gemma3", None)],
 )
 @pytest.mark.thorough
 def test_a_model_hands_our_kernels_what_they_expect(tiny, monkeypatch, architecture, quantization):

@@ -79,7 +79,7 @@ def test_a_section_keeps_its_commands_other_defaults():
         ({"model.path": 7}, "model.path must be text, not 7."),
         ({"model.dtype": "int8"}, "model.dtype must be one of auto, bfloat16, "),
         ({"engine.page_size": 8}, "engine.page_size must be one of 16, 32, 64, not 8."),
-        ({"engine.quantization": "int4"}, "engine.quantization must be one of null, fp8, not 'int4'."),
+        ({"engine.quantization": "int8"}, "engine.quantization must be one of null, fp8, int4, not 'int8'."),
         ({"algorithm.options": [1]}, "algorithm.options must be a mapping of names to values, not [1]."),
         ({"workers": 3, "tensor_parallel": 2}, "must be a multiple of tensor_parallel=2"),
     ],

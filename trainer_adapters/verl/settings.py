@@ -6,7 +6,6 @@ from typing import Any
 
 from rollout import SamplingParams
 from rollout.errors import require_choice, require_number
-from rollout.models.registry import QUANTIZATIONS
 from trainer_adapters.shared.support import check_options, refuse_unsupported
 from trainer_adapters.verl.plugin import NAME
 
@@ -41,7 +40,7 @@ def check(config: Any, model_config: Any) -> None:
     needs |= {
         "rollout.expert_parallel_size=1, or the tensor-parallel size": config.expert_parallel_size
         in (1, config.tensor_model_parallel_size),
-        "rollout.quantization=None or fp8": config.quantization in QUANTIZATIONS,
+        "rollout.quantization=None or fp8": config.quantization in (None, "fp8"),
         "rollout.logprobs_mode=processed_logprobs, or raw_logprobs at temperature 1": is_raw
         or config.logprobs_mode == "processed_logprobs",
         "rollout.checkpoint_engine.backend=naive": config.checkpoint_engine.backend == "naive",

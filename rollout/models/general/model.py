@@ -30,7 +30,7 @@ class GeneralModel:
         size = next((size for size in GPU_HEAD_DIMS if size >= analysis.heads.size), analysis.heads.size)
         self.heads = analysis.heads._replace(size=size)
         self.attention_layers = [_without_default_scale(layer, size) for layer in analysis.attention_layers]
-        self.parameters = Parameters(self.ranks, in_fp8=False)
+        self.parameters = Parameters(self.ranks)
         self._weights = self._declare_weights()
         self._rotations = {
             NO_ROTATION,

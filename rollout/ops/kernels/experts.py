@@ -24,7 +24,7 @@ def experts(
     routes = Routes(
         scores.new_empty(count, tokens, dtype=torch.int32), scores.new_zeros(count, dtype=torch.int32)
     )
-    shares, inner = scores.new_empty(pairs), hidden.new_empty(pairs, down.values.shape[2])
+    shares, inner = scores.new_empty(pairs), hidden.new_empty(pairs, down.inputs)
     padded = (triton.next_power_of_2(each) for each in (all_experts, routing.chosen))
     _route[(tokens,)](
         scores,

@@ -1,6 +1,6 @@
-"""Tiled products with FP8 weights, or with one matrix for each expert.
+"""Tiled products with quantised weights, or with one matrix for each expert.
 
-FP8 weights are widened and scaled in registers; activations are never quantised.
+Quantised weights are widened and scaled in registers; activations are never quantised.
 """
 
 import sys
@@ -10,13 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
-from rollout.ops import fp8
+from rollout.ops import fp8, int4
 from rollout.ops.backend import ClampedGate, Matrix
 from rollout.ops.card import card_of
-from rollout.ops.kernels import low_rank
+from rollout.ops.kernels import low_rank, quantised
 from rollout.ops.kernels.linear import tile_lines
 from rollout.ops.kernels.low_rank import add_share
-from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
+from rollout.ops.kernels.overlap import launch_options, prefetched_values, release_next, wait_for_previous
+from rollout.ops.kernels.quantised import load_tile, prefetch_lines
 
 
 class Routes(NamedTuple):
@@ -31,30 +32,69 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    programs: int = 0
+    """For each multiprocessor. A matrix that would have fewer has its inputs split over several."""
 
 
 # Each for up to this many rows per matrix. A card with less shared memory gets fewer stages.
 EXPERT_TILES = {4: Tile(16, 64, 128, 4, 3), 32: Tile(32, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 3)}
 EXPERT_TILES[sys.maxsize] = Tile(128, 128, 64, 4, 3)
-DENSE_TILES = {16: Tile(16, 32, 128, 4, 8), 64: Tile(64, 64, 128, 4, 4), 128: Tile(128, 64, 128, 4, 3)}
-DENSE_TILES[sys.maxsize] = Tile(256, 128, 64, 8, 4)
-MOST_ROWS = 1024  # past this, widening the whole matrix for cuBLAS pays
-VALUES_PER_WIDENING = 4096
+# By the values' dtype. With more rows than its last tile's, widening the whole matrix for cuBLAS pays.
+DENSE_TILES = {
+    fp8.FP8: {
+        16: Tile(16, 32, 128, 4, 8),
+        64: Tile(64, 64, 128, 4, 4),
+        128: Tile(128, 64, 128, 4, 3),
+        1024: Tile(256, 128, 64, 8, 4),
+    },
+    int4.WORD: {
+        8: Tile(8, 64, 256, 4, 3, programs=3),
+        16: Tile(16, 64, 128, 4, 6, programs=4),
+        32: Tile(32, 64, 128, 4, 4, programs=4),
+        64: Tile(64, 128, 256, 8, 3, programs=1),
+        512: Tile(128, 128, 64, 8, 5, programs=2),
+    },
+}
+# A small matrix takes one step in each program, whose weights are widened while the kernel before still runs.
+ONE_STEP_TILE, MOST_ONE_STEP_ROWS = Tile(0, 64, 512, 4, 1, programs=2), 64
+MOST_SPLITS = 16
+SUMS_PER_PROGRAM = 512
 
 
-def widen(weight: Matrix, dtype: torch.dtype) -> torch.Tensor:
-    output = torch.empty_like(weight.values, dtype=dtype)
-    lines, inputs = output.flatten(0, -2).shape
-    blocks, per_program = fp8.block_count(inputs), VALUES_PER_WIDENING // fp8.BLOCK
-    _widen[(triton.cdiv(lines * blocks, per_program),)](
-        weight.values, weight.scales, output, lines, inputs, per_program, fp8.BLOCK
+def most_rows(weight: Matrix) -> int:
+    return max(DENSE_TILES[weight.values.dtype])
+
+
+def dense_tile(rows: int, weight: Matrix) -> tuple[Tile, int]:
+    """With the number of inputs that each program sums."""
+    tile = next(each for most, each in DENSE_TILES[weight.values.dtype].items() if rows <= most)
+    multiprocessors = card_of(weight.values.device).multiprocessors
+
+    def steps_of(tile: Tile) -> int:
+        unsplit = triton.cdiv(rows, tile.rows) * triton.cdiv(len(weight.values), tile.lines)
+        splits = min(max(1, tile.programs * multiprocessors // unsplit), MOST_SPLITS)
+        return triton.cdiv(weight.inputs, splits * tile.inputs)
+
+    if tile.programs and rows <= MOST_ONE_STEP_ROWS:
+        one_step = ONE_STEP_TILE._replace(rows=tile.rows)
+        tile = one_step if steps_of(one_step) == 1 else tile
+    return tile, steps_of(tile) * tile.inputs
+
+
+def scaled_linear(
+    hidden: torch.Tensor, weight: Matrix, gated: bool, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    hidden, rows, lines = hidden.contiguous(), len(hidden), len(weight.values)
+    output = hidden.new_empty(rows, lines // (1 + gated))
+    tile, span = dense_tile(rows, weight)
+    if span >= weight.inputs:
+        _launch(hidden, weight, output, gated, tile, span, bias)
+        return output
+    sums = hidden.new_empty(triton.cdiv(weight.inputs, span), rows, lines, dtype=torch.float32)
+    _launch(hidden, weight, sums, False, tile, span, bias)
+    _sum_splits[triton.cdiv(output.shape[1], SUMS_PER_PROGRAM), rows](
+        *(sums, output, output.shape[1], len(sums), gated, SUMS_PER_PROGRAM), **launch_options(hidden.device)
     )
-    return output
-
-
-def scaled_linear(hidden: torch.Tensor, weight: Matrix, gated: bool) -> torch.Tensor:
-    output = hidden.new_empty(len(hidden), len(weight.values) // (1 + gated))
-    multiply(hidden.contiguous(), weight, output, gated)
     return output
 
 
@@ -63,26 +103,41 @@ def multiply(
     weight: Matrix,
     output: torch.Tensor,
     gated: bool,
+    routes: Routes,
+    shares: torch.Tensor | None = None,
+    clamped: ClampedGate | None = None,
+) -> None:
+    """By experts. `hidden` has a row for each token or for each pair, and `output` one for each pair."""
+    tile = next(each for most, each in EXPERT_TILES.items() if len(output) <= most * len(routes.queues))
+    bias = None if clamped is None else clamped.gate_and_up_bias if gated else clamped.down_bias
+    _launch(hidden, weight, output, gated, tile, weight.inputs, bias, routes, shares, clamped)
+
+
+def _launch(
+    hidden: torch.Tensor,
+    weight: Matrix,
+    output: torch.Tensor,
+    gated: bool,
+    tile: Tile,
+    span: int,
+    bias: torch.Tensor | None,
     routes: Routes | None = None,
     shares: torch.Tensor | None = None,
     clamped: ClampedGate | None = None,
 ) -> None:
-    """`hidden` has a row for each token or for each pair, and `output` one for each pair."""
-    pairs, outputs = output.shape
+    """If a program's `span` is less than all inputs, `output` has a first axis more, for the splits."""
+    pairs, outputs = output.shape[-2:]
     count, tokens = routes.queues.shape if routes else (1, pairs)
-    tiles = EXPERT_TILES if routes else DENSE_TILES
-    tile = next(each for most, each in tiles.items() if pairs <= most * count)
-    stage_bytes = tile.inputs * (tile.rows * hidden.itemsize + tile.lines * weight.values.itemsize)
+    splits, packed = triton.cdiv(weight.inputs, span), weight.inputs // weight.values.shape[-1]
+    stage_bytes = tile.inputs * (tile.rows * hidden.itemsize + tile.lines * weight.values.itemsize // packed)
     most_tiles = triton.cdiv(pairs, tile.rows) + min(count, pairs) - 1
-    bias = None if clamped is None else clamped.gate_and_up_bias if gated else clamped.down_bias
+    prefetched = min(span, prefetched_values(weight.values) * packed // splits) if tile.programs else 0
     low = None
     if weight.adapter and routes:
         low = hidden.new_empty(1, pairs, weight.adapter.up.shape[-1])
         multiply(hidden, Matrix(weight.adapter.down), low[0], False, routes)
-    _product[most_tiles, triton.cdiv(outputs * (1 + gated), tile.lines)](
+    _product[most_tiles, triton.cdiv(outputs * (1 + gated), tile.lines), splits](
         hidden,
-        weight.values,
-        weight.scales,
         output,
         *(routes or (None, None)),
         shares,
@@ -96,41 +151,56 @@ def multiply(
         EXPERTS=count,
         PADDED_EXPERTS=triton.next_power_of_2(count),
         OUTPUTS=outputs,
-        INPUTS=hidden.shape[1],
-        INPUTS_PER_SCALE=fp8.BLOCK,
+        SPAN=span,
+        PREFETCHED=prefetched,
         GATED=gated,
         ROWS=tile.rows,
         LINES=tile.lines,
         BLOCK=tile.inputs,
         num_warps=tile.warps,
         num_stages=card_of(hidden.device).stages(tile.stages, stage_bytes),
+        **quantised.arguments(weight),
         **low_rank.arguments(weight.adapter, hidden, low),
         **launch_options(hidden.device),
     )
 
 
 @triton.jit
-def _widen(weight, scales, output, lines, INPUTS: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
-    PER_LINE: tl.constexpr = (INPUTS + BLOCK - 1) // BLOCK
-    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    line, column = (block // PER_LINE).to(tl.int64), block % PER_LINE * BLOCK + tl.arange(0, BLOCK)[None, :]
-    exists = (line < lines) & (column < INPUTS)
-    values = tl.load(weight + line * INPUTS + column, mask=exists, other=0.0).to(tl.float32)
-    values *= tl.load(scales + block, mask=line < lines)
-    tl.store(output + line * INPUTS + column, values.to(output.dtype.element_ty), mask=exists)
+def _sum_splits(
+    sums,
+    output,
+    OUTPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    release_next(OVERLAP)
+    row, column = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    LINES: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+    result, partner = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    wait_for_previous(OVERLAP)
+    for split in tl.static_range(SPLITS):
+        places = sums + (split * tl.num_programs(1) + row) * LINES + column
+        result += tl.load(places, mask=column < OUTPUTS, other=0.0)
+        if GATED:
+            partner += tl.load(places + OUTPUTS, mask=column < OUTPUTS, other=0.0)
+    if GATED:
+        result = result * tl.sigmoid(result) * partner
+    tl.store(output + row * OUTPUTS + column, result.to(output.dtype.element_ty), mask=column < OUTPUTS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     hidden,
-    weight,
-    scales,
     output,
     queues,
     counts,
     shares,
     bias,
     tokens,
+    weight,
+    scales,
     low,
     up,
     LINE_STRIDE: tl.constexpr,
@@ -142,7 +212,9 @@ def _product(
     PADDED_EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    INPUTS_PER_SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    PREFETCHED: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     LINES: tl.constexpr,
@@ -163,8 +235,18 @@ def _product(
     else:
         line = tile_lines(tl.program_id(1) * LINES, ALL_LINES, LINES, False)
     earlier_lines = tl.full([], 0, tl.int64)
+    dtype: tl.constexpr = hidden.dtype.element_ty
+    split = tl.program_id(2) if SPAN < INPUTS else 0
+    IS_HELD: tl.constexpr = queues is None and SPAN == BLOCK
+    if PREFETCHED:
+        release_next(OVERLAP)
+    if IS_HELD:
+        left = load_tile(weight, scales, line.to(tl.int64), split * SPAN, dtype, INPUTS, GROUP, BLOCK)
+    elif PREFETCHED:
+        prefetch_lines(weight, scales, line.to(tl.int64), split * SPAN, PREFETCHED, INPUTS, GROUP, OVERLAP)
     wait_for_previous(OVERLAP)
-    release_next(OVERLAP)
+    if not PREFETCHED:
+        release_next(OVERLAP)
     if queues is None:
         pair = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
         has_row = pair < tokens
@@ -181,25 +263,28 @@ def _product(
         earlier_lines = expert * ALL_LINES
 
     column = tl.arange(0, BLOCK)
-    weight += earlier_lines * INPUTS + line[:, None] * LINE_STRIDE + column[None, :] * INPUT_STRIDE
+    if scales is None:
+        weight += earlier_lines * INPUTS + line[:, None] * LINE_STRIDE + column[None, :] * INPUT_STRIDE
     line += earlier_lines
     hidden += (pair // PAIRS_PER_INPUT)[None, :] * INPUTS + column[:, None]
-    SCALES: tl.constexpr = (INPUTS + INPUTS_PER_SCALE - 1) // INPUTS_PER_SCALE
     totals = tl.zeros([LINES, ROWS], tl.float32)
-    for start in range(0, INPUTS, BLOCK):
+    span = SPAN if IS_HELD or INPUTS % SPAN == 0 else tl.minimum(SPAN, INPUTS - split * SPAN)
+    for offset in range(0, span, BLOCK):
+        start = split * SPAN + offset
         exists = (start + column < INPUTS) | (INPUTS % BLOCK == 0)
-        left = tl.load(weight + start * INPUT_STRIDE, mask=exists[None, :], other=0.0)
+        if scales is None:
+            left = tl.load(weight + start * INPUT_STRIDE, mask=exists[None, :], other=0.0)
+        elif not IS_HELD:
+            left = load_tile(weight, scales, line, start, dtype, INPUTS, GROUP, BLOCK)
         right = tl.load(hidden + start, mask=exists[:, None] & has_row[None, :], other=0.0)
-        if scales is not None:
-            scale = tl.load(scales + line[:, None] * SCALES + start // INPUTS_PER_SCALE)
-            left = (left.to(tl.float32) * scale).to(right.dtype)
         totals = tl.dot(left, right, totals)
 
-    if up is not None:
-        held_pair = tl.where(has_row, pair, 0)
-        totals = add_share(totals, low, up, line, held_pair, tokens, SECOND, THIRD, RANK, PARTS, SPLITS)
-    if bias is not None:
-        totals += tl.load(bias + line).to(tl.float32)[:, None]
+    if split == 0:
+        if up is not None:
+            held_pair = tl.where(has_row, pair, 0)
+            totals = add_share(totals, low, up, line, held_pair, tokens, SECOND, THIRD, RANK, PARTS, SPLITS)
+        if bias is not None:
+            totals += tl.load(bias + line).to(tl.float32)[:, None]
     result = tl.trans(totals)
     if GATED:
         gate, partner = tl.split(tl.reshape(result, [ROWS, WRITTEN, 2]))
@@ -213,4 +298,5 @@ def _product(
         result *= tl.load(shares + pair, mask=has_row, other=0.0)[:, None]
     written = first + tl.arange(0, WRITTEN)[None, :]
     mask = has_row[:, None] & (written < OUTPUTS)
+    output += split * tokens * OUTPUTS
     tl.store(output + pair[:, None] * OUTPUTS + written, result.to(output.dtype.element_ty), mask=mask)
