@@ -16,6 +16,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from rollout.ops.quantization import round_trip
 from rollout.training.delta_rule import fla_hidden
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -115,6 +116,14 @@ def save_tiny_model(
     if tokenizer:
         byte_tokenizer(answers).save_pretrained(folder)
     return folder
+
+
+def rounded_like(engine, model):
+    """Gives the model's matrices the values that a quantised engine computes with."""
+    for name, weight in model.named_parameters():
+        if engine.layout.format_of(name):
+            weight.data = round_trip(weight.data.to(engine.dtype), engine.layout.quantization).to(weight)
+    return model
 
 
 def save_fp8_checkpoint(source, folder):

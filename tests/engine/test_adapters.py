@@ -59,7 +59,7 @@ def test_ranks_and_scales_may_differ_and_a_stack_may_be_partly_adapted(tiny, tmp
         assert_follows(model, tiny(), engine.generate(PROMPTS, PARAMS), device)
 
 
-@pytest.mark.parametrize("quantization", [None, "fp8"])
+@pytest.mark.parametrize("quantization", [None, "fp8", "int4"])
 def test_an_update_brings_only_the_adapter_and_no_sleep_loses_the_base(tiny, tmp_path, device, quantization):
     save_adapter(tiny(), tmp_path / "first")
     second = save_adapter(tiny(), tmp_path / "second", seed=1)

@@ -15,6 +15,7 @@ from tests.models import (
     load_reference,
     logprob_errors,
     random_prompts,
+    rounded_like,
     save_fp8_checkpoint,
 )
 
@@ -58,10 +59,7 @@ def test_an_update_is_quantised_on_its_way_in(tiny, architecture):
 
     groups = engine.generate(PROMPTS, PARAMS)
     assert logprob_errors(trained, groups).mean() > 1e-3
-    for name, weight in trained.named_parameters():
-        if f"{name}_scale_inv" in sent.result():
-            weight.data = fp8.dequantise(*fp8.quantise(weight.data.flatten(0, -2))).view_as(weight)
-    assert logprob_errors(trained, groups).max() < 1e-3
+    assert logprob_errors(rounded_like(engine, trained), groups).max() < 1e-3
 
 
 @torch.no_grad()

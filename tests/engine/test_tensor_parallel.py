@@ -71,6 +71,7 @@ def test_several_ranks_equal_one(tiny, on_ranks, size):
     cases = [(tiny(each), tiny(each, seed=1), {}) for each in ("llama", "qwen3_moe", "qwen3_next", "qwen3_5")]
     wide = {"intermediate_size": 512, "num_attention_heads": 8}
     cases.append((tiny("qwen3_moe", **wide), tiny("qwen3_moe", seed=1, **wide), {"quantization": "fp8"}))
+    cases.append((tiny("llama", **wide), tiny("llama", seed=1, **wide), {"quantization": "int4"}))
     uneven_heads = {
         "hidden_size": 72,
         "num_attention_heads": 9,
@@ -168,6 +169,7 @@ def test_each_rank_has_the_heads_behind_its_outputs_and_as_many_as_the_others(he
     [
         (5, None, "256 attention outputs cannot be split evenly over 5"),
         (2, "fp8", "64 inputs of .* multiple of 128"),
+        (4, "int4", "32 inputs of .* multiple of 64"),
     ],
 )
 def test_a_model_that_does_not_divide_is_refused(tiny, size, quantization, message):

@@ -1,4 +1,4 @@
-"""The kernels for experts, quantised weights and hybrid models against the reference ops. Interpreted without a GPU."""
+"""The kernels for experts, quantisation and hybrids against the reference ops. Interpreted without a GPU."""
 
 import pytest
 import torch
@@ -109,6 +109,7 @@ def test_fp8_products(rows, gated):
     ("rows", "lines", "inputs", "splits"),
     [(1, 140, 200, 1), (3, 24, 1088, 3), (12, 80, 2624, 4), (40, 140, 288, 1), (130, 24, 192, 2)],
 )
+@pytest.mark.thorough
 def test_int4_products_with_a_bias(rows, lines, inputs, splits):
     hidden, weight, bias = normal(rows, inputs), matrix("int4", lines, inputs), normal(lines)
     if DEVICE == "cpu":  # a GPU has more multiprocessors to split over
@@ -119,6 +120,7 @@ def test_int4_products_with_a_bias(rows, lines, inputs, splits):
 
 
 @pytest.mark.parametrize(("quantization", "inputs"), [("fp8", 300), ("int4", 320), ("int4", 48)])
+@pytest.mark.thorough
 def test_widening_and_products_use_the_very_values_of_the_reference(quantization, inputs):
     weights = matrix(quantization, 2, 35, inputs)
     exact = dequantise(weights, DTYPE)
