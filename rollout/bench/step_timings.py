@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import median
 
@@ -35,13 +36,16 @@ HANDOVER = ("switch", "sync", "guard")
 
 class WorkloadCollector(Collector):
     workload: Workload
+    short_steps: int
 
     def _draw(self, step: int) -> list[EpisodeGroup]:
-        workload, groups = self.workload if step == STEPS else self.workload.cut(**WARM_UP), self._open
+        workload, groups = (
+            self.workload if step > self.short_steps else self.workload.cut(**WARM_UP),
+            self._open,
+        )
         params = workload.sampling(self._config.sampling.params(seed=step))
         with self._tracker.phase("generate"):
-            for number, prompt in enumerate(workload.prompts):
-                problem = Problem(np.array(prompt, np.int32), Example("", None, workload.name))
+            for number, problem in enumerate(self._task.train[: len(workload.prompts)]):
                 groups.add(number, problem, params, step - 1, workload.budgets(number, params))
             groups.run(self._sampler.engines().step_loop, len(workload.prompts))
         # A shape has no tokenizer, so each token stands for a word, and the answer earns the reward.
@@ -54,29 +58,40 @@ class WorkloadCollector(Collector):
         return self._sampler.complete(groups, len(workload.prompts), "generate")
 
 
-def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, dict[str, float]]]:
+@contextmanager
+def start_run(config: TrainConfig, workload: Workload, short_steps: int = 0) -> Iterator[Controller]:
+    """Ready for its first step, in a folder that goes with it."""
+    problems = [
+        Problem(np.array(prompt, np.int32), Example("", None, workload.name)) for prompt in workload.prompts
+    ]
+    task = Task(problems, [], find_rewards(["gsm8k"], None), max(map(max, workload.lengths)))
     with tempfile.TemporaryDirectory() as output_dir:
-        config = replace(config, output_dir=output_dir, steps=STEPS + 1)  # never due for a checkpoint
-        task = Task([], [], find_rewards(["gsm8k"], None), 0)
+        config = replace(config, output_dir=output_dir, steps=config.steps + 1)  # never due for a checkpoint
         folder = RunFolder(config, task)
         with start_job(config, task) as job, start_policy(job) as policy:
-            tracker = Tracker(folder.logs, ProgressDisplay(STEPS, quiet=True))
-            method, colocation = Reinforcement(job, policy, tracker), policy.colocation
+            tracker = Tracker(folder.logs, ProgressDisplay(config.steps, quiet=True))
+            method = Reinforcement(job, policy, tracker)
             method.collector = collector = WorkloadCollector(config, task, method.sampler, tracker)
-            collector.workload = workload
+            collector.workload, collector.short_steps = workload, short_steps
             controller = Controller(config, policy, method, folder, tracker)
             workers = policy.engines()
             if workload.samples:
-                workers.replicas.call(Worker.overrule_draws, Replay(workload, seed=STEPS))
+                workers.replicas.call(Worker.overrule_draws, Replay(workload, seed=short_steps + 1))
             tracker.end_step(0)
-            for _ in range(STEPS):
-                controller.take_step()
-            rows = folder.logs.metrics.rows()
-            peak_bytes = max(colocation.trainers.call(TrainerActor.peak_bytes).values())
-            colocation.give_to_trainers()
-            if config.lora.is_on:  # a whole model's would take minutes, and may not fit on the disk
-                yield "checkpoint", time_checkpoint(controller)
-            yield "sleep 2 and update", _time_update_cycle(colocation, workers)
+            yield controller
+
+
+def time_steps(config: TrainConfig, workload: Workload) -> Iterator[tuple[str, dict[str, float]]]:
+    with start_run(replace(config, steps=STEPS), workload, short_steps=STEPS - 1) as controller:
+        colocation, workers = controller.policy.colocation, controller.policy.engines()
+        for _ in range(STEPS):
+            controller.take_step()
+        rows = controller.folder.logs.metrics.rows()
+        peak_bytes = max(colocation.trainers.call(TrainerActor.peak_bytes).values())
+        colocation.give_to_trainers()
+        if config.lora.is_on:  # a whole model's would take minutes, and may not fit on the disk
+            yield "checkpoint", time_checkpoint(controller)
+        yield "sleep 2 and update", _time_update_cycle(colocation, workers)
     phases = {f"{key[5:]}_s": value for key, value in rows[STEPS].items() if key.startswith("time/")}
     seconds = phases.pop("step_s")
     handovers = [sum(rows[step][f"time/{name}"] for name in HANDOVER) for step in range(STEPS + 1)]

@@ -23,6 +23,7 @@ from rollout.data.formats import CODECS, FORMATS
 from rollout.data.prompt_file import PromptFile
 from rollout.data.prompts import Problem, PromptEncoder, PromptLimit
 from rollout.engine.requests import derive_key
+from rollout.engine.sizing import DEFAULT_BATCH_SIZE
 from rollout.engine.step_loop import StepLoop
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, Stopped, list_some
@@ -88,9 +89,8 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
         if output.rows >= survey.rows:
             return ProgressDisplay(0).say(f"{path} already has all {survey.rows} rows.")
         max_model_len = config.engine.max_model_len or survey.longest_prompt + params.max_tokens
-        in_flight = (
-            BATCHES_IN_FLIGHT * config.engine.max_batch_size * config.workers // config.tensor_parallel
-        )
+        batch_size = config.engine.max_batch_size or DEFAULT_BATCH_SIZE
+        in_flight = BATCHES_IN_FLIGHT * batch_size * config.workers // config.tensor_parallel
         job = _Job(output, params, limit.tokens, Transcriber(chat, config.sampling.stop), with_ids)
         try:
             with StopSignals(), ProgressDisplay(survey.rows) as display:

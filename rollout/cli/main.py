@@ -71,6 +71,9 @@ def _explain(headline: str, error: Exception) -> None:
 
 def _train(arguments: list[str]) -> None:
     parser = _config_parser("train", "Train a model with RL, distillation or SFT.", "KEY=VALUE")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print what the run needs of each GPU's memory, and stop"
+    )
     if config := _single_run(parser, arguments, TrainConfig, compose_config):
         from rollout.controller.launch import train  # imports Ray, which the other commands do without
 
@@ -86,18 +89,25 @@ def _eval(arguments: list[str]) -> None:
 
 
 def _single_run(parser: argparse.ArgumentParser, arguments: list[str], schema: type, compose: Compose) -> Any:
-    """Its config, or None once a sweep has been run or the config shown."""
+    """Its config, or None once a sweep has been run, or the config or its memory plan shown."""
     parser.add_argument(
         "-m", "--multirun", action="store_true", help="a run for each combination, as in seed=0,1 steps=5,10"
     )
     options = parser.parse_intermixed_args(arguments)
     tree = ConfigTree("train", schema, _user_configs(options))
+    is_dry_run = getattr(options, "dry_run", False)
+    if options.multirun and is_dry_run:
+        parser.error("--dry-run plans one run, so leave --multirun out")
     if options.multirun:
         return _sweep(options, tree, compose)
     with suggesting_multirun(options.words):
         config = compose(tree, options.words)
     if options.show_config:
         return _show(config)
+    if is_dry_run:
+        from rollout.cli.dry_run import dry_run  # imports the trainer
+
+        return dry_run(config)
     return config
 
 

@@ -35,11 +35,12 @@ class EngineConfig(Section):
 
     prefix = "engine."
     max_model_len: int | None = None  # null: the longest prompt plus sampling.max_tokens
-    gpu_memory_utilization: float = 0.8
     kv_cache_tokens: int | None = None
     page_size: Annotated[int, one_of(*PAGE_SIZES)] = 16
-    max_batch_size: int = 512
-    prefill_chunk_tokens: int = 8192
+    # null: 0.8, 512 and 8,192, but training chooses these three from the memory that is free.
+    gpu_memory_utilization: float | None = None
+    max_batch_size: int | None = None
+    prefill_chunk_tokens: int | None = None
     group_attention: bool = True
     backend: Annotated[str, one_of(*BACKENDS)] = "auto"  # FlashInfer on a GPU; triton needs no CUDA toolkit
     poison_on_wake: bool = False
@@ -51,6 +52,10 @@ class EngineConfig(Section):
 
     def __post_init__(self) -> None:
         self.speculation = read_speculation(self.speculation, "engine.speculation") or "off"
+
+    def keywords(self) -> dict[str, Any]:
+        """Those that are null are left to the engine."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass
@@ -87,7 +92,7 @@ class GenerationConfig(Section):
 
     def engine_keywords(self, **changes: Any) -> dict[str, Any]:
         model = {"dtype": self.model.dtype, "load_format": self.model.load_format}
-        return {"device": self.device, "exact": self.exact, **model, **asdict(self.engine), **changes}
+        return {"device": self.device, "exact": self.exact, **model, **self.engine.keywords(), **changes}
 
 
 @dataclass

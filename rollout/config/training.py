@@ -44,6 +44,8 @@ class PolicyConfig(GenerationConfig):
     seed: Annotated[int, Field(ge=0, le=2**63 - 1)] = 0
     workers: int = 1  # each is an engine and a trainer that share a GPU
     tensor_parallel: int = 1  # how many workers' engines share one copy of the model
+    # The most of each GPU to use, which is otherwise all that is free.
+    gpu_memory_gib: Annotated[float, Field(ge=0.001, le=1e6)] | None = None
     sleep_level: Annotated[int, Field(ge=1, le=2)] = 2  # 1 also keeps the engine's weights on the host
     # Name an earlier run's to resume it.
     output_dir: str = field(default_factory=lambda: f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}")
@@ -131,6 +133,12 @@ class TrainConfig(PolicyConfig):
     @property
     def has_reward_models(self) -> bool:
         return bool(self.classifier.path or self.judge.path)
+
+    @property
+    def obstacle_to_sharing(self) -> str | None:
+        if self.judge.path and self.engine.gpu_memory_utilization is None:
+            return "the judge takes most of the GPU unless engine.gpu_memory_utilization is set"
+        return super().obstacle_to_sharing
 
     def _check_training(self) -> None:
         super()._check_training()

@@ -19,6 +19,7 @@ FREE = (
     "workers",
     "tensor_parallel",
     "device",
+    "gpu_memory_gib",
     "sleep_level",
     "output_dir",
     "engine",

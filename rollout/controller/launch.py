@@ -26,6 +26,7 @@ from rollout.models.registry import build_model, read_config
 from rollout.models.rotary import context_length
 from rollout.models.sharding import TensorRanks
 from rollout.policy.colocation import Colocation
+from rollout.policy.gpu_plan_text import choices_of
 from rollout.policy.policy import Policy
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
@@ -71,7 +72,8 @@ def train(config: TrainConfig) -> None:
             open_wandb(config, folder.run_id) as wandb,
         ):
             display.say(f"Workers: {config.workers}, on {job.bundles.device}")
-            for note in policy.colocation.notes:
+            plan = policy.colocation.plan
+            for note in policy.colocation.notes + (choices_of(plan) if plan else []):
                 display.say(note)
             signals.defer()
             tracker = Tracker(folder.logs, display, wandb)
@@ -87,10 +89,7 @@ def train(config: TrainConfig) -> None:
 def start_policy(job: Job, generates: bool = True) -> Iterator[Policy]:
     """Started at once, so that whatever is wrong shows before the first step."""
     config = job.config
-    if config.has_reward_models and config.trainer.offload is None:
-        # Room beside the policy's engine does not show that there is room beside a reward model.
-        config = replace(config, trainer=replace(config.trainer, offload=True))
-    with Policy.on(Colocation(config, job.bundles, job.check_for_stop)) as policy:
+    with Policy.on(Colocation(config, job.bundles, job.check_for_stop, job.task.context_length)) as policy:
         if generates:
             policy.colocation.start_engines()
         policy.colocation.require_shared(Path(config.output_dir))

@@ -44,6 +44,7 @@ NEW_READING = (
 # What a run did before each of these keys existed. They are no defaults, and must never change.
 LATER_KEYS: dict[str, Any] = {
     "exact": False,
+    "gpu_memory_gib": None,
     "reward_options": {},
     "engine": {"speculation": "auto", "implementation": "auto"},
     "episodes": {"options": {}, "max_open": 512},

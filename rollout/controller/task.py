@@ -111,6 +111,11 @@ class TaskReader:
         return without_overlong(problems, limit)
 
 
+def max_tokens_of(config: TrainConfig) -> int:
+    default = arithmetic.MAX_TOKENS if config.data.train == arithmetic.NAME else FILE_MAX_TOKENS
+    return config.sampling.max_tokens or default
+
+
 def load_task(
     config: TrainConfig,
     text: TextCodec,
@@ -132,8 +137,7 @@ def load_task(
         encoder = prompt_encoder(config, text, chat, tools)
         check_template(config, chat, tools, has_episodes=bool(episode_code))
         text.pin_time(started)
-        default_tokens = arithmetic.MAX_TOKENS if data.train == arithmetic.NAME else FILE_MAX_TOKENS
-        max_tokens = config.sampling.max_tokens or default_tokens
+        max_tokens = max_tokens_of(config)
         val_max_tokens = config.validation.max_tokens
 
         is_supervised = config.algorithm.is_supervised and not isinstance(config, EvalConfig)

@@ -17,7 +17,13 @@ from rollout.engine.requests import Request, Requests, derive_key
 from rollout.engine.runner import Overrule, PendingTokens
 from rollout.engine.scheduler.scheduler import Counters, Scheduler
 from rollout.engine.scheduler.sequence import Drawn
-from rollout.engine.sizing import choose_device, choose_dtype
+from rollout.engine.sizing import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_PREFILL_TOKENS,
+    DEFAULT_UTILIZATION,
+    choose_device,
+    choose_dtype,
+)
 from rollout.engine.states import (
     DISCARDED,
     INCOMPLETE,
@@ -62,10 +68,10 @@ class Engine:
         dtype: str | torch.dtype = "auto",
         page_size: int = DEFAULT_PAGE_SIZE,
         max_model_len: int | None = None,
-        gpu_memory_utilization: float = 0.8,
+        gpu_memory_utilization: float = DEFAULT_UTILIZATION,
         kv_cache_tokens: int | None = None,
-        max_batch_size: int = 512,
-        prefill_chunk_tokens: int = 8192,
+        max_batch_size: int = DEFAULT_BATCH_SIZE,
+        prefill_chunk_tokens: int = DEFAULT_PREFILL_TOKENS,
         group_attention: bool = True,
         backend: str = "auto",
         load_format: str = "safetensors",

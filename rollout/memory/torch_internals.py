@@ -11,6 +11,11 @@ def cuda_allocator(allocate_address: int, free_address: int) -> Any:
     return torch._C._cuda_customAllocator(allocate_address, free_address)
 
 
+def use_expandable_segments() -> None:
+    """From now on. The public way is an environment variable, which is read only as CUDA starts."""
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
 def causal_flash_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **settings: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,5 +1,6 @@
 """A policy's engines and trainers, which take turns on the same devices."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import Any, Literal, TypeVar
 from rollout.config import PolicyConfig
 from rollout.errors import RolloutError
 from rollout.memory.cuda import CudaDriverError
-from rollout.policy.residency import Residency
+from rollout.policy.gpu_plan import GpuPlan, PolicyUse
+from rollout.policy.gpu_plan_text import shortfall_of
 from rollout.policy.trainers import TrainerActor, Trainers
 from rollout.training.rank import TrainingRank
 from rollout.workers.lifecycle import Supervisor
 from rollout.workers.placement import Bundles
 from rollout.workers.rollout_workers import RolloutWorkers
 
+logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
@@ -39,7 +42,11 @@ class Colocation(Supervisor):
     """Each side starts when it is first needed. A switch that was interrupted is made again by the next."""
 
     def __init__(
-        self, config: PolicyConfig, bundles: Bundles, check_for_stop: Callable[[], None] = lambda: None
+        self,
+        config: PolicyConfig,
+        bundles: Bundles,
+        check_for_stop: Callable[[], None] = lambda: None,
+        longest_sequence: int | None = None,
     ) -> None:
         """`check_for_stop` is called during long waits, and may raise `Stopped`."""
         super().__init__(config.recovery.restarts_per_step, check_for_stop)
@@ -51,6 +58,9 @@ class Colocation(Supervisor):
         """What was chosen for the user."""
         self.trainers = Trainers(config, bundles, check_for_stop)
         self.workers: RolloutWorkers | None = None
+        self.plan: GpuPlan | None = None
+        """Of a GPU's memory, once either side has started."""
+        self._longest_sequence = longest_sequence
         self._bundles = bundles
         self._offloads = config.trainer.offload is not False
         self._turn: Literal["engines", "trainers"] | None = None
@@ -63,25 +73,12 @@ class Colocation(Supervisor):
         """Engine and trainer may each need most of the device to start, so they take turns from the first."""
         if self.workers is not None:
             return self.workers
-        config, residency, self._turn = self.config, None, None
-        if config.trainer.offload is None and self.device_type == "cuda":
-            residency = Residency(config)
-            config = residency.make_room(self.trainers.smallest_card_bytes())
-        if config.lora.is_on:  # the trainers hold the base
+        self._turn = None
+        self._plan_memory()
+        if self.config.lora.is_on:  # the trainers hold the base
             self._start_trainers()
         self.move_trainers(onto_device=False)
-        self.workers = self._start_workers(config)
-        if config is not self.config:
-            share = config.engine.gpu_memory_utilization
-            self.notes.append(
-                f"The engine takes at most {share:.0%} of the GPU, to leave room for the trainer."
-            )
-        if residency:
-            self._offloads = (
-                min(self.trainers.call(TrainerActor.free_bytes).values()) < residency.needed_bytes
-            )
-            verb = "leaves" if self._offloads else "stays on"
-            self.notes.append(f"The trainer {verb} the GPU while the engine generates (see trainer.offload).")
+        self.workers = self._start_workers()
         self.workers.sleep(2)
         return self.workers
 
@@ -187,20 +184,46 @@ class Colocation(Supervisor):
             self.trainers.call_all(TrainingRank.offload if self._offloads else TrainingRank.stay)
         self._trainers_are_loaded = onto_device
 
+    def _plan_memory(self, generates: bool = True, has_ipc: bool = True) -> None:
+        if self.device_type != "cuda":
+            return
+        use = PolicyUse(self.config, generates, self._longest_sequence, has_ipc)
+        plan = GpuPlan(use, self.trainers.smallest_gpu())
+        if plan.is_refused:
+            raise RolloutError(shortfall_of(plan))
+        if not plan.fits:
+            logger.warning(
+                "%s\nIt is tried all the same, as the estimate may be too high.", shortfall_of(plan)
+            )
+        if plan.allocator_limit:
+            self.trainers.call(TrainerActor.limit_allocator, plan.allocator_limit)
+        self.plan, self._offloads = plan, not plan.trainer_stays
+
     def _start_trainers(self) -> None:
         if not self.trainers.has_started:
+            if self.plan is None:
+                self._plan_memory(generates=False)
             self.notes += self.trainers.start()
 
-    def _start_workers(self, config: PolicyConfig) -> RolloutWorkers:
-        adapter = self.trainers.call_all(TrainingRank.adapter)[0] if config.lora.is_on else None
+    def _start_workers(self) -> RolloutWorkers:
+        def start(**keywords: Any) -> RolloutWorkers:
+            return start_workers(
+                self.plan.config if self.plan else self.config, self._bundles, self, **keywords
+            )
+
+        adapter = self.trainers.call_all(TrainingRank.adapter)[0] if self.config.lora.is_on else None
         if adapter is None:
-            return start_workers(config, self._bundles, self)
+            return start()
         if all(bases := self.trainers.call_all(TrainingRank.shared_base)):
             with suppress(CudaDriverError):
-                return start_workers(config, self._bundles, self, adapter=adapter, shared_bases=bases)
-        obstacle = config.obstacle_to_sharing or "the CUDA driver refuses IPC (`rollout doctor` says more)"
+                return start(adapter=adapter, shared_bases=bases)
+            with self._trainers_moved(onto_device=True):  # as they may now have to leave
+                self._plan_memory(has_ipc=False)
+        obstacle = (
+            self.config.obstacle_to_sharing or "the CUDA driver refuses IPC (`rollout doctor` says more)"
+        )
         self.notes.append(f"Engine and trainer each hold the base model, as {obstacle}.")
-        return start_workers(config, self._bundles, self, adapter=adapter)
+        return start(adapter=adapter)
 
     def _require_open(self) -> None:
         if self._is_closed:

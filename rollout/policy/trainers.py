@@ -12,6 +12,8 @@ import torch
 from rollout.config import PolicyConfig
 from rollout.engine.interrupts import HeldInterrupts
 from rollout.errors import RolloutError, Stopped, list_some
+from rollout.memory.torch_internals import use_expandable_segments
+from rollout.policy.gpu_plan import AllocatorLimit, Gpu, measure_gpu
 from rollout.training.failures import StepAbandoned
 from rollout.training.interface import load_trainer_class
 from rollout.training.rank import TrainingRank
@@ -31,11 +33,14 @@ class TrainerActor(Actor):
     def import_trainer(self, class_path: str) -> None:
         load_trainer_class(class_path)
 
-    def card_bytes(self) -> int:
-        return torch.cuda.get_device_properties(self.device).total_memory
+    def measure_gpu(self) -> Gpu:
+        return measure_gpu(self.device)
 
-    def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0]
+    def limit_allocator(self, limit: AllocatorLimit) -> None:
+        card_bytes = torch.cuda.get_device_properties(self.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(limit.capacity / card_bytes, self.device)
+        if limit.is_tight:  # they waste far less, but take longer to map after each generation
+            use_expandable_segments()
 
     def peak_bytes(self) -> int:
         return torch.cuda.max_memory_allocated() if self.device.type == "cuda" else 0
@@ -73,7 +78,7 @@ class TrainerActor(Actor):
 
 class Trainers(Actors[TrainerActor]):
     def __init__(self, config: PolicyConfig, bundles: Bundles, check_for_stop: Callable[[], None]) -> None:
-        """They import their class meanwhile, and take no memory of the device until `start`."""
+        """They import their class meanwhile, and take only CUDA's own memory until `start`."""
         handles = [bundles.start_actor(TrainerActor, rank) for rank in range(config.workers)]
         deadline = Deadline(config.recovery.trainer_timeout_s, "recovery.trainer_timeout_s")
         super().__init__(handles, deadline, "Trainer")
@@ -84,16 +89,17 @@ class Trainers(Actors[TrainerActor]):
         self._grace_ends: float | None = None
         self._may_be_busy = False
         # Asked before the import, which an actor would finish first.
-        asked = self.ranks if config.trainer.offload is None and bundles.device == "cuda" else ()
-        self._card_sizes = {rank: self.begin(rank, TrainerActor.card_bytes) for rank in asked}
+        asked = self.ranks if bundles.device == "cuda" else ()
+        self._gpus = {rank: self.begin(rank, TrainerActor.measure_gpu) for rank in asked}
         self._importing = {
             rank: self.begin(rank, TrainerActor.import_trainer, config.trainer.class_path)
             for rank in self.ranks
         }
         self._starting: dict[int, Call[list[str]]] = {}
 
-    def smallest_card_bytes(self) -> int:
-        return min(self.wait(self._card_sizes).values())
+    def smallest_gpu(self) -> Gpu:
+        """As it was before either side had started."""
+        return Gpu(*map(min, zip(*self.wait(self._gpus).values(), strict=True)))
 
     def start(self) -> list[str]:
         """Returns their notes. Called again, it waits for the same start, and fails as that did."""

@@ -1,14 +1,14 @@
 """Chooses how long a micro-batch is, and what it keeps for its backward pass, from the room there is."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from rollout.config import DEFAULT_MICRO_BATCH_TOKENS, TrainerConfig
 from rollout.errors import RolloutError, format_bytes
-from rollout.models.description import LINEAR_ATTENTION, head_dim_of, layer_types_of
+from rollout.models.description import LINEAR_ATTENTION, chosen_share_of, head_dim_of, layer_types_of
 from rollout.models.interface import Heads
 from rollout.training.chunked_delta_rule import CHUNK
 from rollout.training.head import LOGITS_PER_SLICE
@@ -41,10 +41,30 @@ def _width_in_experts(config: Any) -> int:
     return chosen * (inner + config.hidden_size) if isinstance(chosen, int) and isinstance(inner, int) else 0
 
 
+def _widest_mlp(config: Any) -> int:
+    """A layer's experts count together."""
+    dense = getattr(config, "intermediate_size", 0)
+    if not (share := chosen_share_of(config)):
+        return dense
+    return round(config.num_experts_per_tok / share) * (
+        getattr(config, "moe_intermediate_size", None) or dense
+    )
+
+
 class PassCosts:
     """The bytes that one pass forward and backward takes."""
 
-    def __init__(self, config: Any, dtype: torch.dtype, *, is_fused: bool, is_sharded: bool) -> None:
+    def __init__(
+        self,
+        config: Any,
+        dtype: torch.dtype,
+        *,
+        is_fused: bool,
+        is_sharded: bool,
+        is_frozen: bool = False,
+        is_quantised: bool = False,
+    ) -> None:
+        """The last two are of the model's own matrices, whatever adapter they have."""
         hidden, (heads, inner) = config.hidden_size, _widths(config)
         queries = heads.query * heads.size
         qkv = queries + 2 * heads.kv * heads.size
@@ -57,15 +77,21 @@ class PassCosts:
             kept = (6 * hidden + 3 * qkv + 5 * inner) * (HYBRID_FACTOR if self.is_hybrid else 1)
         self._layer, self._residual = kept * dtype.itemsize, hidden * dtype.itemsize
         self._logits = config.vocab_size * dtype.itemsize
-        self._slice = LOGITS_PER_SLICE * (torch.float32.itemsize + dtype.itemsize)
+        self._slice_rows = LOGITS_PER_SLICE // config.vocab_size
+        self._slice_row = config.vocab_size * (torch.float32.itemsize + dtype.itemsize)
         tables = config.vocab_size * hidden * (1 if getattr(config, "tie_word_embeddings", False) else 2)
-        self._embedding_gradient = config.vocab_size * hidden * torch.float32.itemsize
+        self._embedding_gradient = (not is_frozen) * config.vocab_size * hidden * torch.float32.itemsize
         self._gathered = is_sharded * tables * GATHERED_BYTES_PER_PARAMETER
+        self._widened = hidden * max(qkv, 2 * _widest_mlp(config)) * dtype.itemsize if is_quantised else 0
 
     def peak(self, tokens: int, recomputed_layers: int = 0, keeps_logits: bool = False) -> int:
         kept = (self.layers - recomputed_layers) * self._layer + recomputed_layers * self._residual
-        working = max(self._slice, self._embedding_gradient, 2 * tokens * self._layer)
-        return tokens * (kept + keeps_logits * self._logits) + working + self._gathered
+        return tokens * (kept + keeps_logits * self._logits) + self.working(tokens)
+
+    def working(self, tokens: int) -> int:
+        """Without what is kept for the backward pass."""
+        head = min(tokens, self._slice_rows) * self._slice_row
+        return max(head, self._embedding_gradient, 2 * tokens * self._layer + self._widened) + self._gathered
 
 
 class MemoryPlan:
@@ -97,30 +123,46 @@ class MemoryPlan:
         costs, tokens = self._costs, len(batch.input_ids)
         if costs.is_hybrid:  # each sample's whole sequence, in whole chunks
             tokens = sum(math.ceil(length / CHUNK) * CHUNK for length in batch.packing.key_lengths)
+        batch.recomputed_layers, batch.keeps_logits = self.choices(tokens)
+
+    def choices(self, tokens: int) -> tuple[int, bool]:
+        """How many layers a micro-batch of this length recomputes, and whether it keeps its logits."""
+        costs = self._costs
         if self._config.gradient_checkpointing is None:
             fitting = (layers for layers in range(costs.layers) if costs.peak(tokens, layers) <= self._room)
-            batch.recomputed_layers = next(fitting, costs.layers)
+            recomputed = next(fitting, costs.layers)
         else:
-            batch.recomputed_layers = costs.layers * self._config.gradient_checkpointing
-        batch.keeps_logits = not batch.recomputed_layers and costs.peak(tokens, 0, True) <= self._room
+            recomputed = costs.layers * self._config.gradient_checkpointing
+        return recomputed, not recomputed and costs.peak(tokens, 0, True) <= self._room
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(local_part(tensor).nbytes for tensor in tensors)
 
 
+def update_bytes(trained_bytes: Sequence[int], is_sharded: bool) -> int:
+    """What an update adds to networks of these sizes: one's gradients at a time, and any rounded copies."""
+    return max(trained_bytes, default=0) + (0 if is_sharded else sum(trained_bytes) // 2)
+
+
 def room_for_passes(config: TrainerConfig, device: torch.device, held: int, coming: int) -> float:
     """`held` is the trainer's state. An update adds `coming` to it, whatever its micro-batches are."""
-    limit = math.inf
-    if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        limit = USABLE_SHARE * (free + cached + held)
+    if device.type != "cuda":
+        return room_within(config, math.inf, 0, held, coming)
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    capacity = min(free + torch.cuda.memory_reserved(device), allowed)
+    return room_within(config, capacity, torch.cuda.memory_allocated(device), held, coming)
+
+
+def room_within(config: TrainerConfig, capacity: float, allocated: int, held: int, coming: int) -> float:
+    """The first two are PyTorch's allocator's, outside which a shared base lies."""
+    room = USABLE_SHARE * capacity - allocated
     if config.memory_gib is not None:
         if config.memory_gib * 2**30 <= held + coming:
             raise RolloutError(
                 f"trainer.memory_gib={config.memory_gib:g} is too little: weights, gradients and optimizer "
                 f"state take {format_bytes(held + coming)}. Raise it, add workers, or set lora.rank."
             )
-        limit = min(limit, config.memory_gib * 2**30)
-    return limit - held - coming - WORKSPACE_BYTES
+        room = min(room, config.memory_gib * 2**30 - held)
+    return room - coming - WORKSPACE_BYTES

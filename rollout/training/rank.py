@@ -16,7 +16,7 @@ from rollout.models.adapter import AdapterSpec
 from rollout.training.batch_loss import BatchLoss, LossSpec, PassResult, end_to_end
 from rollout.training.failures import failing_together
 from rollout.training.interface import load_trainer_class
-from rollout.training.memory_plan import bytes_of, room_for_passes
+from rollout.training.memory_plan import bytes_of, room_for_passes, update_bytes
 from rollout.training.networks import drawable_ids_of, load_language_model
 from rollout.training.ranks import Ranks
 from rollout.training.runner import Runner
@@ -172,9 +172,7 @@ class TrainingRank:
     def _plan_memory(self) -> None:
         trainers = self._built_in_trainers
         gradients = [bytes_of(trainer.optimizer.parameters.values()) for trainer in trainers]
-        has_rounded_copies = not all(trainer.network.is_sharded for trainer in trainers)
-        # One network's gradients are held at a time.
-        coming = max(gradients, default=0) + has_rounded_copies * sum(gradients) // 2
+        coming = update_bytes(gradients, all(trainer.network.is_sharded for trainer in trainers))
         held = sum(model.state_bytes for model in self._resident if isinstance(model, Runner))
         room = room_for_passes(self._config.trainer, self._device, held, coming)
         for model in self._built_in:

@@ -37,7 +37,13 @@ class Runner:
         self._config = config
         self._device = device
         self._costs = PassCosts(
-            network.model.config, network.dtype, is_fused=network.is_fused, is_sharded=network.is_sharded
+            network.model.config,
+            network.dtype,
+            is_fused=network.is_fused,
+            is_sharded=network.is_sharded,
+            is_frozen=network.adapter is not None,
+            is_quantised=network.base is not None
+            and any(weight.scales for weight in network.base.parameters.weights),
         )
         frozen: list[torch.Tensor] = [
             parameter for parameter in network.parameters() if not parameter.requires_grad

@@ -54,7 +54,7 @@ def test_engine_and_trainer_share_the_card_at_full_size(tiny, tmp_path, offload)
     AutoConfig.for_model("qwen3", **QWEN3_1_7B).save_pretrained(tmp_path / "model")
     byte_tokenizer(answers=True).save_pretrained(tmp_path / "model")
     model = [f"model.path={tmp_path}/model", "model.load_format=dummy", "trainer.learning_rate=1e-6"]
-    engine = ["engine.gpu_memory_utilization=0.8", "engine.max_model_len=4096", "sampling.max_tokens=64"]
+    engine = ["engine.max_model_len=4096", "sampling.max_tokens=64"]
     engine += [f"trainer.offload={offload}"]
     rows = train(tmp_path / "run", *tiny_job(tiny, tmp_path / "sevens.jsonl"), *model, *engine, "steps=3")
     assert all(row["train/grad_norm"] > 0 for row in rows[1:])

@@ -12,11 +12,9 @@ from rollout.cli.bench import SHAPES
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.models.registry import read_config
-from rollout.policy.residency import Residency
 from rollout.training.memory_plan import MemoryPlan, PassCosts
 
 GIB = 2**30
-CARD = int(79.2 * GIB)
 
 
 def config_of(*settings):
@@ -62,22 +60,3 @@ def test_another_trainer_class_gets_plain_values():
         True,
     )
     assert replace(config_of().trainer, class_path="mine.Trainer") == trainer
-
-
-@pytest.mark.parametrize(
-    ("shape", "settings", "stays"),
-    [
-        ("smollm2-1.7b", [], True),
-        ("qwen3-1.7b", [], True),
-        ("qwen3-1.7b", ["algorithm=ppo"], False),
-        ("qwen3-1.7b", ["algorithm=ppo", "engine.max_batch_size=64"], True),
-        ("llama-3.1-8b", [], False),
-        ("llama-3.1-8b", ["workers=8"], True),
-    ],
-)
-def test_the_engine_gives_up_a_little_kv_so_that_the_trainer_can_stay(shape, settings, stays):
-    config = config_of(f"model.path={SHAPES[shape]}", "engine.max_model_len=2048", *settings)
-    residency = Residency(config)
-    share = residency.make_room(CARD).engine.gpu_memory_utilization
-    assert (residency.needed_bytes < (1 - share) * CARD) == stays
-    assert share <= 0.8 if stays else share == 0.8

@@ -1,0 +1,143 @@
+"""The sizes of a policy's parts on one GPU, from its config alone."""
+
+import copy
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rollout.config import BUILT_IN_TRAINER, PolicyConfig
+from rollout.engine.cache_layout import CacheLayout
+from rollout.engine.exactness import obstacles_to_shared_kernels
+from rollout.engine.sizing import DEFAULT_BATCH_SIZE, DEFAULT_PREFILL_TOKENS, EngineSizing, choose_dtype
+from rollout.engine.speculation import choose_draft_tokens, read_speculation
+from rollout.models.decoder import Decoder
+from rollout.models.registry import build_model, read_config
+from rollout.models.rotary import context_length
+from rollout.models.sharding import TensorRanks
+from rollout.training.adapter_choice import first_adapter
+from rollout.training.memory_plan import PassCosts, update_bytes
+from rollout.weights.files import find_model
+
+Parts = dict[str, int]
+"""Bytes, by the name that the user sees."""
+BASE, CRITIC = "Base model", "Critic"
+MASTER_BYTES = 4
+BATCH_HALVINGS = 3
+
+
+class GpuNeeds:
+    def __init__(self, config: PolicyConfig, has_ipc: bool = True) -> None:
+        self._config = config
+        self.model = model = read_config(find_model(config.model.path, weights=False))
+        self._dtype = dtype = choose_dtype(config.model.dtype, "cuda")
+        engine = config.engine
+        self._engine_model = built = build_model(
+            model, TensorRanks(config.tensor_parallel), engine.quantization, engine.implementation
+        )
+        self._is_quantised = built.parameters.quantization is not None
+        base_bytes, trained = built.parameters.base_bytes(dtype), _parameter_count(model)
+        if config.runs_adapter:
+            adapter, _ = first_adapter(config.lora, built.parameters.adaptable)
+            built.parameters.add_adapter(adapter)
+            shapes = (shape for target in adapter.targets.values() for shape in target.factor_shapes)
+            trained = sum(map(math.prod, shapes))
+
+        is_fused, holds_whole_base = (
+            _is_fused(model, dtype),
+            config.runs_adapter and config.tensor_parallel == 1,
+        )
+        self._is_sharded = not holds_whole_base and (config.workers > 1 or not is_fused)
+        self.has_own_trainer = config.trainer.class_path != BUILT_IN_TRAINER
+        self.is_rough = (
+            self.has_own_trainer
+            or not (is_fused and isinstance(built, Decoder))
+            or engine.backend == "reference"
+        )
+        """Whether it runs code whose temporaries are not known."""
+        self.pass_costs = PassCosts(
+            model,
+            dtype,
+            is_fused=is_fused,
+            is_sharded=self._is_sharded,
+            is_frozen=config.runs_adapter,
+            is_quantised=holds_whole_base and self._is_quantised,
+        )
+
+        is_exported = config.runs_adapter and not config.obstacle_to_sharing
+        self.fixed_base = base_bytes if is_exported else 0
+        """That which never leaves the GPU, and lies outside PyTorch's allocator."""
+        self.mapped_base = self.fixed_base if has_ipc else 0
+        """That which the engine need not hold."""
+        self.state: Parts = {}
+        """The trainer's, which can leave the GPU. That of a user's trainer is not known."""
+        self.update_bytes = 0
+        if not self.has_own_trainer:
+            self._count_state(trained, base_bytes - self.fixed_base if holds_whole_base else None)
+
+    def engine_sizings(self) -> list[EngineSizing]:
+        """The engines to choose from, with ever less working memory. What the user has set is in each."""
+        engine, built, dtype = self._config.engine, self._engine_model, self._dtype
+        length = context_length(self.model, engine.max_model_len, "engine.max_model_len")
+        speculation = 0 if built.recurrent else read_speculation(engine.speculation)
+        largest = EngineSizing(
+            built.activation_sizes,
+            CacheLayout.of(built, dtype, engine.page_size, engine.kv_cache_dtype == "fp8", length),
+            built.parameters.byte_count(dtype),
+            self._is_quantised,
+            max_model_len=length,
+            kv_cache_tokens=engine.kv_cache_tokens,
+            max_batch_size=DEFAULT_BATCH_SIZE,
+            prefill_chunk_tokens=DEFAULT_PREFILL_TOKENS,
+            tensor_parallel=self._config.tensor_parallel,
+            draft_tokens=choose_draft_tokens(speculation, engine.backend, is_hybrid=False),
+            budgets_drafts=speculation == "auto",
+        )
+        given = engine.keywords()
+        return [
+            replace(
+                largest,
+                max_batch_size=given.get("max_batch_size", DEFAULT_BATCH_SIZE >> halvings),
+                prefill_chunk_tokens=given.get("prefill_chunk_tokens", DEFAULT_PREFILL_TOKENS >> halvings),
+            )
+            for halvings in range(BATCH_HALVINGS + 1)
+        ]
+
+    def teacher(self, path: str) -> tuple[int, PassCosts]:
+        """Its weights, and what its passes take."""
+        model, workers = read_config(find_model(path, weights=False)), self._config.workers
+        is_fused = _is_fused(model, self._dtype)
+        costs = PassCosts(
+            model, self._dtype, is_fused=is_fused, is_sharded=workers > 1 or not is_fused, is_frozen=True
+        )
+        return _parameter_count(model) * self._dtype.itemsize // workers, costs
+
+    def _count_state(self, trained: int, whole_base: int | None) -> None:
+        config, model = self._config, self.model
+        shards = config.workers if self._is_sharded else 1
+        frozen = _parameter_count(model) * self._dtype.itemsize // shards
+        networks = [trained * MASTER_BYTES // shards]
+        if config.runs_adapter:
+            self.state = {BASE: frozen if whole_base is None else whole_base, "Adapter": networks[0]}
+        else:
+            self.state = {"Weights": networks[0], "Reference": config.algorithm.has_reference * frozen}
+        self.state["Optimizer state"] = 2 * networks[0]
+        if config.algorithm.has_critic:
+            drops_head = not (config.runs_adapter or getattr(model, "tie_word_embeddings", False))
+            head = drops_head * model.vocab_size * model.hidden_size
+            networks.append((trained - head) * MASTER_BYTES // shards)
+            has_own_base = config.runs_adapter and whole_base is None
+            self.state[CRITIC] = 3 * networks[1] + has_own_base * frozen
+        self.update_bytes = update_bytes(networks, self._is_sharded)
+
+
+def _parameter_count(model: Any) -> int:
+    unquantised = copy.copy(model)
+    vars(unquantised).pop("quantization_config", None)
+    return sum(math.prod(weight.shape) for weight in build_model(unquantised).parameters.weights)
+
+
+def _is_fused(model: Any, dtype: torch.dtype) -> bool:
+    """The meta device stands for a GPU that is recent enough."""
+    return not any(obstacles_to_shared_kernels(model, dtype, torch.device("meta")).values())
