@@ -1,4 +1,4 @@
-"""The log-prob gap that each use of FP8 opens between the engine and transformers in fp32."""
+"""The log-prob gap that each use of FP8, and int4, opens between the engine and transformers in fp32."""
 
 import argparse
 
@@ -18,6 +18,7 @@ SETTINGS: dict[str, dict[str, str]] = {
     "KV cache": {"kv_cache_dtype": "fp8"},
     "weights": {"quantization": "fp8"},
     "both": {"kv_cache_dtype": "fp8", "quantization": "fp8"},
+    "int4 weights": {"quantization": "int4"},
 }
 
 

@@ -48,7 +48,7 @@ class GpuOps:
     def linear(
         self, hidden: torch.Tensor, weight: Matrix, bias: torch.Tensor | None, gated: bool, gelu: bool = False
     ) -> torch.Tensor:
-        if weight.scales is not None and len(hidden) > tiled.most_rows(weight):
+        if weight.scales is not None and len(hidden) > tiled.MOST_ROWS:
             weight = Matrix(quantised.widen(weight, hidden.dtype), None, weight.adapter)
         values, adapter = weight.values, weight.adapter
         suits_ours = self._is_hopper and bias is None and values.is_contiguous()

@@ -44,8 +44,8 @@ _on_cpu = partial(torch.tensor, device=CPU)  # whatever the default device is
 TOLERANCE = 4
 FP8_STEP = torch.finfo(fp8.FP8).eps / 2  # so that FP8 results may be off by two of their own steps
 LOGPROB_TOLERANCE = 1e-3
-QUANTISED_ROWS = (3, 12, 20, 40, 100, 300, 1100)  # one for each tile size of either format, and for widening
-MANY_INPUTS = 9216  # too many for the tile of a small 4-bit matrix
+QUANTISED_ROWS = (3, 20, 40, 100, 300, 1100)  # one for each tile size, and one for widening
+MANY_INPUTS = 9216  # too many for the tile of a small quantised matrix
 REMEDY = (
     "Reinstall the pinned versions of torch and flashinfer-python, "
     "and delete ~/.cache/flashinfer and ~/.triton."
@@ -111,8 +111,7 @@ class KernelCheck:
             )
         if self.needs.quantization:
             yield from (self._quantised_product(random, rows, self.hidden_size) for rows in QUANTISED_ROWS)
-        if self.needs.quantization == "int4":
-            yield from (self._quantised_product(random, rows, MANY_INPUTS) for rows in QUANTISED_ROWS[:4])
+            yield from (self._quantised_product(random, rows, MANY_INPUTS) for rows in QUANTISED_ROWS[:3])
         for rows in (3, 40, 300) if self.needs.adapter_rank else ():  # one for each kernel that adds it
             yield self._adapted_product(random, rows, weight)
         yield self._rotation(random)

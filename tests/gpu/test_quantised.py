@@ -29,6 +29,18 @@ def test_every_kernel_computes_with_the_values_of_a_cpu(quantization, inputs, dt
         assert GpuOps(hidden.device).linear(hidden, matrix, None, False).equal(exact.T[picked])
 
 
+@pytest.mark.parametrize("quantization", ["fp8", "int4"])
+@pytest.mark.parametrize(("lines", "inputs"), [(2048, 2048), (4096, 14336), (28672, 4096)])
+def test_products_stay_exact_while_the_tensor_cores_are_busy(quantization, lines, inputs):
+    matrix = quantise(torch.randn(lines, inputs, dtype=torch.bfloat16, device="cuda"), quantization)
+    exact, ops = dequantise(matrix, torch.bfloat16), GpuOps(matrix.values.device)
+    for rows in (8, 32, 64, 128, 256, 1024):
+        picked = torch.randint(inputs, (rows,), device="cuda")
+        hidden = torch.nn.functional.one_hot(picked, inputs).bfloat16()
+        for _ in range(20):
+            assert ops.linear(hidden, matrix, None, False).equal(exact.T[picked])
+
+
 @pytest.mark.parametrize(
     ("architecture", "changes"), [("qwen2", {}), ("gemma3", {}), ("qwen3_moe", {"num_experts_per_tok": 8})]
 )

@@ -129,14 +129,13 @@ def quantised(quantization, *shape):
 
 def quantised_products(quantization):
     weight = quantised(quantization, 2 * INNER, HIDDEN)
-    for rows in [*tiled.DENSE_TILES[weight.values.dtype], tiled.most_rows(weight) + 1]:
-        for gated in (False, True) if quantization == "fp8" else (True,):
-            GpuOps(META).linear(half(rows, HIDDEN), weight, None, gated)
+    for rows in [*tiled.DENSE_TILES, tiled.MOST_ROWS + 1]:
+        GpuOps(META).linear(half(rows, HIDDEN), weight, None, gated=True)
 
 
 def small_int4_products():
     """In one step each, with the inputs split."""
-    for rows in (8, tiled.MOST_ONE_STEP_ROWS):
+    for rows in (16, tiled.MOST_ONE_STEP_ROWS):
         GpuOps(META).linear(half(rows, 2048), quantised("int4", 1024, 2048), half(1024), False)
 
 

@@ -17,7 +17,7 @@ from tests.kernels.launches import launches_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 TENSOR_MEMORY_COLUMNS = 512  # on the cards that have any
-WIDEST = ("attention_gemma3", "attention_gemma4", "trainer_attention_128", "fp8_products")
+WIDEST = ("attention_gemma3", "attention_gemma4", "trainer_attention_128", "fp8_products", "int4_products")
 
 
 def name_of(kernel):

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rollout.ops import fp8, int4
+from rollout.ops import fp8
 from rollout.ops.backend import ClampedGate, Matrix
 from rollout.ops.card import card_of
 from rollout.ops.kernels import low_rank, quantised
@@ -39,46 +39,35 @@ class Tile(NamedTuple):
 # Each for up to this many rows per matrix. A card with less shared memory gets fewer stages.
 EXPERT_TILES = {4: Tile(16, 64, 128, 4, 3), 32: Tile(32, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 3)}
 EXPERT_TILES[sys.maxsize] = Tile(128, 128, 64, 4, 3)
-# By the values' dtype. With more rows than its last tile's, widening the whole matrix for cuBLAS pays.
 DENSE_TILES = {
-    fp8.FP8: {
-        16: Tile(16, 32, 128, 4, 8),
-        64: Tile(64, 64, 128, 4, 4),
-        128: Tile(128, 64, 128, 4, 3),
-        1024: Tile(256, 128, 64, 8, 4),
-    },
-    int4.WORD: {
-        8: Tile(8, 64, 256, 4, 3, programs=3),
-        16: Tile(16, 64, 128, 4, 6, programs=4),
-        32: Tile(32, 64, 128, 4, 4, programs=4),
-        64: Tile(64, 128, 256, 8, 3, programs=1),
-        512: Tile(128, 128, 64, 8, 5, programs=2),
-    },
+    16: Tile(16, 64, 128, 4, 6, programs=4),
+    32: Tile(32, 64, 128, 4, 4, programs=4),
+    64: Tile(64, 128, 256, 8, 3, programs=1),
+    256: Tile(128, 128, 64, 8, 5, programs=2),
+    1024: Tile(256, 128, 64, 8, 4, programs=1),
 }
+MOST_ROWS = max(DENSE_TILES)  # past this, widening the whole matrix for cuBLAS pays
 # A small matrix takes one step in each program, whose weights are widened while the kernel before still runs.
 ONE_STEP_TILE, MOST_ONE_STEP_ROWS = Tile(0, 64, 512, 4, 1, programs=2), 64
 MOST_SPLITS = 16
 SUMS_PER_PROGRAM = 512
-
-
-def most_rows(weight: Matrix) -> int:
-    return max(DENSE_TILES[weight.values.dtype])
+AWAIT_PRODUCTS = tl.constexpr("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;")
 
 
 def dense_tile(rows: int, weight: Matrix) -> tuple[Tile, int]:
     """With the number of inputs that each program sums."""
-    tile = next(each for most, each in DENSE_TILES[weight.values.dtype].items() if rows <= most)
     multiprocessors = card_of(weight.values.device).multiprocessors
 
-    def steps_of(tile: Tile) -> int:
+    def fitted(tile: Tile) -> tuple[Tile, int]:
+        if weight.values.dtype == fp8.FP8:  # whose values take twice the shared memory
+            tile = tile._replace(inputs=min(tile.inputs, fp8.BLOCK))
         unsplit = triton.cdiv(rows, tile.rows) * triton.cdiv(len(weight.values), tile.lines)
         splits = min(max(1, tile.programs * multiprocessors // unsplit), MOST_SPLITS)
-        return triton.cdiv(weight.inputs, splits * tile.inputs)
+        return tile, triton.cdiv(weight.inputs, splits * tile.inputs) * tile.inputs
 
-    if tile.programs and rows <= MOST_ONE_STEP_ROWS:
-        one_step = ONE_STEP_TILE._replace(rows=tile.rows)
-        tile = one_step if steps_of(one_step) == 1 else tile
-    return tile, steps_of(tile) * tile.inputs
+    usual = next(each for most, each in DENSE_TILES.items() if rows <= most)
+    tile, span = fitted(ONE_STEP_TILE._replace(rows=usual.rows))
+    return (tile, span) if rows <= MOST_ONE_STEP_ROWS and span == tile.inputs else fitted(usual)
 
 
 def scaled_linear(
@@ -131,7 +120,7 @@ def _launch(
     splits, packed = triton.cdiv(weight.inputs, span), weight.inputs // weight.values.shape[-1]
     stage_bytes = tile.inputs * (tile.rows * hidden.itemsize + tile.lines * weight.values.itemsize // packed)
     most_tiles = triton.cdiv(pairs, tile.rows) + min(count, pairs) - 1
-    prefetched = min(span, prefetched_values(weight.values) * packed // splits) if tile.programs else 0
+    prefetched = 0 if routes else min(span, prefetched_values(weight.values) * packed // splits)
     low = None
     if weight.adapter and routes:
         low = hidden.new_empty(1, pairs, weight.adapter.up.shape[-1])
@@ -157,6 +146,7 @@ def _launch(
         ROWS=tile.rows,
         LINES=tile.lines,
         BLOCK=tile.inputs,
+        IS_HOPPER=card_of(hidden.device).is_hopper,
         num_warps=tile.warps,
         num_stages=card_of(hidden.device).stages(tile.stages, stage_bytes),
         **quantised.arguments(weight),
@@ -224,6 +214,7 @@ def _product(
     RANK: tl.constexpr,
     PARTS: tl.constexpr,
     SPLITS: tl.constexpr,
+    IS_HOPPER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     tile = tl.program_id(0)
@@ -238,19 +229,18 @@ def _product(
     dtype: tl.constexpr = hidden.dtype.element_ty
     split = tl.program_id(2) if SPAN < INPUTS else 0
     IS_HELD: tl.constexpr = queues is None and SPAN == BLOCK
-    if PREFETCHED:
+    if queues is None:
         release_next(OVERLAP)
     if IS_HELD:
         left = load_tile(weight, scales, line.to(tl.int64), split * SPAN, dtype, INPUTS, GROUP, BLOCK)
-    elif PREFETCHED:
+    elif queues is None:
         prefetch_lines(weight, scales, line.to(tl.int64), split * SPAN, PREFETCHED, INPUTS, GROUP, OVERLAP)
     wait_for_previous(OVERLAP)
-    if not PREFETCHED:
-        release_next(OVERLAP)
     if queues is None:
         pair = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
         has_row = pair < tokens
     else:
+        release_next(OVERLAP)
         every = tl.arange(0, PADDED_EXPERTS)
         tiles = (tl.load(counts + every, mask=every < EXPERTS, other=0) + ROWS - 1) // ROWS
         is_earlier = tl.cumsum(tiles, 0) <= tile
@@ -278,6 +268,10 @@ def _product(
             left = load_tile(weight, scales, line, start, dtype, INPUTS, GROUP, BLOCK)
         right = tl.load(hidden + start, mask=exists[:, None] & has_row[None, :], other=0.0)
         totals = tl.dot(left, right, totals)
+        if IS_HOPPER and scales is not None and not IS_HELD:
+            # Triton 3.6 lets the next step overwrite the registers of `left` while tensor cores still read
+            # them: https://github.com/triton-lang/triton/issues/9433
+            tl.inline_asm_elementwise(AWAIT_PRODUCTS, "=r", [], tl.int32, is_pure=False, pack=1)
 
     if split == 0:
         if up is not None:
