@@ -135,12 +135,11 @@ class Suite:
 
     def _start_engine(self, report: bool = False, **changes: bool) -> Engine:
         started = time.perf_counter()
-        engine = Engine(
-            self._config.model.path, adapter=self._adapter, **self._config.engine_keywords(**changes)
-        )
+        keywords = {"adapter": self._adapter} | self._config.engine_keywords(**changes)
+        engine = Engine(self._config.model.path, **keywords)
         if report:
             self._report.add("start", None, seconds=time.perf_counter() - started)
-        if self._adapter:
+        if self._adapter and self._config.lora.path is None:
             engine.update_weights(random_adapter(self._adapter))
         time_generation(engine, self._workloads[0].cut(samples=512, length=4), self._params)  # warms up
         return engine

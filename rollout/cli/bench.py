@@ -6,18 +6,17 @@ from pathlib import Path
 from rollout.bench.suite import Suite
 from rollout.cli.settings import load_config
 from rollout.config import CONFIG_FOLDER, BenchConfig, TrainConfig
-from rollout.weights.files import pin_model
 
 SHAPES = {folder.name: folder for folder in (CONFIG_FOLDER / "shapes").iterdir()}
 
 
 def bench(config: BenchConfig) -> None:
-    model = config.model
-    is_shape = model.path in SHAPES and not Path(model.path).is_dir()
-    model = replace(model, path=pin_model(SHAPES[model.path] if is_shape else model.path))
+    if config.model.path in SHAPES and not Path(config.model.path).is_dir():
+        config = replace(config, model=replace(config.model, path=str(SHAPES[config.model.path])))
+    config = config.with_base_and_adapter()
     recipe = load_config("train", TrainConfig, ["recipe=qwen3_1.7b_gsm8k"])
     device = config.device.partition(":")[0]
     training = replace(
-        recipe, model=model, engine=config.engine, lora=config.lora, device=device, exact=config.exact
+        recipe, model=config.model, engine=config.engine, lora=config.lora, device=device, exact=config.exact
     )
-    Suite(replace(config, model=model), training).run()
+    Suite(config, training).run()

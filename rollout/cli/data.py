@@ -21,7 +21,7 @@ from rollout.engine.text import TextCodec
 from rollout.episodes.sources import find_episode_code, start_host, tool_schemas
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
-from rollout.weights.files import find_model
+from rollout.weights.files import find_model, find_tokenizer
 
 
 def show_rows(source: str, config: TrainConfig, with_model: bool) -> None:
@@ -84,6 +84,7 @@ def _as_trained(encoder: PromptEncoder, example: Example) -> dict[str, Any]:
 
 
 def _encoder(config: TrainConfig, tools: Schemas) -> PromptEncoder:
+    config = config.with_base_and_adapter()
     folder = find_model(config.model.path, weights=False)
-    text = TextCodec(folder, read_config(folder))
+    text = TextCodec(folder, read_config(folder), adapter=find_tokenizer(config.lora.path))
     return prompt_encoder(config, text, ChatFormat(text, config.data.chat_template_options), tools)

@@ -16,7 +16,7 @@ from rollout.errors import RolloutError
 from rollout.models.registry import read_config
 from rollout.models.rotary import longest_context
 from rollout.tracking.terminal import printable
-from rollout.weights.files import find_model
+from rollout.weights.files import find_model, find_tokenizer
 from rollout.workers.standalone import open_engine
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def generate(config: GenerateConfig, prompts: list[str], *, raw: bool, as_json: 
 def _print_samples(config: GenerateConfig, prompts: list[str], raw: bool, as_json: bool) -> None:
     folder = find_model(config.model.path, weights=False)
     model_config = read_config(folder)
-    text = TextCodec(folder, model_config)
+    text = TextCodec(folder, model_config, adapter=find_tokenizer(config.lora.path))
     as_chat = not raw and text.tokenizer is not None and text.tokenizer.chat_template
     given = [[{"role": "user", "content": prompt}] if as_chat else prompt for prompt in prompts]
     ids = [text.encode(prompt).tolist() for prompt in given]

@@ -39,7 +39,7 @@ from rollout.tracking.generations import (
 from rollout.tracking.logs import Row
 from rollout.tracking.progress import ProgressDisplay
 from rollout.types import Group, SamplingParams
-from rollout.weights.files import find_model
+from rollout.weights.files import find_model, find_tokenizer
 from rollout.workers.standalone import open_engine
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
 
     folder = find_model(config.model.path, weights=False)
     model_config = read_config(folder)
-    text = TextCodec(folder, model_config)
+    text = TextCodec(folder, model_config, adapter=find_tokenizer(config.lora.path))
     if text.tokenizer is None:
         raise RolloutError(f"{config.model.path} has no tokenizer, which a data file needs. Add its files.")
     chat = ChatFormat(text, config.data.chat_template_options)
@@ -205,7 +205,8 @@ def _settings(config: GenerateConfig) -> dict[str, Any]:
     del data["path"]  # the files may move; their rows are compared by fingerprint
     engine = {"quantization": config.engine.quantization, "kv_cache_dtype": config.engine.kv_cache_dtype}
     sampling = asdict(config.sampling)
-    return {"model": model, "engine": engine, "exact": config.exact, "sampling": sampling, "data": data}
+    policy = {"model": model, "lora": asdict(config.lora), "engine": engine, "exact": config.exact}
+    return policy | {"sampling": sampling, "data": data}
 
 
 def _require_same(stored: Row, record: Record, path: Path) -> None:

@@ -195,7 +195,7 @@ def _data(arguments: list[str]) -> None:
         return _show(config)
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     has_configs = _user_configs(options) != UserConfigs()
-    show_rows(source, config, with_model=bool(has_configs or keys & {"model.path", "recipe"}))
+    show_rows(source, config, with_model=bool(has_configs or keys & {"model.path", "lora.path", "recipe"}))
 
 
 def _report(arguments: list[str]) -> None:

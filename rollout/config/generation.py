@@ -1,13 +1,14 @@
 """The model, the engine and its sampling, and the commands that need no more."""
 
-from dataclasses import asdict, field
-from typing import Annotated, Any
+from collections.abc import Callable
+from dataclasses import asdict, field, replace
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from rollout.config.data import PromptFileConfig
-from rollout.config.learning import LoraConfig
+from rollout.config.learning import AdapterConfig, LoraConfig
 from rollout.config.section import PositiveInt, Section, one_of
 from rollout.engine.sizing import KV_DTYPES, choose_dtype
 from rollout.engine.speculation import read_speculation
@@ -15,13 +16,15 @@ from rollout.errors import RolloutError, prefixed_errors, require_integer
 from rollout.models.registry import IMPLEMENTATIONS, QUANTIZATIONS
 from rollout.ops.selection import BACKENDS, PAGE_SIZES
 from rollout.types import SamplingParams
-from rollout.weights.files import LOAD_FORMATS
+from rollout.weights.adapter_base import choose_model
+from rollout.weights.files import LOAD_FORMATS, pin
 
 
 @dataclass
 class ModelConfig(Section):
     prefix = "model."
-    path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a folder, or the hub's NAME or NAME@REVISION
+    # A folder, or the hub's NAME or NAME@REVISION. An adapter stands for its base, with itself as lora.path.
+    path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: str = "auto"  # bfloat16 on a GPU and float32 on a CPU; or name one of those, or float16
     load_format: Annotated[str, one_of(*LOAD_FORMATS)] = "safetensors"  # dummy: random, from config.json
 
@@ -86,13 +89,30 @@ class GenerationConfig(Section):
 
     device: str = "auto"  # or cpu, or cuda
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: AdapterConfig = field(default_factory=AdapterConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     exact: bool = False  # log-probs do not depend on the batch, and equal the built-in trainer's bit for bit
 
+    @property
+    def model_label(self) -> str:
+        return self.model.path if self.lora.path is None else f"{self.model.path} with {self.lora.path}"
+
     def engine_keywords(self, **changes: Any) -> dict[str, Any]:
         model = {"dtype": self.model.dtype, "load_format": self.model.load_format}
+        if self.lora.path is not None:
+            model |= {"adapter": self.lora.path, "tokenizer": self.lora.path}
         return {"device": self.device, "exact": self.exact, **model, **self.engine.keywords(), **changes}
+
+    def with_base_and_adapter(self, pin: Callable[..., str] = pin) -> Self:
+        """With model.path a base and lora.path its adapter, under names that hold in any process."""
+        choice = choose_model(self.model.path, self.lora.path, self.engine.quantization, pin)
+        return replace(
+            self,
+            model=replace(self.model, path=choice.base),
+            lora=replace(self.lora, path=choice.adapter),
+            engine=replace(self.engine, quantization=choice.quantization),
+        )
 
 
 @dataclass

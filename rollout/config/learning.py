@@ -14,6 +14,7 @@ BUILT_IN_TRAINER = "rollout.training.trainer.NativeTrainer"
 RELEASED_TRAINER = "trainer_adapters.native.trainer.NativeTrainer"  # its path in config files of 0.1.0
 DEFAULT_MICRO_BATCH_TOKENS = 2048
 DEFAULT_LEARNING_RATE = 2e-5
+LORA_RATE_FACTOR = 10  # an adapter learns best at about ten times the rate of all weights
 IMPORTANCE_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 
 
@@ -110,15 +111,20 @@ class TeacherConfig(Section):
 
 
 @dataclass
-class LoraConfig(Section):
+class AdapterConfig(Section):
     prefix = "lora."
+    # A peft adapter for model.path, to run or to start from. It brings its own rank, alpha and targets.
+    path: str | None = None
+
+
+@dataclass
+class LoraConfig(AdapterConfig):
     rank: NonNegativeInt = 0  # 0 trains every weight
     alpha: Annotated[float, Field(ge=1e-6)] | None = None  # null: twice the rank
     targets: list[str] = field(default_factory=list)  # as [q_proj, v_proj]; empty: the blocks' linear layers
-    path: str | None = None  # a peft adapter to start from, which brings its own rank, alpha and targets
 
     def __post_init__(self) -> None:
-        if self.rank == 0 and (self.alpha is not None or self.targets):
+        if not self.is_on and (self.alpha is not None or self.targets):
             raise RolloutError("lora.alpha and lora.targets need lora.rank, such as lora.rank=16.")
 
     @property
@@ -130,7 +136,8 @@ class LoraConfig(Section):
 class TrainerConfig(Section):
     prefix = "trainer."
     class_path: str = BUILT_IN_TRAINER
-    learning_rate: NonNegativeFloat | None = None  # null: 2e-5, or 1e-5 for the built-in task
+    # null: 2e-5, or 1e-5 for the built-in task. With LoRA, ten times that.
+    learning_rate: NonNegativeFloat | None = None
     warmup_steps: NonNegativeInt = 0  # the rate rises from 0 over this many steps
     # After the warm-up, linear and cosine fall over the rest of `steps`.
     # null: constant, or linear for the built-in task at its own rate.
@@ -160,10 +167,6 @@ class TrainerConfig(Section):
             self.micro_batch_tokens = self.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
             self.gradient_checkpointing = bool(self.gradient_checkpointing)
             self.offload = self.offload is not False
-
-    @property
-    def peak_rate(self) -> float:
-        return DEFAULT_LEARNING_RATE if self.learning_rate is None else self.learning_rate
 
     @property
     def rate_falls(self) -> bool:

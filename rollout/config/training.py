@@ -12,6 +12,8 @@ from rollout.config.episodes import EpisodesConfig, PartialConfig
 from rollout.config.generation import GenerationConfig, SamplingConfig, require_whole_replicas
 from rollout.config.learning import (
     BUILT_IN_TRAINER,
+    DEFAULT_LEARNING_RATE,
+    LORA_RATE_FACTOR,
     AlgorithmConfig,
     LoraConfig,
     TeacherConfig,
@@ -61,6 +63,12 @@ class PolicyConfig(GenerationConfig):
     def __post_init__(self) -> None:
         require_whole_replicas(self.workers, self.tensor_parallel)
         self._check_training()
+
+    def peak_rate(self, default: float = DEFAULT_LEARNING_RATE) -> float:
+        """`default` is that for training every weight."""
+        if self.trainer.learning_rate is not None:
+            return self.trainer.learning_rate
+        return default * LORA_RATE_FACTOR if self.lora.is_on else default
 
     @property
     def runs_adapter(self) -> bool:

@@ -50,7 +50,8 @@ FREE = (
     VAL_ROWS,  # which DATA covers
 )
 # A checkpoint means nothing without these.
-FIXED = ("model.path", "model.weights", "model.load_format", "lora", "trainer.class_path")
+FIXED = ("model.path", "model.weights", "model.load_format", "trainer.class_path")
+FIXED += ("lora.path", "lora.weights", "lora.rank", "lora.alpha", "lora.targets")
 # Samples that were begun under other values of these cannot go on.
 SHAPE_SAMPLES = (DATA, "seed", "prompts_per_step", "sampling", "partial", "episodes.tools", "model.dtype")
 # Validation metrics that were measured under other such settings cannot be compared.
@@ -108,11 +109,15 @@ class Change:
     def is_among(self, names: tuple[str, ...]) -> bool:
         return any(f"{self.setting}.".startswith(f"{name}.") for name in names)
 
+    def is_free(self, with_lora: bool) -> bool:
+        """With LoRA, the trainer too computes with the quantised base, and the adapter learns to suit it."""
+        return self.is_among(FREE) and not (with_lora and self.setting == "engine.quantization")
+
     @property
     def is_of_content(self) -> bool:
         """Whether it lies in the files, and not in the settings that name them."""
         section, _, key = self.setting.partition(".")
-        is_a_model = section in MODEL_SECTIONS and key in ("weights", "description")
+        is_a_model = section in (*MODEL_SECTIONS, "lora") and key in ("weights", "description")
         return is_a_model or self.is_among((DATA, VAL_ROWS, *CODE))
 
     @property
@@ -142,7 +147,7 @@ def changes_between(
             yield Change(after_step, prefix + key, before, now)
 
 
-def require_allowed(changes: list[Change], run: Path, allow_changes: bool) -> None:
+def require_allowed(changes: list[Change], run: Path, allow_changes: bool, with_lora: bool) -> None:
     if unfit := [str(change) for change in changes if not change.fits_the_checkpoint]:
         raise RolloutError(
             f"{run} holds a run with other settings, which its checkpoints depend on: {list_some(unfit)}. "
@@ -150,8 +155,8 @@ def require_allowed(changes: list[Change], run: Path, allow_changes: bool) -> No
             "and another output_dir."
         )
     # Code may change unasked, as mending it may be why the run stopped.
-    unasked = [str(change) for change in changes if not (allow_changes or change.is_among(FREE + CODE))]
-    if unasked:
+    unasked = [str(change) for change in changes if not (change.is_free(with_lora) or change.is_among(CODE))]
+    if unasked and not allow_changes:
         raise RolloutError(
             f"{run} holds a run with other settings: {list_some(unasked)}. Give the same ones to resume it, "
             "add allow_changes=true to go on with the new ones, or choose another output_dir."

@@ -43,7 +43,7 @@ def evaluate(config: EvalConfig) -> None:
             raise RolloutError(f"{logs.folder} already holds results. Choose another output_dir.")
         logs.require_room(range(1), is_new=not (logs.folder / EVAL_CONFIG_FILE).exists())
         held_out = " that training holds out of data.train" if config.data.val is None else ""
-        display.say(f"Evaluating {config.model.path} on {len(task.val)} prompts{held_out}")
+        display.say(f"Evaluating {config.model_label} on {len(task.val)} prompts{held_out}")
         display.say(describe_validation(config, task))
         settings = {"format_version": FORMAT_VERSION} | Record.of_job(config, task, models.names).content
         settings["started"] = task.started.isoformat()

@@ -25,13 +25,14 @@ from rollout.errors import RolloutError
 from rollout.models.registry import build_model, read_config
 from rollout.models.rotary import context_length
 from rollout.models.sharding import TensorRanks
+from rollout.policy.checks import check_adapter
 from rollout.policy.colocation import Colocation
 from rollout.policy.gpu_plan_text import choices_of
 from rollout.policy.policy import Policy
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
 from rollout.tracking.wandb_run import open_wandb
-from rollout.weights.files import find_model, weight_files
+from rollout.weights.files import find_model, find_tokenizer, weight_files
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -55,7 +56,7 @@ def train(config: TrainConfig) -> None:
                 "To train again, choose another output_dir."
             )
         display.say(
-            f"Training {config.model.path} on {len(task.train)} prompts, with {len(task.val)} held out. "
+            f"Training {config.model_label} on {len(task.train)} prompts, with {len(task.val)} held out. "
             f"Watch it in {folder.path / 'report.html'}"
         )
         is_supervised = config.algorithm.is_supervised
@@ -118,7 +119,7 @@ def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config,
     ranks = TensorRanks(config.tensor_parallel)
     build_model(model_config, ranks, config.engine.quantization, config.engine.implementation)  # or refuses
     context = context_length(model_config, config.engine.max_model_len, "engine.max_model_len")
-    text = TextCodec(model_folder, model_config)
+    text = TextCodec(model_folder, model_config, adapter=find_tokenizer(config.lora.path))
     task = load_task(config, text, context, stored.started, stored.task_reader(config))
     max_model_len = config.engine.max_model_len or task.context_length
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
@@ -126,6 +127,7 @@ def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config,
         config = check_learning(config, task, text)
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
+    check_adapter(config, model_config)
 
     return replace(
         config,

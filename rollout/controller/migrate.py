@@ -25,6 +25,8 @@ from rollout.data.held_out import Split, draw_rows, new_split, read_split, writt
 from rollout.data.prompts import Problem, PromptEncoder, PromptLimit
 from rollout.data.sources import find_files
 from rollout.errors import RolloutError, prefixed_errors
+from rollout.models.registry import read_json
+from rollout.weights.file_names import ADAPTER_CONFIG
 from rollout.weights.files import pin_model
 from rollout.weights.hub import HubModel
 
@@ -35,7 +37,7 @@ BEGAN = "began"
 EARLIER_FORMATS = (1, 2)
 # The first release read only a row's prompt and answer, and did not write this key.
 PLAIN_ROWS = "began_with_plain_rows"
-EARLIER_LEARNING_RATE = 2e-5
+EARLIER_LEARNING_RATE, EARLIER_TASK_RATE = 2e-5, 1e-5  # LoRA had no rate of its own, nor at first the task
 TYPED_TEXT = ("sampling.stop", "data.system_prompt", "data.chat_template_options", "scoring.format_pattern")
 NEW_READING = (
     "This release reads data and settings more fully than the one that stored the run. "
@@ -107,6 +109,8 @@ def upgrade_run(record: Mapping[str, Any], file: Path) -> dict[str, Any]:
     run.setdefault("started", datetime.fromtimestamp(file.stat().st_mtime).isoformat())
     if run["format_version"] in EARLIER_FORMATS:
         run[BEGAN] = {"in_format": run["format_version"], "with_plain_rows": run.get(PLAIN_ROWS, True)}
+        if run["lora"]["rank"] and not run["lora"]["targets"]:
+            run["lora"] = run["lora"] | {"targets": _adapted_kinds(file.parent)}
     return run
 
 
@@ -129,11 +133,24 @@ def upgrade_best(best: Mapping[str, Any], run: Mapping[str, Any], present: Recor
 
 
 def upgrade_config(config: Config, run: Mapping[str, Any]) -> Config:
-    """The built-in task once had no learning rate of its own, and such runs resume as they began."""
-    takes_the_tasks_rate = config.data.train == arithmetic.NAME and config.trainer.learning_rate is None
-    if takes_the_tasks_rate and run.get(BEGAN) and run["trainer"]["learning_rate"] == EARLIER_LEARNING_RATE:
-        return replace(config, trainer=replace(config.trainer, learning_rate=EARLIER_LEARNING_RATE))
-    return config
+    """A run keeps the defaults that it began with: LoRA's targets, and the learning rate."""
+    if not run.get(BEGAN):
+        return config
+    if config.lora.rank and not config.lora.targets:
+        config = replace(config, lora=replace(config.lora, targets=run["lora"]["targets"]))
+    trainer, rate = config.trainer, run["trainer"]["learning_rate"]
+    if trainer.learning_rate is None and rate == EARLIER_LEARNING_RATE:
+        trainer = replace(trainer, learning_rate=rate)
+    elif trainer.learning_rate is None and rate == EARLIER_TASK_RATE and config.data.train == arithmetic.NAME:
+        trainer = replace(trainer, learning_rate=rate, lr_schedule=trainer.lr_schedule or "linear")
+    return replace(config, trainer=trainer)
+
+
+def _adapted_kinds(run: Path) -> list[str]:
+    """By default, a mixture's experts and MLPs once got no adapter. Empty if the run has no checkpoint."""
+    for file in run.glob(f"checkpoints/step-*/adapter/{ADAPTER_CONFIG}"):
+        return sorted({name.rpartition(".")[2] for name in read_json(file).get("target_modules", ())})
+    return []
 
 
 def _upgrade(
@@ -145,6 +162,7 @@ def _upgrade(
     record = dict(stored)
     if record.get("trainer", {}).get("class_path") == RELEASED_TRAINER:
         record["trainer"] = record["trainer"] | {"class_path": BUILT_IN_TRAINER}
+    record["lora"] = {"path": None} | record.get("lora", {})
     if MADE_FROM not in record:
         code = record.pop("code_files", {})
         record[MADE_FROM] = {MODELS: {}, COMMITS: {}, REWARD_CODE: code, ALGORITHM_CODE: code}

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from rollout.config import EvalConfig, GenerationConfig
 from rollout.errors import prefixed_errors
-from rollout.weights.files import pin_model
+from rollout.weights.files import pin, pin_model
 from rollout.weights.hub import HubModel
 
 Config = TypeVar("Config", bound=GenerationConfig)
@@ -26,18 +26,26 @@ class PinnedModels:
 
     def pin(self, config: Config) -> Config:
         """With each of its models under a name that means the same files in any process."""
+        with prefixed_errors(f"{_naming_the_model(config)} cannot be used. "):
+            config = config.with_base_and_adapter(self._pin)
         pinned = {}
         for name, section in model_sections(config).items():
-            with prefixed_errors(f"{name}.path={section.path} cannot be used. "):
-                pinned[name] = replace(section, path=self._pin(section.path))
+            if name != "model":
+                with prefixed_errors(f"{name}.path={section.path} cannot be used. "):
+                    pinned[name] = replace(section, path=pin_model(self._pin(section.path)))
         return replace(config, **pinned)
 
     def _pin(self, name: str) -> str:
         if HubModel.named(name) is None:
-            return pin_model(name)
+            return pin(name)
         if name not in self.names:
-            self.names[name] = pin_model(name)
+            self.names[name] = pin(name)
         return self.names[name]
+
+
+def _naming_the_model(config: GenerationConfig) -> str:
+    adapter = "" if config.lora.path is None else f" with lora.path={config.lora.path}"
+    return f"model.path={config.model.path}{adapter}"
 
 
 def model_sections(config: GenerationConfig) -> dict[str, Any]:

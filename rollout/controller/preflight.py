@@ -56,7 +56,7 @@ def check_learning(config: Config, task: Task, text: TextCodec) -> Config:
 
 def _with_learning_rate(config: TrainConfig) -> TrainerConfig:
     trainer = config.trainer
-    rate, schedule = trainer.peak_rate, "constant"
+    rate, schedule = config.peak_rate(), "constant"
     if trainer.learning_rate is None and config.data.train == arithmetic.NAME:
-        rate, schedule = arithmetic.LEARNING_RATE, arithmetic.LR_SCHEDULE
+        rate, schedule = config.peak_rate(arithmetic.LEARNING_RATE), arithmetic.LR_SCHEDULE
     return replace(trainer, learning_rate=rate, lr_schedule=trainer.lr_schedule or schedule)

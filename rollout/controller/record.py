@@ -19,8 +19,8 @@ from rollout.controller.task import Task
 from rollout.errors import prefixed_errors
 from rollout.redaction.secret_values import hidden_options, hide, is_expression, value_at
 from rollout.rewards.sources import VERL_DEFAULT_NAME
-from rollout.weights.digests import description_digest, weights_digest
-from rollout.weights.files import find_model
+from rollout.weights.digests import adapter_digest, description_digest, weights_digest
+from rollout.weights.files import find_adapter, find_model
 
 MODELS, ENVIRONMENT = "models", "environment"
 # Each guess at a value costs 64 MiB and a good part of a second. And the digest is so short that, among
@@ -106,6 +106,9 @@ def models_of(config: GenerationConfig, commits: Mapping[str, str]) -> dict[str,
     for name, section in model_sections(config).items():
         with prefixed_errors(f"{name}.path={section.path} cannot be used. "):
             digests |= model_digests(name, section.path, getattr(section, "load_format", None))
+    if config.lora.path is not None:
+        adapter = find_adapter(config.lora.path)
+        digests |= {"lora.weights": adapter_digest(adapter), "lora.description": description_digest(adapter)}
     return {MODELS: digests, COMMITS: dict(commits)}
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from rollout.config import EvalConfig, TrainConfig
 from rollout.controller import migrate
 from rollout.controller.best_model import BestModel
-from rollout.controller.changes import FREE, SHAPE_SAMPLES, Change, require_allowed
+from rollout.controller.changes import SHAPE_SAMPLES, Change, require_allowed
 from rollout.controller.checkpoints import (
     FORMAT_VERSION,
     Checkpoints,
@@ -37,6 +37,7 @@ class StoredRun:
     def __init__(self, path: Path, config: TrainConfig, commits: Mapping[str, str] | None = None) -> None:
         """`commits` is `PinnedModels.names`."""
         self.path = path
+        self._with_lora = config.lora.is_on
         self.record: dict[str, Any] = {}
         """Empty if there is no run to go on with, and step 0 alone is no progress."""
         steps = Checkpoints(path / "checkpoints", keep=None).steps()
@@ -56,7 +57,8 @@ class StoredRun:
         if not isinstance(config, EvalConfig):
             return migrate.task_reader(self.record, self.path / SPLIT_FILE) if self.record else TaskReader()
         if config.data.val is None:
-            for inside in (Path(config.model.path), self.path):  # RUN/checkpoints/step-N and RUN/eval/TIME
+            # RUN/checkpoints/step-N and RUN/eval/TIME
+            for inside in map(Path, filter(None, (config.lora.path, config.model.path, self.path))):
                 run = inside.parent.parent
                 if inside.parent.name in ("checkpoints", "eval") and (run / CONFIG_FILE).is_file():
                     return migrate.task_reader(_read_record(run), run / SPLIT_FILE)
@@ -68,7 +70,8 @@ class StoredRun:
         """All since it last started, and those of them that are only a new reading."""
         changes = record.changes_since(self.record, after_step=step)
         reread = migrate.new_readings(changes, self.record, self.path / CONFIG_FILE)
-        require_allowed([change for change in changes if change not in reread], self.path, allow_changes)
+        asked = [change for change in changes if change not in reread]
+        require_allowed(asked, self.path, allow_changes, self._with_lora)
         return changes, reread
 
 
@@ -150,7 +153,7 @@ class RunFolder:
         self._changes = [_hidden(Change(**change), record) for change in stored.get("changes", [])] + changes
         if self.is_finished:  # so its record goes on saying what it was made from
             for change in changes:
-                if not change.is_among(FREE):
+                if not change.is_free(config.lora.is_on):
                     logger.warning("Since this run finished, %s. Its results are from before that.", change)
             return
 
@@ -162,7 +165,7 @@ class RunFolder:
                 logger.warning("From step %d on, %s. %s", change.after_step + 1, change, migrate.NEW_READING)
             elif change.setting == "steps" and config.trainer.rate_falls:
                 logger.warning("%s, so the learning rate goes on as in a run of that length.", change)
-            elif not change.is_among(FREE):
+            elif not change.is_free(config.lora.is_on):
                 logger.warning("From step %d on, %s.", change.after_step + 1, change)
         if self.resumed and stored["partial"]["extra_prompts"] and not self.open_groups_still_fit:
             logger.warning(

@@ -45,8 +45,9 @@ from rollout.ops.batches import DecodeBatch, PrefillBatch
 from rollout.ops.selection import DEFAULT_PAGE_SIZE
 from rollout.ops.self_check import KernelResult
 from rollout.types import Group, Prompt, Sample, SamplingParams
+from rollout.weights.adapter_base import choose_model
 from rollout.weights.buffers import KeptBuffers
-from rollout.weights.files import LOAD_FORMATS, initial_tensors, pin_model
+from rollout.weights.files import LOAD_FORMATS, initial_tensors
 from rollout.weights.hub import HubModel
 from rollout.weights.update import CANCELLED, NamedTensors, WeightUpdate
 
@@ -56,8 +57,8 @@ LOCK_POLL_SECONDS = 0.1  # how long Ctrl-C may wait while another thread has the
 class Engine:
     """Generates groups of samples, and can give up its device between rollouts.
 
-    `model` is a folder, or NAME or NAME@REVISION on the hub; docs/engine.md describes the keywords. Calls
-    from several threads take turns, and Ctrl-C in any call leaves the engine whole.
+    `model` is a folder, or NAME or NAME@REVISION on the hub, and may be an adapter; docs/engine.md describes
+    the keywords. Calls from several threads take turns, and Ctrl-C in any call leaves the engine whole.
     """
 
     def __init__(
@@ -84,13 +85,16 @@ class Engine:
         record_experts: bool = False,
         implementation: str = "auto",
         adapter: str | os.PathLike[str] | AdapterSpec | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
         shared_base: MemoryHandle | None = None,
     ) -> None:
         require_choice("load_format", load_format, LOAD_FORMATS)
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device.type)
         ranks = TensorRanks.of(tensor_parallel_group)
-        model = pin_model(model)
+        self.source = source = choose_model(model, adapter, quantization)
+        """The base and the stored adapter that it began with."""
+        model, adapter = source.base, source.adapter or adapter
         plan = EnginePlan(
             model,
             self.device,
@@ -98,12 +102,13 @@ class Engine:
             ranks,
             page_size=page_size,
             backend=backend,
-            quantization=quantization,
+            quantization=source.quantization,
             kv_cache_dtype=kv_cache_dtype,
             exact=exact,
             speculation=speculation,
             implementation=implementation,
             adapter=adapter,
+            tokenizer=tokenizer or source.adapter,
             record_experts=record_experts,
             max_model_len=max_model_len,
             gpu_memory_utilization=gpu_memory_utilization,
@@ -111,8 +116,9 @@ class Engine:
             max_batch_size=max_batch_size,
             prefill_chunk_tokens=prefill_chunk_tokens,
         )
+        source.require_adapters_base(load_format)
         self._parameters, self.layout, self.codec = plan.decoder.parameters, plan.layout, plan.text
-        self.model_config, self._began_with_dummy = plan.config, load_format == "dummy"
+        self.model_config, self.load_format = plan.config, load_format
         self.implementation = plan.implementation
         """The one in use: native, or transformers."""
         self._shares_base = shared_base is not None
@@ -126,7 +132,8 @@ class Engine:
         if self.layout.adapter:  # the checks at the start are of the base alone
             tensors = chain(tensors, self.layout.adapter.zeros())
         entropy = ranks.exchange(secrets.randbits(63), self.device)[0]
-        fingerprint = derive_key(repr((plan.limits, HubModel.named(model)))) >> 1  # fits an int64
+        commits = HubModel.named(model), HubModel.named(source.adapter)
+        fingerprint = derive_key(repr((plan.limits, commits))) >> 1  # fits an int64
         if len(set(ranks.exchange(fingerprint, self.device))) > 1:
             raise RolloutError(
                 "The tensor-parallel ranks differ in their settings, their GPUs' sizes or the model's commit."
@@ -486,7 +493,7 @@ class Engine:
             self._memory.synchronize()
             version = self.weight_version + 1 if version is None else version
             if update.brings_base:
-                self._buffers.settle(update.written, are_dummy=self._began_with_dummy and version == 0)
+                self._buffers.settle(update.written, are_dummy=self.load_format == "dummy" and version == 0)
             elif BASE not in self._whole_buffers:
                 raise RolloutError("An earlier update left the base half written. Send it with the adapter.")
             self._parameters.clear_blanks()

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ from rollout.ops.backend import DecodeLimits
 from rollout.ops.selection import choose_backend, create_backend
 from rollout.ops.self_check import KernelCheck
 from rollout.weights.adapters import read_adapter
-from rollout.weights.files import find_model
+from rollout.weights.files import find_model, find_tokenizer
 from rollout.weights.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -55,6 +54,7 @@ class EnginePlan:
         record_experts: bool = False,
         implementation: str = "auto",
         adapter: str | os.PathLike[str] | AdapterSpec | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
         **limits: Any,
     ) -> None:
         require_choice("kv_cache_dtype", kv_cache_dtype, KV_DTYPES)
@@ -67,7 +67,7 @@ class EnginePlan:
         parameters = self.decoder.parameters
         self.stored_adapter = None
         if isinstance(adapter, str | os.PathLike):
-            self.stored_adapter = read_adapter(Path(adapter), parameters.adaptable)
+            self.stored_adapter = read_adapter(adapter, parameters.adaptable)
             adapter = self.stored_adapter.spec
         if adapter is not None:
             parameters.add_adapter(adapter)
@@ -104,7 +104,7 @@ class EnginePlan:
             self.limits = replace(self.limits, recorded_experts=recorded_experts_of(self.decoder))
         has_draft_budget = speculation == "auto" and self.limits.draft_tokens
         self.step_cost = step_cost_of(config, self.decoder, self._cache) if has_draft_budget else None
-        self.text = TextCodec(folder, config)
+        self.text = TextCodec(folder, config, adapter=find_tokenizer(tokenizer))
         if general:
             _announce(general, implementation, self._backend)
 

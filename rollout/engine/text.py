@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from rollout.engine.continuation import Continuation, TokenIds
-from rollout.engine.tokenizer_files import load_tokenizer
+from rollout.engine.tokenizer_files import load_with_adapter
 from rollout.engine.turn_ends import find_turn_ends
 from rollout.engine.vocabulary import Vocabulary
 from rollout.errors import RolloutError
@@ -26,11 +26,18 @@ _ASKS_THE_TIME = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 
 
 class TextCodec:
-    def __init__(self, folder: Path, config: Any, most_tokens: int | None = None) -> None:
-        """With `most_tokens`, a text that is far longer is refused before all of it is tokenized."""
+    def __init__(
+        self, folder: Path, config: Any, most_tokens: int | None = None, adapter: Path | None = None
+    ) -> None:
+        """With `most_tokens`, a text that is far longer is refused before all of it is tokenized.
+
+        The tokenizer, chat template and generation config in `adapter` win over those in `folder`.
+        """
         self._most_tokens = most_tokens
         self._most_characters = longest_context(config) * MOST_CHARACTERS_PER_TOKEN
-        self._set_tokenizer(load_tokenizer(folder), config.vocab_size, eos_ids_of(folder, config))
+        eos_folder = adapter if adapter and (adapter / "generation_config.json").is_file() else folder
+        tokenizer = load_with_adapter(folder, adapter)
+        self._set_tokenizer(tokenizer, config.vocab_size, eos_ids_of(eos_folder, config))
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> "TextCodec":

@@ -6,13 +6,28 @@ from typing import Any
 from rollout.errors import RolloutError
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TEMPLATE_FILE = "chat_template.jinja"
 PROBE = "It is 12 o'clock,\nin a café."
 BYTE_LEVEL_SPACE = "Ġ"
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in TOKENIZER_FILES)
+
+
+def load_with_adapter(folder: Path, adapter: Path | None) -> Any:
+    """A tokenizer or a chat template that was saved with the adapter takes the place of the model's."""
+    if adapter and has_tokenizer(adapter):
+        return load_tokenizer(adapter)
+    tokenizer = load_tokenizer(folder)
+    if adapter and tokenizer is not None and (adapter / TEMPLATE_FILE).is_file():
+        tokenizer.chat_template = (adapter / TEMPLATE_FILE).read_text(encoding="utf-8")
+    return tokenizer
+
+
 def load_tokenizer(folder: Path) -> Any:
     """None if the folder has no tokenizer."""
-    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
+    if not has_tokenizer(folder):
         return None
     from transformers import AutoTokenizer, PreTrainedTokenizerFast  # slow to import
 

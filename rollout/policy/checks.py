@@ -12,8 +12,11 @@ from rollout.models.description import chosen_share_of
 from rollout.models.registry import build_model, native_obstacle, read_config
 from rollout.models.rotary import longest_context
 from rollout.models.sharding import TensorRanks
+from rollout.training.adapter_choice import first_adapter
 from rollout.training.interface import load_trainer_class
-from rollout.weights.files import find_model, weight_files
+from rollout.training.trainer import NativeTrainer
+from rollout.weights.adapter_base import require_same_base
+from rollout.weights.files import find_adapter, find_model, find_tokenizer, weight_files
 
 LOOP_SETTINGS = (
     "advantage",
@@ -44,9 +47,23 @@ def check_policy(config: PolicyConfig) -> None:
     build_model(model_config, TensorRanks(config.tensor_parallel), engine.quantization, engine.implementation)
     check_trainer(config, model_config)
     if config.teacher.path:
-        check_teacher(config, TextCodec(folder, model_config), engine.max_model_len or 0)
+        check_teacher(
+            config,
+            TextCodec(folder, model_config, adapter=find_tokenizer(config.lora.path)),
+            engine.max_model_len or 0,
+        )
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
+    check_adapter(config, model_config)
+
+
+def check_adapter(config: PolicyConfig, model_config: Any) -> None:
+    if config.lora.path is None:
+        return
+    built = build_model(model_config, implementation=config.engine.implementation)
+    first_adapter(config.lora, built.parameters.adaptable)
+    if config.model.load_format != "dummy":
+        require_same_base(find_adapter(config.lora.path), find_model(config.model.path, weights=True))
 
 
 def check_trainer(config: PolicyConfig, model_config: Any) -> None:
@@ -59,6 +76,11 @@ def check_trainer(config: PolicyConfig, model_config: Any) -> None:
             "engine.quantization=int4 needs LoRA on the built-in trainer, which then computes with the same "
             "4-bit values. Any other trainer's log-probs would be too far from the engine's to train on. "
             "Set lora.rank, or use engine.quantization=fp8."
+        )
+    if config.lora.path is not None and not issubclass(trainer_class, NativeTrainer):
+        raise RolloutError(
+            f"{setting} cannot start from the adapter {config.lora.path}. Merge that with `rollout export`, "
+            "and give the result as model.path."
         )
     if not config.trainer.routing_replay:
         return

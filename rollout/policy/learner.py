@@ -30,7 +30,7 @@ from rollout.training.optimizer import learning_rates
 from rollout.training.rank import Role, TrainingRank
 from rollout.training.sequences import TokenSequence
 from rollout.user_code import UserCode
-from rollout.weights.files import find_model
+from rollout.weights.files import find_model, find_tokenizer
 from rollout.workers.calls import pickled_by_value
 
 Result = TypeVar("Result")
@@ -55,6 +55,7 @@ class Learner:
         """Of the weights. Each `optim_step` adds one, or else each whole `transaction`."""
         self._ranks = ranks
         self._model_folder = find_model(config.model.path, weights=False)
+        self._adapter_folder = find_tokenizer(config.lora.path)
         self._model_config = read_config(self._model_folder)
         dtype = choose_dtype(config.model.dtype, ranks.device_type)
         self._gap_limit = gap_limit(config, self._model_config, dtype)
@@ -69,7 +70,7 @@ class Learner:
 
     @cached_property
     def _codec(self) -> TextCodec:
-        return TextCodec(self._model_folder, self._model_config)
+        return TextCodec(self._model_folder, self._model_config, adapter=self._adapter_folder)
 
     @property
     def tokenizer(self) -> Any:
@@ -185,10 +186,10 @@ class Learner:
         return sequences
 
     def save(self, folder: str | os.PathLike[str], *, weights_only: bool = False) -> None:
-        """A model that transformers loads and, unless `weights_only`, all that `load` needs."""
+        """A model or an adapter that transformers loads and, unless `weights_only`, all that `load` needs."""
         self._require_no_steps("save")
         path = Path(folder).expanduser().resolve()
-        if path == self._model_folder.resolve():
+        if path in (folder.resolve() for folder in (self._model_folder, self._adapter_folder) if folder):
             raise RolloutError(f"{path} is the model that this policy started from. Choose another folder.")
         with saving(path, self.version) as staging:
             self._ranks.require_shared(staging)

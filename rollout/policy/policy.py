@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from rollout.config import PolicyConfig, from_settings
 from rollout.engine.requests import derive_key, list_prompts
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
 from rollout.policy.checks import check_policy, refuse_loop_settings
 from rollout.policy.colocation import Colocation
 from rollout.policy.learner import Learner
 from rollout.types import Group, Prompt, SamplingParams
-from rollout.weights.files import pin_model
+from rollout.weights.files import pin, pin_model
 from rollout.workers.connection import callers_or_private_ray
 from rollout.workers.placement import reserve
 from rollout.workers.rollout_workers import RolloutWorkers
@@ -96,7 +96,8 @@ def _read_settings(model: str | os.PathLike[str], settings: Mapping[str, Any]) -
     if "model.path" in settings:
         raise RolloutError("The model is Policy's first argument. Leave model.path out of the settings.")
     refuse_loop_settings(settings)
-    config = from_settings(PolicyConfig, {**settings, "model.path": pin_model(model)})
+    config = from_settings(PolicyConfig, {**settings, "model.path": pin(model)}).with_base_and_adapter()
     if config.teacher.path:
-        config = replace(config, teacher=replace(config.teacher, path=pin_model(config.teacher.path)))
+        with prefixed_errors(f"teacher.path={config.teacher.path} cannot be used. "):
+            config = replace(config, teacher=replace(config.teacher, path=pin_model(config.teacher.path)))
     return config

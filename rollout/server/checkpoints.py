@@ -7,14 +7,16 @@ import torch
 from tokenizers import Tokenizer
 
 from rollout.engine.text import TextCodec, eos_ids_of
-from rollout.errors import RolloutError, list_some
+from rollout.errors import RolloutError, list_some, prefixed_errors
 from rollout.models.decoder import Decoder
 from rollout.models.description import layer_types_of
 from rollout.models.parameters import Parameters
-from rollout.models.registry import ARCHITECTURES, native_obstacle, read_config
+from rollout.models.registry import ARCHITECTURES, build_model, native_obstacle, read_config
 from rollout.models.rotary import Rotation, rotation_of
 from rollout.models.sharding import TensorRanks
-from rollout.weights.files import find_model, weight_files
+from rollout.weights.adapter_base import choose_model
+from rollout.weights.adapters import read_adapter
+from rollout.weights.files import find_adapter, find_model, has_own_weights, is_adapter, weight_files
 from rollout.weights.layout import Layout
 from rollout.weights.stored import StoredWeights
 from rollout.weights.update import Coverage
@@ -39,6 +41,8 @@ REMEDY = "An update brings only weights, so start a new server for this model."
 def read_checkpoint(path: Path, engine: AnyEngine) -> list[tuple[str, torch.Tensor]]:
     served_config, codec = engine.model_config, engine.codec
     try:
+        if engine.layout.adapter or is_adapter(path):
+            return _read_adapter(path, engine)
         folder = find_model(path, weights=True)
         config = read_config(folder)
         _require_same_computation(config, served_config)
@@ -50,6 +54,30 @@ def read_checkpoint(path: Path, engine: AnyEngine) -> list[tuple[str, torch.Tens
         raise RolloutError(f"Cannot read the checkpoint in {path}: {error}") from error
     _require_sound(tensors, engine.layout)
     return tensors
+
+
+def _read_adapter(path: Path, engine: AnyEngine) -> list[tuple[str, torch.Tensor]]:
+    if not engine.layout.adapter:
+        raise RolloutError(
+            f"{path} has an adapter, and this server was started without one. Start it with one as "
+            "model.path, or merge this one with `rollout export`."
+        )
+    with prefixed_errors("This server runs an adapter, and so an update must be one too. "):
+        folder, served = find_adapter(path), engine.layout.adapter.spec.targets
+    stored = read_adapter(folder, build_model(engine.model_config).parameters.adaptable)
+    targets = stored.spec.targets
+    if other := sorted(name for name in {*targets, *served} if targets.get(name) != served.get(name)):
+        raise RolloutError(f"The adapter's targets, rank or alpha differ in {list_some(other)}. {REMEDY}")
+    choice = choose_model(engine.source.base, path)
+    if is_adapter(path) and has_own_weights(str(path)) and choice.adapter != choice.base:
+        raise RolloutError(f"{path} holds a base of its own beside its adapter. {REMEDY}")
+    if choice.quantization not in (None, engine.source.quantization):
+        raise RolloutError(f"The adapter was trained with quantization={choice.quantization}. {REMEDY}")
+    choice.require_adapters_base(engine.load_format)
+    _require_same_tokens(folder, engine.model_config, engine.codec)
+    for name, tensor in stored.tensors.items():
+        _require_finite(name, engine.layout.held_form(name, tensor)[1], engine.layout.dtype)
+    return list(stored.tensors.items())
 
 
 class _WatchedConfig:
@@ -106,12 +134,7 @@ def _require_sound(tensors: list[tuple[str, torch.Tensor]], layout: Layout) -> N
     for source, tensor in sources:
         if source is None:
             continue
-        dtype = torch.float32 if source.is_scales else layout.dtype  # in which a large value may overflow
-        if not all(block.to(dtype).isfinite().all() for block in tensor.reshape(-1).split(VALUES_PER_CHECK)):
-            raise RolloutError(
-                f"{source.name} has values that are NaN or infinite in {dtype}. Use a checkpoint from "
-                "before the training diverged."
-            )
+        _require_finite(source.name, tensor, torch.float32 if source.is_scales else layout.dtype)
     by_name = {source.name: tensor for source, tensor in sources if source}
     for alias, name in layout.tied.items():
         if (
@@ -120,6 +143,15 @@ def _require_sound(tensors: list[tuple[str, torch.Tensor]], layout: Layout) -> N
             and not _same_bits(by_name[alias], by_name[name], layout.dtype)
         ):
             raise RolloutError(f"{alias} differs from {name}, but the model's config ties them. {REMEDY}")
+
+
+def _require_finite(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    """In `dtype`, in which a large value may overflow."""
+    if not all(block.to(dtype).isfinite().all() for block in tensor.reshape(-1).split(VALUES_PER_CHECK)):
+        raise RolloutError(
+            f"{name} has values that are NaN or infinite in {dtype}. Use a checkpoint from "
+            "before the training diverged."
+        )
 
 
 def _same_bits(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -19,7 +19,7 @@ from rollout.server.connections import Connection, Connections, room_for_connect
 from rollout.server.routes import Routes
 from rollout.server.service import Service
 from rollout.tracking.terminal import printable
-from rollout.weights.files import find_model
+from rollout.weights.files import find_model, find_tokenizer
 from rollout.workers.standalone import open_engine
 
 SHUTDOWN_SECONDS = 5
@@ -58,7 +58,12 @@ def listen(config: ServeConfig) -> socket.socket:
 
 def create_server(config: ServeConfig, service: Service) -> uvicorn.Server:
     folder = find_model(config.model.path, weights=False)
-    codec = TextCodec(folder, read_config(folder), most_tokens=service.engine.max_model_len)
+    codec = TextCodec(
+        folder,
+        read_config(folder),
+        most_tokens=service.engine.max_model_len,
+        adapter=find_tokenizer(config.lora.path),
+    )
     app = Routes(config, service, codec).app()
     most = min(config.max_connections, room_for_connections())
     protocol: Any = partial(Connection, Connections(most, config.client_timeout_seconds))

@@ -18,6 +18,7 @@ from rollout.training.head import Head, TargetScores
 from rollout.training.layer_choice import choose_layers
 from rollout.training.micro_batches import MicroBatch
 from rollout.training.plain_backbone import PlainBackbone
+from rollout.weights.files import find_tokenizer
 from rollout.weights.frozen_base import FrozenBase
 
 
@@ -150,7 +151,7 @@ def _needs_fsdp(is_fused: bool) -> bool:
 
 def _vocab_limit(config: PolicyConfig) -> int:
     folder = Path(config.model.path)
-    return TextCodec(folder, read_config(folder)).vocab_limit
+    return TextCodec(folder, read_config(folder), adapter=find_tokenizer(config.lora.path)).vocab_limit
 
 
 def _place(network: Network, built: BuiltModel, device: torch.device) -> Network:

@@ -137,7 +137,7 @@ class Optimizer:
 
 def learning_rates(config: PolicyConfig, steps_done: int, given: float | None) -> dict[str, float]:
     """The policy's and the critic's. A rate that is given takes the place of the schedule."""
-    peak = config.trainer.peak_rate if given is None else given
+    peak = config.peak_rate() if given is None else given
     factor = schedule_factor(config.trainer, steps_done, config.steps) if given is None else 1.0
     critic_peak = config.algorithm.critic_learning_rate
     critic_peak = CRITIC_RATE_FACTOR * peak if critic_peak is None else critic_peak

@@ -6,9 +6,8 @@ from typing import Self
 
 import torch
 
-from rollout.weights.tensor_names import checkpoint_name
+from rollout.weights.tensor_names import BESIDE_VISION, beside_vision, checkpoint_name
 
-BESIDE_VISION = "model.language_model."
 OLD_PREFIX = "language_model."  # before the text model's whole name, as in Gemma 3's files
 FIRST_EXPERT = ".0.gate_proj.weight"
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -37,11 +36,7 @@ class SavedNames:
 
     def rename(self, name: str) -> str:
         """As the whole model's modules have it."""
-        return (
-            BESIDE_VISION + name.removeprefix("model.")
-            if self.has_vision and name.startswith("model.")
-            else name
-        )
+        return beside_vision(name) if self.has_vision else name
 
     def of(self, name: str, tensor: torch.Tensor) -> list[str]:
         """The saved tensors whose rows, in this order, make up the trainer's."""

@@ -1,6 +1,7 @@
 """Identifies a model by the content of its files, wherever they lie."""
 
 import hashlib
+import json
 import os
 import re
 import time
@@ -10,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollout.errors import RolloutError
-from rollout.weights.file_names import TEMPLATE_FILES
+from rollout.models.registry import read_json
+from rollout.weights.file_names import ADAPTER_CONFIG, ADAPTER_FILE, TEMPLATE_FILES, adapter_folder
 from rollout.weights.files import weight_files
 from rollout.weights.hub import HubModel
 
@@ -24,6 +26,14 @@ def weights_digest(folder: Path) -> str:
     """Every byte counts. Shards are read side by side, as hashlib releases the GIL."""
     with ThreadPoolExecutor() as pool:
         return _combined(pool.map(_file_digest, weight_files(folder)))
+
+
+def adapter_digest(folder: Path) -> str:
+    """Of its tensors and of the settings that scale them, but not of where its base lies."""
+    folder = adapter_folder(folder)
+    settings = read_json(folder / ADAPTER_CONFIG)
+    scales = json.dumps([settings.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")])
+    return _combined([_file_digest(folder / ADAPTER_FILE), scales])
 
 
 def description_digest(folder: Path) -> str:

@@ -9,7 +9,7 @@ from rollout.errors import RolloutError
 from rollout.models.registry import read_json
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 TEMPLATE_FILES = ("*.jinja", "additional_chat_templates/*.jinja")
 # Those that loading a language model does not ask for, in their usual spellings.
@@ -38,6 +38,12 @@ def is_accompanying(name: str) -> bool:
         return True
     name = name.lower()
     return bool(_LEGAL_TEXT.search(name.partition("/")[0])) and not name.endswith(_WEIGHTS_OR_CODE)
+
+
+def adapter_folder(folder: Path) -> Path:
+    """Checkpoints of formats 1 and 2 hold a merged model, and their adapter one level down."""
+    is_below = not (folder / ADAPTER_CONFIG).exists() and (folder / "adapter" / ADAPTER_CONFIG).exists()
+    return folder / "adapter" if is_below else folder
 
 
 def weight_entry_points(folder: Path) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Finds a model's files, on disk or on the hub, and streams its tensors."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,13 @@ from safetensors import SafetensorError, safe_open
 from rollout.errors import RolloutError, list_some
 from rollout.models.decoder import EMBEDDING
 from rollout.models.parameters import SCALES
-from rollout.weights.file_names import ADAPTER_CONFIG, TEMPLATE_FILES, shard_names, weight_entry_points
+from rollout.weights.file_names import (
+    ADAPTER_CONFIG,
+    TEMPLATE_FILES,
+    adapter_folder,
+    shard_names,
+    weight_entry_points,
+)
 from rollout.weights.hub import HubModel
 from rollout.weights.layout import Layout
 from rollout.weights.stored import StoredWeights
@@ -22,16 +28,58 @@ DESCRIPTION_FILES = ("*.json", *TEMPLATE_FILES, "merges.txt", "tokenizer.model")
 
 def find_model(model: str | os.PathLike[str], *, weights: bool) -> Path:
     """The model's folder. From the hub, weights are fetched only when asked for."""
-    if on_hub := HubModel.named(model):
-        return on_hub.fetch(weights)
-    return _local_folder(model)
+    folder = _find(model, weights)
+    if not os.path.isfile(folder / "config.json"):
+        raise RolloutError(f"{folder} has no config.json. Give a model saved in Hugging Face format.")
+    return folder
+
+
+def find_adapter(adapter: str | os.PathLike[str]) -> Path:
+    on_hub = HubModel.named(adapter)
+    folder = on_hub.fetch_adapter() if on_hub else _local_folder(adapter)
+    if not os.path.isfile(adapter_folder(folder) / ADAPTER_CONFIG):
+        raise RolloutError(f"{adapter} has no {ADAPTER_CONFIG}. Give an adapter saved in peft's format.")
+    return folder
+
+
+def find_tokenizer(name: str | os.PathLike[str] | None) -> Path | None:
+    """The folder of a model or of an adapter, without its weights."""
+    return None if name is None else _find(name, weights=False)
+
+
+def pin(name: str | os.PathLike[str]) -> str:
+    """A name that means the same files in any process, and later: NAME@COMMIT, or an absolute path."""
+    if on_hub := HubModel.named(name):
+        return str(on_hub.pinned())
+    return str(_local_folder(name).resolve())
 
 
 def pin_model(model: str | os.PathLike[str]) -> str:
-    """A name that means the same files in any process, and later: NAME@COMMIT, or an absolute path."""
-    if on_hub := HubModel.named(model):
-        return str(on_hub.pinned())
-    return str(_local_folder(model).resolve())
+    """For where an adapter cannot be run."""
+    if is_adapter(pinned := pin(model)):
+        raise RolloutError(
+            f"{model} has an adapter ({ADAPTER_CONFIG}), and a plain model is needed here. "
+            "Merge a language model's with `rollout export`, and any other with peft's merge_and_unload."
+        )
+    return pinned
+
+
+def is_adapter(name: str | os.PathLike[str]) -> bool:
+    on_hub = HubModel.named(name)
+    return on_hub.is_adapter() if on_hub else os.path.isfile(_local_folder(name) / ADAPTER_CONFIG)
+
+
+def has_own_weights(adapter: str) -> bool:
+    """transformers takes the base from an adapter's folder if it is there, but never from its repository."""
+    folder = Path(adapter)
+    if HubModel.named(adapter) or not (folder / "config.json").is_file():
+        return False
+    return any((folder / name).is_file() for name in weight_entry_points(folder))
+
+
+def _find(name: str | os.PathLike[str], weights: bool) -> Path:
+    on_hub = HubModel.named(name)
+    return on_hub.fetch(weights) if on_hub else _local_folder(name)
 
 
 def _local_folder(model: str | os.PathLike[str]) -> Path:
@@ -42,25 +90,23 @@ def _local_folder(model: str | os.PathLike[str]) -> Path:
         raise RolloutError(f"{folder} is a file. Give the model's folder, the one with config.json.")
     if not os.path.isdir(folder):
         raise RolloutError(f"The model folder {folder} does not exist. Check the path.")
-    if not os.path.isfile(folder / "config.json"):
-        raise RolloutError(f"{folder} has no config.json. Give a model saved in Hugging Face format.")
     return folder
 
 
 def read_description(folder: Path) -> dict[str, bytes]:
-    """All of a model but its weights, by path within its folder."""
+    """All of a model but its weights and its adapter, by path within its folder."""
     paths = (path for pattern in DESCRIPTION_FILES for path in folder.glob(pattern))
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.name != ADAPTER_CONFIG}
+
+
+def write_description(folder: Path, description: Mapping[str, bytes]) -> None:
+    for name, content in description.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def weight_files(folder: Path) -> list[Path]:
     """Every shard, each known to open."""
-    if (folder / ADAPTER_CONFIG).exists():
-        raise RolloutError(
-            f"{folder} has an adapter ({ADAPTER_CONFIG}), which transformers would apply and the engine "
-            "would not. Merge it with peft's merge_and_unload and save the result, or move it away to use "
-            "the base."
-        )
     entry_points = weight_entry_points(folder)
     entry_point = next((name for name in entry_points if (folder / name).is_file()), None)
     if entry_point is None:

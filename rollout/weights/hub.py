@@ -15,12 +15,14 @@ from itertools import compress
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError
 
 from rollout.errors import RolloutError
 from rollout.models.general.transformers_internals import fetch_if_present
 from rollout.weights.file_names import (
     ACCOMPANYING_FILES,
     ADAPTER_CONFIG,
+    ADAPTER_FILE,
     is_accompanying,
     shard_names,
     weight_entry_points,
@@ -75,10 +77,22 @@ class HubModel:
         with self._naming_failures():
             for fetch_part in (_fetch_description, _fetch_weights) if weights else (_fetch_description,):
                 # A commit never changes, but the cache may have been emptied, and the config fetched anew.
-                part = fetch_part, folder, (folder / "config.json").lstat().st_mtime_ns
+                part = fetch_part, folder, (folder / _config_in(folder)).lstat().st_mtime_ns
                 if part not in _fetched:
                     fetch_part(self.repo, folder)
                     _fetched.add(part)
+        return folder
+
+    def is_adapter(self) -> bool:
+        commit = self._snapshot().name
+        with self._naming_failures():
+            return fetch_if_present(self.repo, commit, ADAPTER_CONFIG)
+
+    def fetch_adapter(self) -> Path:
+        folder = self.fetch(weights=False)
+        with self._naming_failures():
+            for name in (ADAPTER_CONFIG, ADAPTER_FILE):
+                fetch_if_present(self.repo, folder.name, name)
         return folder
 
     def _snapshot(self) -> Path:
@@ -90,9 +104,18 @@ class HubModel:
                 "Leave out the revision to use the folder, or start in another directory."
             )
         with self._naming_failures():
-            return Path(
-                huggingface_hub.hf_hub_download(self.repo, "config.json", revision=self.revision)
-            ).parent
+            try:
+                return self._download("config.json").parent
+            except EntryNotFoundError:
+                with suppress(EntryNotFoundError):
+                    return self._download(ADAPTER_CONFIG).parent
+                raise
+
+    def _download(self, name: str) -> Path:
+        # Of a pinned adapter, the hub need not be asked again whether it has a config.json.
+        if _is_known_absent(self.repo, self.revision, name):
+            raise EntryNotFoundError(f"it has no {name}")
+        return Path(huggingface_hub.hf_hub_download(self.repo, name, revision=self.revision))
 
     @contextmanager
     def _naming_failures(self) -> Iterator[None]:
@@ -108,9 +131,19 @@ class HubModel:
             ) from error
 
 
+def _is_known_absent(repo: str, revision: str | None, name: str) -> bool:
+    if not re.fullmatch("[0-9a-f]{40}", revision or ""):  # a branch may have moved
+        return False
+    return not isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=revision), str | None)
+
+
+def _config_in(folder: Path) -> str:
+    return "config.json" if (folder / "config.json").exists() else ADAPTER_CONFIG
+
+
 def _fetch_description(repo: str, folder: Path) -> None:
     commit = folder.name
-    if _hub_answers(repo, commit):
+    if _hub_answers(repo, commit, _config_in(folder)):
         _fetch_tokenizer(repo, commit)
         _fetch_accompanying_files(repo, commit)
     # With retries, since a passing outage must not leave one process without a template or an EOS token.
@@ -118,10 +151,10 @@ def _fetch_description(repo: str, folder: Path) -> None:
         fetch_if_present(repo, commit, name)
 
 
-def _hub_answers(repo: str, commit: str) -> bool:
+def _hub_answers(repo: str, commit: str, name: str) -> bool:
     """One try, where transformers would retry each of its listings for half a minute in every process."""
     try:
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repo, "config.json", revision=commit))
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repo, name, revision=commit))
     except Exception as error:  # the hub client's errors depend on its HTTP library
         if not huggingface_hub.is_offline_mode():
             logger.warning(
@@ -165,7 +198,6 @@ def _accompanying_files(repo: str, commit: str) -> list[str]:
 
 def _fetch_weights(repo: str, folder: Path) -> None:
     commit, entry_points = folder.name, weight_entry_points(folder)
-    fetch_if_present(repo, commit, ADAPTER_CONFIG)  # so that it is refused, and not ignored
     for entry_point in entry_points:
         if fetch_if_present(repo, commit, entry_point):
             return _download(repo, commit, shard_names(folder, entry_point))

@@ -2,6 +2,7 @@
 
 import re
 
+BESIDE_VISION = "model.language_model."
 # What DDP, FSDP, torch.compile, activation checkpointing, PEFT and a vision model add to a name.
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:module|_fsdp_wrapped_module|_orig_mod|_checkpoint_wrapped_module|base_layer"
@@ -16,6 +17,11 @@ _UNUSED = re.compile(
 
 def checkpoint_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
+
+
+def beside_vision(name: str) -> str:
+    """What the text model's `name` becomes in a model that also sees."""
+    return BESIDE_VISION + name.removeprefix("model.") if name.startswith("model.") else name
 
 
 def is_unused(name: str) -> bool:

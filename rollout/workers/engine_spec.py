@@ -4,7 +4,6 @@ import inspect
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from rollout.engine.engine import Engine
@@ -15,18 +14,25 @@ from rollout.models.decoder import recorded_experts_of
 from rollout.models.registry import build_model, read_config
 from rollout.models.sharding import TensorRanks
 from rollout.weights import files
+from rollout.weights.adapter_base import ModelChoice, choose_model
 from rollout.weights.adapters import StoredAdapter, read_adapter
 
 
 @dataclass(frozen=True)
 class EngineSpec:
-    model: str
+    source: ModelChoice
     keywords: dict[str, Any]
     description: dict[str, bytes]
     """The config and tokenizer files, from which an engine with dummy weights starts on any node."""
+    adapter_description: dict[str, bytes]
+    """Those that were saved with the adapter."""
     recorded_experts: tuple[int, int] | None = None
     shared_bases: Sequence[MemoryHandle] = ()
     """One for each rank, if the trainers hold the base."""
+
+    @property
+    def model(self) -> str:
+        return self.source.base
 
     @property
     def load_format(self) -> str:
@@ -46,20 +52,24 @@ def read_model(
     inspect.signature(Engine).bind(model, **keywords)
     if "tensor_parallel_group" in keywords:
         raise RolloutError("The workers form their own groups. Give tensor_parallel=N instead.")
-    model = files.pin_model(model)
-    folder = files.find_model(model, weights=False)
-    spec = EngineSpec(model, keywords, files.read_description(folder))
+    source = choose_model(model, keywords.get("adapter"), keywords.get("quantization"))
+    folder = files.find_model(source.base, weights=False)
+    with_text = files.find_tokenizer(keywords.get("tokenizer") or source.adapter)
+    keywords = keywords | {"quantization": source.quantization}
+    descriptions = files.read_description(folder), files.read_description(with_text) if with_text else {}
+    spec = EngineSpec(source, keywords, *descriptions)
     require_choice("load_format", spec.load_format, files.LOAD_FORMATS)
     config = read_config(folder)
     implementation = keywords.get("implementation", "auto")
-    built = build_model(config, TensorRanks(tensor_parallel), keywords.get("quantization"), implementation)
+    built = build_model(config, TensorRanks(tensor_parallel), source.quantization, implementation)
     if keywords.get("record_experts"):
         spec = replace(spec, recorded_experts=recorded_experts_of(built))
     stored = None
-    if isinstance(adapter := keywords.get("adapter"), str | os.PathLike):
+    if source.adapter is not None:
         # The driver sends its values, so the folder need not be on every node, or outlast the start.
-        stored = read_adapter(Path(adapter), built.parameters.adaptable)
+        stored = read_adapter(source.adapter, built.parameters.adaptable)
         spec = replace(spec, keywords=keywords | {"adapter": stored.spec})
     if spec.load_format != "dummy":
-        files.weight_files(files.find_model(model, weights=True))
-    return spec, config, TextCodec(folder, config), stored
+        files.weight_files(files.find_model(source.base, weights=True))
+    source.require_adapters_base(spec.load_format)
+    return spec, config, TextCodec(folder, config, adapter=with_text), stored

@@ -70,6 +70,7 @@ class RolloutWorkers:
             restarts = Supervisor(restarts)
         self._supervisor = restarts
         spec, self.model_config, self.codec, adapter = read_model(model, tensor_parallel, engine_keywords)
+        self.source, self.load_format = spec.source, spec.load_format
         self._lock = threading.RLock()
         self._closed = False
         self._streamed: set[int] = set()

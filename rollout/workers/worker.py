@@ -13,7 +13,7 @@ from rollout.engine.runner import Overrule
 from rollout.engine.slices import SliceResult, SliceRunner, Submission
 from rollout.memory.device_memory import Tag
 from rollout.memory.shared import MemoryHandle
-from rollout.weights.files import initial_tensors
+from rollout.weights.files import initial_tensors, write_description
 from rollout.weights.layout import Layout
 from rollout.weights.transport import Piece, drain
 from rollout.workers.actors import Actor, location
@@ -39,10 +39,10 @@ class Worker(Actor):
         keywords: dict[str, Any] = spec.keywords | {"device": self.device, "tensor_parallel_group": group}
         if spec.shared_bases:
             keywords["shared_base"] = spec.shared_bases[rank]
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in spec.description.items():
-                Path(folder, name).parent.mkdir(exist_ok=True)
-                Path(folder, name).write_bytes(content)
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as of_adapter:
+            write_description(Path(folder), spec.description)
+            write_description(Path(of_adapter), spec.adapter_description)
+            keywords["tokenizer"] = of_adapter
             self.engine = engine = Engine(folder if spec.load_format == "dummy" else spec.model, **keywords)
         self._slices = SliceRunner(engine)
         self._sync = CheckedSync(engine, rank)

@@ -2,10 +2,8 @@ import json
 import shutil
 
 import pytest
-from peft import LoraConfig, get_peft_model
 
 from rollout import Engine, RolloutError, SamplingParams
-from tests.models import load_reference
 
 
 @pytest.fixture
@@ -16,12 +14,6 @@ def folder(tiny, tmp_path):
 @pytest.fixture(scope="module")
 def engine(tiny):
     return Engine(tiny(), device="cpu", max_model_len=64)
-
-
-def test_an_adapter_beside_the_weights_is_not_ignored(folder):
-    get_peft_model(load_reference(folder), LoraConfig(target_modules=["q_proj"])).save_pretrained(folder)
-    with pytest.raises(RolloutError, match=r"has an adapter.*merge_and_unload"):
-        Engine(folder, device="cpu")
 
 
 @pytest.mark.parametrize(
