@@ -225,6 +225,31 @@ def _report(arguments: list[str]) -> None:
     print(printable(str(path)))
 
 
+def _export(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="rollout export", description="Write a checkpoint or an adapter as a plain, merged model."
+    )
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a folder, or NAME or NAME@REVISION on the hub"
+    )
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty one")
+    parser.add_argument(
+        "--dtype", default="float32", help="bfloat16 and float16 halve the size, and round small changes away"
+    )
+    parser.add_argument("--base", metavar="MODEL", help="the adapter's base, if it has moved")
+    parser.add_argument(
+        "--unquantized-base",
+        action="store_true",
+        help="merge into the base as it is stored, although the adapter was trained on it quantized",
+    )
+    options = parser.parse_args(arguments)
+    from rollout.cli.export import export  # imports transformers' models
+
+    folder = options.folder.expanduser().resolve()
+    export(options.checkpoint, folder, options.dtype, options.base, quantized=not options.unquantized_base)
+    print(printable(str(folder)))
+
+
 def _config_parser(command: str, description: str, words: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"rollout {command}", description=description)
     parser.add_argument("words", nargs="*", metavar=words, help="for example, model.path=Qwen/Qwen3-1.7B")
@@ -270,4 +295,5 @@ COMMANDS = {
     "doctor": _doctor,
     "data": _data,
     "report": _report,
+    "export": _export,
 }

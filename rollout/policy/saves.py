@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_json
+from rollout.weights.file_names import ADAPTER_CONFIG
 
 MANIFEST = "policy.json"
 
@@ -18,7 +19,7 @@ MANIFEST = "policy.json"
 def saving(folder: Path, version: int) -> Iterator[Path]:
     """Yields an empty folder to write into."""
     earlier = _manifest(folder)[1]
-    _refuse_to_overwrite(folder, {"config.json"} - earlier)  # before the work, where it can be known
+    _refuse_to_overwrite(folder, {"config.json", ADAPTER_CONFIG} - earlier)  # before the work
     try:
         folder.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=folder))

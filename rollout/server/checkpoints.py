@@ -15,7 +15,7 @@ from rollout.models.registry import ARCHITECTURES, build_model, native_obstacle,
 from rollout.models.rotary import Rotation, rotation_of
 from rollout.models.sharding import TensorRanks
 from rollout.weights.adapter_base import choose_model
-from rollout.weights.adapters import read_adapter
+from rollout.weights.adapters import differing_targets, read_adapter
 from rollout.weights.files import find_adapter, find_model, has_own_weights, is_adapter, weight_files
 from rollout.weights.layout import Layout
 from rollout.weights.stored import StoredWeights
@@ -63,10 +63,9 @@ def _read_adapter(path: Path, engine: AnyEngine) -> list[tuple[str, torch.Tensor
             "model.path, or merge this one with `rollout export`."
         )
     with prefixed_errors("This server runs an adapter, and so an update must be one too. "):
-        folder, served = find_adapter(path), engine.layout.adapter.spec.targets
+        folder, served = find_adapter(path), engine.layout.adapter.spec
     stored = read_adapter(folder, build_model(engine.model_config).parameters.adaptable)
-    targets = stored.spec.targets
-    if other := sorted(name for name in {*targets, *served} if targets.get(name) != served.get(name)):
+    if other := differing_targets(served, stored.spec):
         raise RolloutError(f"The adapter's targets, rank or alpha differ in {list_some(other)}. {REMEDY}")
     choice = choose_model(engine.source.base, path)
     if is_adapter(path) and has_own_weights(str(path)) and choice.adapter != choice.base:

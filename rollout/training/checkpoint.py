@@ -1,4 +1,4 @@
-"""The policy in a checkpoint: a whole Hugging Face model, with its LoRA adapter beside it if it has one."""
+"""The policy in a checkpoint: a whole Hugging Face model, or only its LoRA adapter, in peft's format."""
 
 import json
 from collections import defaultdict
@@ -8,62 +8,88 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
+from transformers.pytorch_utils import Conv1D
 
 from rollout.config import PolicyConfig
 from rollout.errors import RolloutError, list_some
-from rollout.memory.checksums import Checksums, differing
+from rollout.models.adapter import AdapterSpec
+from rollout.models.registry import build_model
 from rollout.training.failures import READ_ADVICE, failing_together
-from rollout.training.lora import ADAPTER
+from rollout.training.lora import ADAPTER, adapter_parameters
 from rollout.training.saved_names import SavedNames
 from rollout.training.source_model import SourceModel
-from rollout.training.source_weights import SourceWeights
 from rollout.training.tensor_files import (
     NamedTensors,
-    read_into,
     read_tensors,
     shard_like,
     whole,
     write_one_file,
     write_tensors,
 )
-from rollout.weights.file_names import INDEX_FILE, SINGLE_FILE, read_weight_map
-from rollout.weights.files import find_model
+from rollout.weights.adapter_base import DTYPE, FINGERPRINT, QUANTIZATION, base_settings, require_same_base
+from rollout.weights.adapter_layout import factor_of
+from rollout.weights.adapters import differing_targets, read_adapter, settings_of
+from rollout.weights.file_names import ADAPTER_CONFIG, ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, read_weight_map
 
-ADAPTER_FILE = "adapter/adapter_model.safetensors"
 
-
-def save_policy(folder: Path, model: Any, original: SourceModel) -> None:
+def save_model(folder: Path, model: Any, original: SourceModel) -> None:
     """A run resumes from these same files: they hold the fp32 weights exactly, so there is no second copy."""
-    if adapter := _adapter(model, original.names):
-        return write_one_file(folder / ADAPTER_FILE, adapter.items(), base=json.dumps(_base_checksums(model)))
     with failing_together():
         outline = {name: tensor.to("meta") for name, tensor in _saved_tensors(_shapes(model), original)}
     weights = ((name, whole(parameter).detach()) for name, parameter in model.named_parameters())
     write_tensors(folder / SINGLE_FILE, _saved_tensors(weights, original), outline)
     with failing_together():
         if dist.get_rank() == 0:
-            original.copy_description(folder)
+            original.write_config(folder)
+            original.copy_files(folder)
 
 
-def restore_policy(folder: Path, model: Any, config: PolicyConfig) -> None:
+def restore_model(folder: Path, model: Any) -> None:
     """The checkpoint's own names count, as earlier releases saved the trainer's and not the source's."""
-    if not any(".lora_" in name for name, _ in model.named_parameters()):
-        with failing_together(READ_ADVICE):
-            return _read_weights(folder, model)
-    names = SavedNames.among(_tensor_names(folder / ADAPTER_FILE))
-    read_into(folder / ADAPTER_FILE, _adapter(model, names))
-    with safe_open(folder / ADAPTER_FILE, "pt") as file:
-        trained_on = json.loads(file.metadata()["base"])
-    changed = differing(trained_on, _base_checksums(model))
-    if changed and config.model.load_format != "dummy":
-        # The run may have gone from float16 to another dtype or back, which rounds the same base otherwise.
-        source = SourceWeights(find_model(config.model.path, weights=True), config.engine.quantization)
-        changed = [name for name in changed if trained_on[name] not in _checksums_in_any_dtype(source, name)]
-    if changed:
-        raise RolloutError(
-            f"The adapter in {folder} was trained on other base weights than model.path has now "
-            f"({list_some(changed)}). Restore that model."
-        )
+    with failing_together(READ_ADVICE):
+        if (folder / ADAPTER_CONFIG).exists():
+            raise RolloutError(f"{folder} holds an adapter. Load it into a policy with its lora settings.")
+        _read_weights(folder, model)
+
+
+def save_adapter(
+    folder: Path, model: Any, spec: AdapterSpec, base: SourceModel, config: PolicyConfig, dtype: torch.dtype
+) -> None:
+    tensors = (
+        ("base_model.model." + base.names.rename(name).replace(f".{ADAPTER}.", "."), tensor)
+        for name, tensor in adapter_parameters(model)
+    )
+    metadata = {DTYPE: str(dtype).removeprefix("torch.")}
+    if config.model.load_format != "dummy":
+        metadata[FINGERPRINT] = json.dumps(base.fingerprint)
+    if config.engine.quantization:
+        metadata[QUANTIZATION] = config.engine.quantization
+    write_one_file(folder / ADAPTER_FILE, tensors, **metadata)
+    with failing_together():
+        if dist.get_rank() == 0:
+            settings = base_settings(base.folder) | settings_of(spec, base.names.has_vision)
+            settings["fan_in_fan_out"] = any(isinstance(module, Conv1D) for module in model.modules())
+            (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+            base.copy_files(folder)
+
+
+@torch.no_grad()
+def restore_adapter(
+    folder: Path, model: Any, spec: AdapterSpec, base: SourceModel, config: PolicyConfig
+) -> None:
+    with failing_together(READ_ADVICE):
+        built = build_model(model.config, implementation=config.engine.implementation)
+        stored = read_adapter(folder, built.parameters.adaptable)
+        if other := differing_targets(spec, stored.spec):
+            raise RolloutError(
+                f"The adapter in {folder} differs in targets, rank or alpha, in {list_some(other)}. "
+                "Give the lora settings that it was saved with."
+            )
+        if dist.get_rank() == 0 and config.model.load_format != "dummy":
+            require_same_base(folder, base.folder, base.fingerprint)
+    values = {factor_of(name): tensor for name, tensor in stored.tensors.items()}
+    for name, parameter in adapter_parameters(model):
+        parameter.copy_(shard_like(parameter, values[factor_of(name)]))
 
 
 def _shapes(model: Any) -> NamedTensors:
@@ -107,27 +133,3 @@ def _tensor_names(path: Path) -> list[str]:
             return file.keys()
     except (OSError, SafetensorError, ValueError):
         return []
-
-
-def _adapter(model: Any, names: SavedNames) -> dict[str, torch.Tensor]:
-    parameters = model.named_parameters()
-    return {
-        "base_model.model." + names.rename(name).replace(f".{ADAPTER}.", "."): tensor
-        for name, tensor in parameters
-        if ".lora_" in name
-    }
-
-
-def _checksums_in_any_dtype(source: SourceWeights, name: str) -> list[int]:
-    checksums = Checksums(torch.bfloat16)
-    for dtype in (torch.float32, torch.float16):
-        checksums.add(str(dtype), source.read(name, dtype))
-    return list(checksums.result().values())
-
-
-def _base_checksums(model: Any) -> dict[str, int]:
-    checksums = Checksums(torch.bfloat16)  # the same on a CPU, which holds the base in float32
-    for name, tensor in model.named_parameters():
-        if ".lora_" not in name:
-            checksums.add(name, whole(tensor))
-    return checksums.result()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from rollout.config import PolicyConfig, TrainerConfig
 from rollout.training.failures import damaged, failing_together
 from rollout.training.sharded_state import load_shards, save_shards
-from rollout.training.tensor_files import read_into, whole
+from rollout.training.tensor_files import read_into, whole, write_tensors
 
 FIELDS = ("step", "exp_avg", "exp_avg_sq")
 LOSS_SCALE_FILE = "loss_scale.json"
@@ -99,13 +99,17 @@ class Optimizer:
         return [*self.parameters.values(), *moments]
 
     def save(self, folder: Path) -> None:
-        save_shards(folder, self._named_state())
+        if self._is_sharded:
+            save_shards(folder, self._named_state())
+        else:  # every rank holds the same, and plain files are several times as fast to write
+            for field in FIELDS:
+                write_tensors(folder / f"{field}.safetensors", self._field(field).items(), self._field(field))
         with failing_together():
             if self.loss_scale and dist.get_rank() == 0:
                 (folder / LOSS_SCALE_FILE).write_text(json.dumps(asdict(self.loss_scale)) + "\n")
 
     def load(self, folder: Path) -> None:
-        if is_format_1(folder):
+        if has_whole_tensors(folder):
             for field in FIELDS:
                 read_into(folder / f"{field}.safetensors", self._field(field))
         else:
@@ -155,8 +159,8 @@ def schedule_factor(config: TrainerConfig, steps_done: int, steps: int) -> float
     return config.min_lr_ratio + (1 - config.min_lr_ratio) * left
 
 
-def is_format_1(optimizer_folder: Path) -> bool:
-    """It has whole tensors, in files named for their field."""
+def has_whole_tensors(optimizer_folder: Path) -> bool:
+    """In files named for their field, as without FSDP and in format 1."""
     return (optimizer_folder / "step.safetensors").exists()
 
 

@@ -12,12 +12,14 @@ import torch.distributed as dist
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModel
 
+from rollout.engine.tokenizer_files import has_tokenizer
 from rollout.errors import RolloutError
 from rollout.models.general.transformers_internals import stored_buffers
 from rollout.models.parameters import SCALES
 from rollout.models.registry import WITH_VISION, read_json
 from rollout.ops import fp8
 from rollout.training.saved_names import SavedNames
+from rollout.weights.adapter_base import fingerprint
 from rollout.weights.file_names import TEMPLATE_FILES, is_accompanying
 from rollout.weights.files import weight_files
 from rollout.weights.stored import require_intact, stored_checksums
@@ -26,8 +28,7 @@ from rollout.weights.tensor_names import is_unused
 logger = logging.getLogger(__name__)
 RANDOM_SPREAD = 0.02
 # By name, since the source may itself be a checkpoint, with an optimizer and a run's state in it.
-COPIED_FILES = (
-    "generation_config.json",
+TOKENIZER_FILES = (
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -45,8 +46,11 @@ DROPPED_SETTINGS = (
 
 
 class SourceModel:
-    def __init__(self, folder: Path, model: Any) -> None:
-        """Reads all that a save needs, as the folder may go or change. `model` is the trained text model."""
+    def __init__(self, folder: Path, model: Any, adapter: Path | None = None, merges: bool = True) -> None:
+        """Reads all that a save needs, as the folders may go or change. `model` is the trained text model.
+
+        `adapter` is one that training began with. Unless it `merges`, a save holds only an adapter.
+        """
         self.folder = folder
         self._model = model
         self._config = read_json(folder / "config.json")
@@ -60,16 +64,20 @@ class SourceModel:
         self._random_config = None
         if has_vision and not file_of:
             self._random_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        writes = dist.get_rank() == 0
-        self._files = {name: (folder / name).read_bytes() for name in self._files_to_copy() if writes}
+        writes = not dist.is_initialized() or dist.get_rank() == 0
+        self._files = _read_files(folder, adapter) if writes else {}
         self._unused = {
-            name: _read(path, name) for name, path in file_of.items() if writes and is_unused(name)
+            name: _read(path, name) for name, path in file_of.items() if writes and merges and is_unused(name)
         }
+        self.fingerprint = fingerprint(folder) if writes and file_of and not merges else {}
 
     def untrained_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Buffers, and those for images and speculation, as they are. FP8 is dequantised, like the rest."""
         for name, buffer in stored_buffers(self._model).items():
             yield from self.names.split(name, buffer)
+        yield from self.unused_tensors()
+
+    def unused_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those for images and speculation, as they are. FP8 is dequantised, like the rest."""
         if self._random_config:
             yield from self._random_vision_tensors()
         for name, tensor in self._unused.items():
@@ -79,23 +87,18 @@ class SourceModel:
                     tensor = fp8.dequantise(tensor, scales)
                 yield name, tensor
 
-    def copy_description(self, destination: Path) -> None:
-        """The config as the source spells it, which older readers understand, and the files around it."""
+    def write_config(self, destination: Path, dtype: str = "float32") -> None:
+        """As the source spells it, which older readers understand."""
         if self._random_config:
             logger.warning("%s has no weights, so the checkpoint's vision model is random.", self.folder)
-        config = _in_float32(self._config) | {"dtype": "float32"}
+        config = _in_dtype(self._config, dtype) | {"dtype": dtype}
         (destination / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    def copy_files(self, destination: Path) -> None:
+        """The tokenizer, the generation config, licences and the like."""
         for name, content in self._files.items():
             (destination / name).parent.mkdir(exist_ok=True)
             (destination / name).write_bytes(content)
-
-    def _files_to_copy(self) -> set[Path]:
-        def matching(*patterns: str) -> set[Path]:
-            paths = (path for pattern in patterns for path in self.folder.glob(pattern))
-            return {path.relative_to(self.folder) for path in paths if path.is_file()}
-
-        accompanying = {name for name in matching("*", "*/*") if is_accompanying(name.as_posix())}
-        return matching(*COPIED_FILES) | accompanying
 
     def _random_vision_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         with torch.device("meta"):
@@ -106,6 +109,26 @@ class SourceModel:
         for name, tensor in whole.state_dict(prefix="model.").items():
             if is_unused(name):
                 yield name, torch.randn(tensor.shape, generator=generator) * RANDOM_SPREAD
+
+
+def _read_files(folder: Path, adapter: Path | None) -> dict[Path, bytes]:
+    """An adapter's files win, and the files of two tokenizers are never mixed."""
+    paths = _files_to_copy(folder)
+    if adapter:
+        replaced = _matching(folder, *TOKENIZER_FILES) if has_tokenizer(adapter) else set()
+        paths = {name: path for name, path in paths.items() if name not in replaced} | _files_to_copy(adapter)
+    return {name: path.read_bytes() for name, path in paths.items()}
+
+
+def _files_to_copy(folder: Path) -> dict[Path, Path]:
+    accompanying = {name for name in _matching(folder, "*", "*/*") if is_accompanying(name.as_posix())}
+    names = _matching(folder, "generation_config.json", *TOKENIZER_FILES) | accompanying
+    return {name: folder / name for name in names}
+
+
+def _matching(folder: Path, *patterns: str) -> set[Path]:
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    return {path.relative_to(folder) for path in paths if path.is_file()}
 
 
 def _read(path: Path, name: str) -> torch.Tensor:
@@ -127,10 +150,10 @@ def _files_by_tensor(folder: Path) -> dict[str, Path]:
     return file_of
 
 
-def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
+def _in_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if key not in DROPPED_SETTINGS}
     for key in kept.keys() & {"dtype", "torch_dtype"}:
-        kept[key] = "float32"
+        kept[key] = dtype
     if "text_config" in kept:
-        kept["text_config"] = _in_float32(kept["text_config"])
+        kept["text_config"] = _in_dtype(kept["text_config"], dtype)
     return kept

@@ -64,21 +64,25 @@ def fill_files(outline: Outline, file_bytes: int) -> list[Outline]:
 
 
 def write_tensors(path: Path, tensors: NamedTensors, outline: Outline) -> None:
-    """If they outgrow one file, they go into several with an index, as transformers lays them out."""
-    files = fill_files(outline, FILE_BYTES)
+    """Every rank calls it, and the first writes."""
     with _gathered(tensors) as gathered:
-        if dist.get_rank() > 0:
-            return
-        if len(files) == 1:
-            return _write_file(path, gathered, outline)
-        weight_map: dict[str, str] = {}
-        for number, contents in enumerate(files, start=1):
-            part = path.with_stem(f"{path.stem}-{number:05}")
-            _write_file(part, gathered, contents)
-            weight_map |= dict.fromkeys(contents, part.name)
-        total_bytes = sum(tensor.nbytes for tensor in outline.values())
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        _index_of(path).write_text(json.dumps(index, indent=2) + "\n")
+        if dist.get_rank() == 0:
+            write_files(path, gathered, outline)
+
+
+def write_files(path: Path, tensors: NamedTensors, outline: Outline) -> None:
+    """If they outgrow one file, they go into several with an index, as transformers lays them out."""
+    files, tensors = fill_files(outline, FILE_BYTES), iter(tensors)
+    if len(files) == 1:
+        return _write_file(path, tensors, outline)
+    weight_map: dict[str, str] = {}
+    for number, contents in enumerate(files, start=1):
+        part = path.with_stem(f"{path.stem}-{number:05}")
+        _write_file(part, tensors, contents)
+        weight_map |= dict.fromkeys(contents, part.name)
+    total_bytes = sum(tensor.nbytes for tensor in outline.values())
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    _index_of(path).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def write_one_file(path: Path, tensors: NamedTensors, **metadata: str) -> None:

@@ -11,7 +11,7 @@ from rollout.errors import RolloutError
 from rollout.models.general.transformers_internals import stored_buffers
 from rollout.training.batch_loss import BatchLoss
 from rollout.training.building import load_frozen_base
-from rollout.training.checkpoint import restore_policy, save_policy
+from rollout.training.checkpoint import restore_adapter, restore_model, save_adapter, save_model
 from rollout.training.failures import READ_ADVICE, GradientNotFinite, failing_together
 from rollout.training.interface import Trainer
 from rollout.training.lora import adapter_parameters
@@ -19,13 +19,14 @@ from rollout.training.memory_plan import bytes_of
 from rollout.training.micro_batches import collate
 from rollout.training.networks import Network, load_critic, load_language_model
 from rollout.training.offload import HostCopy
-from rollout.training.optimizer import Optimizer, is_format_1
+from rollout.training.optimizer import Optimizer, has_whole_tensors
 from rollout.training.routing import differing_fraction
 from rollout.training.runner import Runner
 from rollout.training.sequences import TokenSequence
 from rollout.training.sharded_state import load_shards, save_shards
 from rollout.training.source_model import SourceModel
-from rollout.training.tensor_files import read_into
+from rollout.training.tensor_files import read_into, write_tensors
+from rollout.weights.files import find_tokenizer
 from rollout.weights.frozen_base import FrozenBase
 
 PROBE_TOKENS = 32
@@ -162,7 +163,8 @@ class NativeTrainer(NetworkTrainer, Trainer):
         base = load_frozen_base(config, device, shared=config.obstacle_to_sharing is None)
         super().__init__(load_language_model(config, device, trainable=True, base=base), config, device)
         with failing_together(READ_ADVICE):
-            self._source = SourceModel(Path(config.model.path), self.network.model)
+            folder, adapter = Path(config.model.path), find_tokenizer(config.lora.path)
+            self._source = SourceModel(folder, self.network.model, adapter, merges=not config.lora.is_on)
 
     def logprobs(self, sequences: list[TokenSequence]) -> list[torch.Tensor]:
         return self.score(sequences, as_policy=True)
@@ -177,7 +179,13 @@ class NativeTrainer(NetworkTrainer, Trainer):
         return chain(model.named_parameters(), stored_buffers(model).items())
 
     def save_weights(self, folder: Path) -> None:
-        save_policy(folder, self.network.model, self._source)
+        network = self.network
+        if network.adapter:
+            save_adapter(
+                folder, network.model, network.adapter.spec, self._source, self._config, network.dtype
+            )
+        else:
+            save_model(folder, network.model, self._source)
 
     def save(self, folder: Path) -> None:
         self.save_weights(folder)
@@ -190,7 +198,10 @@ class NativeTrainer(NetworkTrainer, Trainer):
             )
         self._begin_change()
         self.network.forget_copies()
-        restore_policy(folder, self.network.model, self._config)
+        if adapter := self.network.adapter:
+            restore_adapter(folder, self.network.model, adapter.spec, self._source, self._config)
+        else:
+            restore_model(folder, self.network.model)
         self.optimizer.load(folder / "optimizer")
 
 
@@ -209,13 +220,17 @@ class CriticTrainer(NetworkTrainer):
         return self.network
 
     def save(self, folder: Path) -> None:
-        save_shards(folder, self.optimizer.parameters)
+        parameters = self.optimizer.parameters
+        if self.network.is_sharded:
+            save_shards(folder, parameters)
+        else:
+            write_tensors(folder / "weights.safetensors", parameters.items(), parameters)
         self.optimizer.save(folder / "optimizer")
 
     def load(self, folder: Path) -> None:
         self._begin_change()
         self.network.forget_copies()
-        if is_format_1(folder / "optimizer"):
+        if has_whole_tensors(folder / "optimizer"):
             read_into(folder / "weights.safetensors", self.optimizer.parameters)
         else:
             load_shards(folder, self.optimizer.parameters)

@@ -27,7 +27,10 @@ logger = logging.getLogger(__name__)
 FINGERPRINT, QUANTIZATION, DTYPE = "base_fingerprint", "base_quantization", "base_dtype"
 WHOLE_CHECKSUMS = "base"  # in place of those, in checkpoints of formats 1 and 2
 FINGERPRINT_VALUES = 2**14
-HOW_TO_NAME = "Name the two apart: model.path=BASE lora.path=ADAPTER, or Engine(BASE, adapter=ADAPTER)."
+HOW_TO_NAME = (
+    "Name the base yourself: model.path=BASE lora.path=ADAPTER, Engine(BASE, adapter=ADAPTER), "
+    "or rollout export --base BASE."
+)
 
 Name = str | os.PathLike[str]
 

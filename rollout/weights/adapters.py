@@ -115,6 +115,16 @@ def settings_of(spec: AdapterSpec, has_vision: bool) -> dict[str, Any]:
     }
 
 
+def differing_targets(first: AdapterSpec, second: AdapterSpec) -> list[str]:
+    """Those that only one has, or with another rank or scale. A scale may have been stored as an alpha."""
+
+    def is_same(one: Target | None, other: Target | None) -> bool:
+        return bool(one and other and one.rank == other.rank and math.isclose(one.scale, other.scale))
+
+    names = {**first.targets, **second.targets}
+    return [name for name in names if not is_same(first.targets.get(name), second.targets.get(name))]
+
+
 def require_plain_lora(settings: Mapping[str, Any]) -> None:
     if (kind := settings.get("peft_type")) != "LORA":
         raise RolloutError(f"Its peft_type is {kind!r}, and only LORA can be run. {MERGE_ADVICE}")
