@@ -1,5 +1,7 @@
 """Random adapters that peft has made and saved, with peft as the reference for them."""
 
+import json
+
 import torch
 from peft import LoraConfig, get_peft_model
 
@@ -27,6 +29,11 @@ def save_adapter(base, folder, *, seed=0, spread=0.05, **settings):
                 parameter.copy_(parameter.normal_(0, spread).bfloat16())
     model.save_pretrained(folder)
     return model
+
+
+def edit_settings(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def factors_of(model):

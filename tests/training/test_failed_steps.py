@@ -124,6 +124,6 @@ def test_an_adapter_trained_in_float16_resumes_in_bfloat16(build, tiny, tmp_path
         for dtype in ("float16", "bfloat16")
     )
     first.train(groups_from(load_reference(folder)))
-    name, before = "adapter/adapter_model.safetensors", saved(first, tmp_path / "first")
+    name, before = "adapter_model.safetensors", saved(first, tmp_path / "first")
     second.load(tmp_path / "first")
     torch.testing.assert_close(saved(second, tmp_path / "second")[name], before[name], atol=0, rtol=0)

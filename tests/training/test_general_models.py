@@ -45,6 +45,7 @@ MODELS = {
         "moe_intermediate_size": 32,
     },
 }
+MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 @pytest.fixture
@@ -90,7 +91,10 @@ def test_random_weights_have_the_buffers_of_the_engines(build, general):
     ("model_type", "adapted"),
     [
         ("gpt2", {"c_attn", "c_proj", "c_fc"}),
-        ("deepseek_v3", {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"}),
+        (
+            "deepseek_v3",
+            {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", *MLP, "experts"},
+        ),
     ],
 )
 def test_ppo_with_lora_syncs_saves_and_resumes(build, general, tmp_path, model_type, adapted):
@@ -100,16 +104,14 @@ def test_ppo_with_lora_syncs_saves_and_resumes(build, general, tmp_path, model_t
     first.train(groups_from(base))
     first.save(tmp_path)
     second.load(tmp_path)
-    engine = Engine(folder, device="cpu")
+    engine = Engine(folder, device="cpu", adapter=second.rank.adapter())
     engine.update_weights(second.named_weights())
     assert engine.weight_checksums() == Engine(tmp_path, device="cpu").weight_checksums()
-    merged = load_reference(tmp_path).state_dict()
+    merged = PeftModel.from_pretrained(load_reference(folder), tmp_path).merge_and_unload().state_dict()
     moved = {
         name.split(".")[-2] for name, value in base.state_dict().items() if not value.equal(merged[name])
     }
     assert moved == adapted
-    by_peft = PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
-    torch.testing.assert_close(by_peft.state_dict(), merged)
     groups = groups_from(load_reference(tmp_path), seed=1)
     expected = first.train(groups)
     assert second.train(groups) == pytest.approx(expected, rel=1e-5, abs=1e-7)

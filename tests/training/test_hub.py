@@ -18,6 +18,7 @@ from rollout.controller.launch import prepare
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.run_folder import RunFolder
 from rollout.workers.engine_spec import read_model
+from tests.adapters import edit_settings, save_adapter
 from tests.jobs import read_metrics, tiny_job, train
 from tests.mock_hub import MockHub
 from tests.models import load_reference, logprob_errors, random_prompts
@@ -188,8 +189,29 @@ def test_a_checkpoint_keeps_the_licence_and_names_its_base(hub, build, first, tm
     build(f"model.path={NAME}", "lora.rank=2").save(saved, weights_only=True)
     assert [(saved / name).read_text() for name in kept] == [f"The text of {name}" for name in kept]
     assert not set(UNWANTED) & set(hub.downloads)
-    adapter = json.loads((saved / "adapter/adapter_config.json").read_text())
+    adapter = json.loads((saved / "adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == (NAME, commit)
+
+
+@pytest.mark.thorough
+def test_an_adapter_is_a_model_and_both_it_and_its_base_are_pinned(hub, job, first, second, tmp_path):
+    base_commit, adapter = hub.push(NAME, first), tmp_path / "adapter"
+    reference = save_adapter(first, adapter)
+    edit_settings(adapter, base_model_name_or_path=NAME)
+    commit = hub.push("owner/adapter", adapter)
+    assert_generates_as("owner/adapter", reference)
+    with open_run(*job, "model.path=owner/adapter")[1].checkpoints.writing(RunState(1, 0, 0, {})):
+        pass
+
+    hub.push(NAME, second)
+    edit_settings(adapter, revision=base_commit)
+    (adapter / "chat_template.jinja").write_text("its own")
+    hub.push("owner/adapter", adapter)
+    assert_generates_as("owner/adapter", reference)
+    assert read_model("owner/adapter", 1, {})[2].template_source == "its own"
+    hub.stop()
+    config, _ = open_run(*job, "model.path=owner/adapter")
+    assert (config.model.path, config.lora.path) == (f"{NAME}@{base_commit}", f"owner/adapter@{commit}")
 
 
 def open_run(*settings):

@@ -205,6 +205,14 @@ def test_smollm2_learns_the_built_in_task(smollm2, tmp_path, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["null", "int4"])
+def test_smollm2_learns_it_with_lora(smollm2, tmp_path, quantization):
+    settings = ["lora.rank=16", f"engine.quantization={quantization}"]
+    rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", *settings)
+    assert rows[-1]["val/reward/mean"] >= rows[0]["val/reward/mean"] + 0.3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_smollm2_learns_it_with_ppo(smollm2, tmp_path, seed):
     rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", "algorithm=ppo", f"seed={seed}")

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from benchmarks.model_survey import tiny_model
@@ -54,20 +53,17 @@ def test_mxfp4_is_trained_and_saved_dequantised(build, tiny, tmp_path):
     assert_loads_as(tmp_path / "saved", train_and_save(build, source, plain, tmp_path / "saved"))
 
 
-@pytest.mark.parametrize(("old_names", "rank"), [(False, 0), (True, 0), (True, 4)])
-def test_gemma3_is_saved_whole_under_its_own_names(build, tiny, tmp_path, old_names, rank):
+@pytest.mark.parametrize("old_names", [False, True])
+def test_gemma3_is_saved_whole_under_its_own_names(build, tiny, tmp_path, old_names):
     source, saved = tmp_path / "source", tmp_path / "saved"
     whole = save_gemma3_with_vision(tiny("gemma3", final_logit_softcapping=None), source, old_names)
-    weights = train_and_save(build, source, whole, saved, f"lora.rank={rank}")
+    weights = train_and_save(build, source, whole, saved)
     assert tensors_in(saved).keys() == tensors_in(source).keys()
     loaded = load_with_vision(saved)
     torch.testing.assert_close(text_weights(loaded), weights, atol=0, rtol=0)
     torch.testing.assert_close(
         *(model.model.vision_tower.state_dict() for model in (loaded, whole)), atol=0, rtol=0
     )
-    if rank:
-        by_peft = PeftModel.from_pretrained(load_with_vision(source), saved / "adapter")
-        torch.testing.assert_close(text_weights(by_peft.merge_and_unload()), weights)
 
 
 def test_gemma3_with_dummy_weights_is_saved_whole(build, tiny, tmp_path):

@@ -25,8 +25,8 @@ pytestmark = pytest.mark.thorough
 FORMAT_1 = Path(__file__).parents[1] / "reliability/stored/format-1"
 CASES = {
     "tied": ("qwen3", "algorithm=ppo", "model.dtype=float16"),
+    "lora": ("qwen3", "algorithm=ppo", "lora.rank=1"),  # which is not sharded
     "experts": ("qwen3_moe",),
-    "lora": ("qwen3", "algorithm=ppo", "lora.rank=1"),  # only the first rank has a row of lora_A
 }
 
 
@@ -181,10 +181,10 @@ def test_a_damaged_missing_or_foreign_shard_is_named(build, tiny, saved, tmp_pat
 
 
 def test_a_checkpoint_holds_no_pickle_and_one_put_there_is_not_read(build, tiny, saved, tmp_path):
-    checkpoint = shutil.copytree(saved / "lora/by-2", tmp_path / "checkpoint")
+    checkpoint = shutil.copytree(saved / "tied/by-2", tmp_path / "checkpoint")
     assert {path.suffix for path in checkpoint.rglob("*") if path.is_file()} == {".json", ".safetensors"}
     for part in ("optimizer", "critic", "critic/optimizer"):
         for name in (".metadata", "__0.metadata", "__0_0.distcp"):
             (checkpoint / part / name).write_bytes(pickle.dumps(MakesAFolder(tmp_path / "ran")))
-    build(*settings_of("lora", tiny)).load(checkpoint)
+    build(*settings_of("tied", tiny)).load(checkpoint)
     assert not (tmp_path / "ran").exists()

@@ -11,6 +11,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from rollout import Engine, RolloutError
+from tests.adapters import factors_of
 from tests.models import (
     ARCHITECTURES,
     load_reference,
@@ -107,7 +108,7 @@ def test_a_trained_model_with_experts_syncs_saves_and_resumes(build, tiny, tmp_p
     first.train(groups_from(load_reference(folder)))
     first.save(tmp_path)
     second.load(tmp_path)
-    engine = Engine(folder, device="cpu")
+    engine = Engine(folder, device="cpu", adapter=second.rank.adapter())
     before = engine.weight_checksums()
     engine.update_weights(second.named_weights())
     assert before != engine.weight_checksums() == Engine(tmp_path, device="cpu").weight_checksums()
@@ -202,14 +203,16 @@ def test_lora_syncs_and_saves_what_peft_computes(build, tiny, tmp_path, dtype):
     trainer = build(f"model.path={folder}", f"model.dtype={dtype}", "algorithm.kl_coef=0.1", *settings)
     base = load_reference(folder)
     for seed in range(2):
-        trainer.train(groups_from(model_of(trainer, folder), seed))
+        trainer.save(tmp_path)
+        trainer.train(groups_from(load_reference(tmp_path), seed))
     trainer.save(tmp_path)
-    merged = model_of(trainer, folder).state_dict()
+    by_peft = PeftModel.from_pretrained(load_reference(folder), tmp_path)
+    factors = {name.removeprefix("base_model.model."): each for name, each in factors_of(by_peft).items()}
+    synced = {name: each.cpu() for name, each in trainer.named_weights()}
+    torch.testing.assert_close(factors, synced, atol=0, rtol=0)
+    merged = by_peft.merge_and_unload().state_dict()
     moved = {name.split(".")[-2] for name, each in base.state_dict().items() if not each.equal(merged[name])}
     assert moved == {"q_proj", "down_proj"}
-    torch.testing.assert_close(load_reference(tmp_path).state_dict(), merged, atol=0, rtol=0)
-    by_peft = PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
-    torch.testing.assert_close(by_peft.state_dict(), merged)
 
 
 def test_lora_refuses_unknown_targets_and_a_changed_base(build, tiny, tmp_path):

@@ -7,13 +7,12 @@ import weakref
 
 import pytest
 import torch
-from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from rollout import Engine, RolloutError
-from rollout.training import checkpoint, networks, sharded_state, tensor_files
+from rollout.training import networks, sharded_state, tensor_files
 from rollout.weights.files import weight_files
 from tests.models import ARCHITECTURES, byte_tokenizer, load_reference, save_fp8_checkpoint, save_with_vision
 from tests.training.conftest import groups_from
@@ -206,24 +205,20 @@ def trained(build, source, *settings):
     return trainer
 
 
-@pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.thorough
-def test_a_model_with_vision_is_saved_whole_and_resumes(build, with_vision, tmp_path, monkeypatch, rank):
+def test_a_model_with_vision_is_saved_whole_and_resumes(build, with_vision, tmp_path, monkeypatch):
     monkeypatch.setattr(tensor_files, "FILE_BYTES", 50_000)  # which parts one layer's experts
-    trainer, saved = trained(build, with_vision, f"lora.rank={rank}"), tmp_path / "saved"
+    trainer, saved = trained(build, with_vision), tmp_path / "saved"
     trainer.save(saved)
     assert_loses_nothing(with_vision, saved)
     weights = {name: each.cpu() for name, each in trainer.named_weights()}
     torch.testing.assert_close(text_weights(load_with_vision(saved)), weights, atol=0, rtol=0)
-    if rank:
-        by_peft = PeftModel.from_pretrained(load_with_vision(with_vision), saved / "adapter")
-        torch.testing.assert_close(text_weights(by_peft.merge_and_unload()), weights)
 
     engine = Engine(saved, device="cpu", max_batch_size=2)
     from_files = engine.weight_checksums()
     engine.update_weights(weights)
     assert engine.weight_checksums() == from_files
-    resumed = build(f"model.path={with_vision}", f"lora.rank={rank}")
+    resumed = build(f"model.path={with_vision}")
     resumed.load(saved)
     assert_same_weights(resumed, trainer)
 
@@ -242,14 +237,14 @@ def test_a_checkpoint_of_the_text_model_alone_still_resumes(build, with_vision, 
     """Earlier releases saved every tensor under the trainer's own name."""
     trainer, saved = trained(build, with_vision, f"lora.rank={rank}"), tmp_path / "saved"
     trainer.save(saved)
-    tensor_files.write_one_file(saved / "model.safetensors", trainer.named_weights())
     if rank:
-        path = saved / checkpoint.ADAPTER_FILE
+        path = saved / "adapter_model.safetensors"
         adapter = [
             (name.replace("language_model.", ""), each.clone()) for name, each in load_file(path).items()
         ]
-        base = checkpoint._base_checksums(trainer.trainer.network.model)
-        tensor_files.write_one_file(path, adapter, base=json.dumps(base))
+        tensor_files.write_one_file(path, adapter)
+    else:
+        tensor_files.write_one_file(saved / "model.safetensors", trainer.named_weights())
     resumed = build(f"model.path={with_vision}", f"lora.rank={rank}")
     resumed.load(saved)
     assert_same_weights(resumed, trainer)
