@@ -55,16 +55,18 @@ def restore_model(folder: Path, model: Any) -> None:
 def save_adapter(
     folder: Path, model: Any, spec: AdapterSpec, base: SourceModel, config: PolicyConfig, dtype: torch.dtype
 ) -> None:
-    tensors = (
-        ("base_model.model." + base.names.rename(name).replace(f".{ADAPTER}.", "."), tensor)
+    # A model with vision can be loaded with it or without, and peft ignores factors under the other names.
+    tensors = {
+        "base_model.model." + spelling.replace(f".{ADAPTER}.", "."): tensor
         for name, tensor in adapter_parameters(model)
-    )
+        for spelling in (base.names.rename(name), name)
+    }
     metadata = {DTYPE: str(dtype).removeprefix("torch.")}
     if config.model.load_format != "dummy":
         metadata[FINGERPRINT] = json.dumps(base.fingerprint)
     if config.engine.quantization:
         metadata[QUANTIZATION] = config.engine.quantization
-    write_one_file(folder / ADAPTER_FILE, tensors, **metadata)
+    write_one_file(folder / ADAPTER_FILE, tensors.items(), **metadata)
     with failing_together():
         if dist.get_rank() == 0:
             settings = base_settings(base.folder) | settings_of(spec, base.names.has_vision)

@@ -64,6 +64,7 @@ def choose_model(
         elif not has_base and stored != base:
             raise RolloutError(f"{model} is itself an adapter, and only one can be run. Give its base.")
         base = base if has_base else _named_base(base, pin)
+    find_model(base, weights=False)
     if stored is not None:
         quantization = quantization or read_metadata(find_adapter(stored)).get(QUANTIZATION)
     return ModelChoice(base, stored, quantization)

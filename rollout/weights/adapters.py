@@ -59,7 +59,7 @@ def read_adapter(adapter: str | os.PathLike[str], adaptable: Mapping[str, Matrix
     settings = read_json(folder / ADAPTER_CONFIG)
     with prefixed_errors(f"The adapter {adapter} cannot be used. "):
         require_plain_lora(settings)  # first, as other kinds have other files too
-        tensors = _read_tensors(folder / ADAPTER_FILE)
+        tensors = _without_copies(_read_tensors(folder / ADAPTER_FILE))
         spec = spec_of(settings, {name: tensor.shape for name, tensor in tensors.items()}, adaptable)
     unused = {name: tensors.pop(name) for name in list(tensors) if is_unused(name)}
     adapts_vision = any(".lora_A." not in name and tensor.any() for name, tensor in unused.items())
@@ -176,6 +176,15 @@ def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
                 "diverged."
             )
     return tensors
+
+
+def _without_copies(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Our checkpoints of a model with vision have each factor under the text model's own name too."""
+    originals = {name.replace("language_model.", ""): name for name in tensors if "language_model." in name}
+    copies = {
+        name for name in originals.keys() & tensors.keys() if tensors[name].equal(tensors[originals[name]])
+    }
+    return {name: tensor for name, tensor in tensors.items() if name not in copies}
 
 
 def _factors_by_layer(shapes: Shapes) -> dict[str, dict[str, tuple[int, ...]]]:

@@ -61,6 +61,7 @@ def pin_model(model: str | os.PathLike[str]) -> str:
             f"{model} has an adapter ({ADAPTER_CONFIG}), and a plain model is needed here. "
             "Merge a language model's with `rollout export`, and any other with peft's merge_and_unload."
         )
+    find_model(pinned, weights=False)
     return pinned
 
 

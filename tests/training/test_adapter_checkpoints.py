@@ -80,6 +80,7 @@ def test_peft_transformers_and_an_export_give_the_trainers_logprobs(build, tiny,
         assert_scores(load_reference(tmp_path / "merged"), expected)
         if kind in ("qwen3_5_moe", "gemma3"):
             assert_scores(PeftModel.from_pretrained(load_with_vision(base), saved), expected)
+            assert_scores(load_with_vision(saved), expected)
             assert load_file(tmp_path / "merged/model.safetensors").keys() == (
                 load_file(base / "model.safetensors").keys()
             )
