@@ -25,7 +25,7 @@ from rollout.training.runner import Runner
 from rollout.training.sequences import TokenSequence
 from rollout.training.sharded_state import load_shards, save_shards
 from rollout.training.source_model import SourceModel
-from rollout.training.tensor_files import read_into, write_tensors
+from rollout.training.tensor_files import read_into, whole, write_tensors
 from rollout.weights.files import find_tokenizer
 from rollout.weights.frozen_base import FrozenBase
 
@@ -174,9 +174,10 @@ class NativeTrainer(NetworkTrainer, Trainer):
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         model = self.network.model
-        if self.network.adapter:
-            return adapter_parameters(model)
-        return chain(model.named_parameters(), stored_buffers(model).items())
+        tensors = adapter_parameters(model)
+        if not self.network.adapter:
+            tensors = chain(model.named_parameters(), stored_buffers(model).items())
+        return ((name, whole(tensor)) for name, tensor in tensors)
 
     def save_weights(self, folder: Path) -> None:
         network = self.network
