@@ -55,11 +55,11 @@ def restore_model(folder: Path, model: Any) -> None:
 def save_adapter(
     folder: Path, model: Any, spec: AdapterSpec, base: SourceModel, config: PolicyConfig, dtype: torch.dtype
 ) -> None:
-    # A model with vision can be loaded with it or without, and peft ignores factors under the other names.
+    # peft ignores factors under another class's names, so they are stored for each class that may be loaded.
     tensors = {
         "base_model.model." + spelling.replace(f".{ADAPTER}.", "."): tensor
         for name, tensor in adapter_parameters(model)
-        for spelling in (base.names.rename(name), name)
+        for spelling in (base.names.rename(name), *[name] * base.loads_without_vision)
     }
     metadata = {DTYPE: str(dtype).removeprefix("torch.")}
     if config.model.load_format != "dummy":

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollout.engine.tokenizer_files import has_tokenizer
 from rollout.errors import RolloutError
@@ -59,6 +60,10 @@ class SourceModel:
         if not self._config.get("architectures"):
             whole_class = text_class.replace("ForCausalLM", "ForConditionalGeneration")
             self._config["architectures"] = [whole_class if has_vision else text_class]
+        self.loads_without_vision = (
+            MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(self._config["model_type"]) == text_class
+        )
+        """Whether AutoModelForCausalLM builds only the text model."""
         file_of = _files_by_tensor(folder)
         self.names = replace(SavedNames.among(file_of), has_vision=has_vision)
         self._random_config = None

@@ -179,7 +179,7 @@ def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _without_copies(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Our checkpoints of a model with vision have each factor under the text model's own name too."""
+    """Our checkpoints of a model with vision may have each factor under the text model's own name too."""
     originals = {name.replace("language_model.", ""): name for name in tensors if "language_model." in name}
     copies = {
         name for name in originals.keys() & tensors.keys() if tensors[name].equal(tensors[originals[name]])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from benchmarks.model_survey import tiny_model
 from rollout import Engine, RolloutError, SamplingParams, TokenSequence
@@ -80,7 +80,7 @@ def test_peft_transformers_and_an_export_give_the_trainers_logprobs(build, tiny,
         assert_scores(load_reference(tmp_path / "merged"), expected)
         if kind in ("qwen3_5_moe", "gemma3"):
             assert_scores(PeftModel.from_pretrained(load_with_vision(base), saved), expected)
-            assert_scores(load_with_vision(saved), expected)
+            assert_scores(AutoModelForImageTextToText.from_pretrained(saved, dtype=torch.float32), expected)
             assert load_file(tmp_path / "merged/model.safetensors").keys() == (
                 load_file(base / "model.safetensors").keys()
             )
@@ -166,7 +166,7 @@ def test_a_server_takes_an_adapter_of_its_base_and_shape(build, tiny, tmp_path):
             tmp_path / "other": "other base weights",
             tmp_path / "int4": "quantization=int4",
             base: "an update must be one too",
-            tmp_path / "second": '"weight_version":1',
+            tmp_path / "second": '"weight_version": 1',
         }.items():
             assert message in server.http.post("/update_weights", json={"path": str(folder)}).text
         assert server.engine.weight_checksums() == expected
