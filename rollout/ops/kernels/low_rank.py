@@ -91,7 +91,7 @@ def add_share(
     """To `totals`, which is [lines, rows]. Every `line` and `row` must exist."""
     STEP: tl.constexpr = RANK if RANK < RANKS_PER_STEP else RANKS_PER_STEP
     part_of_line = ((line >= SECOND).to(tl.int32) + (line >= THIRD).to(tl.int32))[:, None]
-    for start in range(0, RANK, STEP):
+    for start in tl.range(0, RANK, STEP, num_stages=1):  # stages would take shared memory
         column = start + tl.arange(0, STEP)
         ups = tl.load(up + line[:, None] * RANK + column[None, :])
         for part in tl.static_range(PARTS):
