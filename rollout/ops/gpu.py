@@ -56,14 +56,16 @@ class GpuOps:
             if not gelu:
                 return tiled.scaled_linear(hidden, weight, gated, bias)
             product = tiled.scaled_linear(hidden, weight, False, bias)
-        elif suits_ours and len(hidden) <= linear.most_rows(values, gated):
+        elif suits_ours and len(hidden) <= linear.most_rows(values, gated, adapter):
             return linear.linear(hidden, values, gated, gelu, adapter)
         elif suits_ours and gated and len(hidden) <= linear.MOST_GATED_ROWS:
             return linear.one_pass(hidden, values, hidden.dtype, gated=True, gelu=gelu, adapter=adapter)
         elif adapter is None:
             product = F.linear(hidden, values, bias)
+        elif gated:
+            return low_rank.expand(hidden, adapter, F.linear(hidden, values, bias), True, gelu)
         else:
-            product = low_rank.expand(hidden, adapter).addmm_(hidden, values.T)
+            product = low_rank.expand(hidden, adapter, self.logits(hidden, values), False)
             if bias is not None:
                 product.add_(bias)
         return gate.gate(product, gelu) if gated else product

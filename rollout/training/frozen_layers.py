@@ -17,6 +17,8 @@ from rollout.ops.backend import Matrix
 from rollout.ops.quantization import widen
 from rollout.training.lora import Adapter
 
+# With a beta of 1, cuBLAS on Hopper rounds its sums before it adds them. So it is given half a share.
+BETA = 2
 RANK_MULTIPLE = 8  # fast products need rows of whole 16 bytes
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -50,7 +52,7 @@ def _linear(
     rows, share = hidden.reshape(-1, hidden.shape[-1]), None
     if factors := adapter.factors(name):
         down, up = factors.rounded(rows.dtype)
-        share = rows @ down.T @ up.T
+        share = rows @ down.T @ (up.T / BETA)
     matrix = quantised or Matrix(module.weight if isinstance(module, torch.nn.Linear) else module.weight.T)
     product = _FrozenProduct.apply(rows, matrix, torch.mm, share)
     if module.bias is not None:
@@ -90,7 +92,7 @@ def _experts(
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """`rows @ matrix.T + share`. A quantised matrix is widened again for the backward pass, and not kept."""
+    """`rows @ matrix.T + BETA * share`. A quantised matrix is widened again for the backward pass, and not kept."""
 
     @staticmethod
     def forward(
@@ -98,11 +100,11 @@ class _FrozenProduct(torch.autograd.Function):
     ) -> torch.Tensor:
         context.matrix, context.multiply = matrix, multiply
         values = widen(matrix, rows.dtype).mT
-        return multiply(rows, values) if share is None else torch.addmm(share, rows, values)
+        return multiply(rows, values) if share is None else torch.addmm(share, rows, values, beta=BETA)
 
     @staticmethod
     def backward(context: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         product_grad, rows_grad = upstream[0].contiguous(), None
         if context.needs_input_grad[0]:
             rows_grad = context.multiply(product_grad, widen(context.matrix, product_grad.dtype))
-        return rows_grad, None, None, product_grad if context.needs_input_grad[3] else None
+        return rows_grad, None, None, product_grad * BETA if context.needs_input_grad[3] else None

@@ -145,7 +145,7 @@ def adapted_products():
     weight, in_int4 = half(2 * INNER, HIDDEN), quantised("int4", 2 * INNER, HIDDEN)
     linear.linear(half(linear.MOST_ROWS, HIDDEN), weight, gated=True, adapter=adapter)
     linear.one_pass(half(linear.MOST_GATED_ROWS, HIDDEN), weight, torch.bfloat16, gated=True, adapter=adapter)
-    low_rank.expand(half(ROWS, HIDDEN), adapter)
+    low_rank.expand(half(2 * ROWS, HIDDEN), adapter, half(2 * ROWS, len(adapter.up)), gated=True)
     tiled.scaled_linear(half(64, HIDDEN), in_int4._replace(adapter=adapter), gated=True)
 
 

@@ -33,13 +33,15 @@ def assert_close(found, expected):
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "rank", "later_parts"),
-    [(3, 1100, 16, (24, 40)), (19, 200, 128, ()), (70, 600, 32, (7,)), (1030, 64, 16, ())],
+    [(3, 1100, 16, (16, 32)), (19, 200, 128, ()), (140, 600, 32, (7,)), (1030, 64, 16, ())],
 )
 def test_plain_products(rows, inputs, rank, later_parts):
     (matrix, merged), hidden = adapted(50, inputs, rank, later_parts), normal(rows, inputs) * inputs**0.5
     expected = hidden.float() @ merged.T
     assert_close(REFERENCE.linear(hidden, matrix, None, False), expected)
-    assert_close(low_rank.expand(hidden, matrix.adapter).addmm_(hidden, matrix.values.T), expected)
+    assert_close(
+        low_rank.expand(hidden, matrix.adapter, hidden.float() @ matrix.values.float().T, False), expected
+    )
     if rows <= 32:
         assert_close(linear.linear(hidden, matrix.values, adapter=matrix.adapter), expected)
 
@@ -49,6 +51,7 @@ def test_gated_products(rows):
     (matrix, merged), hidden = adapted(80, 256, 16, (40,)), normal(rows, 256) * 16
     expected = REFERENCE.linear(hidden.float(), Matrix(merged), None, True)
     assert_close(linear.one_pass(hidden, matrix.values, DTYPE, gated=True, adapter=matrix.adapter), expected)
+    assert_close(low_rank.expand(hidden, matrix.adapter, hidden @ matrix.values.T, True), expected)
     if rows <= 16:
         assert_close(linear.linear(hidden, matrix.values, True, adapter=matrix.adapter), expected)
 
@@ -86,8 +89,8 @@ def test_a_share_far_below_the_rounding_of_the_product_shows_on_average(rows):
     def product(adapter):
         if rows == 8:
             return linear.linear(hidden, matrix.values, adapter=adapter).float()
-        return low_rank.expand(hidden, adapter).addmm_(hidden, matrix.values.T).float()
+        return low_rank.expand(hidden, adapter, hidden.float() @ matrix.values.float().T, False).float()
 
     share = hidden.float() @ small.down.float().T @ small.up.float().T
     found = product(small) - product(small._replace(up=small.up * 0))
-    assert (found * share).sum() / share.square().sum() == pytest.approx(1, abs=0.1)
+    assert float((found * share).sum() / share.square().sum()) == pytest.approx(1, abs=0.1)

@@ -33,7 +33,7 @@ def peft_gradients(model, groups):
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     gradients = plain_gradients(model, groups)
-    return {name.removeprefix("base_model.model."): gradients[name] for name in factors_of(model)}
+    return {name.removeprefix("base_model.model."): gradients[name].clone() for name in factors_of(model)}
 
 
 def engine_beside(trainer, device):

@@ -14,7 +14,7 @@ from rollout.ops.backend import LowRank
 from rollout.ops.card import card_of
 from rollout.ops.kernels import low_rank
 from rollout.ops.kernels.gate import gate_times
-from rollout.ops.kernels.low_rank import add_share, load_lines, load_values
+from rollout.ops.kernels.low_rank import add_share, load_lines, load_values, part_of
 from rollout.ops.kernels.overlap import (
     launch_options,
     prefetch,
@@ -27,6 +27,7 @@ FEWEST_ROWS, MOST_ROWS, MOST_ROWS_IF_NARROW = 8, 16, 32
 LINES = 16  # per program: few, so that even a small matrix occupies every multiprocessor
 SLICES, INPUTS = 4, 128  # in a step, each warp sums its own slice of the inputs
 MOST_HELD_STEPS = 4
+MOST_RANK = 128
 MOST_ONE_PASS_ROWS, MOST_GATED_ROWS = 32, 128
 FEWEST_ONE_PASS_ROWS = 16  # what a product needs
 
@@ -43,7 +44,10 @@ def is_narrow(weight: torch.Tensor) -> bool:
     return len(weight) <= LINES * card_of(weight.device).multiprocessors
 
 
-def most_rows(weight: torch.Tensor, gated: bool) -> int:
+def most_rows(weight: torch.Tensor, gated: bool, adapter: LowRank | None = None) -> int:
+    """A program holds its lines of an adapter whole, and they must be of one part."""
+    if adapter and (adapter.up.shape[1] > MOST_RANK or any(start % LINES for start in adapter.later_parts)):
+        return 0
     return MOST_ROWS_IF_NARROW if is_narrow(weight) and not gated else MOST_ROWS
 
 
@@ -139,14 +143,21 @@ def _linear(
     STEP: tl.constexpr = SLICES * INPUTS
     first = tl.program_id(0) * OUTPUTS
     line = tile_lines(first, outputs, LINES, GATED)
-    if not GATED:
+    RELEASES_LATE: tl.constexpr = GATED and up is None  # with an adapter, only a small kernel comes next
+    if not RELEASES_LATE:
         release_next(OVERLAP)
     row = tl.arange(0, ROWS)
     column = tl.arange(0, SLICES)[:, None] * INPUTS + tl.arange(0, INPUTS)[None, :]
     if HELD_STEPS == 0:
         prefetch(weight + line.to(tl.int64) * inputs, prefetched, OVERLAP)
-    if up is not None:
-        prefetch(up + line * RANK, RANK, OVERLAP)
+    if up is not None:  # one more step, in which each warp takes one split of the shrunk inputs
+        tl.static_assert(SPLITS == SLICES)
+        rank = tl.arange(0, RANK * PARTS if GATED else RANK)
+        part = part_of(first, SECOND, THIRD)
+        is_own = (part_of(line, SECOND, THIRD)[:, None] == part + rank[None, :] // RANK)[None]
+        split = tl.arange(0, SLICES)[:, None, None]
+        ups = tl.load(up + line[None, :, None] * RANK + rank[None, None, :] % RANK + 0 * split)
+        low += ((split * rows + tl.minimum(row, rows - 1)[None, None, :]) * PARTS + part) * RANK
     weight += line.to(tl.int64)[None, :, None] * inputs + column[:, None, :]
     hidden += tl.minimum(row, rows - 1)[None, None, :] * inputs + column[:, :, None]
     held_lines = ()
@@ -158,21 +169,21 @@ def _linear(
     for step in tl.static_range(HELD_STEPS):
         held_values += (load_values(hidden, step * STEP, column, inputs),)  # type: ignore[assignment]
     if up is not None:
-        share, held_row = tl.zeros([LINES, ROWS], tl.float32), tl.minimum(row, rows - 1)
-        share = add_share(share, low, up, line, held_row, rows, SECOND, THIRD, RANK, PARTS, SPLITS)
+        lows = tl.load(low + rank[None, :, None])
     totals = tl.zeros([SLICES, LINES, ROWS], tl.float32)
     for step in tl.static_range(HELD_STEPS):
         totals = tl.dot(held_lines[step], held_values[step], totals)
+    if up is not None and ROWS > 8:  # with more rows, it is too much to hold through the loop
+        totals = tl.dot(tl.where(is_own, ups, tl.zeros_like(ups)), lows, totals)
     for start in range(HELD_STEPS * STEP, inputs, STEP):
         lines = load_lines(weight, start, column, inputs)
         totals = tl.dot(lines, load_values(hidden, start, column, inputs), totals)
-    if GATED:  # late, since the next kernel's waiting programs would slow a layer's longest product
+    if RELEASES_LATE:  # since the next kernel's waiting programs would slow a layer's longest product
         release_next(OVERLAP)
 
-    sums = tl.sum(totals, 0)
-    if up is not None:
-        sums += share
-    result = tl.trans(sums).to(output.dtype.element_ty)
+    if up is not None and ROWS == 8:
+        totals = tl.dot(tl.where(is_own, ups, tl.zeros_like(ups)), lows, totals)
+    result = tl.trans(tl.sum(totals, 0)).to(output.dtype.element_ty)
     _store_tile(output, result, first, rows, outputs, GATED, GELU)
 
 

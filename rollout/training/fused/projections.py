@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from rollout.ops import exact_products
 from rollout.ops.backend import Matrix
 from rollout.ops.quantization import widen
-from rollout.training.frozen_layers import RANK_MULTIPLE
+from rollout.training.frozen_layers import BETA, RANK_MULTIPLE
 from rollout.training.lora import Adapter, Factors
 
 Gradients = dict[torch.Tensor, torch.Tensor]
@@ -71,7 +71,8 @@ class FrozenProjection(Projection):
         if not (parts := self._adapted_parts()):
             return super().__call__(hidden)
         down, up = self._stacked_factors(parts)
-        product, bias = (hidden @ down.T @ up.T).addmm_(hidden, self.weight.T), self.bias
+        share, bias = hidden @ down.T @ (up.T / BETA), self.bias
+        product = share.addmm_(hidden, self.weight.T, beta=BETA)
         return product if bias is None else product.add_(bias)
 
     def backward(self, upstream: torch.Tensor) -> tuple[torch.Tensor, AddGradients]:
