@@ -4,6 +4,7 @@ import resource
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -135,7 +136,7 @@ class Suite:
 
     def _start_engine(self, report: bool = False, **changes: bool) -> Engine:
         started = time.perf_counter()
-        keywords = {"adapter": self._adapter} | self._config.engine_keywords(**changes)
+        keywords: dict[str, Any] = {"adapter": self._adapter} | self._config.engine_keywords(**changes)
         engine = Engine(self._config.model.path, **keywords)
         if report:
             self._report.add("start", None, seconds=time.perf_counter() - started)

@@ -50,8 +50,10 @@ FREE = (
     VAL_ROWS,  # which DATA covers
 )
 # A checkpoint means nothing without these.
-FIXED = ("model.path", "model.weights", "model.load_format", "trainer.class_path")
-FIXED += ("lora.path", "lora.weights", "lora.rank", "lora.alpha", "lora.targets")
+FIXED = (
+    *("model.path", "model.weights", "model.load_format", "trainer.class_path"),
+    *("lora.path", "lora.weights", "lora.rank", "lora.alpha", "lora.targets"),
+)
 # Samples that were begun under other values of these cannot go on.
 SHAPE_SAMPLES = (DATA, "seed", "prompts_per_step", "sampling", "partial", "episodes.tools", "model.dtype")
 # Validation metrics that were measured under other such settings cannot be compared.

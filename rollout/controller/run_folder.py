@@ -58,7 +58,7 @@ class StoredRun:
             return migrate.task_reader(self.record, self.path / SPLIT_FILE) if self.record else TaskReader()
         if config.data.val is None:
             # RUN/checkpoints/step-N and RUN/eval/TIME
-            for inside in map(Path, filter(None, (config.lora.path, config.model.path, self.path))):
+            for inside in map(Path, filter(None, (config.lora.path, config.model.path, str(self.path)))):
                 run = inside.parent.parent
                 if inside.parent.name in ("checkpoints", "eval") and (run / CONFIG_FILE).is_file():
                     return migrate.task_reader(_read_record(run), run / SPLIT_FILE)
