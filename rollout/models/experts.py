@@ -36,6 +36,7 @@ class MixtureOfExperts(Mixture):
         own = parameters.ranks.share("experts", count)
         self.routing = Routing(config.num_experts_per_tok, getattr(config, "norm_topk_prob", True), own.start)
         self.router = parameters.declare({f"{name}.gate.weight": Shard((count, hidden))})
+        parameters.offer_to_adapters(self.router, is_router=True)
         self.gate_and_up, self.down = (
             parameters.declare({f"{name}.experts.{part}": Shard((count, *shape), (own,))}, may_quantise=True)
             for part, shape in (("gate_up_proj", (2 * inner, hidden)), ("down_proj", (hidden, inner)))
@@ -53,6 +54,8 @@ class MixtureOfExperts(Mixture):
 
     def __call__(self, hidden: torch.Tensor, step: Step) -> torch.Tensor:
         scores = step.ops.logits(hidden, self.router.tensor)
+        if adapter := self.router.matrix.adapter:
+            scores += adapter.share(hidden)
         output = step.ops.experts(
             hidden,
             scores,

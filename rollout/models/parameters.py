@@ -83,6 +83,8 @@ class Parameters:
         """Those without an axis, which are held with one."""
         self.adaptable: dict[str, MatrixShape] = {}
         """What an adapter may have as its targets."""
+        self.routers: dict[str, MatrixShape] = {}
+        """More targets, which peft's `all-linear` includes and our own trainer leaves frozen."""
         self.adapter: AdapterSpec | None = None
         self._offered: list[tuple[Weight, dict[str, Shard]]] = []
         self._factors: list[Weight] = []
@@ -103,7 +105,7 @@ class Parameters:
         self.weights += weight, weight.scales
         return weight
 
-    def offer_to_adapters(self, weight: Weight) -> None:
+    def offer_to_adapters(self, weight: Weight, is_router: bool = False) -> None:
         """For a weight that is only ever used through its `matrix`."""
         shards = {}
         for name, held in weight.parts.items():
@@ -112,13 +114,13 @@ class Parameters:
             if weight.is_transposed:
                 outputs, inputs = inputs, outputs
             target = name.removesuffix(".weight")
-            self.adaptable[target] = MatrixShape(outputs, inputs, *experts)
+            (self.routers if is_router else self.adaptable)[target] = MatrixShape(outputs, inputs, *experts)
             shards[target] = replace(shard, shape=(*experts, outputs, inputs))
         self._offered.append((weight, shards))
 
     def add_adapter(self, adapter: AdapterSpec) -> None:
-        targets = adapter.targets
-        if unfit := [name for name, target in targets.items() if self.adaptable.get(name) != target.shape]:
+        targets, offered = adapter.targets, self.adaptable | self.routers
+        if unfit := [name for name, target in targets.items() if offered.get(name) != target.shape]:
             raise RolloutError(f"The adapter is for another model: its {list_some(unfit)} does not fit.")
         self.adapter = adapter
         for weight, shards in self._offered:
