@@ -33,6 +33,38 @@ def frozen_at_first_sync():
     return lambda tensors: [(name, first.setdefault(name, each.detach().clone())) for name, each in tensors]
 
 
+def reporting_syncs(report):
+    """To replace `SentChecksums.result`. For each sync, `report` gets "adapter" if it carried only that."""
+    from rollout.weights.layout import SentChecksums  # a reward's process needs no torch
+
+    result = SentChecksums.result
+
+    def result_and_report(checksums):
+        sent = result(checksums)
+        report("adapter" if all(".adapter_" in name for name in sent) else "weights")
+        return sent
+
+    return result_and_report
+
+
+def appending_to(folder):
+    """Each process has a file of its own."""
+
+    def append(word):
+        with open(f"{folder}/syncs-{os.getpid()}.txt", "a") as file:
+            print(word, file=file)
+
+    return append
+
+
+def syncs_by_process(folder):
+    return [path.read_text().split() for path in folder.glob("syncs-*.txt")]
+
+
+def base_once(syncs):
+    return ["weights"] + ["adapter"] * (syncs - 1)
+
+
 def environment(**variables):
     return os.environ | OFFLINE | variables
 

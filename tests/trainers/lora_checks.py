@@ -2,20 +2,24 @@
 
 import copy
 import inspect
+from contextlib import nullcontext
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 from rollout import RolloutError
-from rollout.training import peft_internals
+from rollout.weights.tensor_names import checkpoint_name
 from tests.models import load_reference
 from tests.trainers.common import frozen_weights, has_nested_adapters
-from trainer_adapters.shared.lora import FrozenBase
+from trainer_adapters.shared import peft_internals
+from trainer_adapters.shared.lora import choose_unmerged
+from trainer_adapters.shared.merging import FrozenBase
 
 __all__ = [
     "test_a_merge_that_fails_midway_leaves_the_base_as_it_was",
     "test_an_adapter_on_tied_weights_is_refused",
+    "test_an_adapter_that_has_to_be_merged_says_why",
     "test_merging_gives_what_peft_gives_and_unmerging_is_exact",
     "test_peft_has_what_we_rest_on",
 ]
@@ -44,21 +48,35 @@ def test_peft_has_what_we_rest_on(tiny):
     assert name.endswith("layers.0.self_attn.q_proj")
     assert list(inspect.signature(layer.unmerge).parameters) == []
     assert peft_internals.is_plain_linear_lora(layer)
-    assert peft_internals.scale_of(layer, "default") == 3
 
     weight, _bias = peft_internals.wrapped_parameters(layer)
-    down, up = peft_internals.factors(layer, "default")
-    peft_internals.set_scale(layer, "default", 5)
-    expected = weight + 5 * up @ down
+    (_, down, one), (_, up, scale) = peft_internals.active_factors(layer)
+    assert (one, scale) == (1, 3)
+    expected = weight + 3 * up.weight @ down.weight
     layer.merge()
     assert peft_internals.is_merged(layer)
     torch.testing.assert_close(weight, expected)
 
-    peft_internals.initialise_in_float32_on_cpu(layer, "default")
-    down, up = peft_internals.factors(layer, "default")
-    assert down.any() and not up.any()
-    names = {peft_internals.base_name(name) for name, _ in model.get_base_model().named_parameters()}
-    assert names == {None, *load_reference(tiny("llama")).state_dict()}
+    names = filter(peft_internals.is_of_base, model.state_dict())
+    assert set(map(checkpoint_name, names)) == set(load_reference(tiny("llama")).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "reason"),
+    [
+        (DORA, {}, "use_dora"),
+        (BIASES, {}, "lora_bias"),
+        (EMBEDDINGS, {}, "embed_tokens"),
+        ({"target_modules": ["q_proj", "lm_head"]}, {}, "lm_head"),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["norm"]}, {}, "modules_to_save"),
+        ({"target_modules": ["q_proj"], "bias": "all"}, {}, "bias='all'"),
+        ({"target_modules": ["q_proj"]}, {"exact": True}, "Exact mode"),
+    ],
+)
+def test_an_adapter_that_has_to_be_merged_says_why(tiny, settings, options, reason, caplog):
+    assert choose_unmerged(with_adapters(tiny("llama"), settings), options, nullcontext, True) is None
+    [message] = [each for each in caplog.messages if "Each sync merges the adapter" in each]
+    assert reason in message
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -84,7 +102,7 @@ def test_a_merge_that_fails_midway_leaves_the_base_as_it_was(tiny):
     model = with_adapters(tiny("qwen3_moe"), EXPERTS, torch.bfloat16)
     before, layers = frozen_weights(model), list(peft_internals.adapter_layers(model).values())
     FrozenBase(model)
-    peft_internals.factors(layers[-1], "default")[0].data.fill_(torch.nan)
+    layers[-1].lora_A["default"].weight.data.fill_(torch.nan)
     with pytest.raises(ValueError, match="NaNs"):
         model.merge_adapter(safe_merge=True)
     assert_identical(frozen_weights(model), before)

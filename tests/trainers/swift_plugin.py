@@ -8,7 +8,15 @@ from swift.rewards import ORM, orms
 from swift.rlhf_trainers.rollout_mixin import RolloutTrainerMixin
 from swift.rollout.multi_turn import MultiTurnScheduler, multi_turns
 
-from tests.trainers.common import frozen_at_first_sync, frozen_weights, has_nested_adapters, letter_share
+from rollout.weights.layout import SentChecksums
+from tests.trainers.common import (
+    appending_to,
+    frozen_at_first_sync,
+    frozen_weights,
+    has_nested_adapters,
+    letter_share,
+    reporting_syncs,
+)
 from tests.trainers.launches import is_sharded, write_report
 from trainer_adapters.swift.engine import Lifecycle
 
@@ -50,6 +58,9 @@ if os.environ.get("PROCESS_REPORTS"):
         return outputs
 
     RolloutTrainerMixin._colocate_rollout = roll_out_and_report
+
+if folder := os.environ.get("SYNC_REPORTS"):
+    SentChecksums.result = reporting_syncs(appending_to(folder))
 
 if os.environ.get("SYNC_OFF"):
     stale, load_weights = frozen_at_first_sync(), Lifecycle.load_weights

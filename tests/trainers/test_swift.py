@@ -12,10 +12,18 @@ import pytest
 from rollout import RolloutError
 from rollout.models import versions
 from tests.jobs import TIMEOUT_S, run
-from tests.trainers.common import QUESTIONS, environment, messages, model_folder, parameters_of
+from tests.trainers.common import (
+    QUESTIONS,
+    base_once,
+    environment,
+    messages,
+    model_folder,
+    parameters_of,
+    syncs_by_process,
+)
 from tests.trainers.launches import assert_all_distinct, free_port, read_reports, torchrun
 from tests.trainers.lora_checks import *  # noqa: F403
-from tests.trainers.lora_checks import EXPERTS, with_adapters
+from tests.trainers.lora_checks import DORA, EXPERTS, with_adapters
 
 GAP = "rollout_correction/log_ppl_abs_diff"
 
@@ -59,6 +67,7 @@ def launch(command, folder, **variables):
     variables = environment(
         HF_HOME=str(folder),
         MODELSCOPE_CACHE=str(folder),
+        SYNC_REPORTS=str(folder),
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=free_port(),  # so that two runs can go at once
         **variables,
@@ -99,12 +108,15 @@ def test_the_mismatch_stays_level_in_training_and_validation(
     assert max(gaps + validation_gaps) < (0.03 if device == "cuda" else 1e-4)
     assert logged(result, tmp_path, "rollout_correction/is_weight_mean") == pytest.approx([1] * 4, abs=0.03)
     assert all(logged(result, tmp_path, "grad_norm"))
+    [syncs] = syncs_by_process(tmp_path)
+    assert (syncs == base_once(len(syncs))) == ("lora" in arguments)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "largest_gap"), [("--move_model_batches 2", 1e-4), ("--torch_dtype bfloat16", 0.1)]
+    ("arguments", "largest_gap", "merges"),
+    [("--move_model_batches 2 --lora_bias all", 1e-4, True), ("--torch_dtype bfloat16", 0.1, False)],
 )
-def test_ten_syncs_of_lora_on_fused_experts(rlhf, tmp_path, arguments, largest_gap, record_property):
+def test_ten_syncs_of_lora_on_fused_experts(rlhf, tmp_path, arguments, largest_gap, merges, record_property):
     lora = """--tuner_type lora --target_modules all-linear --lora_alpha 16 --lora_dropout 0
         --init_weights false --max_steps 10 --eval_strategy no"""
     harmless = """--vllm_enforce_eager true --vllm_enable_prefix_caching false --vllm_enable_lora true
@@ -116,10 +128,11 @@ def test_ten_syncs_of_lora_on_fused_experts(rlhf, tmp_path, arguments, largest_g
     assert len(moved_by_each_sync) >= len(gaps) == 10
     assert not any(moved_by_each_sync)
     assert max(gaps) < largest_gap
+    assert syncs_by_process(tmp_path) == [["weights"] * 10 if merges else base_once(10)]
+    assert result.stderr.count("Each sync merges the adapter") == merges
     [warning] = [line for line in result.stderr.splitlines() if "rollout engine ignores" in line]
     assert warning.endswith(
-        "--vllm_enable_lora, --vllm_enable_prefix_caching, --vllm_enforce_eager, "
-        "load_format in --vllm_engine_kwargs."
+        "--vllm_enable_prefix_caching, --vllm_enforce_eager, load_format in --vllm_engine_kwargs."
     )
 
 
@@ -158,17 +171,19 @@ def test_nproc_per_node_with_tensor_parallel_and_uneven_turns(rlhf, tmp_path):
     assert read_reports(tmp_path / "run")[0]["NCCL_GRAPH_REGISTER"] == "0"
 
 
-def test_torchrun_with_ddp_and_fsdp2(arguments_for, tmp_path):
+def test_torchrun_with_ddp_and_fsdp2(arguments_for, tiny, tmp_path):
     one_prompt = tmp_path / "one.jsonl"
     one_prompt.write_text(json.dumps({"messages": messages(QUESTIONS[0])}))
     # The weights barely move, so only new seeds can make each step's samples new.
     same_prompt = f"{TENSOR_PARALLEL} --dataset {one_prompt} --learning_rate 1e-12"
+    lora = "--tuner_type lora --lora_alpha 64 --lora_dropout 0"
+    experts = f"--model {model_folder(tiny, 'qwen3_moe')} --model_type qwen3_moe"
     runs = {
         "data_parallel": "",
         "same_prompt": same_prompt,
         "same_prompt_again": same_prompt,
         "fsdp2": f"--fsdp fsdp2 {TENSOR_PARALLEL} {VALIDATION}",
-        "fsdp2_lora": "--fsdp fsdp2 --tuner_type lora --lora_alpha 64 --lora_dropout 0 --sleep_level 1",
+        "fsdp2_lora": f"--fsdp fsdp2 {TENSOR_PARALLEL} {lora} {experts}",
     }
     arguments = [
         arguments_for(f"{TWO_PROCESSES} {changes} --output_dir {tmp_path / name}/run")
@@ -184,6 +199,7 @@ def test_torchrun_with_ddp_and_fsdp2(arguments_for, tmp_path):
     }
     assert drawn["same_prompt"] == drawn["same_prompt_again"]
     assert len(logged(result, tmp_path / "fsdp2", f"eval_{GAP}")) == 1
+    assert [syncs[-3:] for syncs in syncs_by_process(tmp_path)] == [base_once(3)] * 2
 
 
 def test_a_size_that_does_not_divide_the_processes_is_refused():
@@ -192,7 +208,6 @@ def test_a_size_that_does_not_divide_the_processes_is_refused():
     trainer = SimpleNamespace(
         args=SimpleNamespace(vllm_tensor_parallel_size=2),
         accelerator=SimpleNamespace(num_processes=3),
-        _is_fsdp2=False,
     )
     with pytest.raises(RolloutError, match=r"vllm_tensor_parallel_size=2 does not divide .* which is 3"):
         check(trainer)
@@ -204,20 +219,16 @@ def test_unsupported_settings_are_refused_by_name(rlhf):
     assert "needs: --repetition_penalty 1.0; no --structured_outputs_regex." in result.stderr
 
 
-def test_adapters_that_fsdp2_would_leave_unmerged_are_refused(tiny):
-    from trainer_adapters.swift.settings import check  # slow to import
+def test_adapters_that_fsdp2_would_fail_to_merge_are_refused(tiny):
+    from trainer_adapters.swift.settings import check_merging  # slow to import
 
     def trainer(settings):
-        return SimpleNamespace(
-            args=SimpleNamespace(vllm_engine_kwargs=None, vllm_tensor_parallel_size=1),
-            accelerator=SimpleNamespace(is_main_process=True, num_processes=1),
-            model=with_adapters(tiny("qwen3_moe"), settings),
-            _is_fsdp2=True,
-        )
+        return SimpleNamespace(model=with_adapters(tiny("qwen3_moe"), settings), _is_fsdp2=True)
 
-    check(trainer({"target_modules": ["q_proj"]}))
-    with pytest.raises(RolloutError, match="under FSDP2, plain LoRA on linear layers only"):
-        check(trainer(EXPERTS))
+    check_merging(trainer({"target_modules": ["q_proj"], "modules_to_save": ["norm"]}))
+    for settings in (DORA, EXPERTS | {"modules_to_save": ["norm"]}):
+        with pytest.raises(RolloutError, match=r"under FSDP2, .* plain LoRA on linear layers only"):
+            check_merging(trainer(settings))
 
 
 def test_ms_swift_has_what_we_rest_on():
@@ -225,6 +236,7 @@ def test_ms_swift_has_what_we_rest_on():
 
     mixin = rollout_mixin.RolloutTrainerMixin
     assert parameters_of(mixin._prepare_vllm) == parameters_of(mixin._prepare_vllm_engine) == ["self"]
+    assert parameters_of(mixin._move_full_model_to_vllm) == ["self"]
     assert len(parameters_of(rollout_mixin.check_vllm_version_ge)) == 1
     assert parameters_of(rollout_mixin.is_vllm_available) == []
     assert parameters_of(InferEngine._get_stop_words) == ["self", "stop_words"]

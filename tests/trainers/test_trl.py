@@ -8,22 +8,26 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 from accelerate import Accelerator
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
+from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.distributed import DistributedBackend
 from trl.generation.vllm_generation import VLLMGeneration
 
 from rollout import RolloutError, SamplingParams
 from rollout.models import versions
+from rollout.weights.layout import SentChecksums
 from tests.jobs import run
-from tests.models import EOS, TOKENIZER_SIZE
+from tests.models import EOS, TOKENIZER_SIZE, load_reference, random_prompts
 from tests.trainers.common import (
     QUESTIONS,
+    base_once,
     environment,
     frozen_at_first_sync,
     frozen_weights,
@@ -32,6 +36,7 @@ from tests.trainers.common import (
     messages,
     model_folder,
     parameters_of,
+    reporting_syncs,
 )
 from tests.trainers.launches import assert_all_distinct, free_port, read_reports, torchrun
 from tests.trainers.lora_checks import *  # noqa: F403
@@ -49,7 +54,7 @@ def reward(completions, **_):
 
 @pytest.fixture
 def build(tiny, tmp_path):
-    def trainer(device="cpu", peft_config=None, architecture="qwen3", folder=None, **changes):
+    def trainer(device="cpu", peft_config=None, architecture="qwen3", model=None, **changes):
         use_rollout_engine(poison_on_wake=True)
         settings = {
             "use_vllm": True,
@@ -70,14 +75,21 @@ def build(tiny, tmp_path):
         }
         rows = Dataset.from_list([{"prompt": messages(question)} for question in QUESTIONS])
         config = GRPOConfig(tmp_path, **settings | changes)
-        folder = folder or model_folder(tiny, architecture)
-        return GRPOTrainer(str(folder), reward, config, rows, peft_config=peft_config)
+        model = model or str(model_folder(tiny, architecture))
+        return GRPOTrainer(model, reward, config, rows, peft_config=peft_config)
 
     return trainer
 
 
-def gaps_of(trainer):
-    trainer.train()
+@pytest.fixture
+def syncs(monkeypatch):
+    carried = []
+    monkeypatch.setattr(SentChecksums, "result", reporting_syncs(carried.append))
+    return carried
+
+
+def gaps_of(trainer, **options):
+    trainer.train(**options)
     trainer.vllm_generation.rollout.engine.close()
     return [row[GAP] for row in trainer.state.log_history if GAP in row]
 
@@ -109,20 +121,91 @@ def test_the_mismatch_stays_at_its_first_level(build, device, sleep, record_prop
 @pytest.mark.parametrize("peft_config", [None, LoraConfig(r=8, lora_alpha=64, target_modules="all-linear")])
 def test_without_the_sync_it_does_not(build, peft_config, record_property):
     trainer, stale = build(peft_config=peft_config), frozen_at_first_sync()
-    current = trainer.vllm_generation._iter_named_params
-    trainer.vllm_generation._iter_named_params = lambda: stale(current())
+    write = trainer.vllm_generation.rollout.write
+    trainer.vllm_generation.rollout.write = lambda tensors: write(stale(tensors))
     record_property("gaps", gaps := gaps_of(trainer))
     assert gaps[0] < 1e-4
     assert min(gaps[1:]) > 0.1
 
 
-def test_merged_lora(build, device):
+def test_lora_is_sent_unmerged(build, device, syncs, record_property):
     lora = LoraConfig(r=8, lora_alpha=64, target_modules="all-linear")
-    assert_level(gaps_of(build(device, peft_config=lora)), device)
+    record_property("gaps", gaps := gaps_of(build(device, peft_config=lora)))
+    assert_level(gaps, device)
+    assert syncs == base_once(4)
+
+
+def test_in_bfloat16_a_young_adapter_shows_in_the_engine(build, record_property):
+    lora = LoraConfig(r=4, lora_alpha=12, target_modules="all-linear")
+    trainer = build(peft_config=lora, architecture="llama", model_init_kwargs={"dtype": torch.bfloat16})
+    generation, tokens = trainer.vllm_generation, torch.tensor(random_prompts([100] * 64))
+
+    def in_engine():
+        generation.sync_weights()
+        (engine := generation.rollout.engine).wake_up()
+        groups = engine.generate(tokens.tolist(), SamplingParams(max_tokens=1, prompt_logprobs=True))
+        return torch.tensor([group.prompt_logprobs[-99:] for group in groups])
+
+    @torch.no_grad()
+    def in_float32(merged=False):
+        model = get_peft_model(load_reference(trainer.model.name_or_path, torch.bfloat16), lora)
+        model.load_state_dict(trainer.model.state_dict())
+        logits = (model.merge_and_unload() if merged else model).float()(tokens).logits
+        return logits[:, :-1].log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
+
+    engine_before, before = in_engine(), in_float32()
+    for name, parameter in trainer.model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 1e-4)  # as after ten steps at a rate of 1e-5
+    effect = in_float32() - before
+    changes = in_engine() - engine_before, in_float32(merged=True) - before
+    unmerged, merged = (float((change * effect).sum() / effect.square().sum()) for change in changes)
+    record_property("shares", (unmerged, merged))
+    assert merged < 0.5
+    assert unmerged == pytest.approx(1, abs=0.25)  # the effect is far smaller than bfloat16's noise
+
+
+def test_dora_is_merged_and_the_run_says_so_once(build, syncs, caplog):
+    dora = LoraConfig(r=8, lora_alpha=64, target_modules="all-linear", use_dora=True)
+    assert max(gaps_of(build(peft_config=dora, max_steps=2))) < 1e-4
+    assert syncs == ["weights"] * 2
+    assert caplog.text.count("Each sync merges the adapter") == 1
+
+
+def test_a_changed_model_resumes_beside_a_reference_adapter(build, tiny, syncs, tmp_path):
+    def trainer(steps):
+        torch.manual_seed(0)
+        model = load_reference(model_folder(tiny))
+        model.model.norm.weight.data.mul_(2)
+        lora = LoraConfig(r=8, target_modules="all-linear", use_rslora=True, init_lora_weights=False)
+        saving = {"save_strategy": "steps", "save_steps": 2}
+        return build(model=get_peft_model(model, lora), beta=0.1, max_steps=steps, **saving)
+
+    gaps_of(trainer(2))
+    gaps = gaps_of(resumed := trainer(4), resume_from_checkpoint=True)
+    assert set(resumed.model.peft_config) == {"default", "ref"}
+    assert len(gaps) == 4
+    assert max(gaps) < 1e-4
+    assert syncs == base_once(2) * 2
+
+
+def test_the_engine_follows_a_base_and_scales_that_change(build, syncs):
+    trainer = build(peft_config=LoraConfig(r=8, target_modules="all-linear", init_lora_weights="pissa"))
+    body = trainer.model.get_base_model().model
+
+    class Change(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            body.layers[0].mlp.down_proj.scale_layer(2)
+            if state.global_step == 2:
+                body.norm.weight.data.mul_(2)
+
+    trainer.add_callback(Change())
+    assert max(gaps_of(trainer)) < 1e-4
+    assert syncs == base_once(2) * 2
 
 
 def test_the_frozen_base_stays_bit_identical_in_bfloat16(build):
-    lora = LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    lora = LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False, use_dora=True)
     trainer = build(peft_config=lora, model_init_kwargs={"dtype": torch.bfloat16})
     frozen = {name: each for name, each in trainer.model.named_parameters() if not each.requires_grad}
     before = {name: each.clone() for name, each in frozen.items()}
@@ -131,7 +214,7 @@ def test_the_frozen_base_stays_bit_identical_in_bfloat16(build):
 
 
 @pytest.mark.parametrize(("dtype", "largest_gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
-def test_ten_syncs_of_lora_on_fused_experts(build, dtype, largest_gap, record_property):
+def test_ten_syncs_of_lora_on_fused_experts(build, dtype, largest_gap, syncs, record_property):
     lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
     trainer = build(
         peft_config=lora, architecture="qwen3_moe", max_steps=10, model_init_kwargs={"dtype": dtype}
@@ -141,10 +224,11 @@ def test_ten_syncs_of_lora_on_fused_experts(build, dtype, largest_gap, record_pr
     record_property("gaps", gaps := gaps_of(trainer))
     torch.testing.assert_close(frozen_weights(trainer.model), before, atol=0, rtol=0)
     assert len(gaps) == 10
+    assert syncs == base_once(10)
     assert max(gaps) < largest_gap
 
 
-def test_a_sync_that_fails_midway_leaves_the_base_as_it_was(build, monkeypatch):
+def test_after_a_sync_that_fails_midway_the_base_is_as_it_was_and_is_sent_again(build, syncs):
     trainer = build(peft_config=LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
     before = frozen_weights(trainer.model)
 
@@ -152,15 +236,16 @@ def test_a_sync_that_fails_midway_leaves_the_base_as_it_was(build, monkeypatch):
         next(tensors)
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(trainer.vllm_generation.rollout, "write", fail)
-    with pytest.raises(torch.OutOfMemoryError):
+    with patch.object(trainer.vllm_generation.rollout, "write", fail), pytest.raises(torch.OutOfMemoryError):
         trainer.vllm_generation.sync_weights()
     torch.testing.assert_close(frozen_weights(trainer.model), before, atol=0, rtol=0)
+    trainer.vllm_generation.sync_weights()
+    assert syncs == ["weights"]
 
 
 def test_a_model_whose_files_have_other_names_than_its_modules(build, tiny):
     mixtral = tiny("mistral", model_type="mixtral", tokenizer=True, vocab_size=TOKENIZER_SIZE)
-    [gap] = gaps_of(build(folder=mixtral, max_steps=1))
+    [gap] = gaps_of(build(model=str(mixtral), max_steps=1))
     assert gap < 1e-4
 
 
@@ -226,6 +311,13 @@ def test_lora_that_trl_would_merge_wrongly_or_not_at_all_is_refused(build, monke
         build(peft_config=LoraConfig(target_modules="all-linear"))
 
 
+def test_a_quantized_base_is_refused(build, tiny):
+    model = load_reference(model_folder(tiny))
+    model.config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    with pytest.raises(RolloutError, match="describes a quantized model"):
+        build(model=model, peft_config=LoraConfig(target_modules="all-linear"))
+
+
 def test_another_trainer_does_not_turn_to_vllm(tiny, tmp_path):
     use_rollout_engine()
     config = RLOOConfig(tmp_path, use_vllm=True, use_cpu=True, bf16=False, report_to="none")
@@ -288,6 +380,7 @@ def test_accelerate_launch_with_fsdp2(tiny, tmp_path):
     assert_trained(results["tensor_parallel"], steps=3, tensor_parallel=2, sharded=True)
     assert len(logged(results["tensor_parallel"], f"eval_{GAP}")) == 1
     assert_trained(results["lora"], steps=3, tensor_parallel=2, sharded=True)
+    assert [report["carried"] for report in results["lora"]] == [base_once(4)] * 2  # one to validate
     assert_trained(results["data_parallel_tools"], steps=2, tensor_parallel=1, sharded=True)
     assert all(logged(results["data_parallel_tools"], "tools/call_frequency"))
 
@@ -296,9 +389,12 @@ def test_accelerate_launch_with_fsdp2(tiny, tmp_path):
 @pytest.mark.nccl
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
 def test_two_nccl_ranks(tiny, tmp_path, nccl, sharded, record_property):
-    launcher, runs = accelerate_with_fsdp2() if sharded else torchrun(), ["data_parallel", "tensor_parallel"]
+    launcher, runs = (
+        accelerate_with_fsdp2() if sharded else torchrun(),
+        ["data_parallel", "tensor_parallel", "lora"],
+    )
     results = launch(launcher, model_folder(tiny), tmp_path, runs, "cuda")
-    for tensor_parallel, reports in enumerate(results.values(), start=1):
+    for tensor_parallel, reports in zip((1, 2, 2), results.values(), strict=True):
         record_property("gaps", logged(reports, GAP))
         assert [report["device"] for report in reports] == ["cuda", "cuda"]
         assert_trained(reports, 3, tensor_parallel, sharded, largest_gap=0.03)

@@ -25,6 +25,7 @@ from rollout.workers.connection import loopback_environment, ray_connection
 from tests.jobs import TIMEOUT_S
 from tests.models import load_reference
 from tests.trainers import common
+from tests.trainers.lora_checks import DORA, with_adapters
 from tests.trainers.verl_formulas import *  # noqa: F403
 from trainer_adapters.verl import settings
 from trainer_adapters.verl.internals import set_server
@@ -32,9 +33,11 @@ from trainer_adapters.verl.placement import locate
 from trainer_adapters.verl.replica import Replica
 from trainer_adapters.verl.router import GroupRouter
 from trainer_adapters.verl.server import Server
-from trainer_adapters.verl.weight_sync import WeightSync
+from trainer_adapters.verl.weight_sync import WeightSync, prepare_lora
 
 GAP = "training/rollout_probs_diff_mean"
+LORA = "actor_rollout_ref.model.lora_rank=8 actor_rollout_ref.model.lora_alpha=64"
+TENSOR_PARALLEL = "actor_rollout_ref.rollout.tensor_model_parallel_size=2"
 ON_THE_CPU = {"VERL_PLATFORM": "cpu", "VERL_ENGINE_DEVICE": "cuda"}
 
 
@@ -135,11 +138,15 @@ def test_the_mismatch_stays_at_its_first_level(main_ppo, device, strategy, tmp_p
     assert all(row["actor/grad_norm"] > 0 for row in rows if GAP in row)
 
 
-def test_tensor_parallel(main_ppo, record_property):
-    rows = main_ppo("actor_rollout_ref.rollout.tensor_model_parallel_size=2", workers=2)
+def test_tensor_parallel_with_merged_lora(main_ppo, record_property):
+    # veRL rounds the merged weights to bfloat16, which alone makes a gap of about 1e-3 and would hide ours.
+    rows = main_ppo(
+        f"{TENSOR_PARALLEL} {LORA} actor_rollout_ref.model.lora.merge=True", workers=2, ROUNDING_OFF="1"
+    )
     record_property("gaps", gaps := gaps_of(rows))
     assert len(gaps) == 4
     assert max(gaps) < 1e-6
+    assert all(row["actor/grad_norm"] > 0 for row in rows if GAP in row)
 
 
 @pytest.mark.gpu
@@ -161,14 +168,35 @@ def test_without_the_sync_it_does_not(main_ppo, record_property):
     assert min(gaps[1:]) > 1e-3
 
 
-def test_merged_lora(main_ppo, record_property):
-    lora = " ".join(f"actor_rollout_ref.model.lora{each}" for each in ("_rank=8", "_alpha=64", ".merge=True"))
-    # veRL rounds the merged weights to bfloat16, which alone makes a gap of about 1e-3 and would hide ours.
-    rows = main_ppo(lora, ROUNDING_OFF="1")
+def test_lora_is_sent_unmerged(main_ppo, device, tmp_path, record_property):
+    # As in veRL's own scripts for LoRA. With this, veRL itself would never send the base.
+    stock = "actor_rollout_ref.rollout.load_format=safetensors"
+    workers = 2 if device == "cpu" else 1
+    split = f"actor_rollout_ref.rollout.tensor_model_parallel_size={workers}"
+    rows = main_ppo(f"{LORA} {stock} {split}", device, workers, "fsdp", SYNC_REPORTS=str(tmp_path))
     record_property("gaps", gaps := gaps_of(rows))
     assert len(gaps) == 4
-    assert max(gaps) < 1e-6
+    assert max(gaps) < (0.01 if device == "cuda" else 1e-6)
     assert all(row["actor/grad_norm"] > 0 for row in rows if GAP in row)
+    assert common.syncs_by_process(tmp_path) == [common.base_once(5)] * workers
+
+
+def test_an_adapter_that_cannot_run_unmerged_is_refused(tiny):
+    def prepare(module, **lora):
+        model = SimpleNamespace(**{"lora_rank": 0, "lora": {}, "lora_adapter_path": None} | lora)
+        return prepare_lora(
+            SimpleNamespace(
+                rollout=SimpleNamespace(config=CONFIG, model_config=model),
+                actor=SimpleNamespace(engine=SimpleNamespace(module=module)),
+            )
+        )
+
+    dora = with_adapters(tiny("llama"), DORA)
+    with pytest.raises(RolloutError, match=r"use_dora.* Set model\.lora\.merge=True"):
+        prepare(dora, lora_adapter_path="dora")
+    assert prepare(dora, lora_adapter_path="dora", lora={"merge": True}) is None
+    with pytest.raises(RolloutError, match=r"model\.lora\.merge=True, or FSDP"):
+        prepare(["Megatron's chunks"], lora={"rank": 8})
 
 
 def test_the_async_trainer_gets_whole_responses(main_ppo):
@@ -238,24 +266,22 @@ def test_a_group_stays_on_one_replica_and_groups_spread_out():
 
 
 CONFIG = RolloutConfig(name="rollout", tensor_model_parallel_size=1, prompt_length=10, response_length=20)
-MODEL = {"lora_rank": 0, "lora": {}, "lora_adapter_path": None}
 
 
 @pytest.mark.parametrize(
-    ("changes", "model_changes", "message"),
+    ("changes", "message"),
     [
-        ({"data_parallel_size": 2}, {}, "data_parallel_size=1"),
-        ({"full_determinism": True}, {}, "full_determinism=False"),
-        ({"quantization": "torchao"}, {}, "quantization=None"),
-        ({"logprobs_mode": "raw_logprobs", "temperature": 0.7}, {}, "logprobs_mode"),
-        ({"engine_kwargs": {"rollout": {"page_sise": 16}}}, {}, "page_sise"),
-        ({}, {"lora_rank": 8}, "lora.merge=True"),
+        ({"data_parallel_size": 2}, "data_parallel_size=1"),
+        ({"full_determinism": True}, "full_determinism=False"),
+        ({"quantization": "torchao"}, "quantization=None"),
+        ({"logprobs_mode": "raw_logprobs", "temperature": 0.7}, "logprobs_mode"),
+        ({"engine_kwargs": {"rollout": {"page_sise": 16}}}, "page_sise"),
     ],
 )
-def test_an_unsupported_setting_is_refused_by_name(changes, model_changes, message):
-    settings.check(CONFIG, SimpleNamespace(**MODEL))
+def test_an_unsupported_setting_is_refused_by_name(changes, message):
+    settings.check(CONFIG)
     with pytest.raises(RolloutError, match=message):
-        settings.check(replace(CONFIG, **changes), SimpleNamespace(**MODEL | model_changes))
+        settings.check(replace(CONFIG, **changes))
 
 
 @pytest.mark.parametrize(
@@ -273,7 +299,7 @@ def test_an_unsupported_setting_is_refused_by_name(changes, model_changes, messa
 )
 def test_a_setting_that_changes_no_result_is_only_named(changes):
     config = replace(CONFIG, **changes)
-    settings.check(config, SimpleNamespace(**MODEL))
+    settings.check(config)
     assert settings.ignored(CONFIG) == []
     assert [name.split(".")[1] for name in settings.ignored(config)] == list(changes)
 

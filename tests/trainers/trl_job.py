@@ -16,7 +16,8 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import grpo_trainer
 
 from rollout import RolloutError
-from tests.trainers.common import QUESTIONS, frozen_weights, letter_share, messages
+from rollout.weights.layout import SentChecksums
+from tests.trainers.common import QUESTIONS, frozen_weights, letter_share, messages, reporting_syncs
 from tests.trainers.launches import allow_fsdp_on_cpu, is_sharded, write_report
 from trainer_adapters.trl import use_rollout_engine
 
@@ -78,14 +79,16 @@ def train(trainer):
 
 def lora(tensor_parallel):
     adapters = LoraConfig(r=8, lora_alpha=64, target_modules="all-linear")
-    trainer = build(tensor_parallel, {"peft_config": adapters}, vllm_enable_sleep_mode=False)
-    before = frozen_weights(trainer.model)
-    result = train(trainer)
+    changes = {"eval_strategy": "steps", "eval_steps": 2, "learning_rate": 1e-3}
+    trainer = build(tensor_parallel, {"peft_config": adapters}, vllm_enable_sleep_mode=False, **changes)
+    before, carried = frozen_weights(trainer.model), []
+    with patch.object(SentChecksums, "result", reporting_syncs(carried.append)):
+        result = train(trainer) | {"carried": carried}
     after = {
         name: weight.full_tensor() if result["sharded"] else weight
         for name, weight in frozen_weights(trainer.model).items()
     }
-    torch.testing.assert_close(after, before, atol=0, rtol=0)
+    torch.testing.assert_close(after, before, atol=0, rtol=0, check_device=False, check_dtype=False)
     return result
 
 

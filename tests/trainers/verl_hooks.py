@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry
 
-from tests.trainers.common import frozen_at_first_sync
+from tests.trainers.common import appending_to, frozen_at_first_sync, reporting_syncs
 
 
 def nothing(*_, **__):
@@ -94,6 +94,10 @@ def alter_sent_tensors(alter):
     SentChecksums.passing = lambda self, tensors: passing(self, alter(tensors))
 
 
+if folder := os.environ.get("SYNC_REPORTS"):
+    from rollout.weights.layout import SentChecksums
+
+    SentChecksums.result = reporting_syncs(appending_to(folder))
 if os.environ.get("SYNC_OFF"):
     alter_sent_tensors(frozen_at_first_sync())
 if os.environ.get("ROUNDING_OFF"):

@@ -76,8 +76,9 @@ class InProcessEngine:
         """Does nothing if nothing was written."""
         if self._is_updating:
             self._is_updating = False
-            buffers = self._model.named_buffers(remove_duplicate=False) if self._buffer_names else ()
-            self._sync.write(pair for pair in buffers if self._is_buffer(pair[0]))
+            if self._buffer_names and self._sync.update.brings_base:
+                buffers = self._model.named_buffers(remove_duplicate=False)
+                self._sync.write(pair for pair in buffers if self._is_buffer(pair[0]))
             self._sync.commit()
 
     def generate(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[Sample]:

@@ -11,11 +11,11 @@ from rollout.models.versions import tested_ranges
 
 logger = logging.getLogger(__name__)
 
-# Weights always come from the trainer, so there is no load format to choose.
+# Weights and adapters always come from the trainer, so there is nothing to load.
 ENGINE_OPTIONS = [
     name
     for name in inspect.signature(Engine).parameters
-    if name not in ("model", "load_format", "tensor_parallel_group")
+    if name not in ("model", "load_format", "adapter", "shared_base", "tensor_parallel_group")
 ]
 
 

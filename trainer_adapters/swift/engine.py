@@ -9,11 +9,12 @@ from swift.infer_engine.protocol import ChatCompletionResponse, ChatCompletionRe
 
 from rollout import RolloutError, Sample, SamplingParams
 from trainer_adapters.shared.engines import InProcessEngine, start_engine
-from trainer_adapters.shared.lora import FrozenBase
+from trainer_adapters.shared.lora import choose_unmerged
+from trainer_adapters.shared.merging import FrozenBase
 from trainer_adapters.shared.processes import failing_together, require_nccl_can_sleep
 from trainer_adapters.shared.support import refuse_unsupported
-from trainer_adapters.swift.internals import BaseEngine, tensor_parallel_group
-from trainer_adapters.swift.settings import engine_keywords
+from trainer_adapters.swift.internals import BaseEngine, tensor_parallel_group, zero3_gather
+from trainer_adapters.swift.settings import check_merging, engine_keywords
 
 
 class Lifecycle:
@@ -57,8 +58,16 @@ class SwiftEngine(BaseEngine):
         group = tensor_parallel_group(trainer)
         if trainer.args.sleep_level > 0:
             require_nccl_can_sleep(group)
-        self._base = FrozenBase(model)
-        engine = start_engine(model.config, model.generation_config, self.tokenizer, engine_keywords(trainer))
+        keywords = engine_keywords(trainer)
+        self.lora = choose_unmerged(
+            model, keywords, zero3_gather(trainer), trainer.accelerator.is_main_process
+        )
+        if self.lora:
+            keywords["adapter"] = self.lora.spec
+        else:
+            check_merging(trainer)
+            self._base = FrozenBase(model)
+        engine = start_engine(model.config, model.generation_config, self.tokenizer, keywords)
         self.max_model_len = engine.max_model_len
         self.rollout = InProcessEngine(engine, trainer.accelerator.process_index, group, model)
         self.engine = self.inner_model = self.inner_model_executor = Lifecycle(self.rollout)

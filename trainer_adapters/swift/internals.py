@@ -14,11 +14,11 @@ require_names(
     rollout_mixin,
     ["RolloutTrainerMixin", "is_vllm_available", "check_vllm_version_ge", "aggressive_empty_cache"],
 )
-require_names("ms-swift", utils, ["aggressive_empty_cache"])
+require_names("ms-swift", utils, ["aggressive_empty_cache", "get_gather_if_zero3_context"])
 require_names(
     "ms-swift",
     rollout_mixin.RolloutTrainerMixin,
-    ["_prepare_vllm", "_prepare_vllm_engine", "_reset_vllm_cache"],
+    ["_prepare_vllm", "_prepare_vllm_engine", "_move_full_model_to_vllm", "_reset_vllm_cache"],
 )
 require_names(
     "ms-swift", InferEngine, ["_get_stop_words", "_get_stop_token_ids", "_get_toolcall", "_get_usage_info"]
@@ -43,6 +43,10 @@ def uses_fsdp2(trainer: Any) -> bool:
     return bool(trainer._is_fsdp2)
 
 
+def zero3_gather(trainer: Any) -> Any:
+    return utils.get_gather_if_zero3_context(trainer)
+
+
 def tensor_parallel_group(trainer: Any) -> Any:
     """ms-swift gathers requests over it before each call, and takes each process's share of the results."""
     return trainer.tp_group if trainer.args.vllm_tensor_parallel_size > 1 else None
@@ -51,13 +55,21 @@ def tensor_parallel_group(trainer: Any) -> Any:
 def replace_vllm(check: Callable[[Any], None], build_engine: Callable[[Any], BaseEngine]) -> None:
     """ms-swift has no registry of engines. Both functions take its trainer."""
     mixin = rollout_mixin.RolloutTrainerMixin
-    prepare = mixin._prepare_vllm
+    prepare, send_weights = mixin._prepare_vllm, mixin._move_full_model_to_vllm
 
     def check_and_prepare(trainer: Any) -> None:
         check(trainer)
         prepare(trainer)
 
+    def send_adapter_or_weights(trainer: Any) -> None:
+        """ms-swift's own unmerged sync merges all the same, and sends the base after every level 2 sleep."""
+        if lora := trainer.engine.lora:
+            lora.send_to(trainer.engine.rollout)
+        else:
+            send_weights(trainer)
+
     mixin._prepare_vllm = check_and_prepare
+    mixin._move_full_model_to_vllm = send_adapter_or_weights
     mixin._prepare_vllm_engine = lambda trainer: build_engine(trainer)
     rollout_mixin.is_vllm_available = lambda: True
     # If this were false, importance sampling and its metrics would be turned off without a word.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollout.training import peft_internals
+from trainer_adapters.shared import peft_internals
 from trainer_adapters.shared.engines import compute_dtype
 from trainer_adapters.shared.processes import require_whole_groups
 from trainer_adapters.shared.support import check_options, refuse_unsupported, warn_ignored
@@ -19,7 +19,6 @@ FIXED = {
 }
 HARMLESS = {
     "vllm_enable_expert_parallel": False,
-    "vllm_enable_lora": False,
     "vllm_enable_prefix_caching": True,
     "vllm_enforce_eager": False,
     "vllm_limit_mm_per_prompt": {},
@@ -40,11 +39,6 @@ def check(trainer: Any) -> None:
     args = trainer.args
     needs = {f"--{name} {value}": _is_unset_or(args, name, value) for name, value in FIXED.items()}
     needs |= {f"no --{name}": not getattr(args, name, None) for name in MUST_BE_UNSET}
-    if uses_fsdp2(trainer):  # ms-swift then merges by itself, and passes over every other kind of adapter
-        layers = peft_internals.adapter_layers(trainer.model).values()
-        needs["under FSDP2, plain LoRA on linear layers only (no DoRA, embeddings or fused experts)"] = all(
-            map(peft_internals.is_plain_linear_lora, layers)
-        )
     refuse_unsupported(needs)
     require_whole_groups(args.vllm_tensor_parallel_size, trainer.accelerator.num_processes)
     check_options(_options(args))
@@ -52,6 +46,14 @@ def check(trainer: Any) -> None:
         ignored = [f"--{name}" for name, value in HARMLESS.items() if not _is_unset_or(args, name, value)]
         keywords = [name for name in args.vllm_engine_kwargs or {} if name in HARMLESS_KEYWORDS]
         warn_ignored(ignored + [f"{name} in --vllm_engine_kwargs" for name in keywords])
+
+
+def check_merging(trainer: Any) -> None:
+    if uses_fsdp2(trainer):  # ms-swift then merges by itself, and passes over every other kind of adapter
+        layers = peft_internals.adapter_layers(trainer.model).values()
+        is_mergeable = all(map(peft_internals.is_plain_linear_lora, layers))
+        need = "under FSDP2, an adapter that runs unmerged, or plain LoRA on linear layers only"
+        refuse_unsupported({need: is_mergeable})
 
 
 def engine_keywords(trainer: Any) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from accelerate.utils import is_peft_model
 
 from rollout import Engine, SamplingParams
 from trainer_adapters.shared.engines import InProcessEngine, compute_dtype, start_engine
-from trainer_adapters.shared.lora import refuse_adapters_on_tied_weights
+from trainer_adapters.shared.lora import choose_unmerged
+from trainer_adapters.shared.merging import refuse_adapters_on_tied_weights
 from trainer_adapters.shared.processes import (
     failing_together,
     require_nccl_can_sleep,
@@ -40,15 +41,17 @@ class RolloutGeneration(Generation):
         # share of probability that was kept, and a long sample would have no gradient left.
         self.return_sampling_mask = False
         self._params = self._sampling_params()
+        model = self.model
+        self._lora = choose_unmerged(model, self.options, self.zero3_gather, self.accelerator.is_main_process)
         keywords = {
             "device": self.accelerator.device,
-            "dtype": compute_dtype(self.model, self.accelerator),
+            "dtype": compute_dtype(model, self.accelerator),
             "gpu_memory_utilization": self.gpu_memory_utilization,
             "max_model_len": self.max_model_length,
             "max_batch_size": min(self.max_num_seqs, 512),
             "tensor_parallel_group": group,
+            "adapter": self._lora.spec if self._lora else None,
         }
-        model = self.model
         engine = start_engine(
             model.config, model.generation_config, self.processing_class, keywords | self.options
         )
@@ -61,9 +64,12 @@ class RolloutGeneration(Generation):
 
     def sync_weights(self) -> None:
         self.rollout.engine.wake_up(["weights"])
-        with self.trainer_weights() as weights:
-            self.rollout.write(weights)
-        self.rollout.commit()
+        if self._lora:
+            self._lora.send_to(self.rollout)
+        else:
+            with self.trainer_weights() as weights:
+                self.rollout.write(weights)
+            self.rollout.commit()
         self._needs_weights = False
 
     def generate(
@@ -100,7 +106,7 @@ class RolloutGeneration(Generation):
                 ),
                 # The ranks that split the trainer's model need equal samples, and each draws its own.
                 "parallelism_config.tp_size=1": parallelism is None or parallelism.tp_size == 1,
-                # Under FSDP1, TRL does not merge the adapters.
+                # FSDP1 hides an adapter in flat parameters, and TRL does not merge it there.
                 "fsdp_version=2 with LoRA": not (self.is_under_fsdp1() and is_peft_model(self.model)),
                 **{
                     f"no {key!r} in generation_kwargs": key in GENERATION_KEYS

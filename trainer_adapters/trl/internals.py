@@ -1,19 +1,19 @@
 """The names in TRL that the adapter rests on, and that TRL does not promise to keep."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 from transformers import core_model_loading
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import grpo_trainer
 
 from rollout import RolloutError
+from trainer_adapters.shared.shards import reshard
 from trainer_adapters.shared.support import require_names
 
 require_names("transformers", core_model_loading, ["revert_weight_conversion"])
@@ -36,16 +36,16 @@ class Generation(VLLMGeneration):
     def is_under_fsdp1(self) -> bool:
         return bool(self._dist.fsdp_version == 1)
 
+    def zero3_gather(self, parameters: list[torch.nn.Parameter]) -> AbstractContextManager[object]:
+        return self._dist.gather_params(parameters)
+
     @contextmanager
     def trainer_weights(self) -> Iterator[Iterable[tuple[str, torch.Tensor]]]:
-        """Gathered from any shards, with LoRA merged into copies, and under the modules' own names.
+        """Gathered from any shards, with any adapter merged into copies, and under the modules' own names.
 
         For vLLM's sake TRL would convert them to the names in the model's files, which differ for Mixtral.
         """
-        # Under FSDP2, TRL can read only shards, and evaluation leaves some modules gathered.
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        reshard(self.model)  # under FSDP2, TRL can read only shards
         with (
             patch.object(core_model_loading, "revert_weight_conversion", lambda _model, tensors: tensors),
             # TRL never calls the head, so torch 2.11 takes its group to be in mid-pass, and keeps it whole.

@@ -13,6 +13,7 @@ from trainer_adapters.verl import settings
 from trainer_adapters.verl.internals import set_server
 from trainer_adapters.verl.placement import locate
 from trainer_adapters.verl.server import Server
+from trainer_adapters.verl.weight_sync import prepare_lora
 
 ROUTER_CONFIG = Path(__file__).with_name("router.yaml")
 
@@ -38,8 +39,9 @@ class Replica(RolloutReplica):
         )
         calls = [call_in_actor(worker, locate) for worker in self.workers]
         places, name = await asyncio.gather(*calls), settings.server_name(self.replica_rank)
+        specs = await asyncio.gather(*(call_in_actor(worker, prepare_lora) for worker in self.workers))
         # A call to sleep or abort must never queue behind requests.
         options = {"name": name, "scheduling_strategy": places[0].affinity, "max_concurrency": 2**16}
         server: Any = ray.remote(Server).options(**options).remote()
-        await server.start.remote(self.config, self.model_config, self.replica_rank, places)
+        await server.start.remote(self.config, self.model_config, self.replica_rank, places, specs[0])
         set_server(self, server, name)

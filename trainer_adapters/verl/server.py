@@ -12,6 +12,7 @@ from verl.workers.rollout.replica import TokenOutput
 
 from rollout import RolloutWorkers
 from rollout.engine.requests import derive_key
+from rollout.models.adapter import AdapterSpec
 from rollout.models.rotary import longest_context
 from rollout.workers.ray_internals import expect_blocking_calls
 from rollout.workers.threaded import EngineThread
@@ -23,10 +24,17 @@ from trainer_adapters.verl.placement import BesideTrainers, TrainerPlace
 
 
 class Server:
-    async def start(self, config: Any, model_config: Any, rank: int, places: list[TrainerPlace]) -> None:
+    async def start(
+        self,
+        config: Any,
+        model_config: Any,
+        rank: int,
+        places: list[TrainerPlace],
+        adapter: AdapterSpec | None = None,
+    ) -> None:
         """Apart from the constructor, so that a refusal reaches the user whole."""
         model = omega_conf_to_dataclass(model_config)
-        settings.check(config, model)
+        settings.check(config)
         expect_blocking_calls()
         keywords = settings.engine_keywords(config, longest_context(model.hf_config.get_text_config()))
         device = keywords.get("device", "auto").partition(":")[0]
@@ -42,6 +50,7 @@ class Server:
                 bucket_mib=settings.own_option(config, "bucket_mib"),
                 engine_timeout_s=settings.own_option(config, "engine_timeout_s"),
                 load_format="dummy",
+                adapter=adapter,
                 **keywords,
             )
         self._thread = EngineThread(self.engine)

@@ -31,12 +31,9 @@ HARMLESS = {
 REQUEST_KEYS = {field.name for field in fields(SamplingParams)} - {"n", "top_logprobs", "prompt_logprobs"}
 
 
-def check(config: Any, model_config: Any) -> None:
+def check(config: Any) -> None:
     needs = {f"rollout.{name}={value}": config.get(name) == value for name, value in FIXED.items()}
     is_raw = config.logprobs_mode == "raw_logprobs" and config.temperature == 1
-    has_lora = (
-        model_config.lora_rank > 0 or model_config.lora.get("rank", 0) > 0 or model_config.lora_adapter_path
-    )
     needs |= {
         "rollout.expert_parallel_size=1, or the tensor-parallel size": config.expert_parallel_size
         in (1, config.tensor_model_parallel_size),
@@ -46,12 +43,16 @@ def check(config: Any, model_config: Any) -> None:
         "rollout.checkpoint_engine.backend=naive": config.checkpoint_engine.backend == "naive",
         "rollout.qat.enable=False": not (config.qat or {}).get("enable"),
         "model.mtp.enable_rollout=False": not (config.mtp and config.mtp.enable_rollout),
-        "model.lora.merge=True": not has_lora or model_config.lora.get("merge", False),
     }
     refuse_unsupported(needs)
-    check_options(_options(config), OWN_OPTIONS)
+    check_options(options(config), OWN_OPTIONS)
     require_choice("sleep_level", own_option(config, "sleep_level"), (1, 2))
     require_number("bucket_mib", own_option(config, "bucket_mib"), 0.001, 16_384)
+
+
+def has_unmerged_lora(model: Any) -> bool:
+    has_lora = model.lora_rank > 0 or model.lora.get("rank", 0) > 0 or model.lora_adapter_path
+    return bool(has_lora) and not model.lora.get("merge", False)
 
 
 def ignored(config: Any) -> list[str]:
@@ -62,7 +63,7 @@ def ignored(config: Any) -> list[str]:
 
 
 def own_option(config: Any, name: str) -> Any:
-    return _options(config).get(name, OWN_OPTIONS[name])
+    return options(config).get(name, OWN_OPTIONS[name])
 
 
 def engine_keywords(config: Any, context_length: int) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def engine_keywords(config: Any, context_length: int) -> dict[str, Any]:
         or min(context_length, config.prompt_length + config.response_length),
         "max_batch_size": config.max_num_seqs,
         "prefill_chunk_tokens": min(config.max_num_batched_tokens, 65_536),
-        **{name: value for name, value in _options(config).items() if name not in OWN_OPTIONS},
+        **{name: value for name, value in options(config).items() if name not in OWN_OPTIONS},
     }
 
 
@@ -99,5 +100,5 @@ def server_name(replica: int) -> str:
     return f"rollout_engine_{replica}"
 
 
-def _options(config: Any) -> dict[str, Any]:
+def options(config: Any) -> dict[str, Any]:
     return dict((config.engine_kwargs or {}).get(NAME) or {})
