@@ -97,7 +97,7 @@ class PolicyConfig(GenerationConfig):
 
     def _obstacles_to_exact_mode(self) -> dict[str, bool]:
         return {
-            "LoRA": self.lora.is_on,
+            "lora.rank or an adapter": self.lora.is_on,
             "guard.logprob_gap, as no gap is allowed": self.guard.logprob_gap is not None,
         }
 

@@ -106,6 +106,21 @@ def test_a_run_from_an_adapter_keeps_its_scales_and_its_tokenizer(build, tiny, t
         build().load(saved)
 
 
+def test_a_sharded_trainer_resumes_an_unsharded_one_and_back(build, tiny, tmp_path, monkeypatch):
+    expected = trained(build, tiny(), tmp_path / "first")
+    with monkeypatch.context() as as_with_tensor_parallel:
+        as_with_tensor_parallel.setattr("rollout.training.trainer.load_frozen_base", lambda *_, **__: None)
+        as_with_tensor_parallel.setattr("rollout.training.networks._needs_fsdp", lambda *_: True)
+        (sharded := build("lora.rank=4")).load(tmp_path / "first")
+    sharded.save(tmp_path / "second")
+    assert (tmp_path / "second/optimizer/checksums.json").exists()
+    (last := build("lora.rank=4")).load(tmp_path / "second")
+    last.save(tmp_path / "third")
+    assert_scores(load_reference(tmp_path / "third"), expected)
+    moments = (load_file(tmp_path / name / "optimizer/exp_avg.safetensors") for name in ("first", "third"))
+    torch.testing.assert_close(*moments, atol=0, rtol=0)
+
+
 def test_an_adapter_of_a_quantised_base_is_run_and_exported_on_that(build, tiny, tmp_path):
     saved = tmp_path / "saved"
     expected = trained(build, tiny(), saved, "engine.quantization=int4")
