@@ -205,11 +205,12 @@ def test_smollm2_learns_the_built_in_task(smollm2, tmp_path, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quantization", ["null", "int4"])
-def test_smollm2_learns_it_with_lora(smollm2, tmp_path, quantization):
+@pytest.mark.parametrize(("quantization", "least"), [("null", 0.75), ("int4", 0.5)])
+def test_smollm2_learns_it_with_lora(smollm2, tmp_path, quantization, least):
     settings = ["lora.rank=16", f"engine.quantization={quantization}"]
     rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", *settings)
-    assert rows[-1]["val/reward/mean"] >= rows[0]["val/reward/mean"] + 0.3
+    assert rows[0]["val/reward/mean"] < 0.4
+    assert rows[-1]["val/reward/mean"] >= least
 
 
 @pytest.mark.slow
