@@ -92,7 +92,7 @@ def _experts(
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """`rows @ matrix.T + BETA * share`. A quantised matrix is widened again for the backward pass, and not kept."""
+    """`rows @ matrix.T + BETA * share`. A quantised matrix is widened again for the backward pass."""
 
     @staticmethod
     def forward(
