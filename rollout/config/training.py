@@ -34,7 +34,7 @@ from rollout.config.section import PositiveInt, one_of
 from rollout.engine.exactness import refuse_inexact
 from rollout.errors import RolloutError, require_integer
 
-ADAPTER_BUCKET_MIB = 32
+ADAPTER_BUCKET_MIB = 8
 
 
 @dataclass
@@ -77,7 +77,7 @@ class PolicyConfig(GenerationConfig):
 
     @property
     def bucket_mib(self) -> float:
-        """The buckets stay allocated, and an adapter is small."""
+        """An adapter is small, and the two sides overlap only if it fills several buckets."""
         return min(self.sync.bucket_mib, ADAPTER_BUCKET_MIB) if self.runs_adapter else self.sync.bucket_mib
 
     @property

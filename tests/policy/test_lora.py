@@ -69,7 +69,7 @@ def test_the_effect_of_a_five_step_adapter_shows_in_bfloat16(
         TokenSequence(prompt + reply, [False] * len(prompt) + [True] * len(reply)) for prompt, reply in pairs
     ]
     settings = [f"model.path={folder}", "lora.rank=16", "trainer.micro_batch_tokens=2048"]
-    trainer = build(*settings, "model.dtype=auto")
+    trainer = build(*settings, "model.dtype=auto", "algorithm.keep_reference=true")
     for step in range(5):
         trainer.forward_backward(sequences[2 * step : 2 * step + 2], "cross_entropy")
         trainer.optim_step(1e-5)
