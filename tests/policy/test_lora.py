@@ -57,7 +57,8 @@ def test_a_step_is_pefts_and_a_lost_engine_is_replaced(
     assert logprob_errors(load_reference(base), groups).mean() > 0.3
 
 
-@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
 def test_the_effect_of_a_five_step_adapter_shows_in_bfloat16(
     build, smollm2, tmp_path, device, record_property
 ):
@@ -69,7 +70,7 @@ def test_the_effect_of_a_five_step_adapter_shows_in_bfloat16(
         TokenSequence(prompt + reply, [False] * len(prompt) + [True] * len(reply)) for prompt, reply in pairs
     ]
     settings = [f"model.path={folder}", "lora.rank=16", "trainer.micro_batch_tokens=2048"]
-    trainer = build(*settings, "model.dtype=auto", "algorithm.keep_reference=true")
+    trainer = build(*settings, "model.dtype=auto")
     for step in range(5):
         trainer.forward_backward(sequences[2 * step : 2 * step + 2], "cross_entropy")
         trainer.optim_step(1e-5)
@@ -80,6 +81,7 @@ def test_the_effect_of_a_five_step_adapter_shows_in_bfloat16(
         return torch.cat([reference_logprobs(model, *pair) for pair in pairs])
 
     def by_engine(engine):
+        engine.update_weights(factors)
         params = SamplingParams(max_tokens=1, prompt_logprobs=True)
         groups = engine.generate([prompt + reply for prompt, reply in pairs], params)
         parts = zip(groups, pairs, strict=True)
@@ -89,18 +91,25 @@ def test_the_effect_of_a_five_step_adapter_shows_in_bfloat16(
 
     without = by_peft(load_reference(folder, device=device))
     effect = by_peft(PeftModel.from_pretrained(load_reference(folder, device=device), tmp_path)) - without
+    factors = {name: each.detach() for name, each in trainer.named_weights()}
+    trained = {name: each.clone() for name, each in factors.items() if "lora_B" in name}
+
+    def share_in(scores):
+        """Rounding moves a log-prob far more than the adapter does, but anew at each scale."""
+        shares = []
+        for scale in torch.linspace(0.85, 1.15, 24).tolist():
+            sides = []
+            for sign in (1, -1):
+                for name, values in trained.items():
+                    factors[name].copy_(values * sign * scale)
+                sides.append(scores())
+            shares.append(torch.sub(*sides) @ effect / (2 * scale * effect @ effect))
+        return torch.stack(shares)
+
     options = {"device": device, "dtype": "bfloat16", "max_model_len": 1024, "kv_cache_tokens": 16_384}
-    with Engine(folder, adapter=tmp_path, **options) as engine:
-        shown = by_engine(engine)
-        engine.update_weights(engine.layout.adapter.zeros())
-        changes = {"engine": shown - by_engine(engine)}
-    if device == "cuda":
-        scores = (torch.cat(trainer.logprobs(sequences, role)) for role in ("policy", "reference"))
-        changes["trainer"] = torch.sub(*scores)
-    for name, change in changes.items():
-        share = float(change @ effect / (effect @ effect))
-        error = float((change - share * effect).std() / effect.norm())
-        record_property(
-            name, f"{share:.3f} +- {error:.3f}, of {effect.abs().mean():.4f} on {len(effect)} tokens"
-        )
-        assert 0.95 <= share <= 1.05
+    with Engine(folder, adapter=tmp_path, max_batch_size=32, **options) as engine:
+        shares = {"engine": share_in(lambda: by_engine(engine))}
+    shares["trainer"] = share_in(lambda: torch.cat(trainer.logprobs(sequences)))
+    for name, found in shares.items():
+        record_property(name, f"{found.mean():.3f} +- {found.std() / len(found) ** 0.5:.3f}")
+    assert all(0.95 <= found.mean() <= 1.05 for found in shares.values())
