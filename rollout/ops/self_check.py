@@ -157,7 +157,8 @@ class KernelCheck:
         def run(ops: Ops, hidden: torch.Tensor, weight: torch.Tensor, *factors: torch.Tensor) -> Any:
             matrix = quantise(weight, self.needs.quantization)
             adapter = LowRank(factors[0], factors[1], (len(weight) // 2,))
-            return [ops.linear(hidden, matrix._replace(adapter=adapter), None, gated=True)]
+            matrix = matrix._replace(adapter=adapter)
+            return [ops.linear(hidden, matrix, None, gated) for gated in (False, True)]
 
         size, rank = self.hidden_size, self.needs.adapter_rank
         factors = random(2 * rank, size) * size**-0.5, random(len(weight), rank) * rank**-0.5
