@@ -66,7 +66,7 @@ def test_real_workers_pass(device, capsys):
 @pytest.mark.thorough
 def test_wrong_sums_and_a_hung_rank_are_reported_by_the_deadline(monkeypatch):
     def lose_the_backup(actor):
-        DeviceMemory.back_up = lambda self: None
+        DeviceMemory.back_up = lambda self, names: None
 
     def hang(actor):
         if dist.get_rank() == 1:
