@@ -6,8 +6,7 @@ from safetensors.torch import load_file
 
 from rollout import Engine, RolloutError, SamplingParams
 from rollout.ops import fp8
-from rollout.weights.layout import SentChecksums
-from rollout.weights.transport import WeightSender, drain
+from tests.engine.buckets import send_through_buckets
 from tests.jobs import tiny_job, train
 from tests.models import (
     RoundingCache,
@@ -50,12 +49,8 @@ def test_quantising_keeps_each_value_within_half_a_step():
 def test_an_update_is_quantised_on_its_way_in(tiny, architecture):
     trained = load_reference(tiny(architecture, seed=1, **RAGGED))
     engine = Engine(tiny(architecture, **RAGGED), device="cpu", quantization="fp8")
-    sender, sent = WeightSender(5000, torch.device("cpu")), SentChecksums(engine.layout)
-    buckets, update = sender.handle.open(engine.device), engine.begin_update()
-    for pieces in sender.fill(sent.passing(trained.named_parameters()), engine.dtype):
-        drain(buckets, pieces, update)
-    update.commit()
-    assert engine.weight_checksums() == sent.result()
+    sent = send_through_buckets(trained, engine, bucket_bytes=5000)
+    assert engine.weight_checksums() == sent
 
     groups = engine.generate(PROMPTS, PARAMS)
     assert logprob_errors(trained, groups).mean() > 1e-3

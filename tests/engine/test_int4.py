@@ -6,8 +6,7 @@ from safetensors.torch import load_file
 
 from rollout import Engine, Policy, RolloutError, SamplingParams
 from rollout.ops.quantization import quantise, round_trip
-from rollout.weights.layout import SentChecksums
-from rollout.weights.transport import WeightSender, drain
+from tests.engine.buckets import send_through_buckets
 from tests.models import load_reference, logprob_errors, random_prompts, rounded_like, save_fp8_checkpoint
 
 PROMPTS = random_prompts([5, 17])
@@ -31,12 +30,8 @@ def test_each_value_stays_within_half_a_step_of_its_group(width, group):
 def test_an_update_is_quantised_on_its_way_in(tiny, architecture):
     trained = load_reference(tiny(architecture, seed=1))
     engine = Engine(tiny(architecture), device="cpu", quantization="int4", load_format="dummy")
-    sender, sent = WeightSender(50_000, torch.device("cpu")), SentChecksums(engine.layout)
-    buckets, update = sender.handle.open(engine.device), engine.begin_update()
-    for pieces in sender.fill(sent.passing(trained.named_parameters()), engine.dtype):
-        drain(buckets, pieces, update)
-    update.commit()
-    assert engine.weight_checksums() == sent.result()
+    sent = send_through_buckets(trained, engine, bucket_bytes=50_000)
+    assert engine.weight_checksums() == sent
 
     groups = engine.generate(PROMPTS, PARAMS)
     assert logprob_errors(trained, groups).mean() > 1e-2
