@@ -62,6 +62,7 @@ class OpenGroups:
                 max_tokens=budget,
                 origin=problem.example.origin,
                 is_multi_turn=self._dialogue is not None,
+                has_instance=has_instance,
                 awaits_reset=has_instance,
                 awaits_close=has_instance,
             )

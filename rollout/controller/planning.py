@@ -29,9 +29,13 @@ def plan_step(
     for update, minibatch in enumerate(minibatches):
         for place in range(update, len(groups), len(minibatches)):
             for episode, own in zip(groups[place], advantages[place], strict=True):
-                if not (config.mask_truncated and episode.ending == "length"):
-                    minibatch += [sequence.with_columns(advantages=own) for sequence in episode.sequences]
-                    rewards += [episode.reward] * len(episode.sequences)
+                if config.mask_truncated and episode.is_truncated:
+                    continue
+                sequences = episode.sequences
+                if len(sequences) > 1:
+                    sequences = [replace(sequence, episode=len(rewards)) for sequence in sequences]
+                minibatch += [sequence.with_columns(advantages=own) for sequence in sequences]
+                rewards += [episode.reward] * len(sequences)
     return minibatches, rewards, metrics | own_metrics
 
 
@@ -47,7 +51,7 @@ def group_advantages(
         rewards=_column([score.reward for score in scores]),
         named_rewards={name: _column([named_reward(score, name) for score in scores]) for name in names},
         lengths=torch.tensor([episode.drawn_count for episode in episodes]),
-        truncated=torch.tensor([episode.ending == "length" for episode in episodes]),
+        truncated=torch.tensor([episode.is_truncated for episode in episodes]),
         group_sizes=[len(group) for group in groups if group],
         step=step,
         config=config,
@@ -78,8 +82,7 @@ def _with_overlong_penalty(groups: Groups, config: AlgorithmConfig) -> tuple[Gro
     penalties = []
 
     def penalised(episode: Episode) -> Episode:
-        room = 0 if episode.ending == "length" else episode.max_tokens - episode.token_count
-        penalties.append(config.overlong_penalty * max(0, 1 - room / config.overlong_buffer))
+        penalties.append(config.overlong_penalty * max(0, 1 - episode.spare_tokens / config.overlong_buffer))
         return episode.with_score(replace(_score(episode), reward=episode.reward - penalties[-1]))
 
     shaped = [[penalised(episode) for episode in group] for group in groups]

@@ -1,12 +1,14 @@
 """`Episode`: one attempt at a prompt, from its first token to its score. It must not import torch."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from rollout.episodes.calls import Call, Message, by_sequence, next_call, token_ids_of
 from rollout.types import FinishReason, Sample
 
 if TYPE_CHECKING:
@@ -44,6 +46,12 @@ class Episode:
     """The row's file and line, for messages."""
     is_multi_turn: bool = False
     """Whether tools or an environment answer its turns."""
+    is_agent: bool = False
+    has_instance: bool = False
+    """Of a user's class. Like an agent, it has a state that no checkpoint can hold."""
+
+    calls: tuple[Call, ...] = ()
+    """An agent's, in the order of their replies. The fields below are then those of its last call."""
 
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -66,7 +74,10 @@ class Episode:
     awaits_close: bool = False
     """Both are for an episode with an instance of a user's class."""
     prompt: str | list[dict[str, Any]] | None = None
-    """The row's prompt with the first observation, if `reset` gave one. `prompt_ids` are then its own too."""
+    """The row's prompt with the first observation, if `reset` gave one. `prompt_ids` are then its own too.
+
+    For an agent it is the messages of its first call.
+    """
     environment_state: dict[str, Any] = field(default_factory=dict)
     """The public attributes of its environment or its tools' instance at its end, where they are plain."""
 
@@ -75,9 +86,14 @@ class Episode:
 
     @cached_property
     def sequences(self) -> list["TokenSequence"]:
-        """What a trainer learns from. The model's own tokens are the targets."""
+        """What a trainer learns from. The model's own tokens are the targets, each in one sequence."""
         from rollout.training.sequences import TokenSequence  # here, as it imports torch
 
+        if self.is_agent:
+            return [
+                TokenSequence(**_fields_of_sequence(self.calls, numbers), origin=self.origin)
+                for numbers in by_sequence(self.calls)
+            ]
         versions = np.array(self.weight_versions, np.int64)
         is_drawn = versions != OBSERVED
         sequence = TokenSequence(
@@ -97,22 +113,39 @@ class Episode:
 
     @property
     def is_trainable(self) -> bool:
-        """An episode whose `reset` failed has no tokens, though `scoring.on_failure` may give it a reward."""
-        return self.score is not None and self.score.reward is not None and self.token_count > 0
+        """An episode whose `reset` failed has no tokens, nor has an agent that never called."""
+        return self.score is not None and self.score.reward is not None and self.drawn_count > 0
 
     @property
     def token_count(self) -> int:
-        """Of all that follows the prompt."""
+        """Of all that follows the prompt, or in an agent's sequences their first prompts."""
+        if self.is_agent:
+            return sum(self.calls[own[-1]].end - self.calls[own[0]].start for own in by_sequence(self.calls))
         return len(self.token_ids)
 
     @cached_property
     def drawn_count(self) -> int:
         """Of the model's own tokens, without observations."""
+        if self.is_agent:
+            return sum(len(call.logprobs) for call in self.calls)
         return self.token_count - self.weight_versions.count(OBSERVED)
 
     @property
     def turns(self) -> int:
-        return sum(message["role"] == "assistant" for message in self.messages)
+        return len(self.calls) or sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def is_truncated(self) -> bool:
+        """An agent may go on after a reply that was cut off."""
+        return self.ending == "length" or any(call.finish_reason == "length" for call in self.calls)
+
+    @property
+    def spare_tokens(self) -> int:
+        """How far it stayed from its limit. For an agent, the call that came closest counts."""
+        if self.is_truncated:
+            return 0
+        spare = (call.max_tokens - len(call.logprobs) for call in self.calls)
+        return min(spare, default=self.max_tokens - len(self.token_ids))
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -164,6 +197,25 @@ class Episode:
             messages=self.messages + messages,
         )
 
+    def after_call(
+        self, prompt_ids: Sequence[int], reply: Sample, messages: list[Message], max_tokens: int
+    ) -> Self:
+        """`messages` are the request's and then the reply, and `max_tokens` was the reply's limit."""
+        first_request = self.prompt if self.calls else messages[:-1]
+        assert isinstance(first_request, list)
+        goes_on = messages[:-1][: len(first_request)] == first_request
+        return replace(
+            self,
+            is_agent=True,
+            calls=(*self.calls, next_call(self.calls, prompt_ids, reply, messages, max_tokens)),
+            prompt=first_request,
+            # Rewards read these after the prompt, which a rewritten history does not follow.
+            messages=messages[len(first_request) :] if goes_on else messages[-1:],
+            prompt_ids=list(prompt_ids),
+            token_ids=reply.token_ids,
+            text=reply.text,
+        )
+
     def with_score(self, score: Score) -> Self:
         """Unlike `replace`, this keeps `sequences` if they have been built."""
         scored = copy.copy(self)
@@ -172,4 +224,21 @@ class Episode:
 
     def for_rewards(self) -> Self:
         """Without the large fields that no reward reads, as it is sent to other processes."""
-        return replace(self, prompt_ids=[], logprobs=[], weight_versions=[], experts=None)
+        return replace(self, prompt_ids=[], logprobs=[], weight_versions=[], experts=None, calls=())
+
+
+def _fields_of_sequence(calls: Sequence[Call], numbers: list[int]) -> dict[str, Any]:
+    """Only the replies of these calls are targets, and not those of others that their prompts repeat."""
+    own = [calls[number] for number in numbers]
+    loss_mask = np.zeros(own[-1].end, bool)
+    for call in own:
+        loss_mask[call.start : call.end] = True
+    experts = [call.experts for call in own if call.experts is not None]
+    return {
+        "token_ids": token_ids_of(own),
+        "loss_mask": loss_mask,
+        "logprobs": np.concatenate([call.logprobs for call in own]),
+        "weight_versions": np.concatenate([call.weight_versions for call in own]),
+        "call_numbers": np.repeat(numbers, [len(call.logprobs) for call in own]),
+        "experts": np.concatenate(experts) if experts else None,
+    }

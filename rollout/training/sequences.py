@@ -1,6 +1,6 @@
 """`TokenSequence`: what a trainer learns from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from rollout.chat.targets import tokenize_messages
-from rollout.errors import RolloutError, require_number
+from rollout.errors import RolloutError, require_integer, require_number
 from rollout.types import MIN_TEMPERATURE, Sample
 
 TARGET_COLUMNS = {
@@ -16,6 +16,7 @@ TARGET_COLUMNS = {
     "weights": np.float32,
     "logprobs": np.float32,
     "weight_versions": np.int64,
+    "call_numbers": np.int64,
     "old_logprobs": np.float32,
     "reference_logprobs": np.float32,
     "teacher_logprobs": np.float32,
@@ -46,6 +47,10 @@ class TokenSequence:
     """The sampler's."""
     weight_versions: Any = None
     """Of the weights that drew each target."""
+    episode: int | None = None
+    """Sequences of one `forward_backward` that have the same number here count as one sample."""
+    call_numbers: Any = None
+    """Which of its episode's calls drew each target. The critic's advantages follow their order."""
     temperature: float | None = None
     """That of its log-probs. None is `sampling.temperature`."""
     experts: np.ndarray | None = None
@@ -77,6 +82,8 @@ class TokenSequence:
             self._set_column(name, getattr(self, name))
         if self.temperature is not None:
             require_number("A TokenSequence's temperature", self.temperature, MIN_TEMPERATURE, 1e6)
+        if self.episode is not None:
+            require_integer("A TokenSequence's episode", self.episode, 0)
 
     @classmethod
     def from_sample(cls, prompt_ids: Sequence[int], sample: Sample, **fields: Any) -> Self:
@@ -145,7 +152,7 @@ class TokenSequence:
     def _set_column(self, name: str, given: Any) -> None:
         if given is None:
             return
-        values = self._read(name, given, "iu" if name == "weight_versions" else "biuf")
+        values = self._read(name, given, "iu" if TARGET_COLUMNS[name] is np.int64 else "biuf")
         if values.shape == self.token_ids.shape:
             values = values[self.loss_mask]
         elif values.ndim and values.shape != (self.target_count,):
@@ -177,3 +184,12 @@ class TokenSequence:
 
     def _refusal(self, problem: str) -> RolloutError:
         return RolloutError(f"In the TokenSequence{self.origin and ' of '}{self.origin}, {problem}.")
+
+
+def by_episode(sequences: Sequence[TokenSequence], places: Iterable[int] | None = None) -> list[list[int]]:
+    """The places of each episode's sequences. One without an `episode` is alone."""
+    episodes: dict[int, list[int]] = {}
+    for place in range(len(sequences)) if places is None else places:
+        number = sequences[place].episode
+        episodes.setdefault(-1 - place if number is None else number, []).append(place)
+    return list(episodes.values())

@@ -41,7 +41,9 @@ class ScoredSample:
         return replace(self, score=score)
 
     reward = property(lambda self: self.score.reward)
-    drawn_count = token_count = property(lambda self: self.sequences[0].target_count)
+    drawn_count = property(lambda self: self.sequences[0].target_count)
+    is_truncated = property(lambda self: self.ending == "length")
+    spare_tokens = property(lambda self: self.max_tokens - self.drawn_count)
 
 
 def scored(reward, length=1, verdicts=None, **fields):
