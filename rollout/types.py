@@ -95,6 +95,11 @@ class Sample:
     """With `record_experts`: [the prompt's tokens and these but the last, layers with experts, chosen]."""
     temperature: float | None = field(default=None, compare=False, repr=False, kw_only=True)
     """That of its log-probs, which is 1 if it was drawn greedily."""
+    constrained_at: list[int] = field(default_factory=list, kw_only=True)
+    """The places in `token_ids` at which a grammar ruled out more than 1% of the probability.
+
+    Log-probs are always the model's own, which these tokens were not drawn from. So they are no targets.
+    """
 
 
 @dataclass(frozen=True)

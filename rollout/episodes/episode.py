@@ -57,6 +57,8 @@ class Episode:
     logprobs: list[float] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
     """These three have an entry for each token of every turn and observation."""
+    constrained_at: list[int] = field(default_factory=list)
+    """As a `Sample`'s, over all of `token_ids`."""
     experts: np.ndarray | None = None
     """With routing replay, those that the engine used: [all tokens but the last, expert layers, chosen]."""
 
@@ -104,7 +106,7 @@ class Episode:
             experts=self.experts,
             origin=self.origin,
         )
-        return [sequence]
+        return [sequence.without_targets((is_drawn.cumsum() - 1)[self.constrained_at].tolist())]
 
     @property
     def reward(self) -> float:
@@ -161,7 +163,8 @@ class Episode:
             return None
         turn = slice(self.turn_start, None)
         columns = self.token_ids[turn], self.logprobs[turn], self.weight_versions[turn]
-        return Sample(*columns, self.text, "abort", experts=self.experts)
+        constrained = [place - self.turn_start for place in self.constrained_at if place >= self.turn_start]
+        return Sample(*columns, self.text, "abort", experts=self.experts, constrained_at=constrained)
 
     def after_drawing(self, turn: Sample) -> Self:
         """`turn` is all of the current turn so far."""
@@ -170,6 +173,8 @@ class Episode:
             token_ids=self.token_ids[: self.turn_start] + turn.token_ids,
             logprobs=self.logprobs[: self.turn_start] + turn.logprobs,
             weight_versions=self.weight_versions[: self.turn_start] + turn.weight_versions,
+            constrained_at=[place for place in self.constrained_at if place < self.turn_start]
+            + [self.turn_start + place for place in turn.constrained_at],
             text=turn.text,
         )
         if turn.experts is not None:  # earlier turns keep those that they were drawn with

@@ -1,7 +1,7 @@
 """`TokenSequence`: what a trainer learns from."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -87,12 +87,16 @@ class TokenSequence:
 
     @classmethod
     def from_sample(cls, prompt_ids: Sequence[int], sample: Sample, **fields: Any) -> Self:
-        """The sample's tokens are the targets. `fields` are any others, such as `advantages`."""
+        """The sample's tokens are the targets, but for those that a grammar constrained.
+
+        `fields` are any others, such as `advantages`. A column may have a value for each of its tokens.
+        """
         recorded = {
             name: getattr(sample, name) for name in ("logprobs", "weight_versions", "temperature", "experts")
         }
         token_ids = [*prompt_ids, *sample.token_ids]
-        return cls(token_ids, np.arange(len(token_ids)) >= len(prompt_ids), **recorded | fields)
+        whole = cls(token_ids, np.arange(len(token_ids)) >= len(prompt_ids), **recorded | fields)
+        return whole.without_targets(sample.constrained_at)
 
     @classmethod
     def from_messages(
@@ -119,6 +123,16 @@ class TokenSequence:
             object.__setattr__(changed, name, None)
             changed._set_column(name, values)
         return changed
+
+    def without_targets(self, places: Sequence[int]) -> Self:
+        """The targets at these places, counted among the targets, become context."""
+        if not len(places):
+            return self
+        loss_mask = self.loss_mask.copy()
+        loss_mask[self.target_places[places]] = False
+        columns = {name: getattr(self, name) for name in TARGET_COLUMNS}
+        kept = {name: np.delete(values, places) for name, values in columns.items() if values is not None}
+        return replace(self, loss_mask=loss_mask, **kept)
 
     @cached_property
     def target_places(self) -> np.ndarray:
