@@ -10,7 +10,7 @@ from rollout.errors import RolloutError
 from rollout.policy.learner import Learner, Loss
 from rollout.training.algorithm.advantages import STD_EPSILON, generalised_advantages
 from rollout.training.failures import GradientNotFinite
-from rollout.training.sequences import TokenSequence
+from rollout.training.sequences import TokenSequence, by_episode
 
 Batch = list[TokenSequence]
 LARGEST_USABLE_REWARD = 1e9
@@ -54,10 +54,14 @@ def with_gae(
 ) -> tuple[Batch, dict[str, float]]:
     """The critic's advantages, standardised over every token of the step."""
     values = [each.numpy() for each in policy.logprobs(sequences, "critic")]
-    raw = [
-        np.array(generalised_advantages(own.tolist(), reward, config.gamma, config.gae_lambda))
-        for own, reward in zip(values, rewards, strict=True)
-    ]
+    by_place: dict[int, np.ndarray] = {}
+    for episode in by_episode(sequences):
+        own_values, order = [values[place] for place in episode], _as_drawn(sequences, episode)
+        in_order = np.concatenate(own_values)[order].tolist()
+        found = np.empty(len(order))
+        found[order] = generalised_advantages(in_order, rewards[episode[0]], config.gamma, config.gae_lambda)
+        by_place |= zip(episode, np.split(found, np.cumsum([*map(len, own_values)])[:-1]), strict=True)
+    raw = [by_place[place] for place in range(len(sequences))]
     all_values, all_raw = np.concatenate(values, dtype=np.float64), np.concatenate(raw)
     mean, variance = all_raw.mean(), all_raw.var()
     metrics = {"critic/value_mean": float(all_values.mean())}
@@ -69,6 +73,13 @@ def with_gae(
         )
         for each, own, old in zip(sequences, raw, values, strict=True)
     ], metrics
+
+
+def _as_drawn(sequences: Batch, episode: list[int]) -> np.ndarray:
+    """The order of an episode's targets. An agent may go back and forth between its sequences."""
+    if len(episode) == 1:
+        return np.arange(sequences[episode[0]].target_count)
+    return np.concatenate([sequences[place].call_numbers for place in episode]).argsort(kind="stable")
 
 
 def _with_old_logprobs(sequences: Batch, logprobs: Sequence) -> Batch:

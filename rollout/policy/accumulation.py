@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rollout.config import PolicyConfig
 from rollout.training.batch_loss import LossSpec, PassResult, summed_metrics
-from rollout.training.sequences import TokenSequence
+from rollout.training.sequences import TokenSequence, by_episode
 
 
 @dataclass
@@ -84,10 +84,18 @@ class Accumulation:
     def _count(self, call: Call) -> int:
         """What it adds to the divisor."""
         averaged = [each for each in call.sequences if each.weights is None]
-        return sum(each.target_count for each in averaged) if self._average == "tokens" else len(averaged)
+        if self._average == "tokens":
+            return sum(each.target_count for each in averaged)
+        return len(by_episode(averaged))
 
     def _scales(self, call: Call, divisor: float, sum_scale: float) -> list[float]:
         def of_mean(length: int) -> float:
             return 1 / (divisor * {"samples": length, "max_tokens": self._max_tokens}.get(self._average, 1))
 
-        return [of_mean(each.target_count) if each.weights is None else sum_scale for each in call.sequences]
+        sequences, scales = call.sequences, [sum_scale] * len(call.sequences)
+        averaged = (place for place, each in enumerate(sequences) if each.weights is None)
+        for episode in by_episode(sequences, averaged):
+            scale = of_mean(sum(sequences[place].target_count for place in episode))
+            for place in episode:
+                scales[place] = scale
+        return scales

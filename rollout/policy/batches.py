@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from rollout.errors import RolloutError
-from rollout.training.sequences import TokenSequence
+from rollout.training.sequences import TokenSequence, by_episode
 from rollout.workers.balance import balance
 
 
@@ -33,13 +33,16 @@ def checked(sequences: Iterable[TokenSequence], vocab_size: int, context_length:
 
 
 def deal_out(sequences: Sequence[TokenSequence], ranks: int) -> list[list[int]]:
-    """The places that each rank gets. Sequences of one prompt stay together, to share a pass over it."""
-    by_prompt: defaultdict[bytes, list[int]] = defaultdict(list)
-    for place, sequence in enumerate(sequences):
-        by_prompt[sequence.prompt_ids.tobytes()].append(place)
-    most = -(-len(sequences) // ranks)  # or one large group would leave the other ranks idle
+    """The places that each rank gets. An episode stays whole, and those of a prompt share a pass over it."""
+    episodes = by_episode(sequences)
+    by_prompt: defaultdict[bytes, list[list[int]]] = defaultdict(list)
+    for episode in episodes:
+        by_prompt[sequences[episode[0]].prompt_ids.tobytes()].append(episode)
+    most = -(-len(episodes) // ranks)  # or one large group would leave the other ranks idle
     groups = [
-        group[first : first + most] for group in by_prompt.values() for first in range(0, len(group), most)
+        [place for episode in group[first : first + most] for place in episode]
+        for group in by_prompt.values()
+        for first in range(0, len(group), most)
     ]
     costs = [sum(sequences[place].input_length for place in group) for group in groups]
     return [[place for index in part for place in groups[index]] for part in balance(costs, [0] * ranks)]

@@ -14,7 +14,10 @@ from rollout.training.algorithm.hooks import Hook, HookSource, Results
 from rollout.training.algorithm.inputs import LossInputs
 from rollout.training.algorithm.losses import CROSS_ENTROPY, VALUE, value_losses
 from rollout.training.algorithm.objective import token_losses
-from rollout.training.sequences import TokenSequence
+from rollout.training.sequences import TokenSequence, by_episode
+
+Values = tuple[torch.Tensor, ...]
+"""Tensors with an entry for each target, such as log-probs and entropies."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,16 @@ class BatchLoss:
         # One copy now, as a copy between two passes would make the host wait for the GPU.
         table = torch.from_numpy(np.stack(list(columns.values()))).to(device)
         self._tables = table.split(self._lengths, dim=1) if sequences else ()
-        self.needs_gradient = [torch.is_grad_enabled() and self._moves(each) for each in sequences]
+        is_by_sample = config.ratio == "sample" or config.importance.startswith("sequence")
+        self.reads_whole_samples = self._hook is not None and (is_by_sample or not self._hook.is_built_in)
+        """Whether a token's loss may depend on the other tokens of its episode."""
+        places = range(len(sequences))
+        samples = by_episode(sequences) if self.reads_whole_samples else [[place] for place in places]
+        self._sample_of = {place: tuple(sample) for sample in samples for place in sample}
+        moves = [torch.is_grad_enabled() and self._moves(each) for each in sequences]
+        self.needs_gradient = [any(moves[each] for each in self._sample_of[place]) for place in places]
         """False for a sequence that adds nothing to the gradient, and so needs only a forward pass."""
+        self._previews: dict[int, Values] = {}
         self._logprobs: dict[int, torch.Tensor] = {}
         self._terms: list[torch.Tensor] = []
         self._metrics: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
@@ -82,18 +93,38 @@ class BatchLoss:
             return logprobs.sum() * 0
         full = logprobs.detach() if full_logprobs is None else full_logprobs
         self._logprobs |= dict(zip(places, full.split(lengths), strict=True))
-        table = torch.cat([self._tables[place] for place in places], dim=1)
+        samples = dict.fromkeys(self._sample_of[place] for place in places)
+        read = [place for sample in samples for place in sample]
+        table = torch.cat([self._tables[place] for place in read], dim=1)
         columns = dict(zip(self._names, table, strict=True))
+        sample_lengths = [sum(self._lengths[place] for place in sample) for sample in samples]
         try:
-            losses, metrics = self._token_losses(columns, lengths, logprobs, entropies, full)
+            values = self._values_of(read, places, (logprobs, entropies, full))
+            losses, metrics = self._token_losses(columns, sample_lengths, *values)
         except RolloutError as error:  # raised at the end, or other ranks would wait for this one's passes
             self._failure = error
             return logprobs.sum() * 0
-        term = (losses * columns["weights"]).sum()
-        self._terms.append(term.detach())
-        for name, values in metrics.items():
-            self._metrics[name].append(values)
-        return term
+        # The other parts of an episode add to these places' gradient, and are reported with their own pass.
+        terms = losses * columns["weights"]
+        self._terms.append(self._part_of(terms.detach(), read, places).sum())
+        for name, per_token in metrics.items():
+            self._metrics[name].append(self._part_of(per_token, read, places))
+        return terms.sum()
+
+    def lacks_part_of_an_episode(self, places: Sequence[int]) -> bool:
+        return not {each for place in places for each in self._sample_of[place]} <= set(places)
+
+    def preview(
+        self,
+        places: Sequence[int],
+        logprobs: torch.Tensor,
+        entropies: torch.Tensor,
+        full_logprobs: torch.Tensor | None = None,
+    ) -> None:
+        """Takes the values of a pass without gradients, for the calls that lack these sequences."""
+        if places:
+            full = logprobs if full_logprobs is None else full_logprobs
+            self._previews |= self._by_place(places, (logprobs, entropies, full))
 
     def result(self) -> PassResult:
         if self._failure:
@@ -106,6 +137,29 @@ class BatchLoss:
             torch.stack(self._terms).sum().item() if self._terms else 0.0,
             {name: (values.sum().item(), len(values)) for name, values in metrics.items()},
         )
+
+    def _by_place(self, places: Sequence[int], values: Values) -> dict[int, Values]:
+        parts = (each.split([self._lengths[place] for place in places]) for each in values)
+        return dict(zip(places, zip(*parts, strict=True), strict=True))
+
+    def _values_of(self, read: list[int], places: Sequence[int], given: Values) -> Values:
+        """Of the sequences at `read`, from what is given for those at `places`, or else was previewed."""
+        if read == list(places):
+            return given
+        known = self._previews | self._by_place(places, given)
+        if not known.keys() >= set(read):
+            raise RolloutError(
+                "The trainer gave its loss only some sequences of an episode. With algorithm.ratio=sample, "
+                "importance by sequence or your own loss, give all that have one `episode` together."
+            )
+        return tuple(map(torch.cat, zip(*(known[place] for place in read), strict=True)))
+
+    def _part_of(self, values: torch.Tensor, read: list[int], places: Sequence[int]) -> torch.Tensor:
+        """From those of the sequences at `read`, those at `places`."""
+        if len(read) == len(places):
+            return values
+        parts = self._by_place(read, (values,))
+        return torch.cat([parts[place][0] for place in places])
 
     def _token_losses(
         self,

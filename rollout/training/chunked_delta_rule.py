@@ -27,11 +27,11 @@ class Chunks:
         sources = np.zeros(turn_starts[-1] * CHUNK, np.int64)
         results = np.empty(sum(packing.query_lengths), np.int64)
         for rank, run in enumerate(runs):
-            prompt, own = packing.runs[run]
+            prefix, own = packing.runs[run]
             turns, offsets = np.divmod(np.arange(packing.key_lengths[run]), CHUNK)
             slots = (turn_starts[turns] + rank) * CHUNK + offsets
             sources[slots] = packing.contexts[run]
-            results[own.start : own.stop] = slots[len(prompt) :]
+            results[own.start : own.stop] = slots[len(prefix) :]
         self._sources, self._results = upload(sources, packing.device), upload(results, packing.device)
 
     def of_row(self, values: torch.Tensor) -> torch.Tensor:

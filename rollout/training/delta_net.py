@@ -14,7 +14,7 @@ from rollout.training.packing import Packing
 
 
 class Sequences:
-    """A row's runs, each after its prompt. A shared prompt is projected once, and read for each sample."""
+    """A row's runs, each after its prefix. A shared prefix is projected once, and read for each sample."""
 
     def __init__(self, packing: Packing, taps: int, uses_fla: bool) -> None:
         self._packing = packing
@@ -45,7 +45,7 @@ class Sequences:
 
     @cached_property
     def _convolution_places(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each run goes after the end of its prompt, or after zeros, which are one place past the row."""
+        """Each run goes after the end of its prefix, or after zeros, which are one place past the row."""
         packing, reach = self._packing, self._taps - 1
         zeros = np.full(reach, sum(packing.query_lengths))
         sources, results = [], []

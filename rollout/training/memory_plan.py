@@ -100,8 +100,8 @@ class MemoryPlan:
         self._config = config
         self._costs = costs
         self._room = room
-        # Only the fused layers read a shared prompt's keys where they lie.
-        self._prompts_once = costs.is_fused and config.micro_batch_tokens is None
+        # Only the fused layers read a shared prefix's keys where they lie.
+        self._prefixes_once = costs.is_fused and config.micro_batch_tokens is None
 
     @property
     def row_tokens(self) -> int:
@@ -117,7 +117,7 @@ class MemoryPlan:
         return next(fitting, RECOMPUTING_ROW_TOKENS[-1])
 
     def pack(self, sequences: list[TokenSequence], places: list[int]) -> list[list[int]]:
-        return pack(sequences, places, self.row_tokens, self._prompts_once)
+        return pack(sequences, places, self.row_tokens, self._prefixes_once)
 
     def settle(self, batch: MicroBatch) -> None:
         costs, tokens = self._costs, len(batch.input_ids)

@@ -95,7 +95,9 @@ class Runner:
         packs += [[]] * (max(1, int(self.ranks.max(len(packs)))) - len(packs))
         passes = []
         for number, places in enumerate(packs):
-            batch = collate([sequences[place] for place in places], self._device, replays)
+            batch = collate(
+                [sequences[place] for place in places], self._device, replays, self.network.is_fused
+            )
             plan.settle(batch)
             passes.append(Pass(places, batch, learns=number < backward_passes))
             if batch.replay:

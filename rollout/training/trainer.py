@@ -21,7 +21,7 @@ from rollout.training.networks import Network, load_critic, load_language_model
 from rollout.training.offload import HostCopy
 from rollout.training.optimizer import Optimizer, has_whole_tensors
 from rollout.training.routing import differing_fraction
-from rollout.training.runner import Runner
+from rollout.training.runner import Pass, Runner
 from rollout.training.sequences import TokenSequence
 from rollout.training.sharded_state import load_shards, save_shards
 from rollout.training.source_model import SourceModel
@@ -53,6 +53,8 @@ class NetworkTrainer(Runner):
         passes = self._passes(sequences, loss.needs_gradient, as_policy=True)
         if not self._has_room_for_clones:
             self.back_up()
+        if loss.reads_whole_samples:
+            self._preview(passes, loss)
         for places, batch, learns in passes:
             with self._one_pass(), torch.set_grad_enabled(learns):
                 term = loss(places, *self.network(batch))
@@ -111,6 +113,15 @@ class NetworkTrainer(Runner):
     def _has_room_for_clones(self) -> bool:
         """Between the last pass and the commit, they take the place of the activations."""
         return self.room >= self._trained_bytes
+
+    @torch.no_grad()
+    def _preview(self, passes: list[Pass], loss: BatchLoss) -> None:
+        """An episode may not fit in one micro-batch, so each gives the loss its values beforehand."""
+        needed = [each for each in passes if loss.lacks_part_of_an_episode(each.places)]
+        idle = int(self.ranks.max(len(needed))) - len(needed)
+        for places, batch, _ in needed + [Pass([], collate([], self._device), False) for _ in range(idle)]:
+            with self._one_pass():
+                loss.preview(places, *self.network(batch))
 
     def _saved_module(self) -> torch.nn.Module:
         """Checkpoints name the optimizer's state from it."""

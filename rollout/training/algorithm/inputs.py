@@ -62,6 +62,7 @@ class LossInputs:
     teacher_logprobs: torch.Tensor | None
     advantages: torch.Tensor
     sample_lengths: list[int]
+    """An episode is one sample, however many sequences it has."""
     step: int
     config: AlgorithmConfig
 

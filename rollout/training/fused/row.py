@@ -23,19 +23,22 @@ class Row:
 
 
 def tiles_of(packing: Packing, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Those of the queries, and those of the keys."""
-    runs = [causal.Run(own.start, len(own), len(prompt), prompt.start) for prompt, own in packing.runs]
+    """Those of the queries, and those of the keys. The runs must be in the order of `as_trunks`."""
+    runs = [
+        causal.Run(own.start, len(own), len(prefix), prefix[0] if len(prefix) else 0)
+        for prefix, own in packing.runs
+    ]
     key_tiles = causal_gradient.key_tiles(_key_segments(packing))
     return upload(causal.query_tiles(runs), device), upload(key_tiles, device)
 
 
 def _key_segments(packing: Packing) -> Iterator[tuple[range, int]]:
     """Rows of keys, each with the end of the rows that see them."""
-    last_readers = {prompt.start: (prompt, own.stop) for prompt, own in packing.runs if prompt}
-    for _, own in packing.runs:
-        if own.start in last_readers:
-            prompt, end = last_readers[own.start]
-            yield prompt, end
-            yield range(prompt.stop, own.stop), own.stop
-        else:
+    taken = 0  # how many of the trunk's keys later branches see, and so are in a segment already
+    for prefix, own in reversed(packing.runs):
+        if len(prefix):
+            yield range(prefix[0] + taken, prefix[0] + len(prefix)), own.stop
             yield own, own.stop
+        else:
+            yield own[taken:], own.stop
+        taken = len(prefix)
