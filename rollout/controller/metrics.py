@@ -7,6 +7,7 @@ from typing import get_args
 
 from rollout.controller.open_groups import EpisodeGroup
 from rollout.engine.scheduler.scheduler import Counters
+from rollout.episodes.calls import Call, by_sequence
 from rollout.episodes.episode import Ending, Score
 from rollout.rewards.passes import PassRule, pass_at_k, reported_ks
 from rollout.tracking.logs import Row
@@ -44,6 +45,12 @@ def draft_metrics(before: Counters, after: Counters) -> dict[str, float]:
     return {"speculation/accepted_tokens": accepted, "speculation/acceptance": accepted / drafted}
 
 
+def cache_metrics(before: Counters, after: Counters) -> dict[str, float]:
+    cached = after.cached_tokens - before.cached_tokens
+    total = cached + after.prefilled_tokens - before.prefilled_tokens
+    return {"episode/cached_prompt_fraction": cached / total} if total else {}
+
+
 def pass_rates(groups: Sequence[EpisodeGroup], rule: PassRule) -> dict[str, float]:
     """A sample that could not be judged counts as drawn, and as not passed."""
     n = len(groups[0].episodes)
@@ -60,11 +67,15 @@ def summarise(groups: Sequence[EpisodeGroup]) -> dict[str, float]:
             continue
         failures += score.failure is not None and episode.ending != "error"
         values["response/length_mean"].append(episode.drawn_count)
-        values["response/truncated_fraction"].append(episode.ending == "length")
-        if episode.is_multi_turn:
-            values["episode/observation_tokens_mean"].append(episode.token_count - episode.drawn_count)
+        values["response/truncated_fraction"].append(episode.is_truncated)
+        if episode.is_agent:
+            values["episode/calls_mean"].append(len(episode.calls))
+            values["episode/sequences_mean"].append(len(by_sequence(episode.calls)))
+        elif episode.is_multi_turn:
             values["episode/turns_mean"].append(episode.turns)
             values["episode/tool_errors_mean"].append(episode.tool_errors)
+        if episode.is_multi_turn:
+            values["episode/observation_tokens_mean"].append(episode.token_count - episode.drawn_count)
             for ending in set(get_args(Ending)) - {"error"}:
                 values[f"episode/ending/{ending}"].append(episode.ending == ending)
         if score.reward is not None and score.verdicts:  # a run may have no rewards
@@ -84,7 +95,7 @@ def sample_rows(
     for group in groups:
         example = group.problem.example
         for episode in group.episodes:
-            if episode.score is None and split == "train":
+            if episode.score is None and split == "train" and not episode.is_agent:
                 continue
             score = episode.score or Score(None, {}, "its logits were not finite")
             row: Row = {
@@ -109,5 +120,19 @@ def sample_rows(
                 row["passed"] = pass_rule.passes(episode.score)
             if episode.is_multi_turn:
                 row |= {"messages": episode.messages, "ending": episode.ending}
+            if episode.is_agent:
+                row["calls"] = list(map(_saved_call, episode.calls))
             rows.append(row)
     return rows
+
+
+def _saved_call(call: Call) -> Row:
+    return {
+        "parent": call.parent,
+        "shared_messages": call.shared_messages,
+        "messages": call.messages,
+        "sequence": call.sequence,
+        "prompt_tokens": call.start,
+        "tokens": len(call.logprobs),
+        "finish_reason": call.finish_reason,
+    }

@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from rollout.errors import RolloutError
 from rollout.tracking.charts import draw, line_chart, points_of
+from rollout.tracking.conversation import branches_of
 from rollout.tracking.logs import SPLITS, Row, RunLogs, replace_file
 from rollout.tracking.metric_groups import group_metrics, main_charts, metric_names
 from rollout.tracking.progress import pass_names, set_names
@@ -51,7 +52,7 @@ def write_report(logs: RunLogs, path: Path | None = None) -> Path:
                 _batch(logs, split, steps[-1]) for split in SPLITS if (steps := logs.samples.steps(split))
             ],
         )
-    except (KeyError, TypeError, ValueError, OSError) as error:
+    except (LookupError, TypeError, ValueError, OSError) as error:
         raise RolloutError(f"A log in {logs.folder} is damaged or unreadable: {error!r}.") from error
     return path
 
@@ -84,6 +85,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters["text"] = lambda value: printable(as_text(value))
+    environment.filters["branches"] = branches_of
     return environment
 
 

@@ -1,5 +1,6 @@
 """Keeps users' and models' text from acting as terminal commands."""
 
+import json
 import logging
 import re
 from typing import Any
@@ -14,8 +15,17 @@ def printable(text: str) -> str:
 def as_text(value: Any) -> str:
     """Chat messages become a paragraph each."""
     if isinstance(value, list):
-        return "\n\n".join(f"{message['role']}: {message['content']}" for message in value)
+        return "\n\n".join(f"{message['role']}: {message_text(message)}" for message in value)
     return str(value)
+
+
+def message_text(message: dict[str, Any]) -> str:
+    """With its reasoning and its calls of tools, where it holds those apart."""
+    calls = [
+        json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls") or ()
+    ]
+    parts = [message.get("reasoning_content"), message.get("content"), *calls]
+    return "\n".join(str(part) for part in parts if part)
 
 
 class PrintableFormatter(logging.Formatter):
