@@ -212,10 +212,6 @@ class TrainConfig(PolicyConfig):
             raise RolloutError(
                 "Partial rollouts need algorithm.importance_cap, to correct for older weights."
             )
-        if extra and self.episodes.environment:
-            raise RolloutError(
-                "An environment's state cannot be saved in a checkpoint. Use tools, or no partial rollouts."
-            )
 
     def _check_rewards(self) -> None:
         if not isinstance(self.reward, list):

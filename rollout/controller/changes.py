@@ -55,7 +55,17 @@ FIXED = (
     *("lora.path", "lora.weights", "lora.rank", "lora.alpha", "lora.targets"),
 )
 # Samples that were begun under other values of these cannot go on.
-SHAPE_SAMPLES = (DATA, "seed", "prompts_per_step", "sampling", "partial", "episodes.tools", "model.dtype")
+SHAPE_SAMPLES = (
+    DATA,
+    "seed",
+    "prompts_per_step",
+    "sampling",
+    "partial",
+    "episodes.tools",
+    "episodes.environment",
+    "episodes.agent",
+    "model.dtype",
+)
 # Validation metrics that were measured under other such settings cannot be compared.
 BASIS = (
     VAL_ROWS,

@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 
 from rollout.config import TrainConfig
-from rollout.controller.metrics import draft_metrics, record
+from rollout.controller.metrics import cache_metrics, draft_metrics, record
 from rollout.controller.open_groups import EpisodeGroup
 from rollout.controller.planning import distinct_rewards
 from rollout.controller.sampler import Sampler
-from rollout.controller.stored_groups import read_groups, write_groups
+from rollout.controller.stored_groups import as_resumed, read_groups, write_groups
 from rollout.controller.task import Task
 from rollout.data.prompts import Problem
 from rollout.engine.requests import derive_key
@@ -28,9 +28,9 @@ class Collector:
         self._tracker = tracker
         self._prompts_drawn = 0
         """By the step under way. They count as used only once it has been trained on."""
-        self._open = sampler.no_groups()
+        self._open = sampler.training_groups
         self._carried: dict[int, EpisodeGroup] = {}
-        """The open groups as the last step left them."""
+        """The open groups as a resume from the last step would find them."""
 
     def next_batch(self, step: int) -> list[list[Episode]]:
         config, count = self._config, self._config.prompts_per_step
@@ -55,6 +55,8 @@ class Collector:
         record(self._tracker, drawn, "train", step, config.samples.prompts)
         self._tracker.add({"sampling/prompts": len(drawn), "sampling/prompts_with_signal": len(varied)})
         self._tracker.add(draft_metrics(counters, workers.counters))
+        if self._task.episode_code:
+            self._tracker.add(cache_metrics(counters, workers.counters))
         if is_dynamic and len(varied) < count:
             logger.warning(
                 "Only %d of %d prompts got rewards that differ, short of prompts_per_step=%d. "
@@ -67,9 +69,10 @@ class Collector:
             logger.warning("No prompt's rewards differ in step %d, so it has nothing to learn from.", step)
         return (varied or groups)[:count] if is_dynamic else groups
 
-    def mark_trained(self) -> None:
+    def mark_trained(self, step: int) -> None:
         self.prompts_used += self._prompts_drawn
-        self._carried = self._open.copy_of_groups()
+        groups = self._open.copy_of_groups()
+        self._carried = {number: as_resumed(group, step) for number, group in groups.items()}
 
     def save(self, checkpoint: Path) -> None:
         if self._config.partial.extra_prompts:

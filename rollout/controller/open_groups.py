@@ -37,7 +37,14 @@ class EpisodeGroup:
 
 
 class OpenGroups:
-    def __init__(self, dialogue: Dialogue | None = None, transcriber: Transcriber | None = None) -> None:
+    def __init__(
+        self,
+        dialogue: Dialogue | None = None,
+        transcriber: Transcriber | None = None,
+        open_elsewhere: int = 0,
+    ) -> None:
+        """`open_elsewhere` episodes of other groups count against `episodes.max_open` too."""
+        self._max_open = dialogue.max_open - open_elsewhere if dialogue else 0
         self.groups: dict[int, EpisodeGroup] = {}
         self._dialogue = dialogue
         self._transcriber = transcriber
@@ -49,6 +56,10 @@ class OpenGroups:
         self._drawing: dict[Future[Group], Key] = {}
         self._drawn: deque[Future[Group]] = deque()
         """Those that have ended, in that order."""
+
+    @property
+    def open_count(self) -> int:
+        return len(self._opened)
 
     def add(
         self, number: int, problem: Problem, params: SamplingParams, version: int, budgets: Sequence[int] = ()
@@ -99,10 +110,11 @@ class OpenGroups:
                         on_complete(number)
                         due.discard(number)
                         missing -= 1
-                if missing <= 0 and not due:
+                if missing > 0 or due:
+                    self._open_more()
+                elif self.open_count <= self._max_open // 2:  # a validation needs places too
                     break
                 check_for_stop()
-                self._open_more()
                 changed = self._take_turns(loop, run_ahead)
                 changed += self._take_responses(wait=not (self._drawing or changed))
         finally:
@@ -141,7 +153,7 @@ class OpenGroups:
             self._await(key, response)
 
     def _open_more(self) -> None:
-        while self._dialogue and self._unopened and len(self._opened) < self._dialogue.max_open:
+        while self._dialogue and self._unopened and len(self._opened) < self._max_open:
             key = self._unopened.popleft()
             self._opened.add(key)
             self._await(key, self._dialogue.begin((self, key), self.groups[key[0]].problem.example))

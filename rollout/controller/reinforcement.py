@@ -39,8 +39,9 @@ class Reinforcement:
                 self._tracker.add((NONE_STALE if self._config.partial.extra_prompts else {}) | learnt)
             else:
                 with self._policy.transaction():  # it still counts as a step
-                    logger.warning("Step %d learns nothing: algorithm.mask_truncated left no sample.", step)
-        self.collector.mark_trained()
+                    cause = "algorithm.mask_truncated left no sample" if groups else "no episode has a reply"
+                    logger.warning("Step %d learns nothing: %s.", step, cause)
+        self.collector.mark_trained(step)
 
     def get_ready(self) -> None:
         """The next generation would do it too, but so a step's time includes its own sync."""

@@ -24,9 +24,8 @@ class Sampler:
         self._dialogue = job.dialogue
         self._tracker = tracker
         self._transcriber = Transcriber(job.task.chat, job.config.sampling.stop) if job.task.chat else None
-
-    def no_groups(self) -> OpenGroups:
-        return OpenGroups(self._dialogue, self._transcriber)
+        self.training_groups = OpenGroups(self._dialogue, self._transcriber)
+        """With partial rollouts, some stay open from step to step."""
 
     def sample(
         self,
@@ -36,7 +35,8 @@ class Sampler:
         on_progress: Callable[[int], None] = lambda groups: None,
     ) -> list[EpisodeGroup]:
         """A scored group for each problem, in order. `on_progress` is told how many have ended."""
-        groups, version = self.no_groups(), self.engines().weight_version
+        groups = OpenGroups(self._dialogue, self._transcriber, self.training_groups.open_count)
+        version = self.engines().weight_version
         for number, (problem, setting) in enumerate(zip(problems, params, strict=True)):
             groups.add(number, problem, setting, version)
         return self.complete(groups, len(problems), phase, on_progress=on_progress)

@@ -34,6 +34,17 @@ PROGRESS = (
 )
 
 
+def as_resumed(group: EpisodeGroup, version: int) -> EpisodeGroup:
+    """One whose episodes have a state starts again, with the weights of this version.
+
+    Its ended episodes do too. To keep them, and draw only the slow ones again, would favour quick ones.
+    """
+    if not any(episode.has_instance or episode.is_agent for episode in group.episodes):
+        return group
+    fresh = [Episode(max_tokens=group.params.max_tokens)] * len(group.episodes)
+    return replace(group, first_version=version, episodes=fresh)
+
+
 def write_groups(checkpoint: Path, groups: Mapping[int, EpisodeGroup]) -> None:
     """The prompts are left out, since a group's number gives its prompt."""
     episodes = {number: list(map(_without_keys, group.episodes)) for number, group in groups.items()}

@@ -219,11 +219,6 @@ def _require_fitting_settings(config: TrainConfig, outline: Outline) -> None:
         )
     if config.episodes.options and not outline.class_name:
         raise RolloutError("episodes.options are for a class in episodes.environment or episodes.tools.")
-    if config.partial.extra_prompts and outline.class_name:
-        raise RolloutError(
-            f"The state of {outline.class_name} cannot be saved in a checkpoint. "
-            "Use tools that are functions, or no partial rollouts."
-        )
 
 
 def require_answer(example: Example, rewards: list[str]) -> None:

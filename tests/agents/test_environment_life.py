@@ -314,7 +314,6 @@ def test_an_exception_on_the_trials_reply_is_only_a_warning(model, tmp_path, cap
         ("episodes.tools=[{0}:Tally]", "Tally and reward=environment go together"),
         ("episodes.tools=[{0}:Notebook] reward=environment", "or a class with get_reward"),
         ("episodes.tools=[{0}:Notebook,{0}:Tally]", "may have one class"),
-        ("episodes.tools=[{0}:Notebook] partial.extra_prompts=1", "cannot be saved"),
         ("episodes.tools=[{0}:Notebook] episodes.options.size=1", "unexpected keyword argument 'size'"),
         ("episodes.tools=[calculator] episodes.options.size=1", "are for a class"),
         ("data.train=seeds:5", "need an environment with a reset"),

@@ -342,7 +342,6 @@ def test_training_in_an_environment_on_tensor_parallel_engines_of_which_one_dies
         ("episodes.tools=[{}/code.py:absent]", "has no 'absent'"),
         ("episodes.tools=[{}/code.py:undocumented]", r"needs type hints.* undocumented \(code.py, line 26\)"),
         ("episodes.environment={}/code.py:Counting", "reward=environment go together"),
-        ("episodes.environment=a:B reward=environment partial.extra_prompts=1", "cannot be saved"),
     ],
 )
 def test_bad_settings_are_refused_before_a_model_loads(start, overrides, message):
