@@ -39,7 +39,10 @@ class Reinforcement:
                 self._tracker.add((NONE_STALE if self._config.partial.extra_prompts else {}) | learnt)
             else:
                 with self._policy.transaction():  # it still counts as a step
-                    cause = "algorithm.mask_truncated left no sample" if groups else "no episode has a reply"
+                    is_masked = any(episode.sequences for group in groups for episode in group)
+                    cause = (
+                        "algorithm.mask_truncated left no sample" if is_masked else "no episode has targets"
+                    )
                     logger.warning("Step %d learns nothing: %s.", step, cause)
         self.collector.mark_trained(step)
 
@@ -52,7 +55,8 @@ class Reinforcement:
         groups = validate(config, self._task, self.sampler, self._tracker, step)
         episodes = [episode for group in groups for episode in group.trainable]
         # Only samples that were drawn as in training estimate the KL.
-        if episodes and config.teacher.path and config.validation.temperature == config.sampling.temperature:
+        estimates_kl = config.teacher.path and config.validation.temperature == config.sampling.temperature
+        if estimates_kl and any(episode.sequences for episode in episodes):
             sequences = [
                 replace(sequence, advantages=0, logprobs=None, experts=None)
                 for episode in episodes

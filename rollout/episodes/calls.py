@@ -26,6 +26,7 @@ class Call:
     logprobs: np.ndarray
     weight_versions: np.ndarray
     """Both have an entry for each token of its reply."""
+    constrained_at: list[int]
     finish_reason: FinishReason
     max_tokens: int
 
@@ -62,6 +63,7 @@ def next_call(
         experts=None if reply.experts is None else reply.experts[max(0, known - 1) :].copy(),
         logprobs=np.array(reply.logprobs, np.float32),
         weight_versions=np.array(reply.weight_versions, np.int64),
+        constrained_at=reply.constrained_at,
         finish_reason=reply.finish_reason,
         max_tokens=max_tokens,
         parent=parent,

@@ -92,10 +92,10 @@ class Episode:
         from rollout.training.sequences import TokenSequence  # here, as it imports torch
 
         if self.is_agent:
-            return [
-                TokenSequence(**_fields_of_sequence(self.calls, numbers), origin=self.origin)
-                for numbers in by_sequence(self.calls)
-            ]
+            sequences = (
+                _sequence_of(self.calls, numbers, self.origin) for numbers in by_sequence(self.calls)
+            )
+            return [each for each in sequences if each.target_count]  # a grammar may have left none
         versions = np.array(self.weight_versions, np.int64)
         is_drawn = versions != OBSERVED
         sequence = TokenSequence(
@@ -232,18 +232,23 @@ class Episode:
         return replace(self, prompt_ids=[], logprobs=[], weight_versions=[], experts=None, calls=())
 
 
-def _fields_of_sequence(calls: Sequence[Call], numbers: list[int]) -> dict[str, Any]:
+def _sequence_of(calls: Sequence[Call], numbers: list[int], origin: str) -> "TokenSequence":
     """Only the replies of these calls are targets, and not those of others that their prompts repeat."""
+    from rollout.training.sequences import TokenSequence
+
     own = [calls[number] for number in numbers]
     loss_mask = np.zeros(own[-1].end, bool)
     for call in own:
         loss_mask[call.start : call.end] = True
     experts = [call.experts for call in own if call.experts is not None]
-    return {
-        "token_ids": token_ids_of(own),
-        "loss_mask": loss_mask,
-        "logprobs": np.concatenate([call.logprobs for call in own]),
-        "weight_versions": np.concatenate([call.weight_versions for call in own]),
-        "call_numbers": np.repeat(numbers, [len(call.logprobs) for call in own]),
-        "experts": np.concatenate(experts) if experts else None,
-    }
+    sequence = TokenSequence(
+        token_ids_of(own),
+        loss_mask,
+        logprobs=np.concatenate([call.logprobs for call in own]),
+        weight_versions=np.concatenate([call.weight_versions for call in own]),
+        call_numbers=np.repeat(numbers, [len(call.logprobs) for call in own]),
+        experts=np.concatenate(experts) if experts else None,
+        origin=origin,
+    )
+    constrained = [call.start + place for call in own for place in call.constrained_at]
+    return sequence.without_targets(sequence.target_places.searchsorted(constrained).tolist())

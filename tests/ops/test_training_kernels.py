@@ -198,7 +198,8 @@ def test_the_delta_rule_restarts_at_each_sample(device, uses_fla, monkeypatch):
 @pytest.mark.thorough
 def test_the_fused_layers_attention_and_its_gradients():
     prompt, alone = range(70), range(0)
-    runs = [(alone, range(90)), (prompt, range(90, 91)), (prompt, range(91, 200)), (alone, range(200, 233))]
+    runs = [(alone, range(90)), (range(85), range(90, 95)), (prompt, range(95, 96)), (prompt, range(96, 170))]
+    runs += [(range(3), range(170, 200)), (alone, range(200, 230)), (range(200, 230), range(230, 233))]
     visible = torch.zeros(233, 233, dtype=torch.bool, device=DEVICE)
     for borrowed, own in runs:
         visible[own.start : own.stop, [*borrowed, *own]] = True
