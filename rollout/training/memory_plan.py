@@ -25,6 +25,7 @@ WORKSPACE_BYTES = 2**28
 GATHERED_BYTES_PER_PARAMETER = 14  # FSDP's whole weights and their gradients, with its buffers
 # transformers' layers keep more than their shapes suggest, and recurrent ones far more.
 HYBRID_FACTOR = 8
+GATHERED_KEYS_SHARE = 0.25  # keys and values are less than this of what such a layer keeps
 
 
 def _widths(config: Any) -> tuple[Heads, int]:
@@ -71,6 +72,8 @@ class PassCosts:
         self.layers = config.num_hidden_layers
         self.is_fused = is_fused
         self.is_hybrid = LINEAR_ATTENTION in layer_types_of(config)
+        self.borrowed = 0 if is_fused else 1 if self.is_hybrid else GATHERED_KEYS_SHARE
+        """What a token of a shared prefix costs each further sequence, as a share of one of its own."""
         if is_fused:
             kept = 4 * hidden + qkv * (2 if config.model_type == "qwen3" else 1) + queries + 2 * inner
         else:
@@ -100,8 +103,6 @@ class MemoryPlan:
         self._config = config
         self._costs = costs
         self._room = room
-        # Only the fused layers read a shared prefix's keys where they lie.
-        self._prefixes_once = costs.is_fused and config.micro_batch_tokens is None
 
     @property
     def row_tokens(self) -> int:
@@ -117,12 +118,15 @@ class MemoryPlan:
         return next(fitting, RECOMPUTING_ROW_TOKENS[-1])
 
     def pack(self, sequences: list[TokenSequence], places: list[int]) -> list[list[int]]:
-        return pack(sequences, places, self.row_tokens, self._prefixes_once)
+        cost = self._costs.borrowed if self._config.micro_batch_tokens is None else 1
+        return pack(sequences, places, self.row_tokens, cost, self._costs.is_fused)
 
     def settle(self, batch: MicroBatch) -> None:
         costs, tokens = self._costs, len(batch.input_ids)
         if costs.is_hybrid:  # each sample's whole sequence, in whole chunks
             tokens = sum(math.ceil(length / CHUNK) * CHUNK for length in batch.packing.key_lengths)
+        elif costs.borrowed:
+            tokens += int((sum(batch.packing.key_lengths) - tokens) * costs.borrowed)
         batch.recomputed_layers, batch.keeps_logits = self.choices(tokens)
 
     def choices(self, tokens: int) -> tuple[int, bool]:

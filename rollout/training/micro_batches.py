@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rollout.training.packing import Packing
-from rollout.training.prefixes import as_trees, as_trunks
+from rollout.training.prefixes import sharing_order
 from rollout.training.routing import Replay
 from rollout.training.sequences import TokenSequence
 
@@ -30,21 +30,30 @@ class MicroBatch:
 
 
 def pack(
-    sequences: Sequence[TokenSequence], places: Iterable[int], token_budget: int, prefixes_once: bool
+    sequences: Sequence[TokenSequence],
+    places: Iterable[int],
+    token_budget: int,
+    borrowed_cost: float = 1,
+    is_fused: bool = True,
 ) -> list[list[int]]:
-    """Without `prefixes_once`, each counts whole, and the given order keeps a prompt's samples together."""
+    """A token that a sequence borrows from another counts as `borrowed_cost` of one."""
+
+    def kind(place: int) -> tuple[float, bool]:
+        """What all of a micro-batch's sequences must have in common."""
+        return sequences[place].temperature or 0, sequences[place].experts is None
+
     packs: list[list[int]] = []
-    for _, alike in groupby(
-        sorted(places, key=lambda place: _kind(sequences[place])), lambda place: _kind(sequences[place])
-    ):
-        room = -1
-        for place, borrowed in as_trunks(sequences, alike) if prefixes_once else zip(alike, repeat(0)):
-            tokens = sequences[place].input_length
-            if tokens - borrowed > room:
+    for alike in (list(group) for _, group in groupby(sorted(places, key=kind), kind)):
+        # The given order keeps a prompt's samples together too.
+        order = zip(alike, repeat(0)) if borrowed_cost == 1 else sharing_order(sequences, alike, is_fused)
+        room = -1.0
+        for place, borrowed in order:
+            tokens = sequences[place].input_length - borrowed * (1 - borrowed_cost)
+            if tokens > room:
                 packs.append([])
-                room, borrowed = token_budget, 0
+                room, tokens = token_budget, sequences[place].input_length
             packs[-1].append(place)
-            room -= tokens - borrowed
+            room -= tokens
     return packs
 
 
@@ -62,7 +71,7 @@ def collate(
     predicting = [nothing] * len(sequences)
     experts: list[np.ndarray] = []
     context, row_length = nothing, 0  # the places in the row of the latest sequence's tokens
-    for place, start in (as_trunks if is_fused else as_trees)(sequences, range(len(sequences))):
+    for place, start in sharing_order(sequences, range(len(sequences)), is_fused):
         sequence = sequences[place]
         end = sequence.input_length
         own_places = range(row_length, row_length + end - start)
@@ -89,8 +98,3 @@ def collate(
         temperature=sequences[0].temperature if sequences else None,
         replay=Replay.of(experts, device) if experts else None,
     )
-
-
-def _kind(sequence: TokenSequence) -> tuple[float, bool]:
-    """What all of a micro-batch's sequences must have in common."""
-    return sequence.temperature or 0, sequence.experts is None

@@ -13,6 +13,10 @@ Order = list[tuple[int, int]]
 SMALLEST_SHARE = 1 / 8  # of a sequence; to borrow less costs attention more than it saves
 
 
+def sharing_order(sequences: Sequence[TokenSequence], places: Iterable[int], is_fused: bool) -> Order:
+    return (as_trunks if is_fused else as_trees)(sequences, places)
+
+
 def as_trees(sequences: Sequence[TokenSequence], places: Iterable[int]) -> Order:
     """Every shared prefix is there once. What a sequence borrows may lie in several pieces."""
     ordered = sorted(places, key=lambda place: _inputs(sequences[place]).tobytes())

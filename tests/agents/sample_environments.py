@@ -152,3 +152,17 @@ class Notebook:
             os._exit(1)
         self.line = line
         return "kept"
+
+
+class Gated(Crowded):
+    """Counts its steps. Those of the row with the seed `slow` wait until the folder has a file named go."""
+
+    def __init__(self, row, folder, slow):
+        super().__init__(row, folder)
+        self._is_slow, self.steps = row["seed"] == slow, 0
+
+    def step(self, text):
+        while self._is_slow and not self._mark.with_name("go").exists():
+            time.sleep(0.01)
+        self.steps += 1
+        return "on", self.steps, self.steps == 2

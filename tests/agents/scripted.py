@@ -59,6 +59,9 @@ class Reciting:
         self.ended[request_id := next(self.ids)] = Group(prompt, [self.reply(affinity, first_sample)])
         return request_id
 
+    def abort(self, request_id):
+        """It has ended already."""
+
     def step(self, *, run_ahead):
         ended, self.ended = self.ended, {}
         return ended

@@ -4,15 +4,21 @@ import json
 import re
 import signal
 import subprocess
+import threading
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from rollout import RolloutError
+from rollout import RolloutError, Sample
+from rollout.controller.open_groups import OpenGroups
+from rollout.controller.stored_groups import as_resumed, read_groups, write_groups
+from rollout.engine.step_loop import StepLoop
 from rollout.rewards.scoring import start_scoring
 from tests.agents.playing import episodes_of, play, tool_call
+from tests.agents.scripted import Reciting
 from tests.jobs import ROLLOUT, train, train_on_all
 from tests.models import EOS
 
@@ -146,6 +152,36 @@ def test_nor_are_more_calls_of_a_function_under_way(model, tmp_path):
         calls = [dialogue.respond(episode, task.train[0].example, [1], 1, text) for episode in range(18)]
         # The last waits for longer than timeout_s, which its wait does not count against.
         assert {call.result().observations[0]["content"] for call in calls} <= {"1", "2", "3"}
+
+
+@pytest.mark.thorough
+def test_a_slow_episode_keeps_its_state_over_updates_and_starts_again_on_a_resume(model, tmp_path):
+    def run(groups, version, **options):
+        engine = Reciting(lambda *_: Sample([5, EOS], [-1.0] * 2, [version] * 2, "?", "stop"))
+        groups.run(StepLoop(engine), 1, **options)
+        return groups.take(1)
+
+    job = ["data.train=seeds:8", *environment("Gated", folder=tmp_path, slow=99), "episodes.max_open=4"]
+    with episodes_of(model, *job, "partial.extra_prompts=1") as (config, task, dialogue):
+        quick, params, groups = task.train[0], config.sampling.params(n=2), OpenGroups(dialogue)
+        slow = replace(quick, example=replace(quick.example, row={"seed": 99}))
+        groups.add(0, slow, params, 0)
+        for version in 0, 1:
+            groups.add(version + 1, quick, params, version)
+            assert list(run(groups, version, due_version=version - 2)) == [version + 1]
+        assert groups.open_count == len(list(tmp_path.glob("*.open"))) == 2
+        write_groups(tmp_path, {0: as_resumed(groups.groups[0], 2)})
+
+        groups.add(3, quick, params, 2)
+        threading.Timer(0.3, (tmp_path / "go").touch).start()
+        [due] = run(groups, 2, due_version=0).values()
+        read_groups(tmp_path, resumed := OpenGroups(dialogue), lambda _: slow, params)
+        [again] = run(resumed, 2).values()
+    for group, versions in (due, [0, 0, 2, 2]), (again, [2] * 4):
+        assert group.first_version == versions[0]
+        for episode in group.episodes:
+            assert (episode.ending, episode.environment_reward) == ("finished", 1 + 2)
+            assert episode.sequences[0].weight_versions.tolist() == versions
 
 
 def test_each_sample_has_its_own_first_observation_within_its_budget(model, tmp_path):

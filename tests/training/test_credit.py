@@ -105,7 +105,7 @@ def check_against_plain(trainer, model, group, loss_of, loss=None):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.parametrize(("average", "tokens"), [("tokens", 999), ("samples", 30), ("max_tokens", 60)])
+@pytest.mark.parametrize(("average", "tokens"), [("tokens", "null"), ("samples", 30), ("max_tokens", 60)])
 def test_each_average_counts_an_episode_once(build, tiny, average, tokens):
     trainer = build(*SETTINGS, f"algorithm.average={average}", f"trainer.micro_batch_tokens={tokens}")
     check_against_plain(trainer, load_reference(tiny()), group_of(4), by_average(average))
@@ -235,5 +235,9 @@ def test_a_row_holds_each_prefix_once_or_as_trunks_that_fit_the_budget(seed):
     for batch in tree, trunks:
         seen = {tuple(batch.input_ids[places].tolist()) for places in batch.packing.contexts}
         assert {tokens[:end] for tokens in seen for end in range(1, len(tokens) + 1)} == prefixes
-    for places in pack(sequences, range(len(sequences)), 100, prefixes_once=True):
-        assert len(collate([sequences[place] for place in places], "cpu").input_ids) <= 100
+    for is_fused, cost in (True, 0), (False, 0.25):
+        packs = pack(sequences, range(len(sequences)), 100, cost, is_fused)
+        assert len(packs) < len(pack(sequences, range(len(sequences)), 100))
+        for places in packs:
+            packing = collate([sequences[place] for place in places], "cpu", is_fused=is_fused).packing
+            assert sum(len(own) + cost * len(prefix) for prefix, own in packing.runs) <= 100

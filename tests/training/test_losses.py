@@ -270,7 +270,7 @@ def test_observations_are_inputs_and_never_targets():
 
 def test_micro_batches_keep_to_the_budget():
     sequences = [sequence_of([1], [2] * length) for length in (3, 50, 10, 9, 5, 8)]
-    packs = pack(sequences, range(6), 24, prefixes_once=False)
+    packs = pack(sequences, range(6), 24)
     lengths = [[sequences[place].input_length for place in places] for places in packs]
     assert lengths == [[3], [50], [10, 9, 5], [8]]
 

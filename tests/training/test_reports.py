@@ -6,7 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from rollout import Sample
 from rollout.cli.main import main
+from rollout.controller.metrics import sample_rows, summarise
+from rollout.controller.open_groups import EpisodeGroup
+from rollout.data.examples import Example
+from rollout.data.prompts import Problem
+from rollout.episodes.episode import Episode, Score, Verdict
 from rollout.tracking.eval_display import EvalDisplay
 from rollout.tracking.logs import RunLogs
 from rollout.tracking.metric_groups import group_metrics
@@ -105,3 +111,40 @@ def test_the_stored_runs_of_every_format_are_drawn(report):
     page = report(*runs)
     assert page.tags.count("polyline") > sum(counts)
     assert "algorithm.name=ppo" in page.text
+
+
+def test_an_agents_episode_is_saved_and_shown_with_its_branches(report, tmp_path):
+    def said(*texts):
+        return [{"role": "assistant" if text[0] == "R" else "user", "content": text} for text in texts]
+
+    search = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": MARKUP}}]}
+    calls = [
+        ([1], said("Q1", "R1")),
+        ([8], said("A helper's task", "R2")),
+        ([1, 5, 2], said("Q1", "R1, respelt", "Q2", "R3")),
+        ([1, 5, 3], [*said("Q1", "R1"), {"role": MARKUP, "content": MARKUP}, search]),
+    ]
+    episode = silent = Episode(is_agent=True, is_multi_turn=True, ending="finished")
+    for prompt, messages in calls:
+        episode = episode.after_call(prompt, Sample([5], [-1.0], [0], "", "stop"), messages, 9)
+    episodes = [
+        episode.with_score(Score(1.0, {"environment": Verdict(1.0)})),
+        silent.with_score(Score(None, {}, "The agent crashed")),
+    ]
+    groups = [EpisodeGroup(Problem(None, Example("", None, "row")), None, 0, episodes)]
+    metrics = summarise(groups)
+    assert (metrics["episode/calls_mean"], metrics["episode/sequences_mean"]) == (2, 1.5)
+
+    folder = write_run(tmp_path / "run", [metrics])
+    RunLogs(folder).samples.write("train", 0, sample_rows(groups, "train", 0))
+    page = report(folder)
+    assert not {"script", "img"} & set(page.tags)
+    text = " ".join(page.text.split())
+    for shown in (
+        "Branch 1 1. user Q1 2. assistant: call 1, 1 tokens R1 ↳ branch 3 3. user Q2 4. assistant: call 3",
+        "Branch 2 starts afresh 1. user A helper's task",
+        f"Branch 3 goes on from message 2 of branch 1 3. {SHOWN_MARKUP} {SHOWN_MARKUP} 4. assistant: call 4",
+        "The agent crashed",
+        "No call of the agent was answered",
+    ):
+        assert shown in text
