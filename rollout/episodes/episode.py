@@ -51,7 +51,7 @@ class Episode:
     """Of a user's class. Like an agent, it has a state that no checkpoint can hold."""
 
     calls: tuple[Call, ...] = ()
-    """An agent's, in the order of their replies. The fields below are then those of its last call."""
+    """An agent's, in the order of their replies. `token_ids` and `text` are then the last reply's."""
 
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -155,6 +155,10 @@ class Episode:
 
     def context(self) -> list[int]:
         """All that comes before the current turn."""
+        if self.calls:
+            last = self.calls[-1]
+            own = [call for call in self.calls if call.sequence == last.sequence]
+            return token_ids_of(own)[: last.start].tolist()
         return self.prompt_ids + self.token_ids[: self.turn_start]
 
     def begun_turn(self) -> Sample | None:
@@ -216,7 +220,6 @@ class Episode:
             prompt=first_request,
             # Rewards read these after the prompt, which a rewritten history does not follow.
             messages=messages[len(first_request) :] if goes_on else messages[-1:],
-            prompt_ids=list(prompt_ids),
             token_ids=reply.token_ids,
             text=reply.text,
         )

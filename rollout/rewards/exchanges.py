@@ -46,7 +46,9 @@ def exchange_of(
     turns = sample.messages if sample else []
     if replies := [index for index, message in enumerate(turns) if message["role"] == "assistant"]:
         for index, message in enumerate(turns[: replies[-1]]):
-            earlier.append({**message, "content": begun + message["content"]} if index == 0 else message)
+            earlier.append(
+                {**message, "content": (begun if index == 0 else "") + (message.get("content") or "")}
+            )
     reply = reply_format.split(whole_reply, ())
     return Exchange(example, earlier, reply.content, reply.reasoning)
 

@@ -180,7 +180,7 @@ class Scoring:
         """What the prompt or the template wrote of the last turn, which is the one that is graded."""
         seen = episode.context()
         opened = self._chat.opened_thought(seen) if seen and self._chat else ""
-        return reply_opening(example.prompt, episode.turn_start == 0, opened)
+        return reply_opening(example.prompt, episode.turn_start == 0 and not episode.is_agent, opened)
 
     def _try_answers(self, reward: str, answers: list[Reference]) -> dict[Reference, str | None]:
         if self._pool is None or reward in INSTANT:

@@ -31,13 +31,20 @@ class Branch:
     def length(self) -> int:
         return self.shared_messages + len(self.lines)
 
+    @property
+    def path(self) -> list[int]:
+        numbers, branch = [self.number], self
+        while branch.parent:
+            numbers.append((branch := branch.parent).number)
+        return numbers[::-1]
+
     def add(self, messages: list[Row]) -> None:
         for message in messages:
             self.lines.append(Line(self.length + 1, message["role"], message_text(message)))
 
 
 def branches_of(row: Row) -> list[Branch]:
-    """In the order in which they began."""
+    """Each is followed by those that leave it."""
     if "calls" not in row:
         branch, prompt = Branch(1), row["prompt"]
         branch.add(
@@ -61,4 +68,4 @@ def branches_of(row: Row) -> list[Branch]:
         branch.add(call["messages"])
         branch.lines[-1].call = call | {"number": number}
         branch_of_call.append(branch)
-    return branches
+    return sorted(branches, key=lambda branch: branch.path)

@@ -8,7 +8,7 @@ import pytest
 import ray
 from safetensors.torch import load_file, save_file
 
-from rollout import RolloutError
+from rollout import RolloutError, Sample
 from rollout.cli.settings import load_config
 from rollout.config import ClassifierConfig, JudgeConfig, TrainConfig
 from rollout.controller.controller import Controller
@@ -125,6 +125,18 @@ def test_a_reward_model_reads_every_turn_and_not_the_last_ones_thinking():
     assert exchange_of(example, replace(episode, prompt="from reset")).earlier[0] == said(
         "user", "from reset"
     )
+
+
+def test_a_reward_model_reads_an_agents_first_prompt_and_what_still_follows_it():
+    asked, answer = {"role": "user", "content": "sum"}, {"role": "assistant", "content": "36"}
+    search = {"role": "assistant", "content": None, "tool_calls": []}
+    reply, example = Sample([5], [-1.0], [0], "36", "stop"), Example("", None, "row 1")
+    begun = Episode().after_call([1], reply, [asked, search], 9)
+    went_on = begun.after_call([1, 5, 2], reply, [asked, search, {"role": "tool", "content": "6"}, answer], 9)
+    summarised = went_on.after_call([3], reply, [{"role": "user", "content": "So far: 6"}, answer], 9)
+    assert exchange_of(example, went_on, "36").prompt == "user: sum\n\nassistant: \n\ntool: 6"
+    assert exchange_of(example, summarised, "36").messages == [asked, answer]
+    assert (went_on.context(), summarised.context()) == ([1, 5, 2], [3])
 
 
 def test_batches_stay_within_their_tokens():
