@@ -1,6 +1,7 @@
 """What goes into the engine and what comes out."""
 
 import itertools
+import json
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from rollout.errors import RolloutError, require_integer, require_number
+from rollout.grammar.check import MAX_GRAMMAR_LENGTH, require_compilable
+from rollout.grammar.lark import json_grammar
 
 if TYPE_CHECKING:
     import numpy as np
@@ -52,6 +55,10 @@ class SamplingParams:
     top_logprobs: int = 0
     """How many of the likeliest tokens to report at each position."""
     prompt_logprobs: bool = False
+    json_schema: Mapping[str, Any] | str | None = None
+    """The sample is JSON that fits it. It is kept as JSON text."""
+    grammar: str | None = None
+    """The sample follows it. It is written in llguidance's dialect of Lark."""
 
     def __post_init__(self) -> None:
         self._convert("n", _as_integer, 1, MAX_SAMPLES)
@@ -67,6 +74,15 @@ class SamplingParams:
         self._convert("stop_token_ids", _as_token_ids)
         for flag in ("ignore_eos", "prompt_logprobs", "filtered_logprobs"):
             self._convert(flag, _as_flag)
+        if self.json_schema is not None or self.grammar is not None:
+            self._check_structure()
+
+    def _check_structure(self) -> None:
+        if self.json_schema is not None and self.grammar is not None:
+            raise RolloutError("Give json_schema or grammar, not both.")
+        if self.ignore_eos or self.filtered_logprobs:
+            raise RolloutError("A json_schema or grammar goes with neither ignore_eos nor filtered_logprobs.")
+        self._convert(*(("json_schema", _as_schema) if self.grammar is None else ("grammar", _as_grammar)))
 
     def _convert(self, name: str, convert: Callable[..., object], *bounds: float) -> None:
         """Keep a plain copy. The step loop serves every caller, so it must never meet one caller's object."""
@@ -131,6 +147,21 @@ def _as_float(name: str, value: Any, low: float, high: float) -> float:
 
 def _as_temperature(name: str, value: Any) -> float:
     return 0.0 if value == 0 else _as_float(f"{name} (unless 0, for greedy)", value, MIN_TEMPERATURE, 1e6)
+
+
+def _as_schema(name: str, value: Any) -> str:
+    text = (
+        value if isinstance(value, str) else json.dumps(dict(value) if isinstance(value, Mapping) else value)
+    )
+    require_compilable(json_grammar(json.loads(text)) if len(text) <= MAX_GRAMMAR_LENGTH else text)
+    return str(text)
+
+
+def _as_grammar(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError("it must be text")
+    require_compilable(value)
+    return str(value)
 
 
 def _as_stop_strings(name: str, value: object) -> tuple[str, ...]:

@@ -41,6 +41,8 @@ class DecodeInputs:
     """With the buffer that the step's results leave by, in a single copy."""
 
     runs: Runs | None = None
+    _last_tokens: torch.Tensor
+    """By slot, the input of the next step."""
 
     def __init__(self, memory: DeviceMemory, most_tokens: int, page_size: int, report_size: int = 0) -> None:
         self._page_size = page_size
@@ -58,6 +60,18 @@ class DecodeInputs:
     def draws(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Where the sampler writes its tokens and their log-probs."""
         return self.results[:tokens], self.results[self._width :][:tokens].view(torch.float32)
+
+    def places_of(self, rows: torch.Tensor) -> torch.Tensor:
+        """Where each row's first token is among the step's."""
+        return rows
+
+    def replace_draws(
+        self, places: torch.Tensor, slots: torch.Tensor, tokens: torch.Tensor, logprobs: torch.Tensor
+    ) -> None:
+        """After a step, for rows that drew one token."""
+        for results, values in zip(self.draws(self._width), (tokens, logprobs), strict=True):
+            results[places] = values
+        self._last_tokens[slots] = tokens
 
     def _draws_at(self, results: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return results[places], results[self._width + places].view(np.float32)
@@ -122,6 +136,7 @@ class DraftedInputs(DecodeInputs):
             memory.discarded("recent tokens", [rows, CONTEXT], torch.int32),
             memory.discarded("sample positions", [rows], torch.int32),
         )
+        self._last_tokens = self._state.recent[:, -1]
         self._rows = memory.discarded("decode rows", [rows, len(ROW_FIELDS)], torch.int32)
         self._offers, runs, outcomes = self.results[2 * self._width :].split(self._report_sizes)
         self.runs = Runs(runs.view(rows, 3), self.field("owners", self._width))
@@ -170,6 +185,9 @@ class DraftedInputs(DecodeInputs):
         places = np.minimum(firsts[:, None] + np.arange(max(1, kept.max())), self._width - 1)
         report = DraftReport(counts - 1, int(right.sum()), levels.sum() / (LEVELS - 1), offers)
         return DecodeResults(*self._draws_at(results, places), places, kept, report)
+
+    def places_of(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.runs.table[rows, 0].long()
 
     def _add_sequences(self, groups: list[NewSequences]) -> None:
         """Adds each group's text to the draft table once, and sets each slot's last tokens and position."""

@@ -41,7 +41,7 @@ from rollout.memory.shared import MemoryHandle
 from rollout.models.adapter import AdapterSpec
 from rollout.models.parameters import ADAPTER, BASE
 from rollout.models.sharding import TensorRanks
-from rollout.ops.batches import DecodeBatch, PrefillBatch
+from rollout.ops.batches import DecodeBatch, PrefillBatch, TokenMasks
 from rollout.ops.selection import DEFAULT_PAGE_SIZE
 from rollout.ops.self_check import KernelResult
 from rollout.types import Group, Prompt, Sample, SamplingParams
@@ -428,7 +428,7 @@ class Engine:
                 case PrefillBatch() as batch:
                     self._prefill(batch, interrupts)
                 case DecodeBatch() as batch:
-                    launched = self._runner.decode(batch)
+                    launched = self._runner.decode(batch, self._token_masks)
             self._record_pending()
             self._pending = launched
         except BaseException:
@@ -436,6 +436,11 @@ class Engine:
             self._pending = None
             self._scheduler.restart()
             raise
+
+    def _token_masks(self, batch: DecodeBatch) -> TokenMasks | None:
+        """They depend on the last step's tokens, and are worked out while the model runs this one."""
+        self._record_pending()
+        return self._scheduler.token_masks(batch)
 
     def _prefill(self, batch: PrefillBatch, interrupts: HeldInterrupts) -> None:
         """Ctrl-C does not wait for it, since on a CPU, or while kernels compile, it can take minutes."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import operator
 from collections import Counter, abc
 from collections.abc import Iterable, KeysView, Mapping, Set
@@ -14,6 +15,7 @@ from rollout.engine.continuation import StopWatcher
 from rollout.engine.scheduler.sequence import Sequence
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_integer
+from rollout.grammar.lark import json_grammar
 from rollout.ops.batches import PromptScores
 from rollout.types import Group, Prompt, Sample, SamplingParams
 
@@ -92,6 +94,8 @@ class Requests:
         seed = derive_key(self._entropy, request_id) if params.seed is None else params.seed
         scores = PromptScores(prompt[1:], params.top_logprobs) if params.prompt_logprobs else None
         watched = self._text.continuation(prompt, params.stop) if params.stop else None
+        schema = params.json_schema
+        grammar = json_grammar(json.loads(schema)) if isinstance(schema, str) else params.grammar
         sequences = [
             Sequence(
                 request_id,
@@ -103,6 +107,7 @@ class Requests:
                 stop_tokens=stop_tokens,
                 hits_stop_text=StopWatcher(watched) if watched else None,
                 prompt_scores=scores,
+                matcher=None if grammar is None else self._text.grammars.new_matcher(grammar),
             )
             for index in range(first_sample, first_sample + params.n)
         ]
@@ -118,6 +123,7 @@ class Requests:
             raise RolloutError("Only a Sample that was aborted can go on.")
         try:
             token_ids = [operator.index(token) for token in sample.token_ids]
+            constrained_at = [operator.index(place) for place in sample.constrained_at]
             lengths = len(sample.logprobs), len(sample.weight_versions), len(sample.top_logprobs)
         except TypeError:
             raise RolloutError(
@@ -129,7 +135,9 @@ class Requests:
             raise RolloutError("A begun sample's lists must have one entry for each token.")
         sequence.token_ids = self._text.encode(token_ids).tolist() if count else []
         sequence.logprobs, sequence.weight_versions = [*sample.logprobs], [*sample.weight_versions]
-        sequence.top_logprobs = [*sample.top_logprobs]
+        sequence.top_logprobs, sequence.constrained_at = [*sample.top_logprobs], constrained_at
+        if sequence.matcher:
+            sequence.matcher.go_on_from(sequence.token_ids)
         if self._recorded_experts and count and sample.experts is not None:
             shape = (len(sequence.prompt) + count - 1, *self._recorded_experts)
             if not isinstance(sample.experts, np.ndarray) or sample.experts.shape != shape:
@@ -170,6 +178,7 @@ class Requests:
             sequence.top_logprobs,
             experts=sequence.experts,
             temperature=sequence.params.temperature or 1.0,
+            constrained_at=sequence.constrained_at,
         )
 
 

@@ -11,6 +11,7 @@ from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.decode_inputs import DraftedInputs, PlainInputs
 from rollout.engine.graphs import DecodeGraphs
 from rollout.engine.kv_cache import KvCache
+from rollout.engine.redraw import ROWS_AT_ONCE, redraw
 from rollout.engine.scheduler.limits import Limits
 from rollout.memory.device_memory import DeviceMemory
 from rollout.models.interface import Model
@@ -25,6 +26,7 @@ from rollout.ops.batches import (
     PrefillBatch,
     PrefillChunk,
     PromptScores,
+    TokenMasks,
 )
 from rollout.ops.selection import Backend
 from rollout.types import Alternatives
@@ -102,13 +104,18 @@ class ModelRunner:
         self._cache.copy(batch)
         return None if experts is None else experts.cpu().numpy()
 
-    def decode(self, batch: DecodeBatch) -> PendingTokens:
+    def decode(
+        self, batch: DecodeBatch, find_masks: Callable[[DecodeBatch], TokenMasks | None]
+    ) -> PendingTokens:
         self._inputs.write(batch)
         shape, attends = self._cache.plan_decode(batch, None, self._inputs.runs)
         if self._graphs is None:
             self._decode_on_device(shape.tokens, attends)
         else:
             self._graphs.replay(shape)
+        masks = find_masks(batch) if batch.has_grammars else None
+        if masks:
+            constrained = self._enforce(masks, batch.slots, shape.tokens).to("cpu", non_blocking=True)
         copied, arrived = self._inputs.results.to("cpu", non_blocking=True, copy=True), None
         experts = None
         if self._experts is not None:
@@ -121,6 +128,9 @@ class ModelRunner:
             if arrived is not None:
                 arrived.synchronize()
             results = self._inputs.read(batch, copied.numpy())
+            if masks:
+                by_row = dict(zip(masks.rows.tolist(), constrained.tolist(), strict=True))
+                results = replace(results, constrained=by_row)
             return results if experts is None else replace(results, experts=experts.numpy())
 
         if not batch.sampling["top_logprobs"].any():
@@ -152,6 +162,24 @@ class ModelRunner:
             scores.alternatives += (
                 self._likeliest(logprobs, [scores.top] * len(targets)) if scores.top else []
             )
+
+    def _enforce(self, masks: TokenMasks, slots: np.ndarray, tokens: int) -> torch.Tensor:
+        """Replaces the draws that the masks rule out. Returns which of their rows were constrained."""
+        inputs, device, constrained = self._inputs, self._memory.device, []
+        for first in range(0, len(masks.rows), ROWS_AT_ONCE):
+            rows, bits = (each[first : first + ROWS_AT_ONCE] for each in (masks.rows, masks.bits))
+            places = inputs.places_of(upload(rows, device))
+            new = redraw(
+                self._ops,
+                self._model.logits(self._hidden[places], self._ops),
+                upload(bits, device),
+                SamplingRows(*(column[places] for column in inputs.sampling(tokens))),
+                self._vocab_limit,
+                *(column[places] for column in inputs.draws(tokens)),
+            )
+            inputs.replace_draws(places, upload(slots[rows], device), new.tokens, new.logprobs)
+            constrained.append(new.is_constrained)
+        return torch.cat(constrained)
 
     def _with_alternatives(self, batch: DecodeBatch, results: DecodeResults) -> DecodeResults:
         """Outside the graph, and with a wait for the device, since few requests ask for them."""

@@ -5,8 +5,9 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ from rollout.errors import RolloutError
 from rollout.models.registry import read_json
 from rollout.models.rotary import longest_context
 from rollout.types import Prompt
+
+if TYPE_CHECKING:
+    from rollout.engine.grammars import Grammars
 
 MOST_CHARACTERS_PER_TOKEN = 32  # averaged over a whole context
 CHARACTERS_PER_PIECE = 2**15
@@ -81,6 +85,12 @@ class TextCodec:
         """The Jinja of all the model's chat templates. Empty if it has none."""
         templates = self.tokenizer.chat_template if self.tokenizer is not None else None
         return "\n".join(templates.values()) if isinstance(templates, dict) else templates or ""
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from rollout.engine.grammars import Grammars  # slow to import
+
+        return Grammars(self._require_tokenizer("Structured output"), self.eos_ids)
 
     def token_id(self, spelling: str) -> int | None:
         """None unless the vocabulary has it as one token."""

@@ -111,6 +111,7 @@ class DecodeBatch:
     drafting: Drafting | None = None
     blocks: np.ndarray | None = None
     """Like `pages`, for the sliding layers of a model with full ones too. Or one column of states."""
+    has_grammars: bool = False
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -126,6 +127,15 @@ class DecodeBatch:
     @property
     def most_tokens(self) -> int:
         return len(self) + (0 if self.drafting is None else self.drafting.budget)
+
+
+@dataclass(frozen=True)
+class TokenMasks:
+    """What their grammars allow some rows of a decode step."""
+
+    rows: np.ndarray
+    bits: np.ndarray
+    """[rows, bytes], with a bit for each token id, the lowest first."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +165,8 @@ class DecodeResults:
     """By row, for those that asked."""
     experts: np.ndarray | None = None
     """If recorded, those of each of the step's input tokens."""
+    constrained: dict[int, bool] = field(default_factory=dict)
+    """By row, for those with a grammar: whether it ruled out enough to matter."""
 
 
 def verifying_sizes(most_tokens: int) -> list[int]:

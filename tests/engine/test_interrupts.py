@@ -192,10 +192,10 @@ def test_in_an_update_from_a_stream_which_must_then_be_sent_again(engine, folder
 def test_generate_stops_within_a_prefill_or_after_one_decode_step(engine, monkeypatch, method, goes_on):
     run, completed = getattr(engine._runner, method), []
 
-    def signalled(batch):
+    def signalled(batch, *rest):
         signal.raise_signal(signal.SIGINT)
         completed.append(batch)
-        return run(batch)
+        return run(batch, *rest)
 
     monkeypatch.setattr(engine._runner, method, signalled)
     with pytest.raises(KeyboardInterrupt):

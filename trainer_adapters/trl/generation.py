@@ -19,7 +19,8 @@ from trainer_adapters.shared.processes import (
 from trainer_adapters.shared.support import check_options, refuse_unsupported, warn_ignored
 from trainer_adapters.trl.internals import Generation, replace_vllm
 
-GENERATION_KEYS = {field.name for field in fields(SamplingParams)} - {"n"}
+# TRL would train on the tokens that a grammar forced.
+GENERATION_KEYS = {field.name for field in fields(SamplingParams)} - {"n", "json_schema", "grammar"}
 
 
 def use_rollout_engine(**engine_options: Any) -> None:

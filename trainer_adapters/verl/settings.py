@@ -28,7 +28,9 @@ HARMLESS = {
     "disable_log_stats": True,
     "limit_images": None,
 }
-REQUEST_KEYS = {field.name for field in fields(SamplingParams)} - {"n", "top_logprobs", "prompt_logprobs"}
+# veRL would train on the tokens that a grammar forced.
+_NOT_TAKEN = {"n", "top_logprobs", "prompt_logprobs", "json_schema", "grammar"}
+REQUEST_KEYS = {field.name for field in fields(SamplingParams)} - _NOT_TAKEN
 
 
 def check(config: Any) -> None:

@@ -15,7 +15,14 @@ from rollout.engine.scheduler.pages import CacheSpace
 from rollout.engine.scheduler.sequence import Drawn, Sequence
 from rollout.engine.scheduler.slots import SlotTable
 from rollout.engine.scheduler.tables import PREFILL_ROW, PageTable, StateTable
-from rollout.ops.batches import DecodeBatch, DecodeResults, PrefillBatch, PrefillChunk, PromptScores
+from rollout.ops.batches import (
+    DecodeBatch,
+    DecodeResults,
+    PrefillBatch,
+    PrefillChunk,
+    PromptScores,
+    TokenMasks,
+)
 from rollout.types import FinishReason
 
 
@@ -79,6 +86,9 @@ class Scheduler:
             self.counters.accepted_tokens += int(np.maximum(counts - 1, 0).sum())
         for slot, reason in ended.items():
             self._finish(self._deallocate(slot, publish=reason != "error"), reason)
+
+    def token_masks(self, batch: DecodeBatch) -> TokenMasks | None:
+        return self._slots.token_masks(batch)
 
     def record_prefill(self, batch: PrefillBatch, experts: np.ndarray | None) -> None:
         if self._expert_log and experts is not None:
@@ -301,6 +311,6 @@ class Scheduler:
             table.release(row)
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
-        sequence.finish_reason = reason
+        sequence.finish_reason, sequence.matcher = reason, None
         del self.unfinished[sequence]
         self._finished.append(sequence)

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rollout.ops.batches import PromptScores
 from rollout.types import Alternatives, FinishReason, SamplingParams
+
+if TYPE_CHECKING:
+    from rollout.engine.grammars import Matcher
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Sequence:
     max_tokens: int
     stop_tokens: frozenset[int]
     hits_stop_text: Callable[[int], bool] | None = None
+    matcher: "Matcher | None" = None
+    constrained_at: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,8 +14,12 @@ from rollout.ops.batches import (
     DecodeResults,
     Drafting,
     NewSequences,
+    TokenMasks,
 )
 from rollout.types import FinishReason
+
+if TYPE_CHECKING:
+    from rollout.engine.grammars import Matcher
 
 FREE = 0
 
@@ -47,6 +52,7 @@ class SlotTable:
         self._logprobs = np.zeros((size, max_length), np.float32)
         self._stop_tokens: Counter[int] = Counter()
         self._watches_text = np.zeros(size, bool)
+        self._matchers: dict[int, Matcher] = {}
 
     def assign(self, sequence: Sequence, tokens: np.ndarray) -> int:
         """All but the last of `tokens` have been prefilled. Returns the slot."""
@@ -63,6 +69,8 @@ class SlotTable:
         self._prompt_pages[slot] = (len(sequence.prompt) - 1) // self._page_size
         self._watches_text[slot] = sequence.hits_stop_text is not None
         self._stop_tokens.update(sequence.stop_tokens)
+        if sequence.matcher:
+            self._matchers[slot] = sequence.matcher
         self.sequences[slot], sequence.slot = sequence, slot
         return slot
 
@@ -75,6 +83,7 @@ class SlotTable:
         self._stop_tokens -= Counter(sequence.stop_tokens)
         self._admission_ids[slot], sequence.slot = FREE, None
         self._first_tokens.pop(slot, None)
+        self._matchers.pop(slot, None)
         self._free_slots.append(slot)
         return sequence
 
@@ -125,6 +134,7 @@ class SlotTable:
             sampling=self._sampling[slots],
             drafting=self._drafting(slots, budget, resets_draft_table) if self._draft_tokens else None,
             blocks=blocks,
+            has_grammars=bool(self._matchers),
         )
         self._positions[slots] += 1
         self._pending_drafts[slots] += self._depth(budget)
@@ -136,6 +146,12 @@ class SlotTable:
         """For each row, whether its sequence is still in its slot."""
         return self._admission_ids[batch.slots] == batch.admission_ids
 
+    def token_masks(self, batch: DecodeBatch) -> TokenMasks | None:
+        """Every earlier step must have been recorded."""
+        rows = np.flatnonzero(self.holds(batch) & self._have_grammars(batch.slots))
+        matchers = [self._matchers[slot] for slot in batch.slots[rows].tolist()]
+        return TokenMasks(rows, matchers[0].grammars.allowed_tokens(matchers)) if matchers else None
+
     def record(
         self, batch: DecodeBatch, results: DecodeResults
     ) -> tuple[np.ndarray, dict[int, FinishReason]]:
@@ -143,6 +159,9 @@ class SlotTable:
         slots, current = batch.slots, self.holds(batch)
         counts, columns = results.counts * current, np.arange(results.tokens.shape[1])
         unsound = (columns < counts[:, None]) & ~np.isfinite(results.logprobs)
+        for row, is_constrained in results.constrained.items():
+            if counts[row] and not unsound[row, 0]:
+                unsound[row, 0] = not self._follow_grammar(slots[row], results.tokens[row, 0], is_constrained)
         has_failed = unsound.any(1)
         counts = np.where(has_failed, unsound.argmax(1), counts)
         ended: dict[int, FinishReason] = dict.fromkeys(slots[has_failed].tolist(), "error")
@@ -168,6 +187,16 @@ class SlotTable:
             self._pending_drafts[slots[current]] -= self._depth(batch.drafting.budget)
         return counts, ended
 
+    def _have_grammars(self, slots: np.ndarray) -> np.ndarray:
+        return np.isin(slots, list(self._matchers))
+
+    def _follow_grammar(self, slot: int, token: int, is_constrained: bool) -> bool:
+        sequence = self.sequences[slot]
+        goes_on = self._matchers[slot].advance(int(token))
+        if goes_on and is_constrained:
+            sequence.constrained_at.append(len(sequence.token_ids) + int(self._recorded[slot]))
+        return goes_on
+
     def _depth(self, budget: int) -> int:
         return min(budget, self._draft_tokens)
 
@@ -178,11 +207,14 @@ class SlotTable:
                 id(tokens), NewSequences([], tokens, int(self._prompt_keys[slot]))
             )
             group.slots.append(slot)
+        ends = self._end_positions[slots]
+        if self._matchers:  # with room for one token they get no drafts, which the device could not judge
+            ends = np.where(self._have_grammars(slots), self._positions[slots] + 1, ends)
         return Drafting(
             budget=budget,
             verifies=budget > 0 or bool(self._pending_drafts[slots].any()),
             reach=self.reach(slots, budget),
-            end_positions=self._end_positions[slots],
+            end_positions=ends,
             prompt_keys=self._prompt_keys[slots],
             new_sequences=list(new_sequences.values()),
             resets_draft_table=resets_draft_table,
