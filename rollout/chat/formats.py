@@ -16,7 +16,7 @@ from rollout.chat.thinking import with_thinking, writes_reasoning
 from rollout.engine.text import TextCodec
 from rollout.engine.turn_ends import TAG
 
-_CALLS = [
+PROBE_CALLS = [
     ToolCall("probe_first", {"count": 7, "flags": [True, False], "text": "first value"}),
     ToolCall("probe_second", {"text": "second value"}),
 ]
@@ -36,6 +36,8 @@ class TemplateTraits:
     writes_calls: bool = False
     has_one_call_per_message: bool = False
     takes_arguments_as_text: bool = False
+    written_calls: tuple[str, ...] = ()
+    """The first of `PROBE_CALLS` as the template writes it, and both if a message can have two."""
     tool_problem: str = ""
     """Why the model's calls cannot be read, if so."""
 
@@ -48,7 +50,7 @@ def learn_traits(codec: TextCodec, options: Mapping[str, Any]) -> TemplateTraits
         takes_system="probe-system"
         in prober.render([{"role": "system", "content": "probe-system"}, QUESTION]),
         roles_alternate=not prober.render([QUESTION, QUESTION]),
-        lists_tools=_CALLS[0].name in offer,
+        lists_tools=PROBE_CALLS[0].name in offer,
         writes_reasoning=writes_reasoning(prober),
     )
     native = _with_own_calls(traits, prober)
@@ -82,7 +84,7 @@ def _family(codec: TextCodec) -> ReplyFormat:
 def _with_own_calls(traits: TemplateTraits, prober: Prober) -> TemplateTraits | None:
     """None if the template writes no calls."""
     for as_text in (False, True):
-        for calls in (_CALLS, _CALLS[:1]):
+        for calls in (PROBE_CALLS, PROBE_CALLS[:1]):
             if not (written := _written(calls, as_text, prober)):
                 continue
             traits = replace(
@@ -90,6 +92,7 @@ def _with_own_calls(traits: TemplateTraits, prober: Prober) -> TemplateTraits | 
                 writes_calls=True,
                 has_one_call_per_message=len(calls) == 1,
                 takes_arguments_as_text=as_text,
+                written_calls=(_written(calls[:1], as_text, prober), written)[: len(calls)],
             )
             example = _written([_EXAMPLE], as_text, prober)
             for reply_format in [traits.reply_format, *_candidates(traits.reply_format, written, example)]:
@@ -112,7 +115,7 @@ def _written(calls: list[ToolCall], as_text: bool, prober: Prober) -> str:
 
 def _candidates(reply_format: ReplyFormat, written: str, example: str) -> list[ReplyFormat]:
     """Any tag before the first name may open the calls, and the last tag closes them."""
-    openers = re.findall(TAG, written.partition(_CALLS[0].name)[0])
+    openers = re.findall(TAG, written.partition(PROBE_CALLS[0].name)[0])
     closer = "".join(re.findall(rf"({TAG})\Z", written))
     return [
         replace(reply_format, call_form=CallForm(opener, closer, syntax, example[example.find(opener) :]))
