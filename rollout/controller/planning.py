@@ -25,7 +25,7 @@ def plan_step(
         groups, metrics["reward/overlong_penalty"] = _with_overlong_penalty(groups, config)
     advantages, own_metrics = group_advantages(groups, config, step, advantage)
     minibatches: list[list[TokenSequence]] = [[] for _ in range(config.updates_per_step)]
-    rewards = []
+    rewards: list[float] = []
     for update, minibatch in enumerate(minibatches):
         for place in range(update, len(groups), len(minibatches)):
             for episode, own in zip(groups[place], advantages[place], strict=True):

@@ -131,7 +131,9 @@ class TokenSequence:
         loss_mask = self.loss_mask.copy()
         loss_mask[self.target_places[places]] = False
         columns = {name: getattr(self, name) for name in TARGET_COLUMNS}
-        kept = {name: np.delete(values, places) for name, values in columns.items() if values is not None}
+        kept: dict[str, Any] = {
+            name: np.delete(values, places) for name, values in columns.items() if values is not None
+        }
         return replace(self, loss_mask=loss_mask, **kept)
 
     @cached_property
