@@ -96,6 +96,7 @@ class Requests:
         watched = self._text.continuation(prompt, params.stop) if params.stop else None
         schema = params.json_schema
         grammar = json_grammar(json.loads(schema)) if isinstance(schema, str) else params.grammar
+        compiled = None if grammar is None else self._text.grammars.compile(grammar)
         sequences = [
             Sequence(
                 request_id,
@@ -107,7 +108,7 @@ class Requests:
                 stop_tokens=stop_tokens,
                 hits_stop_text=StopWatcher(watched) if watched else None,
                 prompt_scores=scores,
-                matcher=None if grammar is None else self._text.grammars.new_matcher(grammar),
+                matcher=None if compiled is None else compiled.new_matcher(),
             )
             for index in range(first_sample, first_sample + params.n)
         ]

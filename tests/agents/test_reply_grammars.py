@@ -66,23 +66,23 @@ def chat_of(tokenizer):
 
 class Replies:
     def __init__(self, chat, wanted):
-        self.chat, self.wanted, self.grammars = chat, wanted, chat.codec.grammars
+        self.chat, self.wanted = chat, wanted
         self.prompt = chat.prompt_ids([QUESTION], wanted.tools).tolist()
-        self.grammar = reply_grammar(chat, self.prompt, wanted)
+        self.grammar = chat.codec.grammars.compile(reply_grammar(chat, self.prompt, wanted))
 
     def allows(self, text):
-        matcher = self.grammars.new_matcher(self.grammar)
+        matcher = self.grammar.new_matcher()
         return all(map(matcher.advance, [*self.chat.tokenize(text), min(self.chat.codec.eos_ids)]))
 
     def at_random(self, seed):
         """Free text is steered into the marks of the format, which chance alone would never spell."""
         chat, chance, tokens, wish = self.chat, random.Random(seed), [], []
-        matcher = self.grammars.new_matcher(self.grammar)
+        matcher = self.grammar.new_matcher()
         marks = [*chat.reply_format.marks, '{"name": "book"', "\n</parameter>", "{", '"', "}"]
         wishes = [*map(chat.tokenize, marks), [min(chat.codec.eos_ids)]]
         while not (tokens and tokens[-1] in chat.codec.eos_ids):
             assert len(tokens) < 5000
-            [mask] = self.grammars.allowed_tokens([matcher])
+            mask = np.frombuffer(matcher.allowed_tokens(), np.uint8)
             allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
             if not (wish and wish[0] in allowed):
                 wish = [*chance.choice(wishes)] if chance.random() < 0.8 else []

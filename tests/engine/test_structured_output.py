@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from jsonschema import Draft202012Validator
+from llguidance import LLParserLimits
 from scipy.stats import chisquare
 from transformers import AutoTokenizer
 
@@ -35,9 +36,10 @@ OWNER = Owner.model_json_schema()
 TOKENIZER = byte_tokenizer()
 
 
-def require_valid(text, schema):
+def require_valid(sample, schema):
+    assert sample.finish_reason == "stop"
     Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER).validate(
-        json.loads(text)
+        json.loads(sample.text)
     )
 
 
@@ -71,8 +73,7 @@ def start(request, tiny):
 def test_a_sample_fits_its_schema_or_says_that_it_was_cut(start):
     whole, cut = start().generate([PROMPTS[0]] * 2, [owners(), owners(max_tokens=5)])
     for sample in whole.samples:
-        assert sample.finish_reason == "stop"
-        require_valid(sample.text, OWNER)
+        require_valid(sample, OWNER)
     assert [sample.finish_reason for sample in cut.samples] == ["length"] * 2
 
 
@@ -83,7 +84,7 @@ def test_on_every_back_end_with_its_graphs(tiny, device, architecture):
     with Engine(folder, device=device, max_batch_size=16, poison_on_wake=True) as engine:
         groups = engine.generate(PROMPTS[:2], [owners(top_k=20, top_p=0.9), SamplingParams(max_tokens=40)])
         for sample in groups[0].samples:
-            require_valid(sample.text, OWNER)
+            require_valid(sample, OWNER)
         assert logprob_errors(load_reference(folder), groups).mean() < (1e-4 if device == "cpu" else 0.1)
         assert engine.audit() == []
 
@@ -93,14 +94,14 @@ def test_schemas_of_others_with_a_real_tokenizer(smollm2, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(smollm2)
     ids = {"bos_token_id": 1, "eos_token_id": tokenizer.eos_token_id}
     tokenizer.save_pretrained(save_tiny_model(tmp_path, "qwen3", vocab_size=len(tokenizer), **ids))
-    params = [SamplingParams(n=2, json_schema=schema, max_tokens=150, seed=1) for schema in SCHEMAS]
+    params = [SamplingParams(json_schema=schema, max_tokens=150, seed=1) for schema in SCHEMAS]
     with Engine(tmp_path, device="cpu", kv_cache_tokens=8192) as engine:
         groups = engine.generate(["Write JSON."] * len(SCHEMAS), params)
     for schema, group in zip(SCHEMAS, groups, strict=True):
         for sample in group.samples:
             # A random model can go on for ever in a string that has no limit.
             if sample.finish_reason != "length" or schema.get("additionalProperties") is False:
-                require_valid(sample.text, schema)
+                require_valid(sample, schema)
 
 
 @pytest.mark.thorough
@@ -170,12 +171,13 @@ def test_an_episode_leaves_constrained_tokens_out_over_turns_and_pauses():
 @pytest.mark.thorough
 def test_neither_drafts_preemptions_sleep_nor_an_abort_change_a_sample(start):
     prompts = [*PROMPTS, PROMPTS[2][:5] * 4]
-    params = [owners()] * 3 + [SamplingParams(n=2, max_tokens=80, temperature=0, ignore_eos=True)]
+    held = SamplingParams(n=2, seed=0, grammar="start: /([a-m][0-9]){15}/")
+    params = [held] * 3 + [SamplingParams(n=2, max_tokens=40, temperature=0, ignore_eos=True)]
     plain = start(speculation="off")
     expected = plain.generate(prompts, params)
     assert tokens_of(expected[3:]) == tokens_of(plain.generate(prompts[3:], params[3]))
 
-    engine = start(speculation=3, max_model_len=448, kv_cache_tokens=448)
+    engine = start(speculation=3, max_model_len=64, kv_cache_tokens=256)
     requests = [engine.submit(*each) for each in zip(prompts, params, strict=True)]
     for _ in range(12):
         assert not engine.step()
@@ -201,7 +203,21 @@ def test_a_dead_end_ends_only_its_own_sample(start, caplog):
     dead, sound = start().generate(PROMPTS[:2], [endless, owners(n=1)])
     assert (dead.samples[0].finish_reason, dead.samples[0].text) == ("error", "ab")
     assert "an error in its grammar" in caplog.text
-    require_valid(sound.samples[0].text, OWNER)
+    require_valid(sound.samples[0], OWNER)
+
+
+@pytest.mark.thorough
+def test_a_grammar_does_not_wear_out(start, monkeypatch):
+    """Nearly every token of this one adds a state to llguidance's lexer."""
+    params = SamplingParams(n=8, max_tokens=30, temperature=9, seed=0, grammar="start: /[ab]*a[ab]{40}/")
+    expected = outcomes(start().generate(PROMPTS[:1], params))
+    monkeypatch.setattr(
+        "rollout.engine.grammars.LIMITS", LLParserLimits(max_lexer_states=200, verbose_errors=False)
+    )
+    assert outcomes(start().generate(PROMPTS[:1], params)) == expected
+
+    monkeypatch.setattr("rollout.engine.grammars.LIMITS", LLParserLimits(max_lexer_states=30))
+    assert {reason for *_, reason in outcomes(start().generate(PROMPTS[:1], params))} == {"error"}
 
 
 CHAIN = {f"d{number}": {"items": {"$ref": f"#/$defs/d{number + 1}"}} for number in range(3000)} | {
@@ -235,7 +251,7 @@ def test_what_cannot_be_enforced_is_refused(start, tiny):
         with pytest.raises(RolloutError, match=cause):
             engine.submit(PROMPTS[0], SamplingParams(**fields))
         assert time.process_time() - started < 2
-    require_valid(run_to_end(engine)[running].samples[0].text, OWNER)
+    require_valid(run_to_end(engine)[running].samples[0], OWNER)
     with Engine(tiny("llama"), device="cpu") as bare, pytest.raises(RolloutError, match="needs a tokenizer"):
         bare.generate(PROMPTS, owners())
 

@@ -41,6 +41,8 @@ def whole_life(first, second, options, prompts=PROMPTS, *, group=None):
         assert sent.result().items() <= engine.weight_checksums().items()
         updated = engine.generate(prompts, PARAMS)
         unseeded = engine.generate(prompts[:1], SamplingParams(max_tokens=5))
+        if engine.codec.tokenizer:
+            updated += engine.generate(prompts, SamplingParams(n=2, seed=0, grammar="start: /[a-z]{3,6}/"))
         assert engine.counters.accepted_tokens or "speculation" not in options
         return groups + updated, drawn(unseeded), engine._memory.buffers[0].size
 
@@ -69,6 +71,7 @@ def on_ranks(tmp_path, monkeypatch):
 @pytest.mark.parametrize("size", [2, 4])
 def test_several_ranks_equal_one(tiny, on_ranks, size):
     cases = [(tiny(each), tiny(each, seed=1), {}) for each in ("llama", "qwen3_moe", "qwen3_next", "qwen3_5")]
+    cases[0] = (tiny("llama", tokenizer=True), *cases[0][1:])  # which also draws under a grammar
     wide = {"intermediate_size": 512, "num_attention_heads": 8}
     cases.append((tiny("qwen3_moe", **wide), tiny("qwen3_moe", seed=1, **wide), {"quantization": "fp8"}))
     cases.append((tiny("llama", **wide), tiny("llama", seed=1, **wide), {"quantization": "int4"}))

@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
+from rollout.engine.redraw import redraw
 from rollout.ops.backend import HeadNorms, Matrix, SamplingRows, TokenPositions
 from rollout.ops.card import card_of
 from rollout.ops.kernels import linear, norm, rotary, sampling
@@ -30,22 +32,26 @@ SETTINGS = [
 ]
 
 
-def draw(sample, logits, settings, vocab_limit, filtered):
-    def column(values, dtype):
-        return torch.tensor(values, dtype=dtype, device=DEVICE)
+def column(values, dtype):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
+
+def rows_of(settings, filtered):
     temperature, top_k, top_p, min_p = zip(*settings, strict=True)
-    keys = torch.randint(-(2**31), 2**31, (2, len(logits)), generator=torch.Generator().manual_seed(1))
-    rows = SamplingRows(
+    keys = torch.randint(-(2**31), 2**31, (2, len(settings)), generator=torch.Generator().manual_seed(1))
+    return SamplingRows(
         *keys.to(DEVICE, torch.int32),
         column(temperature, torch.float32),
         column(top_k, torch.int32),
         column(top_p, torch.float32),
         column(min_p, torch.float32),
-        column([filtered] * len(logits), torch.int32),
+        column([filtered] * len(settings), torch.int32),
     )
+
+
+def draw(sample, logits, settings, vocab_limit, filtered):
     out = column([-1] * len(logits), torch.int32), column([1.0] * len(logits), torch.float32)
-    sample(logits, rows, vocab_limit, out)
+    sample(logits, rows_of(settings, filtered), vocab_limit, out)
     return out
 
 
@@ -65,6 +71,23 @@ def test_sampling_equals_the_reference(kind, filtered):
     expected_tokens, expected_logprobs = draw(ReferenceOps().sample, logits, settings, vocab_limit, filtered)
     assert tokens.tolist() == expected_tokens.tolist()
     torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.thorough
+def test_a_draw_under_a_grammar_equals_the_reference():
+    generator, vocab_limit = torch.Generator().manual_seed(0), VOCAB - 300
+    logits = torch.randn(len(SETTINGS), VOCAB, generator=generator).to(DEVICE) * 4
+    shares = torch.tensor([0.5, 0.999, 0]).repeat(len(SETTINGS) // 3)  # some allow fewer than their top_k
+    allowed = torch.rand(len(SETTINGS), vocab_limit, generator=generator) < shares[:, None]
+    allowed[:, [3, -1]] = True
+    masks = torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little")).to(DEVICE)
+    drawn = draw(ReferenceOps().sample, logits, SETTINGS, vocab_limit, False)
+    ours, expected = (
+        redraw(ops, logits, masks, rows_of(SETTINGS, False), vocab_limit, *drawn)
+        for ops in (sampling, ReferenceOps())
+    )
+    assert allowed[range(len(SETTINGS)), ours.tokens.tolist()].all()
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-5)
 
 
 @pytest.mark.parametrize("sample", [sampling.sample, ReferenceOps().sample], ids=["kernel", "reference"])

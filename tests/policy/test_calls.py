@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollout import Policy, RolloutError, TokenSequence
+from rollout import Engine, Policy, RolloutError, SamplingParams, TokenSequence
 from tests.models import VOCAB, load_reference
 from tests.policy.plain import (
     SETTINGS,
@@ -69,6 +69,22 @@ def test_logprobs_are_those_of_each_sequences_targets_at_its_temperature(build, 
     torch.testing.assert_close(policy.forward_backward(given, "clipped"), expected, atol=1e-4, rtol=0)
     at_1 = torch.cat([scores(model, each)[0] for each in sequences])
     assert policy.evaluate(given, "cross_entropy")["loss"] == pytest.approx(-at_1.mean().item(), rel=1e-5)
+
+
+@pytest.mark.thorough
+def test_samples_of_a_grammar_pass_the_guard_and_train_only_their_free_tokens(build, tiny, tmp_path):
+    folder = tiny(tokenizer=True)
+    grammars = ['start: "ab" <[^40]>* "c"', 'start: "forced"']
+    with Engine(folder, device="cpu") as engine:
+        groups = engine.generate(
+            [[5, 6]] * 2, [SamplingParams(max_tokens=9, seed=0, grammar=each) for each in grammars]
+        )
+    sequences = [TokenSequence.from_sample([5, 6], group.samples[0], advantages=1) for group in groups]
+    assert 0 < sequences[0].target_count <= 7 and sequences[1].target_count == 0
+    policy = build(*PLAIN_STEP)
+    policy.forward_backward(sequences, "clipped")
+    metrics = assert_steps_on_plain_gradient(policy, tiny(), [(sequences[:1], "clipped")], tmp_path)
+    assert metrics["mismatch/logprob_abs_max"] < 1e-4
 
 
 def test_a_second_step_on_the_same_samples_is_clipped_against_their_sampler(build, tiny):

@@ -153,6 +153,17 @@ def test_requests_go_on_after_an_abort_and_across_a_sleep(workers, engine):
     assert_same([ended[resumed], ended[sleeping]], expected)
 
 
+def test_samples_follow_a_schema_as_the_engines_do(workers, engine):
+    params = SamplingParams(n=2, seed=0, json_schema={"enum": ["left", "right"]})
+    groups = workers.generate(["a", "b"], params)
+    for ours, expected in zip(groups, engine.generate(["a", "b"], params), strict=True):
+        for sample, other in zip(ours.samples, expected.samples, strict=True):
+            assert sample.text == other.text and sample.text in ('"left"', '"right"')
+            assert sample.constrained_at == other.constrained_at != []
+    with pytest.raises(RolloutError, match="no text matches it"):  # here, and not in a worker
+        workers.submit("a", SamplingParams(json_schema={"$ref": "#"}))
+
+
 def test_a_stream_that_is_left_or_interrupted_leaves_nothing_behind(workers, engine, monkeypatch):
     for _ in workers.stream(["a", "b", "c"], [replace(LONG, max_tokens=1), LONG, LONG]):
         break

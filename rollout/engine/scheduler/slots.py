@@ -149,8 +149,9 @@ class SlotTable:
     def token_masks(self, batch: DecodeBatch) -> TokenMasks | None:
         """Every earlier step must have been recorded."""
         rows = np.flatnonzero(self.holds(batch) & self._have_grammars(batch.slots))
-        matchers = [self._matchers[slot] for slot in batch.slots[rows].tolist()]
-        return TokenMasks(rows, matchers[0].grammars.allowed_tokens(matchers)) if matchers else None
+        # One by one, since llguidance's limits depend on the order, and tensor-parallel ranks must agree.
+        bits = bytearray().join(self._matchers[slot].allowed_tokens() for slot in batch.slots[rows].tolist())
+        return TokenMasks(rows, np.frombuffer(bits, np.uint8).reshape(len(rows), -1)) if bits else None
 
     def record(
         self, batch: DecodeBatch, results: DecodeResults
