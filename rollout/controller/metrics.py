@@ -71,6 +71,8 @@ def summarise(groups: Sequence[EpisodeGroup]) -> dict[str, float]:
         if episode.is_agent:
             values["episode/calls_mean"].append(len(episode.calls))
             values["episode/sequences_mean"].append(len(by_sequence(episode.calls)))
+            if constrained := sum(len(call.constrained_at) for call in episode.calls):
+                values["episode/constrained_fraction"].append(constrained / episode.drawn_count)
         elif episode.is_multi_turn:
             values["episode/turns_mean"].append(episode.turns)
             values["episode/tool_errors_mean"].append(episode.tool_errors)

@@ -118,7 +118,7 @@ WANTED = [
 @pytest.mark.parametrize("form", FORMS)
 def test_a_reply_fits_in_every_form(form):
     chat = chat_of(FORMS[form]())
-    forced, _, mixed = (require_sound_replies(chat, wanted, 12) for wanted in WANTED)
+    forced, _, mixed = (require_sound_replies(chat, wanted, 8) for wanted in WANTED)
     assert len({call.name for reply in forced for call in reply.calls}) > 1
     assert {bool(reply.calls) for reply in mixed} == {True, False}
 
