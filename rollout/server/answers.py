@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -12,11 +11,13 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from rollout.engine.scheduler.sequence import Drawn
-from rollout.server.bodies import ChatBody, CompletionBody, GenerationBody, TokensBody
-from rollout.server.choices import Json
+from rollout.server.callers import Caller
+from rollout.server.chat_calls import Json
+from rollout.server.choices import ChatChoice
 from rollout.server.errors import as_api_error
 from rollout.server.request_builder import GenerationRequest
 from rollout.server.service import Job, Service
+from rollout.server.writers import Writer
 from rollout.types import Group
 
 logger = logging.getLogger(__name__)
@@ -40,34 +41,26 @@ def error_response(error: Exception) -> Response:
     return response
 
 
-def _identity(body: GenerationBody) -> Json:
-    name = secrets.token_hex(12)
-    if isinstance(body, TokensBody):
-        return {"request_id": body.request_id or name}
-    if isinstance(body, ChatBody):
-        return {
-            "id": f"chatcmpl-{name}",
-            "object": "chat.completion.chunk" if body.stream else "chat.completion",
-        }
-    return {"id": f"cmpl-{name}", "object": "text_completion"}
-
-
 class Answer(Response):
     def __init__(
-        self, service: Service, request: GenerationRequest, model_name: str, timeout_seconds: float
+        self,
+        service: Service,
+        caller: Caller,
+        request: GenerationRequest,
+        writer: Writer,
+        timeout_seconds: float,
     ) -> None:
         super().__init__()
         self._timeout_seconds = timeout_seconds
         self._service = service
+        self._caller = caller
         self._request = request
+        self._writer = writer
         self._has_begun = False
-        self._drawn_tokens = 0
         self._opened: set[int] = set()
-        self._head = _identity(request.body) | {"created": int(time.time()), "model": model_name}
-        self._once: Json = {}
-        # A completion may have several prompts, so its choices give theirs.
-        if request.body.return_token_ids and not isinstance(request.body, CompletionBody):
-            self._once = {"prompt_token_ids": request.prompts[0]}
+        self._unreported_call = request.call
+        self._last_group: Group | None = None
+        self._unfinished_choices = sum(map(len, request.choices))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
@@ -92,27 +85,36 @@ class Answer(Response):
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+            if self._unreported_call:
+                self._caller.abandoned(self._unreported_call)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = self._request
+        request, writer = self._request, self._writer
         try:
-            async with self._service.running(
-                request.prompts, request.params, bool(request.body.stream)
-            ) as job:
-                if not request.body.stream:
-                    return await self._send_whole(send, job)
+            async with self._service.running(request.prompts, request.params, request.streams) as job:
+                if not request.streams:
+                    await self._send_whole(send, await writer.whole(self._parts(job)))
+                    return self._report_answer()
                 async for part in self._parts(job):
-                    await self._send_event(send, self._head | self._once | {"choices": [part]})
-                    self._once = {}
-            if request.body.stream_options and request.body.stream_options.include_usage:
-                await self._send_event(send, self._head | {"choices": [], "usage": self._usage()})
+                    await self._send_events(send, writer.events(part))
+                    if not self._unfinished_choices:  # a client need not wait for the stream's end
+                        self._report_answer()
+            ending = writer.last_events()
         except ClientStalled:
             return
         except Exception as error:
+            self._unreported_call, api_error = None, as_api_error(error)
+            self._caller.failed(api_error)
             if not self._has_begun:
-                return await error_response(error)(scope, receive, send)
-            await self._send_event(send, as_api_error(error).body)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+                return await error_response(api_error)(scope, receive, send)
+            ending = writer.error_events(api_error)
+        await send({"type": "http.response.body", "body": ending.encode()})
+
+    def _report_answer(self) -> None:
+        call, self._unreported_call = self._unreported_call, None
+        if call and self._last_group:
+            replies = [choice.reply for choice in self._request.choices[0] if isinstance(choice, ChatChoice)]
+            self._caller.answered(call, self._last_group, replies)
 
     async def _parts(self, job: Job) -> AsyncIterator[Json]:
         async for index, event in job.events():
@@ -135,30 +137,24 @@ class Answer(Response):
                 self._opened.add(choice.index)
                 yield from choice.opening()
             if isinstance(event, Group):
-                self._drawn_tokens += len(event.samples[number].token_ids)
+                self._request.drawn_tokens += len(event.samples[number].token_ids)
+                self._last_group = event
+                self._unfinished_choices -= 1
                 yield choice.last_part(event.samples[number], event)
             elif part := choice.next_part(event[number]):
                 yield part
 
-    async def _send_whole(self, send: Send, job: Job) -> None:
-        # Each choice is encoded as it comes: as objects, they would take many times the memory.
-        choices = {part["index"]: json.dumps(part).encode() async for part in self._parts(job)}
-        frame = json.dumps(self._head | self._once | {"usage": self._usage(), "choices": []}).encode()
-        body = frame.removesuffix(b"]}") + b", ".join(choices.pop(index) for index in sorted(choices)) + b"]}"
+    async def _send_whole(self, send: Send, body: bytes) -> None:
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         for start in range(0, len(body), BYTES_PER_SEND):
             end = start + BYTES_PER_SEND
             await send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
 
-    async def _send_event(self, send: Send, content: Json) -> None:
+    async def _send_events(self, send: Send, events: str) -> None:
         if not self._has_begun:
             self._has_begun = True
             headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-        event = f"data: {json.dumps(content)}\n\n".encode()
-        await send({"type": "http.response.body", "body": event, "more_body": True})
-
-    def _usage(self) -> Json:
-        given, drawn = sum(map(len, self._request.prompts)), self._drawn_tokens
-        return {"prompt_tokens": given, "completion_tokens": drawn, "total_tokens": given + drawn}
+        if events:
+            await send({"type": "http.response.body", "body": events.encode(), "more_body": True})

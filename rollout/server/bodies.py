@@ -1,14 +1,13 @@
 """The request bodies. A parameter that would change the result and that we cannot honour is refused."""
 
-import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from rollout.chat.conversations import read_messages, read_tools
-from rollout.errors import RolloutError, prefixed_errors
+from rollout.chat.conversations import read_tools
+from rollout.server.chat_calls import ChatCall, Json, ToolChoice, template_messages
 from rollout.server.errors import ApiError
-from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS, require_few_entries, require_few_values
+from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS, require_few_entries
 from rollout.types import MAX_STOPS, MAX_TOP_LOGPROBS
 
 Item = TypeVar("Item")
@@ -17,6 +16,12 @@ Items = Annotated[list[Item], Field(fail_fast=True)]
 Entries = Annotated[dict[str, Item], BeforeValidator(require_few_entries)]
 Zero = Annotated[float, Field(ge=0, le=0)]
 One = Annotated[float, Field(ge=1, le=1)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+
+
+def given(values: Json) -> Json:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 class Strict(BaseModel):
@@ -152,11 +157,6 @@ class Message(Lenient):
         message = self.model_dump(exclude_none=True)
         if self.role == "assistant":
             message.setdefault("content", "")
-        for call in message.get("tool_calls", ()):
-            try:
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
-            except (ValueError, RecursionError):
-                raise RolloutError("The arguments of an earlier tool call are not valid JSON.") from None
         return message
 
 
@@ -164,6 +164,7 @@ class Function(Lenient):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Strict):
@@ -174,11 +175,38 @@ class Tool(Strict):
 def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """It stays as it was sent, since templates print all its keys, in their order."""
     Tool.model_validate(tool)
-    return {name: value for name, value in tool.items() if value is not None}
+    return given(tool)
 
 
-class TextFormat(Strict):
-    type: Literal["text"]
+class NamedFunction(Strict):
+    name: str
+
+
+class NamedTool(Strict):
+    type: Literal["function"]
+    function: NamedFunction
+
+
+class JsonSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    schema_: Json | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+    def described(self) -> Json:
+        return ({"description": self.description} if self.description else {}) | (self.schema_ or {})
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def output_schema(self) -> Json | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise ApiError(400, "response_format: It lacks its json_schema.", param="response_format")
+        return self.json_schema.described()
 
 
 class ChatBody(TextBody):
@@ -192,41 +220,50 @@ class ChatBody(TextBody):
         ]
         | None
     ) = None
-    tool_choice: Literal["auto", "none"] | None = None
+    tool_choice: ToolChoice | NamedTool | None = None
     parallel_tool_calls: bool | None = None
-    response_format: TextFormat | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: Entries[bool | int | str | None] | None = None
+    # Refused later unless they do nothing, since a training run replaces them.
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    verbosity: Verbosity | None = None
     # As in OnlyDefaults.
     modalities: Items[Literal["text"]] | None = None
-    verbosity: Literal["medium"] | None = None
     functions: Annotated[list[Any], Field(max_length=0)] | None = None
     function_call: Literal["auto", "none"] | None = None
     echo: Literal[False] | None = None
     add_generation_prompt: Literal[True] | None = None
     continue_final_message: Literal[False] | None = None
 
-    @model_validator(mode="after")
-    def _refuse_single_call(self) -> Self:
-        if self.parallel_tool_calls is False and self.tools and self.tool_choice != "none":
-            raise ApiError(
-                400,
-                "parallel_tool_calls cannot be false, as this server does not constrain the model.",
-                param="parallel_tool_calls",
-            )
-        return self
-
-    def template_messages(self) -> list[dict[str, Any]]:
-        calls = [call for message in self.messages for call in message.tool_calls or ()]
-        require_few_values(call.function.arguments.encode() for call in calls)  # JSON within the JSON
-        stored = [message.as_stored() for message in self.messages]
-        with prefixed_errors("The request "):
-            return read_messages(stored)
-
-    def template_options(self) -> dict[str, Any]:
-        return {name: value for name, value in (self.chat_template_kwargs or {}).items() if value is not None}
-
-    def offered_tools(self) -> list[dict[str, Any]]:
-        return [] if self.tool_choice == "none" else read_tools(self.tools)
+    def call(self) -> ChatCall:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        choice = self.tool_choice or "auto"
+        sampling = {"max_tokens": self.max_completion_tokens, "top_logprobs": self.top_logprobs}
+        unsupported = {
+            "presence_penalty": self.presence_penalty or None,
+            "frequency_penalty": self.frequency_penalty or None,
+            "verbosity": None if self.verbosity == "medium" else self.verbosity,
+        }
+        return ChatCall(
+            model=self.model,
+            messages=template_messages([message.as_stored() for message in self.messages]),
+            tools=[] if choice == "none" else read_tools(self.tools),
+            tool_choice="required" if isinstance(choice, NamedTool) else choice,
+            tool_name=choice.function.name if isinstance(choice, NamedTool) else None,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            output_schema=self.response_format.output_schema() if self.response_format else None,
+            sampling=self.sampling() | given(sampling),
+            effort=self.reasoning_effort,
+            unsupported=given(unsupported),
+            template_options=given(self.chat_template_kwargs or {}),
+            stream=bool(self.stream),
+            with_logprobs=bool(self.logprobs),
+            with_ids=bool(self.return_token_ids),
+            parameter_names={"output_schema": "response_format", "effort": "reasoning_effort"},
+        )
 
 
 class TokenSampling(Sampling, OnlyDefaults):

@@ -2,19 +2,18 @@
 
 import bisect
 import itertools
-import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from rollout.chat.calls import Schemas, ToolCall
 from rollout.chat.replies import ReplyFormat
 from rollout.engine.continuation import Continuation, TextStream
 from rollout.engine.scheduler.sequence import Drawn
 from rollout.engine.vocabulary import as_text
+from rollout.server.chat_calls import ChatReply, Json, arguments_text
 from rollout.types import Alternatives, Group, Sample, SamplingParams
 
-Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -162,33 +161,44 @@ class ChatChoice(Choice):
     reply_format: ReplyFormat
     tools: Schemas
     opened_thought: str
-    _reported: tuple[int, int] = field(default=(0, 0), init=False)
+    reply: ChatReply = field(default_factory=ChatReply, init=False)
+    """All of it up to the latest part."""
 
     def opening(self) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
         return [{"index": self.index, "delta": delta, "finish_reason": None, "logprobs": None}]
 
     def _part(self, drawn: Drawn, text: str, group: Group | None) -> Json:
-        reply = self.reply_format.split(text, self.tools, self.opened_thought, is_whole=group is not None)
+        before, reply = self.reply, self._read(text, drawn.finish_reason, group)
+        self.reply = reply
         message: Json = {} if self.streams else {"role": "assistant"}
-        reported, self._reported = self._reported, (len(reply.reasoning), len(reply.content))
-        if reasoning := reply.reasoning[reported[0] :]:
+        if reasoning := reply.reasoning[len(before.reasoning) :]:
             message["reasoning_content"] = reasoning
-        message["content"] = reply.content[reported[1] :]
-        part: Json = {"delta" if self.streams else "message": message}
-        if calls := [each for each in reply.calls if isinstance(each, ToolCall)]:
+        message["content"] = reply.content[len(before.content) :]
+        if reply.calls:
             message |= {
                 "content": message["content"] or None,
-                "tool_calls": [*map(self._call, itertools.count(), calls)],
+                "tool_calls": [*map(self._call, itertools.count(), reply.calls)],
             }
-            part["finish_reason"] = "tool_calls" if drawn.finish_reason == "stop" else drawn.finish_reason
+        part: Json = {"delta" if self.streams else "message": message, "finish_reason": reply.finish_reason}
         if self.with_logprobs:
             part["logprobs"] = self._chat_logprobs(drawn)
         return part
 
+    def _read(self, text: str, finish_reason: str | None, group: Group | None) -> ChatReply:
+        read = self.reply_format.split(text, self.tools, self.opened_thought, is_whole=group is not None)
+        if group is None:
+            return ChatReply(read.reasoning, read.content)
+        sound = [call for call in read.calls if isinstance(call, ToolCall)]
+        calls = [replace(call, id=self.reply_format.new_call_id()) for call in sound]
+        finish_reason = "tool_calls" if calls and finish_reason == "stop" else finish_reason
+        return ChatReply(
+            read.reasoning, read.content, calls, finish_reason, group.samples[self.index].token_ids
+        )
+
     def _call(self, index: int, call: ToolCall) -> Json:
-        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-        entry = {"id": self.reply_format.new_call_id(), "type": "function", "function": function}
+        function = {"name": call.name, "arguments": arguments_text(call)}
+        entry = {"id": call.id, "type": "function", "function": function}
         return {"index": index, **entry} if self.streams else entry
 
 

@@ -10,10 +10,14 @@ from rollout.chat.templates import ChatFormat
 from rollout.config import ServeConfig
 from rollout.engine.requests import derive_key, require_room
 from rollout.engine.text import TextCodec
-from rollout.server.bodies import ChatBody, CompletionBody, GenerationBody, TokensBody
+from rollout.errors import RolloutError
+from rollout.server.bodies import CompletionBody, TokensBody
+from rollout.server.callers import Caller
+from rollout.server.chat_calls import ChatCall
 from rollout.server.choices import ChatChoice, Choice, CompletionChoice, Echo, TokensChoice
 from rollout.server.errors import ApiError
 from rollout.server.limits import AnswerSize
+from rollout.server.reasoning import Reasoning
 from rollout.types import SamplingParams
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
@@ -22,10 +26,13 @@ RESERVED_OPTIONS = RENDERING_OPTIONS | {"documents"}
 
 @dataclass
 class GenerationRequest:
-    body: GenerationBody
+    streams: bool
+    with_ids: bool
+    call: ChatCall | None = None
     prompts: list[list[int]] = field(default_factory=list)
     params: list[SamplingParams] = field(default_factory=list)
     choices: list[list[Choice]] = field(default_factory=list)
+    drawn_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,10 @@ class RequestBuilder:
     def _chat(self) -> ChatFormat:
         return ChatFormat(self.codec)
 
+    @cached_property
+    def _reasoning(self) -> Reasoning:
+        return Reasoning(self._chat)
+
     def completion(self, body: CompletionBody) -> GenerationRequest:
         scores_prompt = bool(body.echo and body.logprobs is not None)
         only_echoes = bool(body.echo and body.max_tokens == 0)
@@ -45,11 +56,11 @@ class RequestBuilder:
             raise ApiError(400, "A prompt's log-probs or a bare echo cannot be streamed.", param="stream")
         changes = {"top_logprobs": body.logprobs or 0, "prompt_logprobs": scores_prompt}
         changes |= {"max_tokens": 1} if only_echoes else {}
-        request, size = GenerationRequest(body), AnswerSize(self.config.max_logprobs)
-        repeats = Counter[bytes]()
+        request = GenerationRequest(bool(body.stream), bool(body.return_token_ids))
+        size, repeats = AnswerSize(self.config.max_logprobs), Counter[bytes]()
         for prompt in body.prompts():
             ids = self.codec.encode(prompt)
-            params = self._params(body, len(ids), COMPLETION_MAX_TOKENS, changes)
+            params = self._params(body.sampling() | changes, len(ids), COMPLETION_MAX_TOKENS)
             size.add(params, repeated_tokens=len(ids) if body.echo or body.return_token_ids else 0)
             repeat = repeats[ids.tobytes()]
             if repeat and params.seed is not None:  # or its samples would be copies
@@ -61,46 +72,62 @@ class RequestBuilder:
             self._add(request, prompt_ids, params, body.logprobs is not None, CompletionChoice, own)
         return request
 
-    def chat(self, body: ChatBody) -> GenerationRequest:
-        options = body.template_options()
-        if reserved := sorted(RESERVED_OPTIONS & set(options)):
-            raise ApiError(
-                400, f"chat_template_kwargs may not set {reserved[0]}.", param="chat_template_kwargs"
-            )
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        request, chat, tools = GenerationRequest(body), self._chat.with_options(options), body.offered_tools()
-        if tools:
-            chat.require_readable_calls()
-        ids = chat.prompt_ids(body.template_messages(), tools).tolist()
-        changes = {"top_logprobs": body.top_logprobs or 0}
-        changes |= {} if body.max_completion_tokens is None else {"max_tokens": body.max_completion_tokens}
-        size = AnswerSize(self.config.max_logprobs)
-        longest = size.most_tokens(body.n or self.config.sampling.n, body.top_logprobs or 0)
-        params = self._params(body, len(ids), longest, changes)
+    def chat(self, call: ChatCall, caller: Caller) -> GenerationRequest:
+        for name in call.unsupported:
+            raise call.refusal(name, "This server has only its default.")
+        _refuse_constraints(call)
+        request, chat = GenerationRequest(call.stream, call.with_ids, call), self._format(call)
+        ids = caller.prompt_ids(call, chat)
+        size, sampling = AnswerSize(self.config.max_logprobs), call.sampling
+        longest = size.most_tokens(
+            sampling.get("n") or self.config.sampling.n, sampling.get("top_logprobs", 0)
+        )
+        params = self._params(sampling, len(ids), longest, call.stops_at_context)
         size.add(params, repeated_tokens=0)
-        own = {"reply_format": chat.reply_format, "tools": tools, "opened_thought": chat.opened_thought(ids)}
-        self._add(request, ids, params, bool(body.logprobs), ChatChoice, own, keep=chat.reply_format.marks)
+        own = {
+            "reply_format": chat.reply_format,
+            "tools": call.tools,
+            "opened_thought": chat.opened_thought(ids),
+        }
+        self._add(request, ids, params, call.with_logprobs, ChatChoice, own, keep=chat.reply_format.marks)
         return request
 
     def tokens(self, body: TokensBody) -> GenerationRequest:
-        request, size = GenerationRequest(body), AnswerSize(self.config.max_logprobs)
+        request = GenerationRequest(bool(body.stream), bool(body.return_token_ids))
+        size = AnswerSize(self.config.max_logprobs)
         sampling = body.sampling_params
         ids = self.codec.encode(body.token_ids).tolist()
         alternatives = sampling.logprobs or 0
         longest = size.most_tokens(sampling.n or self.config.sampling.n, alternatives)
-        params = self._params(body, len(ids), longest, {"top_logprobs": alternatives})
+        params = self._params(body.sampling() | {"top_logprobs": alternatives}, len(ids), longest)
         size.add(params, repeated_tokens=0)
         self._add(request, ids, params, sampling.logprobs is not None, TokensChoice, {})
         return request
 
+    def _format(self, call: ChatCall) -> ChatFormat:
+        options = call.template_options
+        if reserved := sorted(RESERVED_OPTIONS & set(options)):
+            raise ApiError(
+                400, f"chat_template_kwargs may not set {reserved[0]}.", param="chat_template_kwargs"
+            )
+        if call.tools:
+            self._chat.require_readable_calls()
+        if call.thinking is not None or call.effort is not None:
+            options = self._reasoning.template_options(call) | options
+        return self._chat.with_options(options)
+
     def _params(
-        self, body: GenerationBody, length: int, max_tokens: int, changes: dict[str, Any]
+        self, sampling: dict[str, Any], length: int, max_tokens: int, stops_at_context: bool = False
     ) -> SamplingParams:
-        require_room(length, self.context)
+        try:
+            require_room(length, self.context)
+        except RolloutError as error:  # agents shorten their history when they see this code
+            raise ApiError(400, str(error), "context_length_exceeded") from None
         room = self.context - length
         default = {"max_tokens": min(room, self.config.sampling.max_tokens or max_tokens)}
-        params = self.config.sampling.params(**default | body.sampling() | changes)
+        params = self.config.sampling.params(**default | sampling)
+        if params.max_tokens > room and stops_at_context:
+            return replace(params, max_tokens=room)
         if params.max_tokens > room:
             raise ApiError(
                 400,
@@ -121,7 +148,7 @@ class RequestBuilder:
         keep: tuple[str, ...] = (),
     ) -> None:
         """The marks in `keep` stay in the text even if they are special tokens."""
-        first, body = len(request.prompts) * params.n, request.body
+        first = len(request.prompts) * params.n
         continuation = None
         if self.codec.tokenizer is not None and kind is not TokensChoice:
             continuation = self.codec.continuation(ids, params.stop, keep)
@@ -129,9 +156,9 @@ class RequestBuilder:
             kind,
             continuation=continuation,
             params=params,
-            streams=bool(body.stream),
+            streams=request.streams,
             with_logprobs=with_logprobs,
-            with_ids=bool(body.return_token_ids),
+            with_ids=request.with_ids,
             **own,
         )
         request.prompts.append(ids)
@@ -146,3 +173,13 @@ class RequestBuilder:
         text = self.codec.vocabulary.decode(prompt)
         distances = self.codec.vocabulary.distances_from_end(prompt) if with_offsets else []
         return Echo(text, [max(0, len(text) - distance) for distance in distances])
+
+
+def _refuse_constraints(call: ChatCall) -> None:
+    for name, is_asked in (
+        ("output_schema", call.output_schema is not None),
+        ("tool_choice", call.tool_choice == "required"),
+        ("parallel_tool_calls", call.tools and not call.parallel_tool_calls),
+    ):
+        if is_asked:
+            raise call.refusal(name, "This server does not constrain what the model writes.")

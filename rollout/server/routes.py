@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,12 +18,16 @@ from rollout.engine.text import TextCodec
 from rollout.server.access import require_access
 from rollout.server.answers import Answer, error_response, json_response
 from rollout.server.bodies import ChatBody, CompletionBody, GenerationBody, TokensBody, WeightsBody
-from rollout.server.errors import ApiError
+from rollout.server.callers import Caller
+from rollout.server.chat_calls import ChatCall
+from rollout.server.errors import ApiError, as_api_error
 from rollout.server.limits import MAX_TOKEN_IDS, MAX_VALUES, require_few_values
 from rollout.server.request_builder import GenerationRequest, RequestBuilder
 from rollout.server.service import Service
+from rollout.server.writers import ChoicesWriter, Writer
 
 Body = TypeVar("Body", bound=BaseModel)
+Result = TypeVar("Result")
 Handler = Callable[[Request], Awaitable[Any]]
 
 
@@ -35,59 +40,98 @@ class Routes:
         # Off the event loop, since a long prompt takes a while; and one at a time, which bounds the memory.
         self._parsing, self._tokenizing = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._created = int(time.time())
+        self._only_caller = Caller()
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
-        for method, path, handler in (
-            ("POST", "/v1/completions", self._completions),
+        for method, path, handler in self.chat_routes() + self.other_routes():
+            app.add_api_route(path, self._guarded(handler), methods=[method])
+        app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
+        return app
+
+    def chat_routes(self) -> list[tuple[str, str, Handler]]:
+        return [
             ("POST", "/v1/chat/completions", self._chat),
-            ("POST", "/inference/v1/generate", self._tokens),
             ("GET", "/v1/models", self._models),
+        ]
+
+    def other_routes(self) -> list[tuple[str, str, Handler]]:
+        return [
+            ("POST", "/v1/completions", self._completions),
+            ("POST", "/inference/v1/generate", self._tokens),
             ("GET", "/health", self._health),
             ("POST", "/sleep", self._sleep),
             ("POST", "/wake_up", self._wake_up),
             ("GET", "/is_sleeping", self._is_sleeping),
             ("POST", "/reset_prefix_cache", self._reset_prefix_cache),
             ("POST", "/update_weights", self._update_weights),
-        ):
-            app.add_api_route(path, self._guarded(handler), methods=[method])
-        app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
-        return app
+        ]
+
+    def identify(self, request: Request) -> Caller:
+        """Refuses a request that has no access."""
+        require_access(request, self._config.api_key)
+        return self._only_caller
 
     def _guarded(self, handler: Handler) -> Handler:
         async def endpoint(request: Request) -> Response:
+            caller = None
             try:
-                require_access(request, self._config.api_key)
+                caller = request.state.caller = self.identify(request)
                 result = await handler(request)
             except ClientDisconnect:
                 return Response(status_code=400)
             except Exception as error:
-                return error_response(error)
+                api_error = as_api_error(error)
+                if caller:
+                    caller.failed(api_error)
+                return error_response(api_error)
             return result if isinstance(result, Response) else json_response(result or {})
 
         return endpoint
 
     async def _completions(self, request: Request) -> Answer:
         body = await self._read(request, CompletionBody)
-        return await self._answer(body, len(body.prompts()), lambda: self._builder.completion(body))
-
-    async def _chat(self, request: Request) -> Answer:
-        body = await self._read(request, ChatBody)
-        return await self._answer(body, 1, lambda: self._builder.chat(body))
+        return await self._answer_prompts(
+            request, body, len(body.prompts()), partial(self._builder.completion, body)
+        )
 
     async def _tokens(self, request: Request) -> Answer:
         body = await self._read(request, TokensBody)
-        return await self._answer(body, 1, lambda: self._builder.tokens(body))
+        return await self._answer_prompts(request, body, 1, partial(self._builder.tokens, body))
 
-    async def _answer(
-        self, body: GenerationBody, prompts: int, build: Callable[[], GenerationRequest]
+    async def _chat(self, request: Request) -> Answer:
+        body = await self._read(request, ChatBody)
+        return await self._answer_call(request, body.call, partial(ChoicesWriter, body))
+
+    async def _answer_prompts(
+        self, request: Request, body: GenerationBody, prompts: int, build: Callable[[], GenerationRequest]
     ) -> Answer:
-        if body.model not in (None, self._name):
+        built = await self._tokenized(body.model, prompts * self._samples(body.sampling()), build)
+        return self._answer(request, built, ChoicesWriter(body, built, self._name))
+
+    async def _answer_call(
+        self,
+        request: Request,
+        translate: Callable[[], ChatCall],
+        writer: Callable[[GenerationRequest, str], Writer],
+    ) -> Answer:
+        caller: Caller = request.state.caller
+        call = caller.adapt(await asyncio.wrap_future(self._parsing.submit(translate)))
+        build = partial(self._builder.chat, call, caller)
+        built = await self._tokenized(call.model, self._samples(call.sampling), build)
+        return self._answer(request, built, writer(built, self._name))
+
+    def _answer(self, request: Request, built: GenerationRequest, writer: Writer) -> Answer:
+        return Answer(self._service, request.state.caller, built, writer, self._config.client_timeout_seconds)
+
+    def _samples(self, sampling: dict[str, Any]) -> int:
+        return max(1, sampling.get("n") or self._config.sampling.n)
+
+    async def _tokenized(self, model: str | None, samples: int, build: Callable[[], Result]) -> Result:
+        if model not in (None, self._name):
             raise ApiError(404, f"This server has only the model {self._name!r}.", "model_not_found", "model")
-        samples = body.sampling().get("n") or self._config.sampling.n
-        with self._service.reserving(prompts * max(1, samples)):
-            request = await asyncio.wrap_future(self._tokenizing.submit(build))
-        return Answer(self._service, request, self._name, self._config.client_timeout_seconds)
+        with self._service.reserving(samples):
+            return await asyncio.wrap_future(self._tokenizing.submit(build))
 
     async def _models(self, _: Request) -> Any:
         engine = self._service.engine

@@ -19,6 +19,7 @@ from rollout.config import ServeConfig, TrainConfig
 from rollout.controller.launch import prepare
 from rollout.rewards.built_in import gsm8k
 from rollout.server.bodies import ChatBody
+from rollout.server.callers import Caller
 from rollout.server.request_builder import RequestBuilder
 from tests.agents.scripted import observed_ids
 from tests.agents.test_format_templates import call, chat_of, play, said
@@ -245,7 +246,7 @@ def test_an_argument_gets_its_declared_type_or_the_model_an_error(name, given_va
 
 def served_ids(chat, **body):
     builder = RequestBuilder(load_config("serve", ServeConfig, ["model.path=m"]), chat.codec, 4096)
-    return builder.chat(ChatBody.model_validate_json(json.dumps(body))).prompts[0]
+    return builder.chat(ChatBody.model_validate_json(json.dumps(body)).call(), Caller()).prompts[0]
 
 
 def as_sent(made):
