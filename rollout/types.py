@@ -24,6 +24,7 @@ Alternatives = dict[int, float]
 BUILT_IN_TASK = "arithmetic"
 REASONING_GYM = "reasoning_gym:"
 SEEDS = "seeds:"
+VERIFIERS = "verifiers:"
 
 MAX_TOP_LOGPROBS = 20
 MAX_SAMPLES = 65_536

@@ -27,8 +27,8 @@ from rollout.weights.files import find_model, find_tokenizer
 def show_rows(source: str, config: TrainConfig, with_model: bool) -> None:
     config = replace(config, data=replace(config.data, train=source))
     tools: Schemas = []
-    has_reset = False
-    if codes := find_episode_code(config):
+    has_reset = bool(config.episodes.agent)
+    if (codes := find_episode_code(config)) and not config.episodes.agent:
         with closing(start_host(config, codes)) as host:
             tools, has_reset = tool_schemas(config, host), "reset" in host.outline.hooks
     reader = replace(

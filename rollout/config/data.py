@@ -7,7 +7,7 @@ from pydantic.dataclasses import dataclass
 
 from rollout.config.dataset_names import named_sets
 from rollout.config.section import PositiveInt, Section, one_of
-from rollout.types import BUILT_IN_TASK
+from rollout.types import BUILT_IN_TASK, VERIFIERS
 
 
 @dataclass
@@ -38,6 +38,12 @@ class DataConfig(RowsConfig):
     def __post_init__(self) -> None:
         self.train = named_sets("data.train", self.train)
         self.val = named_sets("data.val", self.val)
+
+    @property
+    def verifiers_source(self) -> str | None:
+        """The first of the sets that is a verifiers taskset, if any is."""
+        sets = [each if isinstance(each, dict) else {None: each} for each in (self.train, self.val) if each]
+        return next((path for each in sets for path in each.values() if path.startswith(VERIFIERS)), None)
 
 
 @dataclass

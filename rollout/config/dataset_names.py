@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout.errors import RolloutError
-from rollout.types import REASONING_GYM
+from rollout.types import REASONING_GYM, VERIFIERS
 
 # val/reward/mean is the mean of all sets, so no set may be called reward.
 RESERVED = ("reward", "response", "episode", "partial")
@@ -69,7 +69,7 @@ def _names_of(paths: list[str]) -> list[str]:
 
 
 def _parts(path: str) -> list[str]:
-    if path.startswith(REASONING_GYM):
+    if path.startswith((REASONING_GYM, VERIFIERS)):
         path = path.split(":")[1]  # the task, without its options
     pieces = _GLOB_RANGE.sub("", _EXTENSIONS.sub("", path)).split("/")
     if path.startswith("hf://datasets/") and len(pieces) > 4:

@@ -1,6 +1,6 @@
 """The settings of a Policy and of a training run, and the checks that span their sections."""
 
-from dataclasses import asdict, field
+from dataclasses import asdict, field, replace
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -110,7 +110,8 @@ class TrainConfig(PolicyConfig):
     allow_changes: bool = False  # resume although settings that affect what is learnt differ
     data: DataConfig = field(default_factory=DataConfig)
     # gsm8k, math, exact, format, environment, reasoning_gym, classifier, judge, FILE.py:FUNCTION, or a list.
-    # auto is gsm8k, or none with algorithm=sft. null is for distillation alone. Once checked, it is a list.
+    # auto is gsm8k, environment for an agent, or none with algorithm=sft. null is for distillation alone.
+    # Once checked, it is a list.
     reward: Any = "auto"
     reward_weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None = None  # null gives each reward 1
     # Keyword arguments of your own rewards: KEY for all that take it, NAME.KEY for one.
@@ -126,8 +127,11 @@ class TrainConfig(PolicyConfig):
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
     def __post_init__(self) -> None:
+        if self.data.verifiers_source and not self.episodes.agent:
+            self.episodes = replace(self.episodes, agent="verifiers")
         if self.reward in ("auto", ["auto"]):
-            self.reward = None if self.algorithm.is_supervised else "gsm8k"
+            usual = "environment" if self.episodes.agent else "gsm8k"
+            self.reward = None if self.algorithm.is_supervised else usual
         if self.algorithm.is_supervised:
             self._refuse_rl_settings()
         if self.teacher.path and self.validation.temperature is None:  # only such samples measure a KL

@@ -1,8 +1,9 @@
-"""Starts what training and evaluation both need: Ray, the devices, the scorers and the environments."""
+"""Starts what training and evaluation both need: Ray, the devices, the scorers, environments and agents."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rollout.config import TrainConfig
 from rollout.controller.task import Task
@@ -11,6 +12,9 @@ from rollout.rewards.reward_models import RewardModels
 from rollout.rewards.scoring import Scoring, start_scoring
 from rollout.workers.connection import ray_connection
 from rollout.workers.placement import Bundles, reserve
+
+if TYPE_CHECKING:
+    from rollout.controller.agents import Agents
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Job:
     scoring: Scoring
     dialogue: Dialogue | None
     check_for_stop: Callable[[], None]
+    agents: "Agents | None" = None
 
 
 @contextmanager
@@ -30,8 +35,12 @@ def start_job(
     say: Callable[[str], None] = lambda note: None,
     check_for_stop: Callable[[], None] = lambda: None,
 ) -> Iterator[Job]:
-    with ray_connection(config.ray.address, config.workers), start_scoring(config, task) as scoring:
-        for note in scoring.notes:
+    with (
+        _agents(config, task) as agents,
+        ray_connection(config.ray.address, config.workers),
+        start_scoring(config, task) as scoring,
+    ):
+        for note in scoring.notes + ([agents.note] if agents else []):
             say(note)
         with (
             start_dialogue(config, task.episode_code, task.tools, task.chat) as dialogue,
@@ -40,4 +49,12 @@ def start_job(
             ) as bundles,
             closing(RewardModels(config, bundles, check_for_stop)) as scoring.models,
         ):
-            yield Job(config, task, bundles, scoring, dialogue, check_for_stop)
+            yield Job(config, task, bundles, scoring, dialogue, check_for_stop, agents)
+
+
+def _agents(config: TrainConfig, task: Task) -> AbstractContextManager["Agents | None"]:
+    if not config.episodes.agent:
+        return nullcontext()
+    from rollout.controller.agents import start_agents  # imports FastAPI
+
+    return start_agents(config, task)

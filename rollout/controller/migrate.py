@@ -49,7 +49,7 @@ LATER_KEYS: dict[str, Any] = {
     "gpu_memory_gib": None,
     "reward_options": {},
     "engine": {"speculation": "auto", "implementation": "auto"},
-    "episodes": {"options": {}, "max_open": 512},
+    "episodes": {"options": {}, "max_open": 512, "agent": None, "max_calls": 256},
     "algorithm": {
         "loss": "clipped",
         "options": {},

@@ -6,14 +6,21 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from rollout.chat.transcripts import Transcriber
 from rollout.data.prompts import Problem
+from rollout.engine.requests import derive_key
 from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import Dialogue, Response
 from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
-from rollout.types import Group, SamplingParams
+from rollout.server.call_queue import CallQueue
+from rollout.types import Group, Sample, SamplingParams
+
+if TYPE_CHECKING:
+    from rollout.controller.agents import Agents
 
 Key = tuple[int, int]
 """A group's number, and a sample's within it."""
@@ -42,17 +49,22 @@ class OpenGroups:
         dialogue: Dialogue | None = None,
         transcriber: Transcriber | None = None,
         open_elsewhere: int = 0,
+        agents: "Agents | None" = None,
     ) -> None:
         """`open_elsewhere` episodes of other groups count against `episodes.max_open` too."""
-        self._max_open = dialogue.max_open - open_elsewhere if dialogue else 0
+        runner = dialogue or agents
+        self._max_open = runner.max_open - open_elsewhere if runner else 0
         self.groups: dict[int, EpisodeGroup] = {}
         self._dialogue = dialogue
         self._transcriber = transcriber
-        self._responses: queue.SimpleQueue[tuple[Key, Future[Response]]] = queue.SimpleQueue()
+        self._agents = agents
+        self._responses: queue.SimpleQueue[tuple[Key, Future[Any]] | None] = queue.SimpleQueue()
+        """A dialogue's responses, or agents' whole episodes. None only ends a wait."""
+        self._calls = CallQueue(wake=lambda: self._responses.put(None))
         self._asked: set[Key] = set()
         self._unopened: deque[Key] = deque()
         self._opened: set[Key] = set()
-        """Episodes that wait for an instance of the user's class, and those that have one."""
+        """Episodes that wait for an agent or an instance of the user's class, and those that have one."""
         self._drawing: dict[Future[Group], Key] = {}
         self._drawn: deque[Future[Group]] = deque()
         """Those that have ended, in that order."""
@@ -65,14 +77,16 @@ class OpenGroups:
         self, number: int, problem: Problem, params: SamplingParams, version: int, budgets: Sequence[int] = ()
     ) -> None:
         """`budgets` gives each sample a `max_tokens` of its own."""
-        has_instance = self._dialogue is not None and self._dialogue.has_instances
+        is_agent = self._agents is not None
+        has_instance = is_agent or (self._dialogue is not None and self._dialogue.has_instances)
         prompt_ids = problem.prompt_ids.tolist()
         episodes = [
             Episode(
                 prompt_ids=prompt_ids,
                 max_tokens=budget,
                 origin=problem.example.origin,
-                is_multi_turn=self._dialogue is not None,
+                is_multi_turn=is_agent or self._dialogue is not None,
+                is_agent=is_agent,
                 has_instance=has_instance,
                 awaits_reset=has_instance,
                 awaits_close=has_instance,
@@ -100,7 +114,7 @@ class OpenGroups:
         ]
         self._drawing, self._drawn = {}, deque()  # a run that failed has left its own
         # A later turn must join soon, and a pause must fall on the same step in every run.
-        run_ahead = self._dialogue is None and wanted >= len(self.groups)
+        run_ahead = not (self._dialogue or self._agents) and wanted >= len(self.groups)
         try:
             while True:
                 for key in changed:
@@ -115,11 +129,14 @@ class OpenGroups:
                 elif self.open_count <= self._max_open // 2:  # a validation needs places too
                     break
                 check_for_stop()
+                self._calls.submit(loop)
                 changed = self._take_turns(loop, run_ahead)
-                changed += self._take_responses(wait=not (self._drawing or changed))
+                changed += self._take_responses(wait=not (self._drawing or self._calls.drawing or changed))
         finally:
-            loop.abort(self._drawing)
-        while self._drawing:  # each keeps what it has drawn, and goes on in a later run
+            loop.abort([*self._drawing, *self._calls.drawing])
+        while (
+            self._drawing or self._calls.drawing
+        ):  # each keeps what it has drawn, and goes on in a later run
             self._take_turns(loop, run_ahead=False)
 
     def take(self, count: int) -> dict[int, EpisodeGroup]:
@@ -153,17 +170,24 @@ class OpenGroups:
             self._await(key, response)
 
     def _open_more(self) -> None:
-        while self._dialogue and self._unopened and len(self._opened) < self._max_open:
-            key = self._unopened.popleft()
+        while self._unopened and len(self._opened) < self._max_open:
+            number, index = key = self._unopened.popleft()
             self._opened.add(key)
-            self._await(key, self._dialogue.begin((self, key), self.groups[key[0]].problem.example))
+            group = self.groups[number]
+            if self._dialogue:
+                self._await(key, self._dialogue.begin((self, key), group.problem.example))
+            elif self._agents:
+                episode, seed = group.episodes[index], derive_key(group.params.seed or 0, index)
+                params = replace(group.params, max_tokens=episode.max_tokens, seed=seed)
+                draw = partial(self._calls.put, affinity=number)
+                self._await(key, self._agents.begin(episode, group.problem.example, params, draw))
 
-    def _await(self, key: Key, response: Future[Response]) -> None:
+    def _await(self, key: Key, response: Future[Any]) -> None:
         self._asked.add(key)
         response.add_done_callback(lambda done: self._responses.put((key, done)))
 
     def _take_turns(self, loop: StepLoop, run_ahead: bool) -> list[Key]:
-        if self._drawing and not self._drawn:
+        if (self._drawing or self._calls.drawing) and not self._drawn:
             loop.advance(run_ahead=run_ahead)
         keys = []
         while self._drawn:
@@ -179,11 +203,17 @@ class OpenGroups:
     def _take_responses(self, wait: bool) -> list[Key]:
         keys: list[Key] = []
         with suppress(queue.Empty):
-            while self._dialogue:
-                key, done = self._responses.get(wait and not keys, IDLE_SECONDS)
+            while self._dialogue or self._agents:
+                event, wait = self._responses.get(wait, IDLE_SECONDS), False
+                if event is None:
+                    continue
+                key, done = event
                 group, response = self.groups[key[0]], done.result()
                 episode = group.episodes[key[1]]
-                if episode.awaits_reset:
+                if self._dialogue is None:
+                    episode = self._with_tags(response)
+                    self._opened.remove(key)
+                elif episode.awaits_reset:
                     episode = _after_reset(episode, response, self._dialogue, group.problem)
                 elif episode.ending:
                     episode = _after_close(episode, response)
@@ -194,6 +224,13 @@ class OpenGroups:
                 self._asked.remove(key)
                 keys.append(key)
         return keys
+
+    def _with_tags(self, episode: Episode) -> Episode:
+        """In an agent's last reply, which rewards read."""
+        if not (self._transcriber and episode.calls):
+            return episode
+        reply = Sample(episode.token_ids, [], [], episode.text, episode.calls[-1].finish_reason)
+        return replace(episode, text=self._transcriber.with_tags(reply, episode.context()).text)
 
 
 def _after_reset(episode: Episode, response: Response, dialogue: Dialogue, problem: Problem) -> Episode:

@@ -22,9 +22,10 @@ class Sampler:
         self.check_for_stop = job.check_for_stop
         self._scoring = job.scoring
         self._dialogue = job.dialogue
+        self._agents = job.agents
         self._tracker = tracker
         self._transcriber = Transcriber(job.task.chat, job.config.sampling.stop) if job.task.chat else None
-        self.training_groups = OpenGroups(self._dialogue, self._transcriber)
+        self.training_groups = OpenGroups(self._dialogue, self._transcriber, agents=self._agents)
         """With partial rollouts, some stay open from step to step."""
 
     def sample(
@@ -35,7 +36,7 @@ class Sampler:
         on_progress: Callable[[int], None] = lambda groups: None,
     ) -> list[EpisodeGroup]:
         """A scored group for each problem, in order. `on_progress` is told how many have ended."""
-        groups = OpenGroups(self._dialogue, self._transcriber, self.training_groups.open_count)
+        groups = OpenGroups(self._dialogue, self._transcriber, self.training_groups.open_count, self._agents)
         version = self.engines().weight_version
         for number, (problem, setting) in enumerate(zip(problems, params, strict=True)):
             groups.add(number, problem, setting, version)

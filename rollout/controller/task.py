@@ -32,6 +32,7 @@ from rollout.user_code import UserCode
 
 logger = logging.getLogger(__name__)
 FILE_MAX_TOKENS = 256
+AGENT_CONTEXT = 16_384  # unless the model's is shorter, or engine.max_model_len is set
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Task(ScoredTask):
     loss_code: UserCode | None = None
     advantage_code: UserCode | None = None
     split: Split = field(default_factory=Split)
+    least_context: int = 0
+    """For an agent, whose prompts are not known in advance."""
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -54,7 +57,8 @@ class Task(ScoredTask):
         if any(problem.tokens for problem in self.train):  # then only validation may sample
             splits = splits[1:] if self.rewards else []
         lengths = [len(problem.prompt_ids) + budget for problems, budget in splits for problem in problems]
-        return max(lengths + [len(each.tokens.token_ids) for each in self.train + self.val if each.tokens])
+        lengths += [len(each.tokens.token_ids) for each in self.train + self.val if each.tokens]
+        return max(self.least_context, *lengths)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -124,13 +128,16 @@ def load_task(
     reader: TaskReader | None = None,
 ) -> Task:
     started, reader = started or datetime.now(), reader or TaskReader()
-    episode_code = find_episode_code(config)
-    with closing(start_host(config, episode_code)) if episode_code else nullcontext() as host:
+    episode_code, is_agent = find_episode_code(config), bool(config.episodes.agent)
+    # An agent's file is loaded later, once it has an endpoint.
+    with (
+        closing(start_host(config, episode_code)) if episode_code and not is_agent else nullcontext() as host
+    ):
         data, outline = config.data, host.outline if host else Outline()
         _require_fitting_settings(config, outline)
         rewards = find_rewards(config.reward, config.reward_weights)
         pass_rule = find_pass_rule(config.validation, rewards)
-        if outline.class_name and "environment" not in config.reward:
+        if (outline.class_name or is_agent) and "environment" not in config.reward:
             # It alone reports a failed episode, which the others would score as if it were whole.
             rewards += find_rewards(["environment"], [0.0])
         chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, host) if host else []
@@ -153,12 +160,12 @@ def load_task(
                 problems += found
             return problems
 
-        rows = row_reader(data, has_reset="reset" in outline.hooks)
+        rows = row_reader(data, has_reset="reset" in outline.hooks or is_agent)
         train_sets, val_sets, split = reader.read_sets(
             data,
             replace(rows, reads_references=config.algorithm.is_supervised),
             with_train=not isinstance(config, EvalConfig),
-            has_environment=bool(outline.class_name),
+            has_environment=bool(outline.class_name) or is_agent,
         )
         limit = PromptLimit(data, context_length, max_tokens)
         train = problems_of(train_sets, limit, is_sampled=not is_supervised)
@@ -184,6 +191,9 @@ def load_task(
             loss_code=find_hook_code("loss", config.algorithm.loss) if train and not is_supervised else None,
             advantage_code=find_hook_code("advantage", config.algorithm.advantage) if train else None,
             split=split.training_on(split.keys(problem.example for problem in train)),
+            least_context=(config.engine.max_model_len or min(context_length, AGENT_CONTEXT))
+            if is_agent
+            else 0,
         )
 
 
@@ -208,9 +218,12 @@ def _without_held_out_tokens(
 
 
 def _require_fitting_settings(config: TrainConfig, outline: Outline) -> None:
+    if config.episodes.agent:
+        return
     if "environment" in config.reward and not outline.gives_reward:
         raise RolloutError(
-            "reward=environment needs episodes.environment, or a class with get_reward in episodes.tools."
+            "reward=environment needs episodes.environment, or a class with get_reward in episodes.tools, "
+            "or episodes.agent."
         )
     if outline.gives_reward and config.reward and "environment" not in config.reward:
         raise RolloutError(

@@ -74,7 +74,7 @@ def load_dataset(source: str) -> Any:
     if name not in DATASETS:
         nearest = difflib.get_close_matches(name, DATASETS) or sorted(DATASETS)
         raise RolloutError(f"reasoning-gym has no task {name!r}. Try one of {', '.join(nearest)}.")
-    options = DEFAULT_OPTIONS | dict(_option(setting, source) for setting in settings)
+    options = DEFAULT_OPTIONS | dict(read_option(setting, source, FORM) for setting in settings)
     known = [field.name for field in dataclasses.fields(DATASETS[name][1])]
     if unknown := [option for option in options if option not in known]:
         raise RolloutError(f"{source}: {name} has no option {unknown[0]!r}. It has {', '.join(known)}.")
@@ -94,14 +94,14 @@ def _entry(dataset: Any, index: int, origin: str) -> dict[str, Any]:
         raise RolloutError(f"{origin} could not be made: {describe(error)}. Check the options.") from None
 
 
-def _option(setting: str, source: str) -> tuple[str, Any]:
+def read_option(setting: str, source: str, form: str) -> tuple[str, Any]:
     name, _, value = setting.partition("=")
     if not value:
-        raise RolloutError(f"{source}: {setting!r} has no value. Write {FORM}.")
+        raise RolloutError(f"{source}: {setting!r} has no value. Write {form}.")
     try:
         return name, yaml.safe_load(value)
     except yaml.YAMLError:
-        raise RolloutError(f"{source}: the value of {name} is not valid YAML. Write {FORM}.") from None
+        raise RolloutError(f"{source}: the value of {name} is not valid YAML. Write {form}.") from None
 
 
 if __name__ == "__main__":

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from rollout.config import DataConfig, RowsConfig
-from rollout.data import arithmetic, reasoning_gym_tasks
+from rollout.data import arithmetic, reasoning_gym_tasks, verifiers_tasks
 from rollout.data.examples import Example, RowReader
 from rollout.data.held_out import Split, choose_rows, draw_rows, new_split
 from rollout.errors import RolloutError
-from rollout.types import REASONING_GYM, SEEDS
+from rollout.types import REASONING_GYM, SEEDS, VERIFIERS
 
 logger = logging.getLogger(__name__)
 Sets = dict[str | None, list[Example]]
@@ -29,6 +29,8 @@ def read_source(source: str, reader: RowReader) -> Iterable[Example]:
         return arithmetic.examples()
     if source.startswith(REASONING_GYM):
         return reasoning_gym_tasks.examples(source)
+    if source.startswith(VERIFIERS):
+        return verifiers_tasks.examples(source)
     if source.startswith(SEEDS):
         return _seeds(source, reader)
     return reader.read(source)

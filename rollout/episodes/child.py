@@ -1,4 +1,4 @@
-"""Calls a user's tools or environment, and checks what they return. It must not import torch."""
+"""Calls a user's tools, environment or agent, and checks what they return. It must not import torch."""
 
 import inspect
 import math
@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
+from rollout.episodes.access import Access
 from rollout.episodes.event_loop import EventLoop
 from rollout.episodes.observations import Observation, as_messages, as_observation
 from rollout.episodes.outline import Loaded, Outline
@@ -69,6 +70,14 @@ class Child:
 
     def get_reward(self) -> float:
         return _finite(self._hook(self._instance.get_reward, "no arguments", [], {}))
+
+    def take_access(self, access: Access) -> None:
+        access.take()
+
+    def run_agent(self, row: dict[str, Any], needs_reward: bool) -> float:
+        [agent] = self._loaded.values()
+        reward = self.loop.call(partial(agent, row))
+        return _finite(reward) if needs_reward or isinstance(reward, Real) else 0.0
 
     def state(self) -> dict[str, Any]:
         return {} if self._instance is None else public_state(self._instance)

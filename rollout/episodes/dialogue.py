@@ -49,7 +49,7 @@ def start_dialogue(
     config: TrainConfig, codes: list[UserCode], tools: Schemas, chat: ChatFormat | None
 ) -> Iterator["Dialogue | None"]:
     """Leaving it closes every episode that is still open."""
-    if not (codes and chat):
+    if not (codes and chat) or config.episodes.agent:
         yield None
         return
     with closing(start_host(config, codes)) as host:
@@ -72,7 +72,7 @@ class Dialogue:
         self._warned_of: set[str] = set()
 
     def begin(self, episode: object, example: Example) -> Future[Response]:
-        return _in_thread(lambda: self._begin(episode, example))
+        return in_thread(lambda: self._begin(episode, example))
 
     def first_prompt(
         self, example: Example, observation: Observation | None, max_tokens: int
@@ -90,16 +90,16 @@ class Dialogue:
         if self._config.environment in BUILT_IN_ENVIRONMENTS:
             text = for_default_reader(text, reply_format, opening)
         if self._config.environment:
-            return _in_thread(lambda: self._step(episode, text, is_last))
+            return in_thread(lambda: self._step(episode, text, is_last))
         calls = reply_format.split(opening + text, self._tools).calls
         if calls and not is_last:
-            return _in_thread(lambda: self._use_tools(episode, turn, calls))
+            return in_thread(lambda: self._use_tools(episode, turn, calls))
         ended: Future[Response] = Future()
         ended.set_result(Response(ending="max_turns" if calls else "finished"))
         return ended
 
     def end(self, episode: object, has_failed: bool) -> Future[Response]:
-        return _in_thread(lambda: self._end(self._instances.pop(episode), has_failed))
+        return in_thread(lambda: self._end(self._instances.pop(episode), has_failed))
 
     def _begin(self, episode: object, example: Example) -> Response:
         instance = self._instances[episode] = Instance(self._host, self._config.timeout_s)
@@ -181,7 +181,7 @@ class Dialogue:
             logger.warning("%s. Later failures of %s are not logged.", message, name)
 
 
-def _in_thread(work: Callable[[], Any]) -> Future[Any]:
+def in_thread(work: Callable[[], Any]) -> Future[Any]:
     """A thread each, since they only wait for processes, and a queue would let slow ones stall the rest."""
     future: Future[Any] = Future()
 

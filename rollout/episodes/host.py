@@ -1,4 +1,4 @@
-"""The process that loads a user's tools or environment, and forks a child for each use of them.
+"""The process that loads a user's tools, environment or agent, and forks a child for each use of them.
 
 A child can hang, crash or hold state without touching any other. It must not import torch.
 """
@@ -17,8 +17,9 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
+from rollout.episodes.access import finish_importing_sdks
 from rollout.episodes.child import Child
-from rollout.episodes.outline import outline_of
+from rollout.episodes.outline import load_agent, outline_of
 from rollout.episodes.processes import GRACE_S, CallFailed, CallLost, HostSettings, no_answer, shut_down
 from rollout.errors import RolloutError
 from rollout.redaction.secret_values import masked_output
@@ -146,12 +147,16 @@ def main(driver: Connection) -> None:
 
 def _host(driver: Connection, settings: HostSettings) -> None:
     try:
-        loaded = {code.name: code.load() for code in settings.codes}
-        outline = outline_of(loaded, settings.is_environment)
+        if settings.is_agent:
+            loaded, outline = load_agent(*settings.codes, options=settings.options)
+            finish_importing_sdks()
+        else:
+            loaded = {code.name: code.load() for code in settings.codes}
+            outline = outline_of(loaded, settings.is_environment)
     except RolloutError as error:
         return driver.send((None, CallFailed(str(error))))
     child = Child(loaded, outline, settings.options, settings.most_characters)
-    closing_s = settings.timeout_s + GRACE_S if outline.class_name else 0.0
+    closing_s = settings.timeout_s + GRACE_S if outline.class_name else GRACE_S if outline.agent else 0.0
     driver.send((outline, None))
     sys.stdout.flush()  # or every child would print it again
     gc.freeze()  # or a child's collector would write to, and so copy, every page that holds an object

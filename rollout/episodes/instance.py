@@ -7,6 +7,11 @@ from rollout.episodes.observations import Observation
 from rollout.episodes.processes import CallFailed, Host
 
 
+def row_of(example: Example) -> dict[str, Any]:
+    """What an environment or an agent is given."""
+    return {"prompt": example.prompt, "answer": example.answer, "answer_text": example.answer, **example.row}
+
+
 class Instance:
     """Its methods wait, and their failures name the method with its file and line."""
 
@@ -17,8 +22,7 @@ class Instance:
 
     def reset(self, example: Example) -> Observation | None:
         """Makes the instance, and returns its first observation."""
-        row = {"prompt": example.prompt, "answer": example.answer, "answer_text": example.answer}
-        self._ask("create", row | dict(example.row), hook="__init__")
+        self._ask("create", row_of(example), hook="__init__")
         return self._ask("reset", dict(example.row))
 
     def step(self, text: str) -> tuple[Observation, float, bool]:

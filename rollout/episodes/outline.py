@@ -1,12 +1,13 @@
-"""What a user's environment or tools offer, as far as that shows without running them."""
+"""What a user's environment, tools or agent offer, as far as that shows without running them."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from rollout.errors import RolloutError
-from rollout.user_code import place_of
+from rollout.user_code import UserCode, place_of
 
 Loaded = dict[str, Callable[..., Any]]
 
@@ -22,6 +23,8 @@ class Outline:
     """The file and line of `__init__`, and of its `reset`, `step`, `get_reward` and `close`, if any."""
     methods: list[str] = field(default_factory=list)
     """Those that are tools."""
+    agent: str | None = None
+    """Its name, file and line."""
 
     @property
     def gives_reward(self) -> bool:
@@ -30,6 +33,19 @@ class Outline:
     def label(self, hook: str) -> str:
         """For messages. Of a function that returns the environment, only its own place is known."""
         return f"{self.class_name}.{hook} ({self.hooks.get(hook, self.hooks['__init__'])})"
+
+
+def load_agent(code: UserCode, options: dict[str, Any]) -> tuple[Loaded, Outline]:
+    """It then takes only a row. A class is built once, with the options."""
+    agent = code.load()
+    label = f"{code.name} ({place_of(agent)})"
+    if inspect.isclass(agent):
+        agent, options = code.load(build_classes=True, keywords=options), {}
+    try:
+        inspect.signature(agent).bind({}, **options)
+    except TypeError as error:
+        raise RolloutError(f"{label} cannot be called with (row, **episodes.options): {error}.") from None
+    return {code.name: partial(agent, **options)}, Outline(agent=label)
 
 
 def outline_of(loaded: Loaded, is_environment: bool) -> Outline:

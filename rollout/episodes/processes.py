@@ -1,4 +1,4 @@
-"""The driver's side of `host`: a process for each tool call, and one for each episode's instance."""
+"""The driver's side of `host`: a process for each tool call, and one for each episode's instance or agent."""
 
 import os
 import resource
@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -42,6 +43,7 @@ class HostSettings:
     timeout_s: float
     keys: dict[str, str]
     """To be masked in what the code prints."""
+    is_agent: bool = False
 
 
 class Process:
@@ -51,12 +53,24 @@ class Process:
     def ask(self, timeout_s: float, method: str, *arguments: Any) -> Any:
         return _exchange(self._line, (method, arguments, timeout_s), timeout_s)
 
+    def run(self, seconds_left: Callable[[], float], method: str, *arguments: Any) -> Any:
+        """For a call whose deadline moves. Raises TimeoutError once no time is left."""
+        with suppress(EOFError, ConnectionError):
+            self._line.send((method, arguments, 0))  # with no timer in the child
+            while not self._line.poll(max(0, seconds := seconds_left())):
+                if seconds <= 0:
+                    raise TimeoutError
+            return _answer(self._line)
+        raise CallLost("ended its process")
+
     def close(self) -> None:
         self._line.close()
 
 
 class Host:
-    def __init__(self, settings: HostSettings, start_timeout_s: float) -> None:
+    def __init__(
+        self, settings: HostSettings, start_timeout_s: float, environment: dict[str, str] | None = None
+    ) -> None:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):  # each live process takes one
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -69,6 +83,7 @@ class Host:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
+                env=environment,
             )
         try:
             self.outline: Outline = _exchange(
@@ -88,7 +103,7 @@ class Host:
                 send_handle(self._line, theirs.fileno(), self._process.pid)
         except OSError as error:
             raise RolloutError(
-                f"No process could be started for a tool or an environment: {error}. "
+                f"No process could be started for a tool, an environment or an agent: {error}. "
                 "Lower episodes.max_open or prompts_per_step, or allow more processes and open files."
             ) from error
         return Process(ours)
@@ -125,8 +140,12 @@ def _exchange(line: Connection, request: Any, timeout_s: float, setting: str = "
         if not line.poll(timeout_s + GRACE_S):
             shut_down(line, socket.SHUT_RDWR)  # or a late answer would be taken for the next request's
             raise CallLost(no_answer(timeout_s, setting))
-        result, failure = line.recv()
-        if failure:
-            raise failure
-        return result
+        return _answer(line)
     raise CallLost("ended its process")
+
+
+def _answer(line: Connection) -> Any:
+    result, failure = line.recv()
+    if failure:
+        raise failure
+    return result

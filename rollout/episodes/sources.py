@@ -4,6 +4,8 @@ from contextlib import closing
 
 from rollout.chat.replies import Schemas
 from rollout.config import TrainConfig
+from rollout.data.verifiers_tasks import taskset_of
+from rollout.episodes.access import Access, is_withheld
 from rollout.episodes.processes import CallFailed, Host, HostSettings
 from rollout.errors import RolloutError
 from rollout.redaction.secret_values import registered_keys
@@ -11,9 +13,14 @@ from rollout.user_code import UserCode, find_code
 
 BUILT_IN_TOOLS = {"calculator": "rollout.episodes.calculator:calculator"}
 BUILT_IN_ENVIRONMENTS = {"openenv": "rollout.episodes.openenv_client:OpenEnv"}
+BUILT_IN_AGENTS = {"verifiers": "rollout.episodes.verifiers_agent:Verifiers"}
 
 
 def find_episode_code(config: TrainConfig) -> list[UserCode]:
+    if agent := config.episodes.agent:
+        return [
+            find_code("agent", BUILT_IN_AGENTS.get(agent, agent), "episodes.agent must be FILE.py:FUNCTION")
+        ]
     if environment := config.episodes.environment:
         forms = f"episodes.environment must be {', '.join(BUILT_IN_ENVIRONMENTS)} or FILE.py:CLASS"
         return [find_code("environment", BUILT_IN_ENVIRONMENTS.get(environment, environment), forms)]
@@ -26,17 +33,22 @@ def find_episode_code(config: TrainConfig) -> list[UserCode]:
     return codes
 
 
-def start_host(config: TrainConfig, codes: list[UserCode]) -> Host:
-    episodes = config.episodes
+def start_host(config: TrainConfig, codes: list[UserCode], access: Access | None = None) -> Host:
+    """`access` is what an agent's file has while it is imported."""
+    episodes, options = config.episodes, config.episodes.options
+    if episodes.agent == "verifiers" and (source := config.data.verifiers_source):
+        options = options | {"taskset": taskset_of(source)[0] | options.get("taskset", {})}
+    keys = {text: name for text, name in registered_keys().items() if not (access and is_withheld(name))}
     settings = HostSettings(
         codes,
         is_environment=bool(episodes.environment),
-        options=episodes.options,
+        options=options,
         most_characters=episodes.max_observation_characters,
         timeout_s=episodes.timeout_s,
-        keys=registered_keys(),
+        keys=keys,
+        is_agent=bool(episodes.agent),
     )
-    return Host(settings, config.recovery.start_timeout_s)
+    return Host(settings, config.recovery.start_timeout_s, access.environment() if access else None)
 
 
 def tool_schemas(config: TrainConfig, host: Host) -> Schemas:

@@ -41,7 +41,7 @@ def try_reward(
             return as_messages
         failed.append(verdict)
     trial = f"Given the answer of {example.origin} as a reply, the reward {setting}"
-    if config.episodes.environment or config.episodes.tools:
+    if config.episodes.environment or config.episodes.tools or config.episodes.agent:
         return forms[0]  # a made-up reply has no episode behind it, so its failure says nothing
     for verdict in failed:
         if isinstance(verdict, WrongShape):

@@ -5,7 +5,8 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -16,13 +17,24 @@ from rollout.server.chat_calls import Json
 from rollout.server.choices import ChatChoice
 from rollout.server.errors import as_api_error
 from rollout.server.request_builder import GenerationRequest
-from rollout.server.service import Job, Service
 from rollout.server.writers import Writer
-from rollout.types import Group
+from rollout.types import Group, SamplingParams
 
 logger = logging.getLogger(__name__)
 BYTES_PER_SEND = 2**16
 SECONDS_PER_TURN = 0.005  # of writing one answer, before the event loop serves others
+
+
+class Job(Protocol):
+    def events(self) -> AsyncIterator[tuple[int, list[Drawn] | Group]]: ...
+
+
+class Runner(Protocol):
+    """The `Service`, or the recorder of an agent's episode."""
+
+    def running(
+        self, prompts: list[list[int]], params: list[SamplingParams], streams: bool
+    ) -> AbstractAsyncContextManager[Job]: ...
 
 
 class ClientStalled(Exception):
@@ -44,7 +56,7 @@ def error_response(error: Exception) -> Response:
 class Answer(Response):
     def __init__(
         self,
-        service: Service,
+        service: Runner,
         caller: Caller,
         request: GenerationRequest,
         writer: Writer,

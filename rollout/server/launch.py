@@ -1,16 +1,13 @@
-"""Starts the engine and serves it."""
+"""The socket and the HTTP server."""
 
 import socket
-from contextlib import closing, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import uvicorn
+from fastapi import FastAPI
 
 from rollout.config import ServeConfig
-from rollout.controller.pinned_models import PinnedModels
-from rollout.controller.stopping import StopSignals
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
@@ -18,26 +15,9 @@ from rollout.server.access import is_loopback
 from rollout.server.connections import Connection, Connections, room_for_connections
 from rollout.server.routes import Routes
 from rollout.server.service import Service
-from rollout.tracking.terminal import printable
 from rollout.weights.files import find_model, find_tokenizer
-from rollout.workers.standalone import open_engine
 
 SHUTDOWN_SECONDS = 5
-
-
-def serve(config: ServeConfig) -> None:
-    with (
-        StopSignals() if config.workers > 1 else nullcontext(),  # so that Ray's processes are ended first
-        listen(config) as listener,
-    ):
-        # Requests name the model as the user did, without its commit.
-        config = PinnedModels().pin(replace(config, model_name=config.model_name or config.model.path))
-        with open_engine(config) as engine, closing(Service(engine, config.max_queued_samples)) as service:
-            server = create_server(config, service)
-            host, port = listener.getsockname()[:2]
-            address = f"[{host}]" if ":" in host else host
-            print(printable(f"Serving {config.model_name} at http://{address}:{port}"), flush=True)
-            server.run([listener])
 
 
 def listen(config: ServeConfig) -> socket.socket:
@@ -64,7 +44,10 @@ def create_server(config: ServeConfig, service: Service) -> uvicorn.Server:
         most_tokens=service.engine.max_model_len,
         adapter=find_tokenizer(config.lora.path),
     )
-    app = Routes(config, service, codec).app()
+    return http_server(Routes(config, service, codec).app(), config)
+
+
+def http_server(app: FastAPI, config: ServeConfig, keep_alive_seconds: int = 5) -> uvicorn.Server:
     most = min(config.max_connections, room_for_connections())
     protocol: Any = partial(Connection, Connections(most, config.client_timeout_seconds))
     options = uvicorn.Config(
@@ -74,6 +57,7 @@ def create_server(config: ServeConfig, service: Service) -> uvicorn.Server:
         log_config=None,
         access_log=False,
         lifespan="off",
+        timeout_keep_alive=keep_alive_seconds,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     return uvicorn.Server(options)

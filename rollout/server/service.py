@@ -48,7 +48,7 @@ class Job:
             index, event = await self._events.get()
             if isinstance(event, Future):
                 unfinished -= 1
-                yield index, _require_whole(event.result())
+                yield index, require_whole(event.result())
             else:
                 yield index, event
 
@@ -174,7 +174,7 @@ class Service:
         return await asyncio.wrap_future(self._thread.call(action))
 
 
-def _require_whole(group: Group) -> Group:
+def require_whole(group: Group) -> Group:
     """A cut or damaged sample must not pass for an answer."""
     reasons = {sample.finish_reason for sample in group.samples}
     if "abort" in reasons:
