@@ -31,11 +31,6 @@ class ReplyRules:
     must_call: bool = False
     may_call_several: bool = True
 
-    @property
-    def constrains_calls(self) -> bool:
-        is_strict = any(tool["function"].get("strict") for tool in self.tools)
-        return self.must_call or is_strict or bool(self.tools and not self.may_call_several)
-
 
 @dataclass(frozen=True)
 class _Tool:
@@ -51,10 +46,8 @@ class _Tool:
         return cls(name, {**schema, "type": "object"}, bool(function.get("strict")))
 
 
-def reply_grammar(chat: ChatFormat, prompt_ids: Sequence[int], wanted: ReplyRules) -> str | None:
-    """None if the model may write anything. The grammar has been compiled, so the engine will take it."""
-    if wanted.schema is None and not wanted.constrains_calls:
-        return None
+def reply_grammar(chat: ChatFormat, prompt_ids: Sequence[int], wanted: ReplyRules) -> str:
+    """It has been compiled, so the engine will take it."""
     writer = _Writer(chat, wanted)
     is_harmony = isinstance(chat.reply_format, harmony.Harmony)
     grammar = writer.rules.grammar((writer.harmony_reply if is_harmony else writer.reply)(prompt_ids))

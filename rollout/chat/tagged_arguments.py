@@ -90,7 +90,8 @@ class TaggedArguments:
                 inner = outer.pop("allOf")
             elif not (inner := outer.pop("anyOf", None) or outer.pop("oneOf", None)):
                 yield outer
-            for each in ({} if each is True else each for each in inner or () if each is not False):
+            schemas: list[Any] = [{} if each is True else each for each in inner or () if each is not False]
+            for each in schemas:
                 self._refuse(
                     {key for key in _FOR_STRING & each.keys() & outer.keys() if each[key] != outer[key]}
                 )

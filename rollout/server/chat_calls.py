@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from rollout.chat.calls import ToolCall
 from rollout.chat.conversations import read_messages
+from rollout.chat.reply_grammars import ReplyRules
 from rollout.chat.templates import ChatFormat
 from rollout.errors import RolloutError, prefixed_errors
 from rollout.server.errors import ApiError
@@ -47,6 +48,21 @@ class ChatCall:
 
     def prompt_ids(self, chat: ChatFormat) -> list[int]:
         return chat.encode(chat.prompt_text(self.messages, self.tools, self.has_prefill)).tolist()
+
+    def reply_rules(self) -> ReplyRules | None:
+        """None if the model may write anything."""
+        must_call, name = self.tool_choice == "required", self.tool_name
+        tools = [tool for tool in self.tools if name in (None, tool["function"]["name"])]
+        if must_call and not tools:
+            raise self.refusal("tool_choice", "It requires a tool that is not among the request's tools.")
+        if self.has_prefill and (must_call or self.output_schema is not None):
+            raise self.refusal("messages", "A reply that is begun cannot be held to a schema or to a call.")
+        is_strict = any(tool["function"].get("strict") for tool in tools)
+        if self.output_schema is None and not (
+            must_call or is_strict or (tools and not self.parallel_tool_calls)
+        ):
+            return None
+        return ReplyRules(self.output_schema, tools, must_call, self.parallel_tool_calls and name is None)
 
     def refusal(self, name: str, reason: str) -> ApiError:
         """Names a field as the client knows it."""

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from rollout.chat.conversations import RENDERING_OPTIONS
+from rollout.chat.reply_grammars import ReplyRules, reply_grammar
 from rollout.chat.templates import ChatFormat
 from rollout.config import ServeConfig
 from rollout.engine.requests import derive_key, require_room
@@ -75,7 +76,6 @@ class RequestBuilder:
     def chat(self, call: ChatCall, caller: Caller) -> GenerationRequest:
         for name in call.unsupported:
             raise call.refusal(name, "This server has only its default.")
-        _refuse_constraints(call)
         request, chat = GenerationRequest(call.stream, call.with_ids, call), self._format(call)
         ids = caller.prompt_ids(call, chat)
         size, sampling = AnswerSize(self.config.max_logprobs), call.sampling
@@ -91,6 +91,16 @@ class RequestBuilder:
         }
         self._add(request, ids, params, call.with_logprobs, ChatChoice, own, keep=chat.reply_format.marks)
         return request
+
+    def constrain(self, request: GenerationRequest, call: ChatCall, rules: ReplyRules) -> None:
+        """Apart from `chat`, as a new schema can take seconds to compile."""
+        [ids], [params] = request.prompts, request.params
+        try:
+            request.params = [replace(params, grammar=reply_grammar(self._chat, ids, rules))]
+        except RolloutError as error:
+            if rules.schema is not None and rules.tools:  # either may be the cause
+                raise
+            raise call.refusal("tools" if rules.tools else "output_schema", str(error)) from None
 
     def tokens(self, body: TokensBody) -> GenerationRequest:
         request = GenerationRequest(bool(body.stream), bool(body.return_token_ids))
@@ -173,13 +183,3 @@ class RequestBuilder:
         text = self.codec.vocabulary.decode(prompt)
         distances = self.codec.vocabulary.distances_from_end(prompt) if with_offsets else []
         return Echo(text, [max(0, len(text) - distance) for distance in distances])
-
-
-def _refuse_constraints(call: ChatCall) -> None:
-    for name, is_asked in (
-        ("output_schema", call.output_schema is not None),
-        ("tool_choice", call.tool_choice == "required"),
-        ("parallel_tool_calls", call.tools and not call.parallel_tool_calls),
-    ):
-        if is_asked:
-            raise call.refusal(name, "This server does not constrain what the model writes.")

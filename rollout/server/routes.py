@@ -39,6 +39,7 @@ class Routes:
         self._builder = RequestBuilder(config, codec, service.engine.max_model_len)
         # Off the event loop, since a long prompt takes a while; and one at a time, which bounds the memory.
         self._parsing, self._tokenizing = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._compiling = ThreadPoolExecutor(4)  # so that a slow schema holds up no other request
         self._created = int(time.time())
         self._only_caller = Caller()
 
@@ -119,6 +120,9 @@ class Routes:
         call = caller.adapt(await asyncio.wrap_future(self._parsing.submit(translate)))
         build = partial(self._builder.chat, call, caller)
         built = await self._tokenized(call.model, self._samples(call.sampling), build)
+        if rules := call.reply_rules():
+            with self._service.reserving(self._samples(call.sampling)):
+                await asyncio.wrap_future(self._compiling.submit(self._builder.constrain, built, call, rules))
         return self._answer(request, built, writer(built, self._name))
 
     def _answer(self, request: Request, built: GenerationRequest, writer: Writer) -> Answer:

@@ -184,5 +184,9 @@ def require_whole(group: Group) -> Group:
             "engine_unavailable",
         )
     if "error" in reasons or any(map(math.isnan, group.prompt_logprobs)):
-        raise ApiError(500, "The model's logits are not finite: its weights have diverged or overflowed.")
+        raise ApiError(
+            500,
+            "The model's logits are not finite: its weights have diverged or overflowed. If the request has "
+            "a schema, that may have come to a dead end instead, which the server's log then says.",
+        )
     return group

@@ -73,8 +73,6 @@ def test_parameters_that_change_no_result_are_accepted(server):
         {"logit_bias": {"5": 1}},
         {"min_tokens": 2},
         {"best_of": 3},
-        {"response_format": {"type": "json_object"}},
-        {"parallel_tool_calls": False, "tools": [TOOL]},
     ],
 )
 def test_parameters_that_would_change_the_result_are_refused_by_name(server, changes):
