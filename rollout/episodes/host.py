@@ -148,7 +148,7 @@ def main(driver: Connection) -> None:
 def _host(driver: Connection, settings: HostSettings) -> None:
     try:
         if settings.is_agent:
-            loaded, outline = load_agent(*settings.codes, options=settings.options)
+            loaded, outline = load_agent(settings.codes[0], settings.options)
             finish_importing_sdks()
         else:
             loaded = {code.name: code.load() for code in settings.codes}
