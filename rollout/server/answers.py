@@ -46,9 +46,10 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(json.dumps(content), status, media_type="application/json")
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, path: str = "") -> Response:
     api_error = as_api_error(error)
-    response = json_response(api_error.body, api_error.status)
+    body = api_error.anthropic_body if path.startswith("/v1/messages") else api_error.body
+    response = json_response(body, api_error.status)
     response.headers.update(api_error.headers)
     return response
 
@@ -118,7 +119,7 @@ class Answer(Response):
             self._unreported_call, api_error = None, as_api_error(error)
             self._caller.failed(api_error)
             if not self._has_begun:
-                return await error_response(api_error)(scope, receive, send)
+                return await error_response(api_error, scope["path"])(scope, receive, send)
             ending = writer.error_events(api_error)
         await send({"type": "http.response.body", "body": ending.encode()})
 

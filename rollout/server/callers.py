@@ -1,13 +1,20 @@
 """What the server keeps for one API key, and where a recorder can follow that key's calls."""
 
+from functools import cached_property
+
 from rollout.chat.templates import ChatFormat
 from rollout.server.chat_calls import ChatCall, ChatReply
 from rollout.server.errors import ApiError
+from rollout.server.stored_responses import StoredResponses
 from rollout.types import Group
 
 
 class Caller:
     """All but `prompt_ids` run on the event loop."""
+
+    @cached_property
+    def responses(self) -> StoredResponses:
+        return StoredResponses()
 
     def adapt(self, call: ChatCall) -> ChatCall:
         """The call to run in its place, which the other methods get. Nothing of it has been checked yet."""

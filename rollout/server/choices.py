@@ -168,6 +168,23 @@ class ChatChoice(Choice):
         delta = {"role": "assistant", "content": ""}
         return [{"index": self.index, "delta": delta, "finish_reason": None, "logprobs": None}]
 
+    def stop_string(self) -> str | None:
+        """The one that ended the whole reply."""
+        if not (self.continuation and self.params.stop):
+            return None
+        text = self.continuation.added(
+            self.continuation.context, self.continuation.decoded(self.reply.token_ids)
+        )
+        return min((stop for stop in self.params.stop if stop in text), key=text.find, default=None)
+
+    def reasoning_tokens(self) -> int:
+        """Of the whole reply, those that begin before the end of its reasoning."""
+        if not (reasoning := self.reply.reasoning.encode(errors="replace")):
+            return 0
+        spellings = [*map(self._bytes, self.reply.token_ids)]
+        end = max(0, b"".join(spellings).find(reasoning.partition(b"\n")[0])) + len(reasoning)
+        return sum(start < end for start in itertools.accumulate(map(len, spellings[:-1]), initial=0))
+
     def _part(self, drawn: Drawn, text: str, group: Group | None) -> Json:
         before, reply = self.reply, self._read(text, drawn.finish_reason, group)
         self.reply = reply

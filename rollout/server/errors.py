@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, and in Anthropic's."""
 
 import logging
 from typing import Any
@@ -16,6 +16,7 @@ TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
 }
+ANTHROPIC_TYPES = {408: "timeout_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
 class ApiError(Exception):
@@ -27,6 +28,14 @@ class ApiError(Exception):
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        error = self.body["error"]
+        # Anthropic's errors have no code, so agents look for these words.
+        opening = "prompt is too long: " if error["code"] == "context_length_exceeded" else ""
+        kind = ANTHROPIC_TYPES.get(self.status, error["type"])
+        return {"type": "error", "error": {"type": kind, "message": opening + error["message"]}}
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -42,7 +51,7 @@ def as_api_error(error: Exception) -> ApiError:
             first = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
             place = ".".join(map(str, first["loc"]))[:200]
             return ApiError(
-                400, f"{place or 'The body'}: {first['msg']}.", param=place.partition(".")[0] or None
+                400, f"{place or 'The body'}: {first['msg'][:500]}.", param=place.partition(".")[0] or None
             )
     logger.error("A request failed.", exc_info=error)
     return ApiError(500, f"The server failed with {type(error).__name__}. Its log has the cause.")

@@ -12,6 +12,7 @@ MAX_TOKEN_IDS = 2_000_000  # parsed, an integer takes far less memory than a lis
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_ENTRIES = 1024
+MAX_STORED_BYTES = 64 * 2**20  # of one key's responses
 MAX_REPEATED_TOKENS = 4_000_000
 # Outside strings, every JSON value but an integer has one of these: "e" is in true, false and 1e3.
 _VALUE_MARKS = b"[{.eEnNI"

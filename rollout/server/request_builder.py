@@ -34,6 +34,8 @@ class GenerationRequest:
     params: list[SamplingParams] = field(default_factory=list)
     choices: list[list[Choice]] = field(default_factory=list)
     drawn_tokens: int = 0
+    fills_context: bool = False
+    """A chat's reply that runs to its max_tokens has reached the context's end."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class RequestBuilder:
             sampling.get("n") or self.config.sampling.n, sampling.get("top_logprobs", 0)
         )
         params = self._params(sampling, len(ids), longest, call.stops_at_context)
+        request.fills_context = len(ids) + params.max_tokens == self.context
         size.add(params, repeated_tokens=0)
         own = {
             "reply_format": chat.reply_format,
@@ -113,6 +116,9 @@ class RequestBuilder:
         size.add(params, repeated_tokens=0)
         self._add(request, ids, params, sampling.logprobs is not None, TokensChoice, {})
         return request
+
+    def count_tokens(self, call: ChatCall) -> int:
+        return len(call.prompt_ids(self._format(call)))
 
     def _format(self, call: ChatCall) -> ChatFormat:
         options = call.template_options

@@ -1,4 +1,4 @@
-"""The routes: OpenAI's for generation, and vLLM's for token ids and control."""
+"""The routes: OpenAI's and Anthropic's for generation, and vLLM's for token ids and control."""
 
 import asyncio
 import time
@@ -22,7 +22,9 @@ from rollout.server.callers import Caller
 from rollout.server.chat_calls import ChatCall
 from rollout.server.errors import ApiError, as_api_error
 from rollout.server.limits import MAX_TOKEN_IDS, MAX_VALUES, require_few_values
+from rollout.server.messages import CountBody, MessagesBody, MessagesWriter
 from rollout.server.request_builder import GenerationRequest, RequestBuilder
+from rollout.server.responses import ResponsesBody, ResponsesWriter
 from rollout.server.service import Service
 from rollout.server.writers import ChoicesWriter, Writer
 
@@ -47,12 +49,17 @@ class Routes:
         app = FastAPI(openapi_url=None)
         for method, path, handler in self.chat_routes() + self.other_routes():
             app.add_api_route(path, self._guarded(handler), methods=[method])
-        app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
+        app.add_exception_handler(
+            HTTPException, lambda request, error: error_response(error, request.scope["path"])
+        )
         return app
 
     def chat_routes(self) -> list[tuple[str, str, Handler]]:
         return [
             ("POST", "/v1/chat/completions", self._chat),
+            ("POST", "/v1/responses", self._responses),
+            ("POST", "/v1/messages", self._messages),
+            ("POST", "/v1/messages/count_tokens", self._count_tokens),
             ("GET", "/v1/models", self._models),
         ]
 
@@ -85,7 +92,7 @@ class Routes:
                 api_error = as_api_error(error)
                 if caller:
                     caller.failed(api_error)
-                return error_response(api_error)
+                return error_response(api_error, request.scope["path"])
             return result if isinstance(result, Response) else json_response(result or {})
 
         return endpoint
@@ -103,6 +110,23 @@ class Routes:
     async def _chat(self, request: Request) -> Answer:
         body = await self._read(request, ChatBody)
         return await self._answer_call(request, body.call, partial(ChoicesWriter, body))
+
+    async def _responses(self, request: Request) -> Answer:
+        body, stored = await self._read(request, ResponsesBody), request.state.caller.responses
+        history = await asyncio.wrap_future(self._parsing.submit(body.history, stored))
+        writer = partial(ResponsesWriter, body, history, stored)
+        return await self._answer_call(request, partial(body.call, history), writer)
+
+    async def _messages(self, request: Request) -> Answer:
+        body = await self._read(request, MessagesBody)
+        return await self._answer_call(request, body.call, partial(MessagesWriter, body))
+
+    async def _count_tokens(self, request: Request) -> Any:
+        body = await self._read(request, CountBody)
+        call = request.state.caller.adapt(await asyncio.wrap_future(self._parsing.submit(body.call)))
+        return {
+            "input_tokens": await self._tokenized(call.model, 1, partial(self._builder.count_tokens, call))
+        }
 
     async def _answer_prompts(
         self, request: Request, body: GenerationBody, prompts: int, build: Callable[[], GenerationRequest]
