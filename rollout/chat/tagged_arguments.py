@@ -14,6 +14,7 @@ from rollout.errors import RolloutError
 from rollout.grammar.lark import ANY_TEXT, Rules, any_of, moved, text_without
 
 MOST_BRANCHES = 256  # of one parameter's schema
+_ALL_TYPES = {"string", "integer", "number", "boolean", "null", "array", "object"}
 # These would restrict an object of arguments, or a string, in ways that are not written here.
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 _NOT_FOR_OBJECT = _COMBINING | {"const", "enum", "patternProperties", "minProperties", "maxProperties"}
@@ -43,19 +44,23 @@ class TaggedArguments:
         )
 
     def _argument(self, key: str, schema: Schema) -> str:
-        rules, tags, types = self._rules, self._tags, types_of(schema, self._schema)
+        rules, tags, branches = self._rules, self._tags, list(self._branches(schema))
         ways = []
-        if strings := (not types or "string" in types) and list(self._strings(schema)):
+        if strings := [self._string(branch) for branch in branches if "string" in self._types(branch)]:
             value = rules.mark(tags.after_value, after=" | ".join(strings))
             ways.append(f"{rules.mark(tags.before_key + key + tags.before_text)} {value}")
-        if others := sorted(
-            types - {"string"} if types else {"object", "array", "number", "boolean", "null"}
-        ):
+        if others := sorted({name for branch in branches for name in self._types(branch)} - {"string"}):
             value = f"{self._json(schema, others)} {rules.mark(tags.after_value)}"
             ways.append(f"{rules.mark(tags.before_key + key + tags.before_json)} {value}")
         if not ways:
             raise RolloutError(f"No value fits its parameter {key[:100]!r}.")
         return rules.rule(*ways)
+
+    def _types(self, branch: Schema) -> set[str]:
+        types = _ALL_TYPES
+        for key in {"type", "enum", "allOf"} & branch.keys():
+            types = types & (types_of({key: branch[key]}, self._schema) or types)
+        return types
 
     def _json(self, schema: Schema, types: list[str]) -> str:
         own: dict[str, Any] = {"type": types, "allOf": [moved(schema, "/$defs/tool")]}
@@ -63,19 +68,16 @@ class TaggedArguments:
             own["$defs"] = {"tool": moved(self._schema, "/$defs/tool")}
         return self._rules.json(own, lenient=not self._is_strict)
 
-    def _strings(self, schema: Schema) -> Iterator[str]:
-        for branch in self._branches(schema):
-            if "string" not in (types_of(branch, branch) or {"string"}):
-                continue
-            self._refuse({"format", "allOf"} & branch.keys())
-            conditions = [self._text]
-            for values in ([branch["const"]] if "const" in branch else None, branch.get("enum")):
-                conditions += [any_of(each for each in values if isinstance(each, str))] if values else []
-            if "minLength" in branch or "maxLength" in branch:
-                conditions.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
-            if "pattern" in branch and self._is_strict:
-                conditions.append(_searched(branch["pattern"]))
-            yield f"({' & '.join(conditions)})"
+    def _string(self, branch: Schema) -> str:
+        self._refuse({"format", "allOf"} & branch.keys())
+        conditions = [self._text]
+        if "enum" in branch:
+            conditions.append(any_of(each for each in branch["enum"] if isinstance(each, str)))
+        if "minLength" in branch or "maxLength" in branch:
+            conditions.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
+        if "pattern" in branch and self._is_strict:
+            conditions.append(_searched(branch["pattern"]))
+        return f"({' & '.join(conditions)})"
 
     def _branches(self, schema: Schema) -> Iterator[Schema]:
         """With references and alternatives unfolded."""
@@ -89,7 +91,7 @@ class TaggedArguments:
             elif len(outer.get("allOf", ())) == 1:
                 inner = outer.pop("allOf")
             elif not (inner := outer.pop("anyOf", None) or outer.pop("oneOf", None)):
-                yield outer
+                yield outer | ({"enum": [outer["const"]]} if "const" in outer else {})
             schemas: list[Any] = [{} if each is True else each for each in inner or () if each is not False]
             for each in schemas:
                 self._refuse(

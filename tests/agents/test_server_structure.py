@@ -60,7 +60,9 @@ def test_a_reply_that_fits_a_strict_tool_is_left_as_it_is(server):
     assert json.loads(held["message"]["tool_calls"][0]["function"]["arguments"]) == {"expression": "12*3"}
 
 
-def test_a_bad_schema_is_refused_by_name_and_holds_up_no_other_request(server):
+def test_a_bad_schema_is_refused_by_name_and_holds_up_no_other_request(server, monkeypatch):
+    monkeypatch.setattr("rollout.grammar.check.COMPILE_SECONDS", 1)
+
     def post(**fields):
         return server.http.post("/v1/chat/completions", json=HI | fields)
 
@@ -75,7 +77,7 @@ def test_a_bad_schema_is_refused_by_name_and_holds_up_no_other_request(server):
     tool = {"type": "function", "function": {"name": "f", "strict": True, "parameters": {"not": {}}}}
     unknown = {"type": "function", "function": {"name": "Fish"}}
     for response, name, cause in (
-        (refused.result(), "response_format", "more than 2 s"),
+        (refused.result(), "response_format", "more than 1 s"),
         (post(tools=[tool]), "tools", "Unimplemented keys"),
         (post(tools=PETS, tool_choice=unknown), "tool_choice", "not among"),
     ):
