@@ -35,6 +35,13 @@ def goes_on(_):
     return 0.5
 
 
+def wants_json(_):
+    text_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["a", "b"]}}}
+    first = ask([user("a")], response_format=text_format)
+    ask([user("a"), first, user("b")])
+    return first.content.strip() in ('"a"', '"b"') or len(first.content) == 6
+
+
 def streams(_):
     chunks = client.chat.completions.create(model="m", messages=[user("a")], stream=True)
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)

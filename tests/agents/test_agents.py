@@ -125,6 +125,17 @@ def test_calls_are_trained_once_on_the_ids_that_they_were_sampled_from(run, engi
 
 
 @pytest.mark.thorough
+def test_tokens_that_a_schema_forced_are_context_and_no_targets(run, engine, model):
+    [episode] = run.play(OneReplica(engine), "wants_json")
+    held, free = episode.calls
+    assert episode.environment_reward == 1 and held.constrained_at and not free.constrained_at
+    assert sum(each.target_count for each in episode.sequences) == episode.drawn_count - len(
+        held.constrained_at
+    )
+    assert_exact(model, [episode])
+
+
+@pytest.mark.thorough
 def test_a_call_goes_on_only_from_what_the_served_model_would_see(run):
     call = '<think>hm</think><tool_call>{"name":"add","arguments":{"b":1,"a":2}}</tool_call></s>'
     rewritten = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 1}}</tool_call></s>'

@@ -2,7 +2,6 @@
 
 import json
 import random
-from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
@@ -127,14 +126,6 @@ def test_a_reply_fits_in_every_form(form):
     forced, _, mixed = (require_sound_replies(chat, wanted, 8) for wanted in WANTED)
     assert len({call.name for reply in forced for call in reply.calls}) > 1
     assert {bool(reply.calls) for reply in mixed} == {True, False}
-
-
-@pytest.mark.parametrize("name", ["qwen3_5_think", "deepseekv4_1_flash", "mistral_nemo"])
-def test_a_reply_fits_in_real_templates(name):
-    folder = Path(pytest.importorskip("trl").__file__).parent / "chat_templates"
-    if not (path := folder / f"{name}.jinja").exists():
-        pytest.skip("This release of TRL lacks the template.")
-    require_sound_replies(chat_of(tokenizer_of(path.read_text())), WANTED[0], 4)
 
 
 def test_the_model_keeps_its_own_ways_to_think_talk_and_call():

@@ -23,6 +23,7 @@ from rollout.rewards.built_in import gsm8k
 from tests.agents.scripted import Reciting
 from tests.agents.test_format_templates import *  # noqa: F403
 from tests.agents.test_format_templates import call, chat_of, said
+from tests.agents.test_reply_grammars import WANTED, require_sound_replies
 from tests.agents.test_transcripts import drawn, task_of
 from tests.models import byte_tokenizer, save_tiny_model
 
@@ -219,3 +220,8 @@ def test_a_folder_with_mistrals_own_tokenizer_file_is_read_from_tokenizer_json(t
     )
     assert type(AutoTokenizer.from_pretrained(tmp_path)).__name__ == "MistralCommonBackend"
     assert Engine(tmp_path, device="cpu").generate(*request) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "deepseekv3", "glm4moe", "llama3_1"])
+def test_a_required_call_fits_its_schema_in_the_templates_form(name, tmp_path):
+    require_sound_replies(chat_for(name, tmp_path), WANTED[0], 4)
