@@ -1,4 +1,4 @@
-"""Agents on OpenAI's SDK. A row's `case` names one, and `folder` is where they leave notes."""
+"""Agents on OpenAI's and Anthropic's SDKs. A row's `case` names one, and `folder` takes their notes."""
 
 import asyncio
 import json
@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import anthropic
 import openai
 
 client = openai.OpenAI(max_retries=0)  # made at import, before there is an episode
+assert client.models.list().data
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 
 
@@ -102,6 +104,17 @@ def waits(_):
 def waits_for_a_stream(_):
     chunks = client.chat.completions.create(model="m", messages=[user("slow")], stream=True, timeout=2)
     return [chunk.choices[0].finish_reason for chunk in chunks][-1] == "length"
+
+
+def waits_for_a_response(_):
+    with client.responses.stream(model="m", input="slow", timeout=2) as stream:
+        return [event.type for event in stream][-1] == "response.incomplete"
+
+
+def waits_for_a_message(_):
+    request = {"model": "m", "max_tokens": 1, "messages": [user("slow")], "timeout": 2}
+    with anthropic.Anthropic(max_retries=0).messages.stream(**request) as stream:
+        return stream.get_final_message().stop_reason == "max_tokens"
 
 
 async def notes_its_environment(folder):

@@ -207,7 +207,7 @@ def test_an_agent_that_fails_ends_only_its_own_episode(run, notes):
 def test_calls_wait_through_an_update_and_go_on(run, engine, model, monkeypatch):
     """The wait is longer than the clients' timeouts, and than episodes.timeout_s."""
     monkeypatch.setattr("rollout.server.endpoint.HEARTBEAT_SECONDS", 0.1)
-    cases, replica = ("waits", "waits_for_a_stream"), OneReplica(engine)
+    cases, replica = [case for case in CASES if case.startswith("waits")], OneReplica(engine)
     unbroken = run.play(replica, *cases)
 
     class Stop(Exception):
@@ -219,15 +219,15 @@ def test_calls_wait_through_an_update_and_go_on(run, engine, model, monkeypatch)
 
     groups, loop, before = run.open(*cases), StepLoop(replica), engine.counters.decode_steps
     with pytest.raises(Stop):
-        groups.run(loop, 2, check_for_stop=stop_in_the_middle)
+        groups.run(loop, 4, check_for_stop=stop_in_the_middle)
     loop.advance(run_ahead=False)
     engine.sleep(1)
     time.sleep(3.5)
     engine.wake_up()
-    groups.run(loop, 2)
-    episodes = [group.episodes[0] for group in groups.take(2).values()]
+    groups.run(loop, 4)
+    episodes = [group.episodes[0] for group in groups.take(4).values()]
     assert any(each.begun for each in replica.submitted)
-    assert [(episode.failure, episode.environment_reward) for episode in episodes] == [(None, 1)] * 2
+    assert [(episode.failure, episode.environment_reward) for episode in episodes] == [(None, 1)] * 4
     assert list(map(texts_of, episodes)) == list(map(texts_of, unbroken))
     assert_exact(model, episodes)
 
