@@ -11,6 +11,10 @@ class RolloutError(Exception):
     """A refusal. The message names the cause and what to change."""
 
 
+class PromptTooLong(RolloutError):
+    """It does not fit in the context."""
+
+
 class Stopped(Exception):
     """A signal ended the job."""
 

@@ -14,7 +14,7 @@ import numpy as np
 from rollout.engine.continuation import StopWatcher
 from rollout.engine.scheduler.sequence import Sequence
 from rollout.engine.text import TextCodec
-from rollout.errors import RolloutError, require_integer
+from rollout.errors import PromptTooLong, RolloutError, require_integer
 from rollout.grammar.lark import json_grammar
 from rollout.ops.batches import PromptScores
 from rollout.types import Group, Prompt, Sample, SamplingParams
@@ -201,7 +201,7 @@ def list_prompts(prompts: Any) -> list[Any]:
 
 def require_room(prompt_length: int, max_model_len: int) -> None:
     if prompt_length >= max_model_len:
-        raise RolloutError(
+        raise PromptTooLong(
             f"A prompt of {prompt_length} tokens leaves no room in the context length of {max_model_len}. "
             "Shorten it, or raise max_model_len if the model allows."
         )

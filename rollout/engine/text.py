@@ -16,7 +16,7 @@ from rollout.engine.continuation import Continuation, TokenIds
 from rollout.engine.tokenizer_files import load_with_adapter
 from rollout.engine.turn_ends import find_turn_ends
 from rollout.engine.vocabulary import Vocabulary
-from rollout.errors import RolloutError
+from rollout.errors import PromptTooLong, RolloutError
 from rollout.models.registry import read_json
 from rollout.models.rotary import longest_context
 from rollout.types import Prompt
@@ -147,7 +147,7 @@ class TextCodec:
         except UnicodeEncodeError as error:
             raise RolloutError(f"The prompt is not valid Unicode at character {error.start}.") from None
         if self._is_far_too_long(text):  # tokenizing it could take minutes
-            raise RolloutError(
+            raise PromptTooLong(
                 f"A prompt of {len(text)} characters is far past the context length. Shorten it."
             )
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from rollout.errors import RolloutError
+from rollout.errors import PromptTooLong, RolloutError
 
 logger = logging.getLogger(__name__)
 RETRY_AFTER_SECONDS = 2
@@ -42,6 +42,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case PromptTooLong():  # agents shorten their history when they see this code
+            return ApiError(400, str(error), "context_length_exceeded")
         case RolloutError():
             return ApiError(400, str(error))
         case HTTPException():

@@ -135,10 +135,7 @@ class RequestBuilder:
     def _params(
         self, sampling: dict[str, Any], length: int, max_tokens: int, stops_at_context: bool = False
     ) -> SamplingParams:
-        try:
-            require_room(length, self.context)
-        except RolloutError as error:  # agents shorten their history when they see this code
-            raise ApiError(400, str(error), "context_length_exceeded") from None
+        require_room(length, self.context)
         room = self.context - length
         default = {"max_tokens": min(room, self.config.sampling.max_tokens or max_tokens)}
         params = self.config.sampling.params(**default | sampling)
