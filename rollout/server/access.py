@@ -18,7 +18,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def given_keys(request: Request) -> list[str]:
-    """OpenAI's clients send a bearer token. Anthropic's send x-api-key, a token, or both."""
+    """OpenAI's clients send a bearer token. Anthropic's send one too, or x-api-key, or both."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     return [key for key in (request.headers.get("x-api-key"), scheme.lower() == "bearer" and token) if key]
 

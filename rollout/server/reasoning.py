@@ -27,7 +27,7 @@ class Reasoning:
         if self._is_harmony and effort not in (None, *HARMONY_EFFORTS):
             raise call.refusal(name, "This model always thinks, at low, medium or high effort.")
         if self._has_efforts:
-            return options | ({"reasoning_effort": effort} if effort else {})
+            return options | {"reasoning_effort": effort or ("medium" if self._is_harmony else "high")}
         if not options and thinks != self._prompt_opens_thought:
             raise call.refusal(
                 name, f"This model's chat template cannot switch thinking {'on' if thinks else 'off'}."

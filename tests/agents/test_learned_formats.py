@@ -20,6 +20,7 @@ from rollout.controller.launch import prepare
 from rollout.rewards.built_in import gsm8k
 from rollout.server.bodies import ChatBody
 from rollout.server.callers import Caller
+from rollout.server.errors import ApiError
 from rollout.server.request_builder import RequestBuilder
 from tests.agents.scripted import observed_ids
 from tests.agents.test_format_templates import call, chat_of, play, said
@@ -277,6 +278,26 @@ def test_the_server_and_training_give_the_same_prompt(tmp_path):
     assert json.dumps(tools) in text
     places = [text.index(word) for word in ("EARLIER", "WHY", "FIRST", "book: ONE", "SECOND", "book: TWO")]
     assert places == sorted(places)
+
+
+@pytest.mark.parametrize(
+    ("opening", "expected"),
+    [
+        ("{{ 'OFF' if enable_thinking is false }}", {"none": "OFF", "low": ""}),
+        ("{{ reasoning_effort }}", {"none": "none", "low": "low"}),
+        ("<think>", {"none": None, "low": "<think>"}),
+        ("", {"none": "", "low": None}),
+    ],
+)
+def test_an_effort_reaches_the_template_or_is_refused(tmp_path, opening, expected):
+    chat = chat_of(tokenizer_of(template(opening=opening)), tmp_path)
+    for effort, ending in expected.items():
+        if ending is None:
+            with pytest.raises(ApiError, match=r"reasoning_effort: .* cannot switch"):
+                served_ids(chat, messages=[QUESTION], reasoning_effort=effort)
+        else:
+            ids = served_ids(chat, messages=[QUESTION], reasoning_effort=effort)
+            assert chat.codec.tokenizer.decode(ids).endswith(f"assistant\n{ending}")
 
 
 def test_the_server_refuses_tools_whose_calls_it_could_not_read(tmp_path):

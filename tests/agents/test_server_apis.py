@@ -146,6 +146,19 @@ def test_a_tool_loop_is_the_same_call_in_each_api(server, stream, calls):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_own_tool_runner_gets_through(server, stream, calls):
+    @anthropic.beta_tool
+    def calculator(expression: str) -> str:
+        """Adds."""
+        return f"got {expression}"
+
+    options = {"model": "m", "max_tokens": 200, "messages": SUM, "max_iterations": 2, "stream": stream}
+    server.anthropic.beta.messages.tool_runner(tools=[calculator], **options).until_done()
+    assert last_call(server, calls).messages[-1]["content"] == "got 12*3"
+
+
+@pytest.mark.thorough
 def test_answers_and_events_fit_the_clients_types(server):
     body = {"input": "sum", "tools": RESPONSES_TOOLS}
     events = [
@@ -242,7 +255,12 @@ def test_what_cannot_be_done_is_refused_by_name(server):
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, 400, "thinking: "),
         ({"container": "c"}, 400, "container"),
         ({"system": "a" * 1024}, 400, "prompt is too long"),
-        ({"extra_headers": {"x-api-key": "wrong"}}, 401, "authentication_error"),
+        ({"system": "a" * 100_000}, 400, "prompt is too long"),
+        (
+            {"extra_headers": {"Authorization": "Bearer wrong", "x-api-key": "wrong"}},
+            401,
+            "authentication_error",
+        ),
         ({"model": "other"}, 404, "not_found_error"),
     ):
         with pytest.raises(anthropic.APIStatusError, match=named) as refusal:
