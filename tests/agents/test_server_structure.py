@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 
@@ -46,6 +47,26 @@ def test_a_required_or_named_tool_is_called(server):
             [call] = choice.message.tool_calls
             assert isinstance(call.function.parsed_arguments, kinds)
             assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+
+
+def test_responses_and_messages_are_constrained_too(server):
+    parse, body = server.client.responses.parse, {"model": "m", "input": "hi", "temperature": 0}
+    assert isinstance(parse(**body, text_format=Dog).output_parsed, Dog)
+    named = parse(**body, tools=PETS, tool_choice={"type": "function", "name": "Dog"})
+    assert isinstance(named.output[-1].parsed_arguments, Dog)
+    http = anthropic.DefaultHttpxClient(trust_env=False)
+    with anthropic.Anthropic(base_url=server.url, api_key="none", http_client=http) as client:
+        body = {"model": "m", "messages": HI["messages"], "max_tokens": 400, "extra_body": {"temperature": 0}}
+        schema = Dog.model_json_schema()
+        answer = client.messages.create(
+            **body, output_config={"format": {"type": "json_schema", "schema": schema}}
+        )
+        assert Dog.model_validate_json(answer.content[0].text)
+        tools = [{"name": "Dog", "input_schema": schema, "strict": True}]
+        answer = client.messages.create(
+            **body, tools=tools, tool_choice={"type": "any", "disable_parallel_tool_use": True}
+        )
+        assert answer.stop_reason == "tool_use" and Dog.model_validate(answer.content[0].input)
 
 
 def test_a_reply_that_fits_a_strict_tool_is_left_as_it_is(server):
