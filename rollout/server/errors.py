@@ -32,10 +32,11 @@ class ApiError(Exception):
     @property
     def anthropic_body(self) -> dict[str, Any]:
         error = self.body["error"]
-        # Anthropic's errors have no code, so agents look for these words.
+        # Anthropic's agents look for these words, and not for a code.
         opening = "prompt is too long: " if error["code"] == "context_length_exceeded" else ""
         kind = ANTHROPIC_TYPES.get(self.status, error["type"])
-        return {"type": "error", "error": {"type": kind, "message": opening + error["message"]}}
+        details = {"details": {"error_code": error["code"]}} if error["code"] else {}
+        return {"type": "error", "error": {"type": kind, "message": opening + error["message"], **details}}
 
 
 def as_api_error(error: Exception) -> ApiError:

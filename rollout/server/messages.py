@@ -194,12 +194,16 @@ class MessagesBody(CountBody):
     top_k: int | None = None
     stop_sequences: Items[str] | None = None
     stream: bool | None = None
+    thread: Json | None = None
     # These change no result.
     metadata: Json | None = None
     service_tier: str | None = None
     inference_geo: str | None = None
 
     def call(self, **fields: Any) -> ChatCall:
+        if self.thread is not None:  # at this code, Anthropic's tool runner goes on without one
+            message = "thread: This server keeps no threads. Send the whole chat."
+            raise ApiError(400, message, "thread_unsupported_request", "thread")
         sampling = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
         sampling = given(sampling | {"n": 1, "stop": self.stop_sequences})
         return super().call(sampling=sampling, stops_at_context=True, stream=bool(self.stream), **fields)
