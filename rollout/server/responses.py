@@ -232,7 +232,8 @@ class ResponsesWriter(BlockWriter):
         yield {"type": "response.in_progress", "response": response}
 
     def block_started(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
+        empty: Json = {} if block.call else {"content": []}
+        item = self._item(block) | {"status": "in_progress"} | empty
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if not block.call:
             yield _event(block, "content_part.added", part=_part(block))
