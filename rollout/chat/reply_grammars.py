@@ -85,7 +85,7 @@ class _Writer:
             ]
         else:
             for layout in layouts if wanted.may_call_several else layouts[:1]:
-                ways.append(self._calls(layout, SPACE if layout.is_bare else text or SPACE))
+                ways.append(self._calls(layout, text))
         return f"{self._thought(prompt_ids)} {rules.rule(*ways)}"
 
     def harmony_reply(self, prompt_ids: Sequence[int]) -> str:
@@ -141,19 +141,24 @@ class _Writer:
             f"{text_without(self._format.call_openers)} & ~(({thought} | {bare_call}) {ANY_TEXT})"
         )
 
-    def _calls(self, layout: CallLayout, lead: str) -> str:
+    def _calls(self, layout: CallLayout, text: str) -> str:
+        """They may follow the free `text`, if there is any and a mark opens them."""
         rules, spell = self.rules, literal if layout.tags else _loosely
 
-        def call(before: str, after: str = "") -> str:
-            # With the name in it, the first terminal outlasts any free text that begins like it.
-            heads = (rules.mark(before + tool.name + layout.after_name, after, spell) for tool in self._tools)
+        def call(before: str = "") -> str:
+            heads = (rules.mark(before + tool.name + layout.after_name, spell=spell) for tool in self._tools)
             return rules.rule(*(f"{head} {each}" for head, each in zip(heads, arguments, strict=True)))
 
         arguments = [self._arguments(tool, layout) for tool in self._tools]
-        first = call(layout.before, lead)
-        if layout.is_bare and PYTHON_TAG in self._chat.codec.grammars.specials:
-            first = f"{rules.mark(PYTHON_TAG)}? {first}"
-        more = f"{call(layout.between)}*" if layout.between and self._wanted.may_call_several else ""
+        if not layout.is_bare:
+            first = f"{rules.mark(layout.before, text or SPACE, spell)} {call()}"
+        else:  # with the name in it, its first terminal outlasts free text that begins like it
+            first = call(f" {layout.before}")
+            if PYTHON_TAG in self._chat.codec.grammars.specials:
+                first = f"{rules.mark(PYTHON_TAG)}? {first}"
+        more = ""
+        if layout.between and self._wanted.may_call_several:
+            more = f"({rules.mark(layout.between, spell=spell)} {call()})*"
         return f"{first} {more} {rules.mark(layout.after, spell=spell)}"
 
     def _arguments(self, tool: _Tool, layout: CallLayout | None) -> str:

@@ -9,6 +9,7 @@ import openai
 import pytest
 from jsonschema import validate
 from pydantic import Field
+from transformers import AutoTokenizer
 
 from rollout import RolloutError
 from rollout.chat.calls import ToolCall
@@ -145,6 +146,16 @@ def test_the_model_keeps_its_own_ways_to_think_talk_and_call():
     assert Replies(chat, ReplyRules({})).allows(thought)
     for source in (template(), template(opening="<think></think>")):  # which cannot think, or is told not to
         assert not Replies(chat_of(tokenizer_of(source)), ReplyRules({})).allows(thought)
+
+
+def test_free_text_goes_on_beside_many_tools(smollm2):
+    tools = [
+        {"type": "function", "function": {"name": f"tool_{each}", "strict": True}} for each in range(128)
+    ]
+    replies = Replies(chat_of(AutoTokenizer.from_pretrained(smollm2)), ReplyRules(tools=tools))
+    matcher = replies.grammar.new_matcher()
+    for token in replies.chat.tokenize('So, é <b>.\n<tool_call>\n{"name": "tool_77", "arguments": {}}'):
+        assert any(matcher.allowed_tokens()) and matcher.advance(token)
 
 
 def test_what_cannot_be_constrained_is_refused_by_name():
