@@ -70,6 +70,8 @@ def read_sources(
 def _val_files(source: str, val_size: int | None, reader: RowReader) -> Files:
     if is_generated(source):  # two seeds may give much the same rows, so no more are held out than are used
         return [list(read_source(source, reader))[:val_size]]
+    if source.startswith(VERIFIERS):
+        return [verifiers_tasks.examples(source)]
     return reader.read_by_file(source)
 
 

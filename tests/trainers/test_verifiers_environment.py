@@ -16,8 +16,9 @@ def test_it_trains_by_name_with_its_own_harness_and_rewards(tmp_path):
         tmp_path / "run",
         f"model.path={save_model_with_template(tmp_path / 'model')}",
         "data.train=verifiers:say-one:limit=6:bonus=0.25",
+        "data.val=verifiers:say-one:limit=1:bonus=0.25",
         "episodes.options.agent.runtime.type=subprocess",
-        *("device=cpu", "steps=1", "prompts_per_step=2", "data.val_size=1", "scoring.on_failure=stop"),
+        *("device=cpu", "steps=1", "prompts_per_step=2", "scoring.on_failure=stop"),
         *("sampling.n=4", "sampling.max_tokens=1"),
         env=os.environ | {"PYTHONPATH": paths, "HOME": str(tmp_path)},  # its runtime works under ~/.cache
     )
