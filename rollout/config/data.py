@@ -34,6 +34,8 @@ class DataConfig(RowsConfig):
     train: Any = BUILT_IN_TASK
     val: Any = None  # likewise; null holds rows out of each set of data.train
     val_size: PositiveInt | None = 128  # the most rows of each set to validate on; null takes all
+    shuffle: bool = True  # false takes the rows in their files' order, in every epoch
+    drop_solved: bool = False  # a prompt whose samples were all right is left out for ten epochs
 
     def __post_init__(self) -> None:
         self.train = named_sets("data.train", self.train)

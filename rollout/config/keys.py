@@ -8,7 +8,7 @@ from typing import Any, get_type_hints
 KeyTypes = Mapping[str, Any]
 TEMPLATE_OPTIONS = "data.chat_template_options"
 # The keys under these are the user's to choose.
-FREE_FORM = (TEMPLATE_OPTIONS, "algorithm.options", "episodes.options", "reward_options")
+FREE_FORM = (TEMPLATE_OPTIONS, "algorithm.options", "episodes.options", "reward_options", "reward_by_source")
 SET_KEYS = ("data.train", "data.val")
 PROSE_KEYS = ("data.system_prompt", "sampling.stop")
 

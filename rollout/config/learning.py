@@ -35,11 +35,15 @@ class AlgorithmConfig(Section):
     average: Annotated[str, one_of("tokens", "samples", "sums", "max_tokens")] = "tokens"
     clip_low: Fraction = 0.2  # the probability ratio is clipped to [1 - clip_low, 1 + clip_high]
     clip_high: NonNegativeFloat = 0.2
+    # Where the advantage is negative, a ratio above this has no gradient. For the clipped loss.
+    dual_clip: Annotated[float, Field(ge=1)] | None = None
     # Parts of a rollout, each with an optimizer step. The clip acts from the second on.
     updates_per_step: PositiveInt = 1
     epochs_per_step: PositiveInt = 1  # passes over those parts
     entropy_coef: Annotated[float, Field(ge=-1e6, le=1e6)] = 0  # of a bonus for each token's entropy
-    kl_coef: NonNegativeFloat = 0  # above 0, the starting model is the reference
+    kl_coef: NonNegativeFloat = 0  # above 0, there is a reference: see reference.path
+    kl_in: Annotated[str, one_of("loss", "reward")] = "loss"
+    kl_estimator: Annotated[str, one_of("k1", "k2", "k3", "abs")] = "k3"
     keep_reference: bool = False  # give your own loss the reference's log-probs, although kl_coef is 0
     teacher_coef: NonNegativeFloat = 0  # of the teacher's log-prob minus the policy's, in each advantage
 
@@ -61,6 +65,7 @@ class AlgorithmConfig(Section):
     gae_lambda: Fraction = 1
     value_clip: NonNegativeFloat | None = None  # how far a value may move from its old one; null is no clip
     critic_learning_rate: NonNegativeFloat | None = None  # null: 5 times trainer.learning_rate
+    critic_warmup_steps: NonNegativeInt = 0  # in so many first steps, only the critic learns
 
     def __post_init__(self) -> None:
         if self.importance_cap is None and (self.importance != "token_truncate" or self.importance_floor):
@@ -108,6 +113,18 @@ class TeacherConfig(Section):
     prefix = "teacher."
     path: str | None = None  # a model with the same tokenizer, for distillation or your own loss
     load_format: Annotated[str, one_of(*LOAD_FORMATS)] = "safetensors"
+
+
+@dataclass
+class ReferenceConfig(Section):
+    prefix = "reference."
+    path: str | None = None  # a model with the same tokenizer; null: the starting model
+
+
+@dataclass
+class CriticConfig(Section):
+    prefix = "critic."
+    path: str | None = None  # a model with the same tokenizer, to start from; null: the starting model
 
 
 @dataclass

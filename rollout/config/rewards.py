@@ -33,6 +33,14 @@ class ScoringConfig(Section):
 
 
 @dataclass
+class CodeConfig(Section):
+    """The sandbox's limits, for reward=code and the python tool."""
+
+    prefix = "code."
+    timeout_s: Annotated[float, Field(ge=0.1, le=3600)] = 10
+
+
+@dataclass
 class ClassifierConfig(Section):
     """A transformers sequence classifier, for reward=classifier."""
 

@@ -32,7 +32,8 @@ class Schedule(Section):
 @dataclass
 class ValidationConfig(Schedule):
     prefix = "validation."
-    every: NonNegativeInt = 5  # steps; the first and last are always validated, and 0 means only those
+    every: NonNegativeInt = 5  # steps; the last is always validated, and 0 means no other between
+    at_start: bool = True  # validate the starting model too, as step 0
     n: int = 1  # samples of each prompt; pass@K is reported for the powers of two up to n, and for n
     temperature: float | None = None  # null: greedy for one sample, and sampling.temperature for more
     top_p: float | None = None  # null: sampling.top_p
@@ -40,6 +41,9 @@ class ValidationConfig(Schedule):
     # Those that decide whether a sample passes. docs/evaluation.md says which do if it is empty.
     pass_rewards: list[str] = field(default_factory=list)
     pass_threshold: Annotated[float, Field(ge=-1e30, le=1e30)] = 1  # each must reach it, before its weight
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        return self.at_start if step == 0 else super().is_due(step, last_step)
 
     def params(self, sampling: SamplingConfig) -> SamplingParams:
         temperature = self.temperature
@@ -110,6 +114,12 @@ class WandbConfig(Section):
     def __post_init__(self) -> None:
         if self.project is None and (self.entity or self.name or self.mode):
             raise RolloutError("W&B is off until wandb.project is set. Set it, or leave the other keys out.")
+
+
+@dataclass
+class TensorboardConfig(Section):
+    prefix = "tensorboard."
+    enabled: bool = False
 
 
 @dataclass

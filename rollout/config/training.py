@@ -15,11 +15,13 @@ from rollout.config.learning import (
     DEFAULT_LEARNING_RATE,
     LORA_RATE_FACTOR,
     AlgorithmConfig,
+    CriticConfig,
     LoraConfig,
+    ReferenceConfig,
     TeacherConfig,
     TrainerConfig,
 )
-from rollout.config.rewards import ClassifierConfig, JudgeConfig, ScoringConfig
+from rollout.config.rewards import ClassifierConfig, CodeConfig, JudgeConfig, ScoringConfig
 from rollout.config.running import (
     CheckpointConfig,
     GuardConfig,
@@ -27,6 +29,7 @@ from rollout.config.running import (
     RecoveryConfig,
     SamplesConfig,
     SyncConfig,
+    TensorboardConfig,
     ValidationConfig,
     WandbConfig,
 )
@@ -55,6 +58,8 @@ class PolicyConfig(GenerationConfig):
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
     sync: SyncConfig = field(default_factory=SyncConfig)
     guard: GuardConfig = field(default_factory=GuardConfig)
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
@@ -92,6 +97,10 @@ class PolicyConfig(GenerationConfig):
     def _check_training(self) -> None:
         if self.algorithm.teacher_coef and not self.teacher.path:
             raise RolloutError("Distillation needs a teacher. Name a model in teacher.path.")
+        if self.reference.path and not self.algorithm.has_reference:
+            raise RolloutError("Nothing would read reference.path. Set algorithm.kl_coef, or leave it out.")
+        if self.critic.path and not self.algorithm.has_critic:
+            raise RolloutError("Nothing would read critic.path. Set algorithm=ppo, or leave it out.")
         if self.exact:
             refuse_inexact(self._obstacles_to_exact_mode())
 
@@ -107,6 +116,7 @@ class TrainConfig(PolicyConfig):
     # A null max_tokens is 16 for the built-in task, and 256 for a file.
     sampling: SamplingConfig = field(default_factory=lambda: SamplingConfig(n=8, max_tokens=None))
     prompts_per_step: int = 8
+    epochs: PositiveInt | None = None  # passes over the training rows, in place of steps
     allow_changes: bool = False  # resume although settings that affect what is learnt differ
     data: DataConfig = field(default_factory=DataConfig)
     # gsm8k, math, exact, format, environment, reasoning_gym, classifier, judge, FILE.py:FUNCTION, or a list.
@@ -116,7 +126,10 @@ class TrainConfig(PolicyConfig):
     reward_weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None = None  # null gives each reward 1
     # Keyword arguments of your own rewards: KEY for all that take it, NAME.KEY for one.
     reward_options: dict[str, Any] = field(default_factory=dict)
+    # {DATA_SOURCE: REWARD}, for rows with that data_source. The others get `reward`.
+    reward_by_source: dict[str, Any] = field(default_factory=dict)
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
+    code: CodeConfig = field(default_factory=CodeConfig)
     classifier: ClassifierConfig = field(default_factory=ClassifierConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     episodes: EpisodesConfig = field(default_factory=EpisodesConfig)
@@ -125,6 +138,7 @@ class TrainConfig(PolicyConfig):
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     samples: SamplesConfig = field(default_factory=SamplesConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    tensorboard: TensorboardConfig = field(default_factory=TensorboardConfig)
 
     def __post_init__(self) -> None:
         if self.data.verifiers_source and not self.episodes.agent:
@@ -182,7 +196,8 @@ class TrainConfig(PolicyConfig):
             raise RolloutError(
                 f"Supervised training would ignore {', '.join(keys)}. Use algorithm=sft, and leave that out."
             )
-        sampled = _differences(self.validation, ValidationConfig(every=self.validation.every))
+        schedule = ValidationConfig(every=self.validation.every, at_start=self.validation.at_start)
+        sampled = _differences(self.validation, schedule)
         if sampled and not self.reward:
             raise RolloutError(
                 f"algorithm=sft samples only to validate by a reward. Name one, or leave out {sampled[0]}."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rollout.config.keys import is_free_form
 from rollout.controller.pinned_models import MODEL_SECTIONS
 from rollout.errors import RolloutError, list_some
 
@@ -16,6 +17,7 @@ CODE = (REWARD_CODE, ALGORITHM_CODE)
 # Where, how fast and for how long a run goes, as against what it learns from and how.
 FREE = (
     "steps",
+    "epochs",
     "workers",
     "tensor_parallel",
     "device",
@@ -32,6 +34,7 @@ FREE = (
     "checkpoint",
     "samples",
     "wandb",
+    "tensorboard",
     "episodes.timeout_s",
     "episodes.max_open",
     "classifier.batch_tokens",
@@ -59,6 +62,8 @@ SHAPE_SAMPLES = (
     DATA,
     "seed",
     "prompts_per_step",
+    "data.shuffle",
+    "data.drop_solved",
     "sampling",
     "partial",
     "episodes.tools",
@@ -80,6 +85,8 @@ BASIS = (
     "reward",
     "reward_weights",
     "reward_options",
+    "reward_by_source",
+    "code",
     "scoring.on_failure",
     "scoring.completions",
     "scoring.format_pattern",
@@ -89,6 +96,7 @@ BASIS = (
 # These are within those sections, but set only the pace.
 PACE = (
     "validation.every",
+    "validation.at_start",
     "classifier.batch_tokens",
     "judge.tensor_parallel",
     "episodes.timeout_s",
@@ -152,7 +160,7 @@ def changes_between(
         before, now = stored[key], wanted[key]
         if before == now or key == "allow_changes":
             continue
-        is_section = not prefix and key != "reward_options"  # whose keys are the user's, in any release
+        is_section = not prefix and not is_free_form(key)  # whose keys are the user's, in any release
         if is_section and isinstance(before, dict) and isinstance(now, dict):
             yield from changes_between(before, now, after_step, f"{key}.")
         else:

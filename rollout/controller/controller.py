@@ -83,7 +83,7 @@ class Controller:
 
     def end_step(self) -> None:
         tracker, best = self.tracker, self.folder.best
-        if self.step == 0 or self.config.validation.is_due(self.step, self.config.steps):
+        if self.config.validation.is_due(self.step, self.config.steps):
             self.method.validate(self.step)
             if best.is_beaten(tracker.results()):
                 with tracker.phase("save"), best.writing(self.step, tracker.results()) as path:

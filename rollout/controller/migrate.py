@@ -47,7 +47,10 @@ NEW_READING = (
 LATER_KEYS: dict[str, Any] = {
     "exact": False,
     "gpu_memory_gib": None,
+    "epochs": None,
     "reward_options": {},
+    "reward_by_source": {},
+    "data": {"shuffle": True, "drop_solved": False},
     "engine": {"speculation": "auto", "implementation": "auto"},
     "episodes": {"options": {}, "max_open": 512, "agent": None, "max_calls": 256},
     "algorithm": {
@@ -62,6 +65,10 @@ LATER_KEYS: dict[str, Any] = {
         "overlong_buffer": 0,
         "overlong_penalty": 1.0,
         "mask_truncated": False,
+        "dual_clip": None,
+        "kl_in": "loss",
+        "kl_estimator": "k3",
+        "critic_warmup_steps": 0,
     },
     "trainer": {
         "memory_gib": None,
@@ -73,6 +80,7 @@ LATER_KEYS: dict[str, Any] = {
         "routing_replay": False,
     },
     "validation": {
+        "at_start": True,
         "n": 1,
         "temperature": None,
         "top_p": None,
@@ -84,6 +92,8 @@ LATER_KEYS: dict[str, Any] = {
     "recovery": {"stop_grace_s": 10},
     # Without a path, the other keys of these sections did nothing.
     "teacher": {"path": None},
+    "reference": {"path": None},
+    "critic": {"path": None},
     "classifier": {"path": None},
     "judge": {"path": None},
 }
