@@ -85,6 +85,7 @@ class OpenGroups:
                 prompt_ids=prompt_ids,
                 max_tokens=budget,
                 origin=problem.example.origin,
+                row=problem.example.row,
                 is_multi_turn=is_agent or self._dialogue is not None,
                 is_agent=is_agent,
                 has_instance=has_instance,

@@ -1,7 +1,7 @@
 """`Episode`: one attempt at a prompt, from its first token to its score. It must not import torch."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -34,6 +34,8 @@ class Score:
     """None leaves the sample out."""
     verdicts: dict[str, Verdict]
     failure: str | None = None
+    advantage: float | None = None
+    """None if it is not trained on, or if a critic gives each token its own."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,6 +46,7 @@ class Episode:
     max_tokens: int = 0
     origin: str = ""
     """The row's file and line, for messages."""
+    row: Mapping[str, Any] = field(default_factory=dict)
     is_multi_turn: bool = False
     """Whether tools or an environment answer its turns."""
     is_agent: bool = False
@@ -232,7 +235,7 @@ class Episode:
 
     def for_rewards(self) -> Self:
         """Without the large fields that no reward reads, as it is sent to other processes."""
-        return replace(self, prompt_ids=[], logprobs=[], weight_versions=[], experts=None, calls=())
+        return replace(self, row={}, prompt_ids=[], logprobs=[], weight_versions=[], experts=None, calls=())
 
 
 def _sequence_of(calls: Sequence[Call], numbers: list[int], origin: str) -> "TokenSequence":
