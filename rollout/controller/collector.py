@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from rollout.config import TrainConfig
-from rollout.controller.metrics import cache_metrics, draft_metrics, record
+from rollout.controller.metrics import cache_metrics, draft_metrics
 from rollout.controller.open_groups import EpisodeGroup
 from rollout.controller.planning import distinct_rewards
 from rollout.controller.sampler import Sampler
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 class Collector:
     def __init__(self, config: TrainConfig, task: Task, sampler: Sampler, tracker: Tracker) -> None:
         self.prompts_used = 0
+        self.drawn: list[EpisodeGroup] = []
+        """All that were scored for the last batch, including those that it leaves out."""
         self._config = config
         self._task = task
         self._sampler = sampler
@@ -36,7 +38,7 @@ class Collector:
         config, count = self._config, self._config.prompts_per_step
         is_dynamic = config.algorithm.dynamic_sampling
         drawn: list[EpisodeGroup] = []
-        self._prompts_drawn = 0
+        self.drawn, self._prompts_drawn = drawn, 0
         workers = self._sampler.engines()
         counters = workers.counters
         for _ in range(config.algorithm.max_sampling_rounds if is_dynamic else 1):
@@ -52,7 +54,6 @@ class Collector:
                 )
             if len(varied) >= count:
                 break
-        record(self._tracker, drawn, "train", step, config.samples.prompts)
         self._tracker.add({"sampling/prompts": len(drawn), "sampling/prompts_with_signal": len(varied)})
         self._tracker.add(draft_metrics(counters, workers.counters))
         if self._task.episode_code:
@@ -71,6 +72,7 @@ class Collector:
 
     def mark_trained(self, step: int) -> None:
         self.prompts_used += self._prompts_drawn
+        self.drawn = []
         groups = self._open.copy_of_groups()
         self._carried = {number: as_resumed(group, step) for number, group in groups.items()}
 

@@ -1,7 +1,7 @@
 """From a step's scored groups to its minibatches. They do not depend on the number of workers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -17,20 +17,28 @@ Groups = Sequence[list[Episode]]
 
 
 def plan_step(
-    groups: Groups, config: AlgorithmConfig, step: int, advantage: Hook | None = None
+    groups: Groups,
+    config: AlgorithmConfig,
+    step: int,
+    advantage: Hook | None = None,
+    on_advantage: Callable[[Episode, float], None] = lambda episode, advantage: None,
 ) -> tuple[list[list[TokenSequence]], list[float], dict[str, float]]:
-    """A minibatch for each update, the reward of each of their sequences in turn, and metrics."""
-    metrics = {}
+    """A minibatch for each update, the reward of each of their sequences in turn, and metrics.
+
+    `on_advantage` is told of each episode that is trained on.
+    """
+    shaped, metrics = groups, {}
     if config.overlong_buffer:
-        groups, metrics["reward/overlong_penalty"] = _with_overlong_penalty(groups, config)
-    advantages, own_metrics = group_advantages(groups, config, step, advantage)
+        shaped, metrics["reward/overlong_penalty"] = _with_overlong_penalty(groups, config)
+    advantages, own_metrics = group_advantages(shaped, config, step, advantage)
     minibatches: list[list[TokenSequence]] = [[] for _ in range(config.updates_per_step)]
     rewards: list[float] = []
     for update, minibatch in enumerate(minibatches):
         for place in range(update, len(groups), len(minibatches)):
-            for episode, own in zip(groups[place], advantages[place], strict=True):
+            for given, episode, own in zip(groups[place], shaped[place], advantages[place], strict=True):
                 if config.mask_truncated and episode.is_truncated:
                     continue
+                on_advantage(given, own)
                 sequences = episode.sequences
                 if len(sequences) > 1:
                     sequences = [replace(sequence, episode=len(rewards)) for sequence in sequences]
@@ -55,6 +63,8 @@ def group_advantages(
         group_sizes=[len(group) for group in groups if group],
         step=step,
         config=config,
+        rows=[dict(episode.row) for episode in episodes],  # a change in place must not reach the data
+        texts=[episode.text for episode in episodes],
     )
     advantages, metrics = (advantage or Hook("advantage", config))(inputs)
     remaining = iter(advantages.tolist())

@@ -1,15 +1,18 @@
 """Reinforcement learning: each step draws and scores episodes, and learns from their advantages."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from rollout.controller.collector import Collector
 from rollout.controller.job import Job
 from rollout.controller.learning import learn
+from rollout.controller.metrics import record
 from rollout.controller.planning import plan_step
 from rollout.controller.sampler import Sampler
 from rollout.controller.validation import validate
+from rollout.episodes.episode import Episode
 from rollout.policy.policy import Policy
 from rollout.tracking.tracker import Tracker
 from rollout.training.algorithm.hooks import Hook
@@ -31,7 +34,13 @@ class Reinforcement:
 
     def train(self, step: int) -> None:
         groups = self.collector.next_batch(step)
-        minibatches, rewards, metrics = plan_step(groups, self._config.algorithm, step, self._advantage)
+        advantages: dict[Episode, float] = {}
+        try:
+            minibatches, rewards, metrics = plan_step(
+                groups, self._config.algorithm, step, self._advantage, advantages.__setitem__
+            )
+        finally:  # the samples show why an advantage function failed
+            self._record_samples(step, {} if self._config.algorithm.has_critic else advantages)
         self._tracker.add(metrics)
         with self._tracker.phase("train"):
             if rewards:
@@ -72,3 +81,14 @@ class Reinforcement:
 
     def load(self, checkpoint: Path, prompts_used: int, with_open_groups: bool) -> None:
         self.collector.load(checkpoint, prompts_used, with_open_groups)
+
+    def _record_samples(self, step: int, advantages: Mapping[Episode, float]) -> None:
+        def with_advantage(episode: Episode) -> Episode:
+            score = episode.score and replace(episode.score, advantage=advantages.get(episode))
+            return episode.with_score(score) if score else episode
+
+        groups = [
+            replace(group, episodes=list(map(with_advantage, group.episodes)))
+            for group in self.collector.drawn
+        ]
+        record(self._tracker, groups, "train", step, self._config.samples.prompts)

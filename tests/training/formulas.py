@@ -1,6 +1,6 @@
 """Runs our loss and advantage functions on given numbers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
@@ -32,6 +32,8 @@ class ScoredSample:
     score: Score
     max_tokens: int
     ending: str = "finished"
+    row: dict = field(default_factory=dict)
+    text: str = ""
 
     @classmethod
     def of(cls, sequence, reward, verdicts=None):

@@ -72,6 +72,21 @@ def test_an_advantage_sees_the_whole_step_and_each_reward(tmp_path):
     assert metrics == {"advantage/length": 3}
 
 
+def test_an_advantage_sees_each_samples_row_and_text(tmp_path):
+    source = """def mine(batch):
+    pairs = zip(batch.rows, batch.texts)
+    return batch.rewards.new_tensor([row.pop("level") * len(text) for row, text in pairs])"""
+    config = load_config("train", TrainConfig, [write(tmp_path, "advantage", source)]).algorithm
+    easy, hard, found = {"level": 1}, {"level": 5}, []
+    groups = [
+        [scored(0.0, row=easy, text="a"), scored(1.0, row=easy, text="abc")],
+        [scored(0.0, row=hard, text="ab")],
+    ]
+    plan_step(groups, config, 1, on_advantage=lambda episode, own: found.append((episode.text, own)))
+    assert sorted(found) == [("a", 1), ("ab", 10), ("abc", 3)]
+    assert (easy, hard) == ({"level": 1}, {"level": 5})
+
+
 @pytest.mark.parametrize(
     ("kind", "source", "message"),
     [

@@ -1,7 +1,8 @@
 """What a loss and an advantage are given. The built-in ones get the same as a user's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -26,6 +27,10 @@ class AdvantageInputs:
     group_sizes: list[int]
     step: int
     config: AlgorithmConfig
+    rows: Sequence[Mapping[str, Any]] = ()
+    """For each sample, its row of the data, with every column."""
+    texts: Sequence[str] = ()
+    """For each sample, the reply. Of several turns it is the last."""
 
     def group_size(self) -> torch.Tensor:
         sizes = torch.tensor(self.group_sizes)
