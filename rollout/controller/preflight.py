@@ -30,7 +30,7 @@ def check_learning(config: Config, task: Task, text: TextCodec) -> Config:
         Hook("loss", algorithm, task.loss_code),
         Hook("advantage", algorithm, task.advantage_code),
     )
-    try_hooks(loss, advantage, config, reward_names)
+    try_hooks(loss, advantage, config, reward_names, [task.train[0].example.row, task.train[-1].example.row])
     chosen = algorithm.dynamic_sampling_reward
     if chosen is not None and chosen.partition("/")[0] not in reward_names:
         raise RolloutError(

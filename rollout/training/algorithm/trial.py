@@ -1,6 +1,7 @@
 """Tries the loss and the advantage on made-up values, so that a mistake shows before any model loads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -9,11 +10,16 @@ from rollout.errors import RolloutError
 from rollout.training.algorithm.hooks import Hook, require_options_taken
 from rollout.training.algorithm.inputs import AdvantageInputs, LossInputs
 
+Rows = Sequence[Mapping[str, Any]]
 
-def try_hooks(loss: Hook, advantage: Hook, config: TrainConfig, reward_names: Sequence[str]) -> None:
+
+def try_hooks(
+    loss: Hook, advantage: Hook, config: TrainConfig, reward_names: Sequence[str], rows: Rows = ({}, {})
+) -> None:
+    """`rows` are two of the data's."""
     require_options_taken(config.algorithm, loss, advantage)
     try:
-        advantage(_made_up_samples(config, reward_names))
+        advantage(_made_up_samples(config, reward_names, rows))
     except RolloutError as error:
         error.add_note("This was a trial on made-up rewards, which are all equal for one of two prompts.")
         raise
@@ -25,7 +31,7 @@ def try_hooks(loss: Hook, advantage: Hook, config: TrainConfig, reward_names: Se
         raise
 
 
-def _made_up_samples(config: TrainConfig, reward_names: Sequence[str]) -> AdvantageInputs:
+def _made_up_samples(config: TrainConfig, reward_names: Sequence[str], rows: Rows) -> AdvantageInputs:
     size = config.sampling.n
     rewards = torch.cat([torch.arange(size) % 2, torch.ones(size)]).double()
     return AdvantageInputs(
@@ -34,6 +40,8 @@ def _made_up_samples(config: TrainConfig, reward_names: Sequence[str]) -> Advant
         lengths=torch.arange(2 * size) + 1,
         truncated=torch.arange(2 * size) == size - 1,
         group_sizes=[size, size],
+        rows=[dict(row) for row in rows for _ in range(size)],
+        texts=[f"The answer is {number}." for number in range(2 * size)],
         step=1,
         config=config.algorithm,
     )
