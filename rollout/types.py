@@ -6,6 +6,7 @@ import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rollout.errors import RolloutError, require_integer, require_number
@@ -19,6 +20,10 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length", "abort", "error"]
 Alternatives = dict[int, float]
 """The likeliest tokens at one position, with their log-probs."""
+
+_PACKAGE = Path(__file__).parent
+SHIPPED = _PACKAGE if (_PACKAGE / "pyproject.toml").is_file() else _PACKAGE.parent
+"""The folder of the configs and the other files that we read: a wheel's package, or a checkout."""
 
 # Sources of rows that are generated, and have no file.
 BUILT_IN_TASK = "arithmetic"

@@ -21,6 +21,7 @@ from rollout.config.keys import (
     is_known,
     is_text_list,
     map_texts,
+    refuse_unknown,
     set_key_of,
     suggestion,
 )
@@ -57,8 +58,7 @@ def merge_layers(tree: ConfigTree, layers: Sequence[Layer]) -> Any:
     OmegaConf.register_new_resolver("now", lambda pattern: tree.started.strftime(pattern), replace=True)
     try:
         variables = _variables(layers, types)
-        for layer in layers:
-            _require_known(layer, types, variables)
+        _require_known(layers, types, variables)
         merged = deepcopy(tree.defaults)
         with open_dict(merged):
             merged.merge_with({name: {} for name in variables})
@@ -90,10 +90,14 @@ def _variables(layers: Sequence[Layer], types: KeyTypes) -> set[str]:
     return packages.intersection(used) - {key.partition(".")[0] for key in types}
 
 
-def _require_known(layer: Layer, types: KeyTypes, variables: Collection[str]) -> None:
-    for key, value in layer.settings.items():
-        if not (is_known(key, value, types) or any(has_keys_under(name, [key]) for name in variables)):
-            raise _unknown(key, list(types), layer)
+def _require_known(layers: Sequence[Layer], types: KeyTypes, variables: Collection[str]) -> None:
+    hints = {}
+    for layer in layers:
+        place = f" in {layer.file}" if layer.file else ""
+        for key, value in layer.settings.items():
+            if not (is_known(key, value, types) or any(has_keys_under(name, [key]) for name in variables)):
+                hints[f"{key!r}{place}"] = _hint_for_unknown(key, list(types), layer)
+    refuse_unknown(hints)
 
 
 def _with_sets_joined(given: Sequence[Mapping[str, Any]], types: KeyTypes) -> list[Mapping[str, Any]]:
@@ -136,12 +140,10 @@ def _in_shape(key: str, value: Any, kind: Any) -> Any:
     return value
 
 
-def _unknown(key: str, known: list[str], layer: Layer) -> RolloutError:
+def _hint_for_unknown(key: str, known: list[str], layer: Layer) -> str:
     close = suggestion(key, [*known, *GROUPS])
-    hint = close or "--show-config lists the keys."
     if key.startswith("hydra."):
-        hint = "Hydra's own settings are not read. output_dir names the folder of a run or a sweep."
-    elif layer.package and (key.removeprefix(f"{layer.package}.") in known or not close):
-        hint = f"Its keys go under {layer.package}, unless its first line is `# @package _global_`."
-    place = f" in {layer.file}" if layer.file else ""
-    return RolloutError(f"Unknown config key {key!r}{place}. {hint}")
+        return "Hydra's own settings are not read. output_dir names the folder of a run or a sweep."
+    if layer.package and (key.removeprefix(f"{layer.package}.") in known or not close):
+        return f"Its keys go under {layer.package}, unless its first line is `# @package _global_`."
+    return close or "--show-config lists the keys."

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
+from rollout.config.foreign_keys import foreign_answer
+from rollout.errors import RolloutError
+
 KeyTypes = Mapping[str, Any]
 TEMPLATE_OPTIONS = "data.chat_template_options"
 # The keys under these are the user's to choose.
@@ -52,10 +55,24 @@ def is_known(key: str, value: Any, types: KeyTypes) -> bool:
 
 
 def suggestion(key: str, known: Sequence[str]) -> str:
-    """Empty if no known key is close."""
+    """Empty if it is no other trainer's key, and no known one is close."""
     inside = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")]
+    if not inside and "algorithm.name" in known and (answer := foreign_answer(key)):
+        return answer
     close = inside or difflib.get_close_matches(key, known, n=1)
     return f"Did you mean {'? Or '.join(close)}?" if close else ""
+
+
+def refuse_unknown(hints: Mapping[str, str]) -> None:
+    """Names them all at once. `hints` has one for each key, under the words that name it."""
+    if len(hints) == 1:
+        raise RolloutError("Unknown config key {}. {}".format(*next(iter(hints.items()))))
+    keys_by_hint: dict[str, list[str]] = {}
+    for key, hint in hints.items():
+        keys_by_hint.setdefault(hint, []).append(key)
+    if keys_by_hint:
+        parts = [f"  {', '.join(keys)}\n      {hint}" for hint, keys in keys_by_hint.items()]
+        raise RolloutError("\n".join([f"{len(hints)} config keys are unknown.", *parts]))
 
 
 def flattened(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

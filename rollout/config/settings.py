@@ -2,20 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
-from rollout.config.keys import KeyTypes, flattened, is_known, is_text_list, key_types, suggestion
+from rollout.config.keys import (
+    KeyTypes,
+    flattened,
+    is_known,
+    is_text_list,
+    key_types,
+    refuse_unknown,
+    suggestion,
+)
 from rollout.config.section import plain
 from rollout.config.training import TrainConfig
 from rollout.errors import RolloutError, require_choice
+from rollout.types import SHIPPED
 
 Config = TypeVar("Config")
-_PACKAGE = Path(__file__).parent.parent
-# A wheel carries the configs inside the package; a checkout has them beside it.
-CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+CONFIG_FOLDER = SHIPPED / "configs"
 
 
 def from_settings(schema: type[Config], settings: Mapping[str, Any]) -> Config:
@@ -32,8 +38,13 @@ def from_settings(schema: type[Config], settings: Mapping[str, Any]) -> Config:
     if "algorithm.name" in types:
         name = given.pop("algorithm", given.get("algorithm.name", "grpo"))
         given = _preset(name) | given
-    for key, value in given.items():
-        _require_known(key, value, types)
+    refuse_unknown(
+        {
+            repr(key): _hint(key, value, types)
+            for key, value in given.items()
+            if not is_known(key, value, types)
+        }
+    )
 
     values = _nested(given)
     declared: tuple[Any, ...] = fields(schema)  # type: ignore[arg-type]
@@ -50,13 +61,10 @@ def _preset(name: Any) -> dict[str, Any]:
     return {f"algorithm.{key}": value for key, value in preset.items() if key != "defaults"}
 
 
-def _require_known(key: str, value: Any, types: KeyTypes) -> None:
-    if is_known(key, value, types):
-        return
+def _hint(key: str, value: Any, types: KeyTypes) -> str:
     if key == "recipe" or is_known(key, value, key_types(TrainConfig)):
-        raise RolloutError(f"Only `rollout train` reads {key}. Leave it out.")
-    hint = suggestion(key, list(types)) or "`rollout train --show-config` lists the keys."
-    raise RolloutError(f"Unknown config key {key!r}. {hint}")
+        return f"Only `rollout train` reads {key}. Leave it out."
+    return suggestion(key, list(types)) or "`rollout train --show-config` lists the keys."
 
 
 def _nested(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,11 +7,11 @@ import re
 import tomllib
 from functools import cache
 from itertools import chain
-from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
 from rollout.errors import RolloutError
+from rollout.types import SHIPPED
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +23,7 @@ _NAME_AND_RANGE = re.compile(r"([\w-]+)(?:\[.*\])?(.*)")  # as written, as packa
 
 @cache
 def tested_ranges() -> dict[str, str]:
-    """From pyproject.toml. A wheel carries it inside the package; a checkout has it beside it."""
-    package = Path(__file__).parents[1]
-    folder = package if (package / "pyproject.toml").is_file() else package.parent
-    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((SHIPPED / "pyproject.toml").read_text())["project"]
     lines = chain(project["dependencies"], *project["optional-dependencies"].values())
     return dict(_NAME_AND_RANGE.findall("\n".join(lines)))
 
