@@ -38,7 +38,7 @@ class WorkloadCollector(Collector):
     workload: Workload
     short_steps: int
 
-    def _draw(self, step: int) -> list[EpisodeGroup]:
+    def _draw(self, step: int) -> dict[int, EpisodeGroup]:
         workload, groups = (
             self.workload if step > self.short_steps else self.workload.cut(**WARM_UP),
             self._open,
@@ -55,7 +55,7 @@ class WorkloadCollector(Collector):
                 replace(episode, text="word " * episode.token_count + f"#### {reward:g}")
                 for episode, reward in zip(group.episodes, workload.rewards_of(number), strict=True)
             ]
-        return self._sampler.complete(groups, len(workload.prompts), "generate")
+        return dict(enumerate(self._sampler.complete(groups, len(workload.prompts), "generate")))
 
 
 @contextmanager

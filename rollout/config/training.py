@@ -157,6 +157,11 @@ class TrainConfig(PolicyConfig):
         super().__post_init__()
 
     @property
+    def length_key(self) -> str:
+        """The key that says how long the run is, for messages."""
+        return "steps" if self.epochs is None else "epochs"
+
+    @property
     def has_reward_models(self) -> bool:
         return bool(self.classifier.path or self.judge.path)
 
@@ -192,6 +197,8 @@ class TrainConfig(PolicyConfig):
             keys += _differences(section, type(section)())
         if self.trainer.routing_replay:
             keys.append("trainer.routing_replay")
+        if self.data.drop_solved:
+            keys.append("data.drop_solved")
         if keys:
             raise RolloutError(
                 f"Supervised training would ignore {', '.join(keys)}. Use algorithm=sft, and leave that out."

@@ -89,6 +89,6 @@ class Reinforcement:
 
         groups = [
             replace(group, episodes=list(map(with_advantage, group.episodes)))
-            for group in self.collector.drawn
+            for group in self.collector.drawn.values()
         ]
         record(self._tracker, groups, "train", step, self._config.samples.prompts)

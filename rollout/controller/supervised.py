@@ -27,6 +27,7 @@ class Supervised:
             self._policy.forward_backward(map(_sequence, problems), CROSS_ENTROPY)
             self._tracker.add(self._policy.optim_step())
         self.prompts_used += len(problems)
+        self._tracker.add({"data/epoch": self.prompts_used / len(self._task.train)})
 
     def get_ready(self) -> None:
         """The trainers keep the device."""

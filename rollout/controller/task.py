@@ -48,6 +48,7 @@ class Task(ScoredTask):
     split: Split = field(default_factory=Split)
     least_context: int = 0
     """For an agent, whose prompts are not known in advance."""
+    shuffles: bool = True
     _orders: dict[tuple[int, int], list[Problem]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -75,12 +76,14 @@ class Task(ScoredTask):
         return digest.hexdigest()
 
     def problems_after(self, used: int, count: int, seed: int) -> list[Problem]:
-        """A function of its arguments alone. Each epoch is a new shuffle."""
+        """A function of its arguments alone. Each epoch is a new shuffle, unless `shuffles` is off."""
         places = [divmod(place, len(self.train)) for place in range(used, used + count)]
         return [self._order(seed, epoch)[index] for epoch, index in places]
 
     def _order(self, seed: int, epoch: int) -> list[Problem]:
         """The latest is kept, as shuffling a large dataset at every step would be slow."""
+        if not self.shuffles:
+            return self.train
         if (seed, epoch) not in self._orders:
             self._orders.clear()
             self._orders[seed, epoch] = random.Random(f"{seed} {epoch}").sample(self.train, len(self.train))
@@ -137,6 +140,11 @@ def load_task(
         _require_fitting_settings(config, outline)
         rewards = find_rewards(config.reward, config.reward_weights)
         pass_rule = find_pass_rule(config.validation, rewards)
+        if data.drop_solved and pass_rule is None and not isinstance(config, EvalConfig):
+            raise RolloutError(
+                "data.drop_solved needs to know which reward tells a right answer. Name it in "
+                f"validation.pass_rewards. The rewards are {[source.name for source in rewards]}."
+            )
         if (outline.class_name or is_agent) and "environment" not in config.reward:
             # It alone reports a failed episode, which the others would score as if it were whole.
             rewards += find_rewards(["environment"], [0.0])
@@ -194,6 +202,7 @@ def load_task(
             least_context=(config.engine.max_model_len or min(context_length, AGENT_CONTEXT))
             if is_agent
             else 0,
+            shuffles=data.shuffle,
         )
 
 
