@@ -183,6 +183,8 @@ def _place(node: yaml.Node, key: str) -> str:
 
 def config_yaml(config: Any) -> str:
     settings = hide(map_texts(escape_all_dollars, asdict(config)), hidden_options(asdict(config)))
+    if settings.get("epochs"):  # which takes their place
+        del settings["steps"]
     return yaml.dump(settings, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 

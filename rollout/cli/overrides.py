@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 
 from rollout.cli.escapes import LATEX_COMMAND
 from rollout.config.keys import (
+    BY_SOURCE,
     PROSE_KEYS,
     TEMPLATE_OPTIONS,
     KeyTypes,
@@ -23,7 +24,7 @@ from rollout.config.keys import (
 from rollout.errors import RolloutError
 
 logger = logging.getLogger(__name__)
-_KEY_AND_VALUE = re.compile(r"\+{0,2}([\w$-]+(?:\.[\w$-]+)*)=(.*)", re.DOTALL)
+_KEY_AND_VALUE = re.compile(rf"\+{{0,2}}({BY_SOURCE}\.[^=]+|[\w$-]+(?:\.[\w$-]+)*)=(.*)", re.DOTALL)
 _LIST_ITEM = re.compile(
     r"""[ \t]*+("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|(?:\\.|\$\{[^${}]*\}|[^,])++)[ \t]*(?:,(?!\Z)|\Z)""",
     re.DOTALL,

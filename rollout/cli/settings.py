@@ -14,6 +14,7 @@ from rollout.cli.environment import register_hidden_options
 from rollout.cli.escapes import escape_latex_dollars
 from rollout.cli.overrides import parse_override
 from rollout.config.keys import (
+    BY_SOURCE,
     FREE_FORM,
     KeyTypes,
     has_keys_under,
@@ -52,6 +53,8 @@ def compose_config(tree: ConfigTree, overrides: Sequence[str]) -> Any:
 
 def merge_layers(tree: ConfigTree, layers: Sequence[Layer]) -> Any:
     types, given = tree.types, [layer.settings for layer in layers]
+    if "epochs" in types and _steps_replace_epochs(layers):
+        given.append({"epochs": None})
     for key, value in dict(pair for settings in given for pair in settings.items()).items():
         if value == MISSING:  # which a merge would take as "keep the default"
             raise RolloutError(f"{key} is {MISSING}, which stands for a missing value. Give it one.")
@@ -75,6 +78,18 @@ def merge_layers(tree: ConfigTree, layers: Sequence[Layer]) -> Any:
     for name in variables:
         delattr(config, name)
     return config
+
+
+def _steps_replace_epochs(layers: Sequence[Layer]) -> bool:
+    """Both give the run's length, so the later wins. The overrides count as one place."""
+    last = {key: place for place, layer in enumerate(layers) for key in layer.settings}
+    if not {"steps", "epochs"} <= last.keys() or layers[last["epochs"]].settings["epochs"] is None:
+        return False
+    if (file := layers[last["steps"]].file) == layers[last["epochs"]].file:
+        raise RolloutError(
+            f"{file or 'The command'} sets both steps and epochs, which each give the length. Keep one."
+        )
+    return last["steps"] > last["epochs"]
 
 
 def _hint(error: OmegaConfBaseException) -> str:
@@ -121,6 +136,8 @@ def _nested(settings: Mapping[str, Any], types: KeyTypes) -> DictConfig:
     nested = OmegaConf.create()
     for key, value in settings.items():
         value = map_texts(escape_latex_dollars, value)
+        if key.startswith(f"{BY_SOURCE}."):  # the dots of a source's name do not nest
+            key, value = BY_SOURCE, {key.removeprefix(f"{BY_SOURCE}."): value}
         OmegaConf.update(nested, key, _in_shape(key, value, types.get(key)))
     return nested
 

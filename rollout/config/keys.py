@@ -10,8 +10,9 @@ from rollout.errors import RolloutError
 
 KeyTypes = Mapping[str, Any]
 TEMPLATE_OPTIONS = "data.chat_template_options"
+BY_SOURCE = "reward_by_source"
 # The keys under these are the user's to choose.
-FREE_FORM = (TEMPLATE_OPTIONS, "algorithm.options", "episodes.options", "reward_options", "reward_by_source")
+FREE_FORM = (TEMPLATE_OPTIONS, "algorithm.options", "episodes.options", "reward_options", BY_SOURCE)
 SET_KEYS = ("data.train", "data.val")
 PROSE_KEYS = ("data.system_prompt", "sampling.stop")
 
