@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.controller import Controller, Method
+from rollout.controller.epochs import describe_epochs, with_steps_of_epochs
 from rollout.controller.job import Job, start_job
 from rollout.controller.migrate import upgrade_config
 from rollout.controller.pinned_models import PinnedModels
@@ -48,7 +49,8 @@ def train(config: TrainConfig) -> None:
         model_folder = folder.checkpoints.path(config.steps)
         if folder.is_finished and folder.resumed:
             return display.say(
-                f"This run has finished, and its model is in {model_folder}. Raise steps to go on."
+                f"This run has finished, and its model is in {model_folder}. "
+                f"Raise {config.length_key} to go on."
             )
         if folder.is_finished:
             return display.say(
@@ -59,6 +61,8 @@ def train(config: TrainConfig) -> None:
             f"Training {config.model_label} on {len(task.train)} prompts, with {len(task.val)} held out. "
             f"Watch it in {folder.path / 'report.html'}"
         )
+        if config.epochs:
+            display.say(describe_epochs(config))
         is_supervised = config.algorithm.is_supervised
         generates = not is_supervised or bool(task.rewards)
         if is_supervised:
@@ -124,7 +128,7 @@ def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config,
     max_model_len = config.engine.max_model_len or task.context_length
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
     if not isinstance(config, EvalConfig):
-        config = check_learning(config, task, text)
+        config = check_learning(with_steps_of_epochs(config, task), task, text)
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
     check_adapter(config, model_config)

@@ -145,7 +145,8 @@ class RunFolder:
                 )
         if step > config.steps:
             raise RolloutError(
-                f"{self.path} is already at step {step}, past steps={config.steps}. Raise steps."
+                f"{self.path} is already at step {step}, past steps={config.steps}. "
+                f"Raise {config.length_key}."
             )
         self.last_step_is_recorded = step in lines
         self.is_finished = step == config.steps and self.last_step_is_recorded
