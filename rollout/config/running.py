@@ -10,6 +10,7 @@ from pydantic.dataclasses import dataclass
 from rollout.config.generation import SamplingConfig
 from rollout.config.section import NonNegativeFloat, NonNegativeInt, PositiveInt, Section, one_of
 from rollout.errors import RolloutError, prefixed_errors
+from rollout.models.versions import install_advice, installed_version
 from rollout.types import SamplingParams
 
 Timeout = Annotated[float, Field(ge=3, le=1e7)]
@@ -119,7 +120,11 @@ class WandbConfig(Section):
 @dataclass
 class TensorboardConfig(Section):
     prefix = "tensorboard."
-    enabled: bool = False
+    enabled: bool = False  # writes each step's metrics to output_dir/tensorboard
+
+    def __post_init__(self) -> None:
+        if self.enabled and not installed_version("tensorboard"):
+            raise RolloutError(f"tensorboard.enabled needs that package. {install_advice('tensorboard')}")
 
 
 @dataclass
