@@ -20,10 +20,10 @@ from rollout.controller.stopping import StopSignals
 from rollout.controller.validation import describe_validation, validate
 from rollout.errors import RolloutError
 from rollout.policy.colocation import start_workers
+from rollout.tracking.dashboards import open_dashboards
 from rollout.tracking.eval_display import EvalDisplay
 from rollout.tracking.logs import CONFIG_FILE, EVAL_CONFIG_FILE, RunLogs, replace_file
 from rollout.tracking.tracker import Tracker
-from rollout.tracking.wandb_run import open_wandb
 from rollout.workers.lifecycle import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -51,9 +51,9 @@ def evaluate(config: EvalConfig) -> None:
         with (
             start_job(config, task, display.say) as job,
             start_workers(config, job.bundles, Supervisor(config.recovery.restarts_per_step)) as workers,
-            open_wandb(config, secrets.token_hex(6)) as wandb,
+            open_dashboards(config, secrets.token_hex(6)) as dashboards,
         ):
-            tracker = Tracker(logs, display, wandb)
+            tracker = Tracker(logs, display, dashboards)
             sampler = Sampler(job, lambda: workers, tracker)
             validate(config, task, sampler, tracker, 0, lambda done: display.show_count(done, "prompts"))
             tracker.end_step(0)

@@ -30,9 +30,9 @@ from rollout.policy.checks import check_adapter
 from rollout.policy.colocation import Colocation
 from rollout.policy.gpu_plan_text import choices_of
 from rollout.policy.policy import Policy
+from rollout.tracking.dashboards import open_dashboards
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.tracker import Tracker
-from rollout.tracking.wandb_run import open_wandb
 from rollout.weights.files import find_model, find_tokenizer, weight_files
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -74,14 +74,14 @@ def train(config: TrainConfig) -> None:
         with (
             start_job(config, task, display.say, signals.check) as job,
             start_policy(job, generates) as policy,
-            open_wandb(config, folder.run_id) as wandb,
+            open_dashboards(config, folder.run_id) as dashboards,
         ):
             display.say(f"Workers: {config.workers}, on {job.bundles.device}")
             plan = policy.colocation.plan
             for note in policy.colocation.notes + (choices_of(plan) if plan else []):
                 display.say(note)
             signals.defer()
-            tracker = Tracker(folder.logs, display, wandb)
+            tracker = Tracker(folder.logs, display, dashboards)
             method: Method = (Supervised if is_supervised else Reinforcement)(job, policy, tracker)
             try:
                 Controller(config, policy, method, folder, tracker).run()

@@ -1,17 +1,17 @@
-"""Collects each step's metrics, times and samples, and passes them to the logs, the display and W&B."""
+"""Collects each step's metrics, times and samples for the logs, the display and the dashboards."""
 
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rollout.errors import RolloutError
 from rollout.redaction.secret_values import mask
+from rollout.tracking.dashboards import Dashboard
 from rollout.tracking.logs import Row, RunLogs
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.report import write_report
-from rollout.tracking.wandb_run import WandbRun
 
 logger = logging.getLogger(__name__)
 # The report grows with the run, so it waits this many times as long as it took to write.
@@ -19,10 +19,10 @@ REPORT_PAUSE_FACTOR = 200
 
 
 class Tracker:
-    def __init__(self, logs: RunLogs, display: ProgressDisplay, wandb: WandbRun | None = None) -> None:
+    def __init__(self, logs: RunLogs, display: ProgressDisplay, dashboards: Sequence[Dashboard] = ()) -> None:
         self._logs = logs
         self._display = display
-        self._wandb = wandb
+        self._dashboards = dashboards
         self._has_steps = False
         self._metrics: dict[str, float] = {}
         self._samples: dict[str, list[Row]] = {}
@@ -63,8 +63,8 @@ class Tracker:
         self._logs.timeline.append({"step": step, "spans": self._spans})
         self._logs.metrics.append({"step": step, **row})
         self._display.show_step(step, metrics)
-        if self._wandb:
-            self._wandb.log(step, metrics, self._samples)
+        for dashboard in self._dashboards:
+            dashboard.log(step, metrics, self._samples)
         self._metrics, self._samples, self._spans, self._step_started = {}, {}, [], now
         self._has_steps = True
         if now >= self._report_due:
