@@ -16,6 +16,8 @@ DEFAULT_MICRO_BATCH_TOKENS = 2048
 DEFAULT_LEARNING_RATE = 2e-5
 LORA_RATE_FACTOR = 10  # an adapter learns best at about ten times the rate of all weights
 IMPORTANCE_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+OTHER_MODELS = ("teacher", "reference", "critic")  # the sections whose path a trainer loads
+KL_ESTIMATORS = ("k1", "k2", "k3", "abs", "k1+", "k3+", "abs+")
 
 
 @dataclass
@@ -42,8 +44,8 @@ class AlgorithmConfig(Section):
     epochs_per_step: PositiveInt = 1  # passes over those parts
     entropy_coef: Annotated[float, Field(ge=-1e6, le=1e6)] = 0  # of a bonus for each token's entropy
     kl_coef: NonNegativeFloat = 0  # above 0, there is a reference: see reference.path
-    kl_in: Annotated[str, one_of("loss", "reward")] = "loss"
-    kl_estimator: Annotated[str, one_of("k1", "k2", "k3", "abs")] = "k3"
+    kl_in: Annotated[str, one_of("loss", "reward")] = "loss"  # reward: taken off it, before the advantages
+    kl_estimator: Annotated[str, one_of(*KL_ESTIMATORS)] = "k3"  # with a +, it has the gradient of k2
     keep_reference: bool = False  # give your own loss the reference's log-probs, although kl_coef is 0
     teacher_coef: NonNegativeFloat = 0  # of the teacher's log-prob minus the policy's, in each advantage
 
@@ -79,11 +81,35 @@ class AlgorithmConfig(Section):
             raise RolloutError("algorithm.dynamic_sampling_reward needs algorithm.dynamic_sampling=true.")
         if self.overlong_penalty != 1 and not self.overlong_buffer:
             raise RolloutError("algorithm.overlong_penalty needs algorithm.overlong_buffer, in tokens.")
+        if self.dual_clip is not None and self.loss != "clipped" and not self.has_own_loss:
+            raise RolloutError(
+                f"algorithm.dual_clip is for the clipped loss, and {self.loss} would ignore it."
+            )
+        self._check_kl()
+        if self.critic_warmup_steps and not self.has_critic:
+            raise RolloutError(
+                "algorithm.critic_warmup_steps needs a critic. Set algorithm=ppo, or leave it out."
+            )
         critic_settings = self.gamma, self.gae_lambda, self.value_clip, self.critic_learning_rate
         if not self.has_critic and critic_settings != (1, 1, None, None):
             raise RolloutError(
                 "algorithm.gamma, gae_lambda, value_clip and critic_learning_rate need a critic. "
                 "Set algorithm=ppo, or leave them out."
+            )
+
+    def _check_kl(self) -> None:
+        if self.kl_estimator != "k3" and not self.has_reference:
+            raise RolloutError("algorithm.kl_estimator needs algorithm.kl_coef above 0.")
+        if self.kl_in != "reward":
+            return
+        if not self.kl_coef:
+            raise RolloutError("algorithm.kl_in=reward needs algorithm.kl_coef above 0.")
+        if self.advantage == "none":
+            raise RolloutError("algorithm.advantage=none ignores rewards. Set algorithm.kl_in=loss.")
+        if self.kl_estimator.endswith("+"):
+            raise RolloutError(
+                f"The + of algorithm.kl_estimator={self.kl_estimator} changes only a gradient, and a reward "
+                "has none. Leave the + out, or set algorithm.kl_in=loss."
             )
 
     @property
@@ -97,6 +123,10 @@ class AlgorithmConfig(Section):
     @property
     def has_reference(self) -> bool:
         return self.kl_coef > 0 or self.keep_reference
+
+    @property
+    def has_kl_in_loss(self) -> bool:
+        return self.kl_coef > 0 and self.kl_in == "loss"
 
     @property
     def compares_samples(self) -> bool:
@@ -124,7 +154,8 @@ class ReferenceConfig(Section):
 @dataclass
 class CriticConfig(Section):
     prefix = "critic."
-    path: str | None = None  # a model with the same tokenizer, to start from; null: the starting model
+    # A language model or a reward model with the same tokenizer, to start from. null: the starting model.
+    path: str | None = None
 
 
 @dataclass

@@ -2,18 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
+import torch
 
 from rollout.config import AlgorithmConfig
+from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
 from rollout.policy.learner import Learner, Loss
 from rollout.training.algorithm.advantages import STD_EPSILON, generalised_advantages
+from rollout.training.algorithm.objective import kl_estimates
 from rollout.training.failures import GradientNotFinite
 from rollout.training.sequences import TokenSequence, by_episode
 
 Batch = list[TokenSequence]
 LARGEST_USABLE_REWARD = 1e9
+KL_PENALTY = "reward/kl_penalty"
 
 
 def learn(
@@ -26,21 +32,18 @@ def learn(
     try:
         with policy.transaction():
             sequences = policy.with_frozen_logprobs(sequences)
+            is_warm_up = policy.version < algorithm.critic_warmup_steps
+            # The first update's own forward pass still sees the old weights. But GAE may need them before
+            # that, and in the critic's warm-up the guard has no other pass.
+            needs_all = is_warm_up or (algorithm.has_critic and algorithm.kl_in == "reward")
+            later = slice(0 if needs_all else sizes[0], None)
+            sequences[later] = _with_old_logprobs(sequences[later], policy.logprobs(sequences[later]))
             if algorithm.has_critic:
                 sequences, metrics = with_gae(policy, sequences, rewards, algorithm)
-            # The first update's own forward pass still sees the old weights.
-            first, later = sequences[: sizes[0]], sequences[sizes[0] :]
-            later = _with_old_logprobs(later, policy.logprobs(later))
-            logprobs = policy.forward_backward(first, loss, decoupled=True)
-            updates = [policy.optim_step()]
-            if algorithm.epochs_per_step > 1:
-                first = _with_old_logprobs(first, logprobs)
-            schedule = _split(first + later, sizes) * algorithm.epochs_per_step
-            for batch in schedule[1:]:
-                policy.forward_backward(batch, loss)
-                updates.append(policy.optim_step())
+            batches = _split(sequences, sizes)
+            updates = [] if is_warm_up else _update_policy(policy, batches, loss)
             network = "critic"
-            for batch in schedule if algorithm.has_critic else ():
+            for batch in batches * algorithm.epochs_per_step if algorithm.has_critic else ():
                 policy.forward_backward(batch, "value")
                 updates.append(policy.optim_step())
     except GradientNotFinite:
@@ -49,22 +52,53 @@ def learn(
     return metrics | _combined(updates) | {"train/tokens": sum(each.target_count for each in sequences)}
 
 
+def with_kl_penalty(
+    policy: Learner, groups: Sequence[list[Episode]]
+) -> tuple[list[list[Episode]], dict[str, float]]:
+    """Takes the penalties of an episode's tokens off its reward, for an advantage without a critic."""
+    episodes = [episode for group in groups for episode in group]
+    sequences = policy.with_frozen_logprobs(each for episode in episodes for each in episode.sequences)
+    scored = zip(sequences, policy.logprobs(sequences), strict=True)
+    penalties = []
+
+    def penalised(episode: Episode) -> Episode:
+        assert episode.score is not None
+        own = [next(scored) for _ in episode.sequences]
+        by_token = (_kl_penalties(each, logprobs.numpy(), policy.config.algorithm) for each, logprobs in own)
+        penalties.append(sum(float(each.sum()) for each in by_token))
+        score = replace(episode.score, reward=episode.reward - penalties[-1])
+        # They now hold the reference's log-probs, which so take no second pass.
+        return episode.with_score(score).with_sequences([each for each, _ in own])
+
+    shaped = [[penalised(episode) for episode in group] for group in groups]
+    return shaped, {KL_PENALTY: fmean(penalties or [0])}
+
+
 def with_gae(
     policy: Learner, sequences: Batch, rewards: list[float], config: AlgorithmConfig
 ) -> tuple[Batch, dict[str, float]]:
     """The critic's advantages, standardised over every token of the step."""
     values = [each.numpy() for each in policy.logprobs(sequences, "critic")]
+    penalties = [_kl_penalties(each, each.old_logprobs, config) for each in sequences]
+    episodes = by_episode(sequences)
     by_place: dict[int, np.ndarray] = {}
-    for episode in by_episode(sequences):
+    for episode in episodes:
         own_values, order = [values[place] for place in episode], _as_drawn(sequences, episode)
-        in_order = np.concatenate(own_values)[order].tolist()
         found = np.empty(len(order))
-        found[order] = generalised_advantages(in_order, rewards[episode[0]], config.gamma, config.gae_lambda)
+        found[order] = generalised_advantages(
+            np.concatenate(own_values)[order].tolist(),
+            rewards[episode[0]],
+            config.gamma,
+            config.gae_lambda,
+            np.concatenate([penalties[place] for place in episode])[order].tolist(),
+        )
         by_place |= zip(episode, np.split(found, np.cumsum([*map(len, own_values)])[:-1]), strict=True)
     raw = [by_place[place] for place in range(len(sequences))]
     all_values, all_raw = np.concatenate(values, dtype=np.float64), np.concatenate(raw)
     mean, variance = all_raw.mean(), all_raw.var()
     metrics = {"critic/value_mean": float(all_values.mean())}
+    if config.kl_in == "reward":
+        metrics[KL_PENALTY] = float(np.concatenate(penalties).sum()) / len(episodes)
     if (variance_of_returns := (all_values + all_raw).var()) > STD_EPSILON**2:
         metrics["critic/explained_variance"] = float(1 - variance / variance_of_returns)
     return [
@@ -73,6 +107,27 @@ def with_gae(
         )
         for each, own, old in zip(sequences, raw, values, strict=True)
     ], metrics
+
+
+def _update_policy(policy: Learner, batches: list[Batch], loss: Loss) -> list[dict[str, float]]:
+    """Only the first batch may lack its old log-probs."""
+    first, *later = batches
+    logprobs = policy.forward_backward(first, loss, decoupled=True)
+    updates = [policy.optim_step()]
+    if more_epochs := policy.config.algorithm.epochs_per_step - 1:
+        later += [_with_old_logprobs(first, logprobs), *later] * more_epochs
+    for batch in later:
+        policy.forward_backward(batch, loss)
+        updates.append(policy.optim_step())
+    return updates
+
+
+def _kl_penalties(sequence: TokenSequence, logprobs: np.ndarray, config: AlgorithmConfig) -> np.ndarray:
+    """What each target takes off the reward. `logprobs` are the policy's, before the step."""
+    if config.kl_in != "reward":
+        return np.zeros(sequence.target_count)
+    kl = kl_estimates(torch.tensor(logprobs), torch.tensor(sequence.reference_logprobs), config.kl_estimator)
+    return config.kl_coef * kl.double().numpy()
 
 
 def _as_drawn(sequences: Batch, episode: list[int]) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from rollout.config import EvalConfig, GenerationConfig
+from rollout.config.learning import OTHER_MODELS
 from rollout.errors import prefixed_errors
 from rollout.weights.files import pin, pin_model
 from rollout.weights.hub import HubModel
@@ -12,7 +13,7 @@ from rollout.weights.hub import HubModel
 Config = TypeVar("Config", bound=GenerationConfig)
 MADE_FROM, COMMITS = "made_from", "commits"
 """Where a stored record has `PinnedModels.names`."""
-MODEL_SECTIONS = ("model", "teacher", "classifier", "judge")
+MODEL_SECTIONS = ("model", *OTHER_MODELS, "classifier", "judge")
 
 
 class PinnedModels:
@@ -50,6 +51,6 @@ def _naming_the_model(config: GenerationConfig) -> str:
 
 def model_sections(config: GenerationConfig) -> dict[str, Any]:
     """Those whose model the job loads."""
-    unused = ("teacher",) if isinstance(config, EvalConfig) else ()
+    unused = OTHER_MODELS if isinstance(config, EvalConfig) else ()
     sections = {name: getattr(config, name, None) for name in MODEL_SECTIONS if name not in unused}
     return {name: section for name, section in sections.items() if section and section.path}

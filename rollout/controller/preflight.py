@@ -10,7 +10,7 @@ from rollout.data import arithmetic
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, list_some
 from rollout.models.registry import read_config
-from rollout.policy.checks import check_teacher, check_trainer
+from rollout.policy.checks import check_other_models, check_trainer
 from rollout.training.algorithm.hooks import Hook
 from rollout.training.algorithm.trial import try_hooks
 from rollout.weights.files import find_model
@@ -41,9 +41,9 @@ def check_learning(config: Config, task: Task, text: TextCodec) -> Config:
             f"algorithm.overlong_buffer={algorithm.overlong_buffer} is the last part of sampling.max_tokens. "
             "Set that to as much or more."
         )
-    if config.teacher.path is None:
+    teacher = check_other_models(config, text, task.context_length).get("teacher")
+    if teacher is None:
         return config
-    teacher = check_teacher(config, text, task.context_length)
     ends = [teacher.vocabulary.decode([token]) for token in sorted(teacher.eos_ids - text.eos_ids)]
     if unheeded := [end for end in ends if end and end not in config.sampling.stop]:
         logger.warning(

@@ -30,6 +30,7 @@ ARCHITECTURES = {
 }
 WITH_VISION = ("qwen3_5", "qwen3_5_moe", "gemma3")
 """Of these, the text model is run."""
+CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 QUANTIZATIONS = (None, *FORMATS)
 IMPLEMENTATIONS = ("auto", "native", "transformers")
 
@@ -44,8 +45,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_config(folder: Path) -> Any:
-    """The transformers config of a text model that either path can run exactly; anything else is refused."""
+def read_config(folder: Path, as_critic: bool = False) -> Any:
+    """The transformers config of a text model that either path can run exactly; anything else is refused.
+
+    A critic has no use for a language model's head, so it may be a classifier on such a model's layers.
+    """
     path = folder / "config.json"
     raw = read_json(path)
     kind, classes = raw.get("model_type"), raw.get("architectures") or []
@@ -60,7 +64,14 @@ def read_config(folder: Path) -> Any:
     whole = _parse_config(path, raw)
     config = _text_config(whole)
     endings = ("ForCausalLM",) if config is whole else ("ForCausalLM", "ForConditionalGeneration")
-    if not all(str(name).endswith(endings) or name == _causal_class_name(config) for name in classes):
+    if as_critic and classes and all(str(name).endswith(CLASSIFIERS) for name in classes):
+        if whole.num_labels != 1:
+            raise RolloutError(
+                f"{path} describes a classifier with {whole.num_labels} labels, and a value is one number. "
+                "Use a reward model with one label, or a language model."
+            )
+        config.tie_word_embeddings = True  # so that no head is looked for in its files
+    elif not all(str(name).endswith(endings) or name == _causal_class_name(config) for name in classes):
         raise RolloutError(
             f"Unsupported architecture {kind!r} {classes} in {path}. Use a causal language model."
         )

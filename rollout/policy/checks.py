@@ -5,6 +5,7 @@ from typing import Any
 
 from rollout.config import PolicyConfig
 from rollout.config.keys import flattened
+from rollout.config.learning import OTHER_MODELS
 from rollout.engine.exactness import refuse_inexact
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, list_some, prefixed_errors
@@ -13,6 +14,7 @@ from rollout.models.registry import build_model, native_obstacle, read_config
 from rollout.models.rotary import longest_context
 from rollout.models.sharding import TensorRanks
 from rollout.training.adapter_choice import first_adapter
+from rollout.training.building import new_adapter_settings
 from rollout.training.interface import load_trainer_class
 from rollout.training.trainer import NativeTrainer
 from rollout.weights.adapter_base import require_same_base
@@ -30,6 +32,8 @@ LOOP_SETTINGS = (
     "mask_truncated",
     "gamma",
     "gae_lambda",
+    "critic_warmup_steps",
+    "kl_in",
 )
 
 
@@ -46,12 +50,9 @@ def check_policy(config: PolicyConfig) -> None:
     model_config, engine = read_config(folder), config.engine
     build_model(model_config, TensorRanks(config.tensor_parallel), engine.quantization, engine.implementation)
     check_trainer(config, model_config)
-    if config.teacher.path:
-        check_teacher(
-            config,
-            TextCodec(folder, model_config, adapter=find_tokenizer(config.lora.path)),
-            engine.max_model_len or 0,
-        )
+    if other_models(config):
+        text = TextCodec(folder, model_config, adapter=find_tokenizer(config.lora.path))
+        check_other_models(config, text, engine.max_model_len or 0)
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
     check_adapter(config, model_config)
@@ -98,35 +99,48 @@ def check_trainer(config: PolicyConfig, model_config: Any) -> None:
         raise RolloutError(f"For trainer.routing_replay, {setting} needs supports_routing_replay = True.")
 
 
-def check_teacher(config: PolicyConfig, student: TextCodec, context_length: int) -> TextCodec:
-    path = config.teacher.path
-    assert path is not None
-    with prefixed_errors(f"teacher.path={path} cannot be used. "):
-        return _check_teacher(path, config.teacher.load_format, student, context_length)
+def other_models(config: PolicyConfig) -> dict[str, str]:
+    """The paths of those that have one, by section."""
+    return {name: path for name in OTHER_MODELS if (path := getattr(config, name).path)}
 
 
-def _check_teacher(path: str, load_format: str, student: TextCodec, context_length: int) -> TextCodec:
-    folder = find_model(path, weights=False)
-    model_config = read_config(folder)
-    build_model(model_config)  # or refuses
-    teacher = TextCodec(folder, model_config)
-    if student.tokenizer is not None:
-        if teacher.tokenizer is None:
+def check_other_models(config: PolicyConfig, text: TextCodec, context_length: int) -> dict[str, TextCodec]:
+    """`text` is the policy's. Returns theirs, by section."""
+    codecs = {}
+    for name, path in other_models(config).items():
+        with prefixed_errors(f"{name}.path={path} cannot be used. "):
+            folder = find_model(path, weights=False)
+            model_config = read_config(folder, as_critic=name == "critic")
+            codecs[name] = TextCodec(folder, model_config)
+            _require_same_ids(codecs[name], text)
+            if (longest := longest_context(model_config)) < context_length:
+                raise RolloutError(
+                    f"It reads at most {longest} tokens, and a prompt with its "
+                    f"reply may have {context_length}. Lower sampling.max_tokens or data.max_prompt_tokens."
+                )
+            if name == "critic" and config.lora.is_on:
+                _check_critics_adapter(config, model_config)
+            if name != "teacher" or config.teacher.load_format != "dummy":
+                weight_files(find_model(path, weights=True))
+    return codecs
+
+
+def _check_critics_adapter(config: PolicyConfig, model_config: Any) -> None:
+    if not config.lora.rank:
+        raise RolloutError(
+            f"The critic gets a new adapter on it. Set lora.rank, to that of {config.lora.path}."
+        )
+    first_adapter(new_adapter_settings(config.lora), build_model(model_config).parameters.adaptable)
+
+
+def _require_same_ids(other: TextCodec, policy: TextCodec) -> None:
+    if policy.tokenizer is not None:
+        if other.tokenizer is None:
             raise RolloutError("It has no tokenizer to compare with the model's. Add its files.")
-        theirs, ours = teacher.tokenizer.get_vocab(), student.tokenizer.get_vocab().items()
+        theirs, ours = other.tokenizer.get_vocab(), policy.tokenizer.get_vocab().items()
         if differing := [repr(token) for token, token_id in ours if theirs.get(token) != token_id]:
             raise RolloutError(
                 f"It needs the same tokenizer, but has no id, or another, for {list_some(sorted(differing))}."
             )
-    if teacher.vocab_size < student.vocab_limit:
-        raise RolloutError(
-            f"It scores {teacher.vocab_size} tokens, and the model draws {student.vocab_limit}."
-        )
-    if (longest := longest_context(model_config)) < context_length:
-        raise RolloutError(
-            f"It reads at most {longest} tokens, and a prompt with its "
-            f"reply may have {context_length}. Lower sampling.max_tokens or data.max_prompt_tokens."
-        )
-    if load_format != "dummy":
-        weight_files(find_model(path, weights=True))
-    return teacher
+    if other.vocab_size < policy.vocab_limit:
+        raise RolloutError(f"It scores {other.vocab_size} tokens, and the model draws {policy.vocab_limit}.")

@@ -12,17 +12,19 @@ from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.exactness import obstacles_to_shared_kernels
 from rollout.engine.sizing import DEFAULT_BATCH_SIZE, DEFAULT_PREFILL_TOKENS, EngineSizing, choose_dtype
 from rollout.engine.speculation import choose_draft_tokens, read_speculation
+from rollout.models.adapter import AdapterSpec
 from rollout.models.decoder import Decoder
 from rollout.models.registry import build_model, read_config
 from rollout.models.rotary import context_length
 from rollout.models.sharding import TensorRanks
 from rollout.training.adapter_choice import first_adapter
+from rollout.training.building import new_adapter_settings
 from rollout.training.memory_plan import PassCosts, update_bytes
 from rollout.weights.files import find_model
 
 Parts = dict[str, int]
 """Bytes, by the name that the user sees."""
-BASE, CRITIC = "Base model", "Critic"
+BASE, CRITIC, REFERENCE = "Base model", "Critic", "Reference"
 MASTER_BYTES = 4
 BATCH_HALVINGS = 3
 
@@ -41,8 +43,7 @@ class GpuNeeds:
         if config.runs_adapter:
             adapter, _ = first_adapter(config.lora, built.parameters.adaptable)
             built.parameters.add_adapter(adapter)
-            shapes = (shape for target in adapter.targets.values() for shape in target.factor_shapes)
-            trained = sum(map(math.prod, shapes))
+            trained = _adapter_size(adapter)
 
         is_fused, holds_whole_base = (
             _is_fused(model, dtype),
@@ -73,6 +74,8 @@ class GpuNeeds:
         self.state: Parts = {}
         """The trainer's, which can leave the GPU. That of a user's trainer is not known."""
         self.update_bytes = 0
+        self.other_pass_costs: dict[str, PassCosts] = {}
+        """Of a reference and a critic that have paths of their own."""
         if not self.has_own_trainer:
             self._count_state(trained, base_bytes - self.fixed_base if holds_whole_base else None)
 
@@ -104,14 +107,16 @@ class GpuNeeds:
             for halvings in range(BATCH_HALVINGS + 1)
         ]
 
-    def teacher(self, path: str) -> tuple[int, PassCosts]:
-        """Its weights, and what its passes take."""
-        model, workers = read_config(find_model(path, weights=False)), self._config.workers
+    def frozen_model(self, path: str) -> tuple[int, PassCosts]:
+        """A teacher's or a reference's weights, and what its passes take."""
+        model = read_config(find_model(path, weights=False))
+        weights = _parameter_count(model) * self._dtype.itemsize // self._config.workers
+        return weights, self._pass_costs_of(model, is_frozen=True)
+
+    def _pass_costs_of(self, model: Any, is_frozen: bool) -> PassCosts:
         is_fused = _is_fused(model, self._dtype)
-        costs = PassCosts(
-            model, self._dtype, is_fused=is_fused, is_sharded=workers > 1 or not is_fused, is_frozen=True
-        )
-        return _parameter_count(model) * self._dtype.itemsize // workers, costs
+        is_sharded = self._config.workers > 1 or not is_fused
+        return PassCosts(model, self._dtype, is_fused=is_fused, is_sharded=is_sharded, is_frozen=is_frozen)
 
     def _count_state(self, trained: int, whole_base: int | None) -> None:
         config, model = self._config, self.model
@@ -121,15 +126,38 @@ class GpuNeeds:
         if config.runs_adapter:
             self.state = {BASE: frozen if whole_base is None else whole_base, "Adapter": networks[0]}
         else:
-            self.state = {"Weights": networks[0], "Reference": config.algorithm.has_reference * frozen}
+            self.state = {"Weights": networks[0], REFERENCE: config.algorithm.has_reference * frozen}
         self.state["Optimizer state"] = 2 * networks[0]
-        if config.algorithm.has_critic:
-            drops_head = not (config.runs_adapter or getattr(model, "tie_word_embeddings", False))
-            head = drops_head * model.vocab_size * model.hidden_size
+        if config.reference.path:
+            self.state[REFERENCE], self.other_pass_costs[REFERENCE] = self.frozen_model(config.reference.path)
+        if config.critic.path:
+            networks.append(self._count_other_critic(config.critic.path))
+        elif config.algorithm.has_critic:
+            head = 0 if config.runs_adapter else _untied_head_size(model)
             networks.append((trained - head) * MASTER_BYTES // shards)
             has_own_base = config.runs_adapter and whole_base is None
             self.state[CRITIC] = 3 * networks[1] + has_own_base * frozen
         self.update_bytes = update_bytes(networks, self._is_sharded)
+
+    def _count_other_critic(self, path: str) -> int:
+        """Returns the bytes that are trained."""
+        model, lora = read_config(find_model(path, weights=False), as_critic=True), self._config.lora
+        trained, frozen = _parameter_count(model) - _untied_head_size(model), 0
+        if lora.rank:
+            adapter, _ = first_adapter(new_adapter_settings(lora), build_model(model).parameters.adaptable)
+            trained, frozen = _adapter_size(adapter), trained
+        trained_bytes = trained * MASTER_BYTES // self._config.workers
+        self.state[CRITIC] = 3 * trained_bytes + frozen * self._dtype.itemsize // self._config.workers
+        self.other_pass_costs[CRITIC] = self._pass_costs_of(model, is_frozen=lora.rank > 0)
+        return trained_bytes
+
+
+def _adapter_size(adapter: AdapterSpec) -> int:
+    return sum(math.prod(shape) for target in adapter.targets.values() for shape in target.factor_shapes)
+
+
+def _untied_head_size(model: Any) -> int:
+    return 0 if getattr(model, "tie_word_embeddings", False) else model.vocab_size * model.hidden_size
 
 
 def _parameter_count(model: Any) -> int:

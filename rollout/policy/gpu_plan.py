@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from rollout.config import PolicyConfig, TrainConfig
 from rollout.engine.sizing import DEFAULT_UTILIZATION, GPU_OVERHEAD_BYTES, NCCL_BYTES, EngineSizing
 from rollout.errors import require_number
-from rollout.policy.gpu_needs import BASE, GpuNeeds, Parts
+from rollout.policy.gpu_needs import BASE, CRITIC, GpuNeeds, Parts
 from rollout.training.memory_plan import USABLE_SHARE, WORKSPACE_BYTES, MemoryPlan, room_within
 
 GIB = 2**30
@@ -204,6 +204,7 @@ class GpuPlan:
             self.row_tokens = max(passes.row_tokens, self.use.longest_sequence or 0)
             self.recomputed_layers, keeps_logits = passes.choices(self.row_tokens)
             activations = needs.pass_costs.peak(self.row_tokens, self.recomputed_layers, keeps_logits)
+            activations = max([activations, *self._other_activations(room)])
             if not self.use.generates and room >= state + needs.fixed_base:
                 activations = max(activations, state)  # the copy that can undo a step then takes their place
             activations = 0 if needs.has_own_trainer else activations + WORKSPACE_BYTES
@@ -213,7 +214,7 @@ class GpuPlan:
         own = {GRADIENTS: update, ACTIVATIONS: activations, SLACK: slack}
         self.phases[TRAINING] = _joined(self._always, needs.state, own)
         if config.teacher.path:
-            weights, costs = needs.teacher(config.teacher.path)
+            weights, costs = needs.frozen_model(config.teacher.path)
             own = {"Teacher": weights, ACTIVATIONS: costs.working(self.row_tokens) + WORKSPACE_BYTES}
             self.phases[TEACHING] = _joined(self._always, needs.state, own)
 
@@ -222,6 +223,13 @@ class GpuPlan:
             if self.peak > budget:  # another phase needs what would be left free
                 capacity = self.limit - _total(self._always)
             self.allocator_limit = AllocatorLimit(max(0, capacity), is_tight=room < AMPLE_BYTES)
+
+    def _other_activations(self, room: float) -> Iterator[int]:
+        """Each network fits its own micro-batches into the room."""
+        for name, costs in self.needs.other_pass_costs.items():
+            passes = MemoryPlan(self.use.config.trainer, costs, room)
+            tokens = max(passes.row_tokens, self.use.longest_sequence or 0)
+            yield costs.peak(tokens, passes.choices(tokens)[0]) if name == CRITIC else costs.working(tokens)
 
 
 def _joined(*groups: Mapping[str, int]) -> Parts:

@@ -224,7 +224,7 @@ class BatchLoss:
         config = self._config
         if sequence.weights is not None and not sequence.weights.any():
             return False
-        has_other_terms = config.kl_coef or config.entropy_coef or config.teacher_coef
+        has_other_terms = config.has_kl_in_loss or config.entropy_coef or config.teacher_coef
         if self._hook is None or not self._hook.is_built_in or has_other_terms:
             return True
         return bool(sequence.advantages.any())

@@ -1,14 +1,14 @@
 """Builds a transformers model, whose weights are then read module by module."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollout.config import PolicyConfig
+from rollout.config import LoraConfig, PolicyConfig
 from rollout.engine.sizing import choose_dtype
 from rollout.models import registry
 from rollout.models.general import transformers_internals as internals
@@ -21,7 +21,7 @@ from rollout.training.frozen_layers import bind_base, take_over_layers
 from rollout.training.lora import Adapter
 from rollout.training.source_weights import SourceWeights
 from rollout.training.structure import Structure
-from rollout.weights.files import random_tensors
+from rollout.weights.files import find_model, random_tensors
 from rollout.weights.frozen_base import FrozenBase
 from rollout.weights.layout import Layout
 
@@ -40,6 +40,26 @@ class BuiltModel:
     """What its frozen tensors are views of, if each rank holds them whole."""
 
 
+def with_model(config: PolicyConfig, path: str, load_format: str) -> PolicyConfig:
+    """With that model's folder on this node as model.path."""
+    folder = find_model(path, weights=load_format != "dummy")
+    return replace(config, model=replace(config.model, path=str(folder), load_format=load_format))
+
+
+def with_other_model(config: PolicyConfig, path: str, load_format: str = "safetensors") -> PolicyConfig:
+    """For a model that no engine runs, and that the policy's stored adapter is not for."""
+    return replace(
+        with_model(config, path, load_format),
+        engine=replace(config.engine, quantization=None, implementation="auto"),
+        lora=new_adapter_settings(config.lora),
+        exact=False,
+    )
+
+
+def new_adapter_settings(lora: LoraConfig) -> LoraConfig:
+    return replace(lora, path=None) if lora.rank else LoraConfig()
+
+
 def load_frozen_base(config: PolicyConfig, device: torch.device, shared: bool) -> FrozenBase | None:
     """None without LoRA, and for a base that is large enough to need tensor parallel: FSDP shards that."""
     if not config.lora.is_on or config.tensor_parallel > 1:
@@ -52,14 +72,19 @@ def load_frozen_base(config: PolicyConfig, device: torch.device, shared: bool) -
 
 
 def build_model(
-    folder: Path, config: PolicyConfig, device_type: str, trainable: bool, base: FrozenBase | None = None
+    folder: Path,
+    config: PolicyConfig,
+    device_type: str,
+    trainable: bool,
+    base: FrozenBase | None = None,
+    as_critic: bool = False,
 ) -> BuiltModel:
     """Trainable weights are fp32 masters; the arithmetic is in the engine's dtype either way."""
     has_adapter = trainable and config.lora.is_on
     is_frozen = has_adapter or not trainable
     compute_dtype = choose_dtype(config.model.dtype, device_type)
     dtype = compute_dtype if is_frozen else torch.float32
-    model_config = read_config(folder)
+    model_config = read_config(folder, as_critic)
     is_stored_quantised = bool(vars(model_config).pop("quantization_config", None))
     with sound_delta_rule(model_config, device_type, compute_dtype):
         internals.causal_lm_class(model_config)  # imports it
@@ -76,7 +101,7 @@ def build_model(
         read: Read = (
             _engines_random_weights(model_config, config, dtype, device_type)
             if is_dummy
-            else SourceWeights(folder, config.engine.quantization).read
+            else SourceWeights(folder, config.engine.quantization, as_critic).read
         )
         if has_adapter and config.engine.quantization and not is_stored_quantised:
             read = _as_quantised(read, model_config, config)

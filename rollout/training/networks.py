@@ -13,11 +13,12 @@ from rollout.config import PolicyConfig
 from rollout.engine.sizing import choose_dtype
 from rollout.engine.text import TextCodec
 from rollout.models.registry import read_config
-from rollout.training.building import BuiltModel, build_model
+from rollout.training.building import BuiltModel, build_model, with_other_model
 from rollout.training.head import Head, TargetScores
 from rollout.training.layer_choice import choose_layers
 from rollout.training.micro_batches import MicroBatch
 from rollout.training.plain_backbone import PlainBackbone
+from rollout.training.source_weights import SourceWeights
 from rollout.weights.files import find_tokenizer
 from rollout.weights.frozen_base import FrozenBase
 
@@ -92,19 +93,26 @@ class LanguageModel(Network):
 
 
 class Critic(Network):
-    def __init__(self, built: BuiltModel, config: PolicyConfig, device: torch.device) -> None:
+    def __init__(
+        self,
+        built: BuiltModel,
+        config: PolicyConfig,
+        device: torch.device,
+        stored_head: tuple[torch.Tensor, float] | None = None,
+    ) -> None:
         super().__init__(built, config, device, trainable=True, replays=False)
         head = built.structure.head
         linear = built.model.get_submodule(head.module)
         linear.weight = linear.bias = None
         # Checkpoints name a native family's parameters from its decoder. Others may have some outside it.
         self.model = built.model if built.structure.analysis else built.model.model
-        # Zero, so that the first advantages are the rewards and not noise.
-        self.value_head = torch.nn.Parameter(torch.zeros(head.width))
+        # A new one is zero, so that the first advantages are the rewards and not noise.
+        weights, self._bias = stored_head or (torch.zeros(head.width), 0.0)
+        self.value_head = torch.nn.Parameter(weights)
 
     def forward(self, batch: MicroBatch) -> TargetScores:
         """In place of each target's log-prob, the value of the state before it."""
-        values = self.hidden_states(batch).float() @ self.value_head.float()
+        values = self.hidden_states(batch).float() @ self.value_head.float() + self._bias
         return TargetScores(values, torch.zeros_like(values), values.detach())
 
 
@@ -121,9 +129,21 @@ def load_language_model(
     return _place(network, built, device)
 
 
+def load_frozen_model(
+    config: PolicyConfig, device: torch.device, path: str | None, load_format: str = "safetensors"
+) -> Network:
+    """A teacher or a reference. Without a path, it is the policy as it starts."""
+    own = config if path is None else with_other_model(config, path, load_format)
+    return load_language_model(own, device, trainable=False, drawable_ids=drawable_ids_of(config))
+
+
 def load_critic(config: PolicyConfig, device: torch.device, base: FrozenBase | None) -> Network:
-    built = build_model(Path(config.model.path), config, device.type, trainable=True, base=base)
-    return _place(Critic(built, config, device), built, device)
+    stored_head = None
+    if config.critic.path:
+        config = with_other_model(config, config.critic.path)
+        stored_head = SourceWeights(Path(config.model.path), None, as_critic=True).value_head()
+    built = build_model(Path(config.model.path), config, device.type, True, base, as_critic=True)
+    return _place(Critic(built, config, device, stored_head), built, device)
 
 
 def drawable_ids_of(config: PolicyConfig) -> int | None:

@@ -13,25 +13,35 @@ from rollout.weights.layout import Layout, Source
 from rollout.weights.stored import StoredWeights
 from rollout.weights.update import Coverage
 
+VALUE_HEAD = ("score.weight", "score.bias")  # as transformers' classifiers name theirs
+
 
 class SourceWeights:
     """It takes the same files as the engine. Experts come out fused, and quantised values dequantised."""
 
-    def __init__(self, folder: Path, quantization: str | None) -> None:
-        config = read_config(folder)
+    def __init__(self, folder: Path, quantization: str | None, as_critic: bool = False) -> None:
+        config = read_config(folder, as_critic)
         self._layout = Layout.of(build_model(config, quantization=quantization).parameters, torch.float32)
         self._stored = StoredWeights(weight_files(folder), config)
         self._parts: defaultdict[str, dict[str, Source]] = defaultdict(dict)
         self._scales: dict[tuple[str, int], str] = {}
         coverage = Coverage(self._layout)
         for name, tensor in self._stored.outline.items():
-            if not (source := coverage.add_whole(name, tensor)):
+            if (as_critic and name in VALUE_HEAD) or not (source := coverage.add_whole(name, tensor)):
                 continue
             if source.is_scales:
                 self._scales[source.name, source.first_row] = name
             else:
                 self._parts[self._layout.held_name(source.name)][name] = source
         coverage.require_all()
+
+    def value_head(self) -> tuple[torch.Tensor, float] | None:
+        """A classifier's weights and bias. None for a language model."""
+        tensors = dict(self._stored.read(name for name in VALUE_HEAD if name in self._stored.outline))
+        weight, bias = map(tensors.get, VALUE_HEAD)
+        if weight is None:
+            return None
+        return weight.flatten().to(torch.float32, copy=True), 0.0 if bias is None else bias.item()
 
     def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         """A parameter, or a buffer that checkpoints hold."""

@@ -36,11 +36,16 @@ ADVANTAGES: dict[str, Callable[..., object]] = {
 }
 
 
-def generalised_advantages(values: list[float], reward: float, gamma: float, decay: float) -> list[float]:
-    """GAE, where `values[t]` is of the state before token t, and the reward comes with the last token."""
+def generalised_advantages(
+    values: list[float], reward: float, gamma: float, decay: float, penalties: list[float] | None = None
+) -> list[float]:
+    """GAE, where `values[t]` is of the state before token t, which costs `penalties[t]`.
+
+    The reward comes with the last token.
+    """
     advantages, advantage, target = [], 0.0, reward
-    for value in reversed(values):
-        advantage = target - value + gamma * decay * advantage
+    for value, penalty in zip(reversed(values), reversed(penalties or [0.0] * len(values)), strict=True):
+        advantage = target - penalty - value + gamma * decay * advantage
         advantages.append(advantage)
         target = gamma * value
     return advantages[::-1]

@@ -15,7 +15,11 @@ def clipped(batch: LossInputs) -> tuple[torch.Tensor, Metrics]:
     ratios, config = batch.ratios(), batch.config
     plain = ratios * batch.advantages
     bounded = ratios.clamp(1 - config.clip_low, 1 + config.clip_high) * batch.advantages
-    return -torch.minimum(plain, bounded), {"clip_fraction": bounded < plain}
+    gains, metrics = torch.minimum(plain, bounded), {"clip_fraction": bounded < plain}
+    if config.dual_clip is not None:
+        metrics["dual_clip_fraction"] = is_far = (batch.advantages < 0) & (ratios > config.dual_clip)
+        gains = torch.where(is_far, config.dual_clip * batch.advantages, gains)
+    return -gains, metrics
 
 
 def cispo(batch: LossInputs) -> tuple[torch.Tensor, Metrics]:

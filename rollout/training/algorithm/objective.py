@@ -22,13 +22,32 @@ def token_losses(loss: Hook, batch: LossInputs) -> Results:
         weights, shared["mismatch/capped_fraction"] = importance_weights(batch, config.importance_cap)
         losses = losses * weights
     if batch.reference_logprobs is not None:
-        gap = (batch.reference_logprobs - batch.logprobs).clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
-        kl = (gap.exp() - gap - 1).clamp(max=LARGEST_KL)
-        losses = losses + config.kl_coef * kl
+        kl = kl_estimates(batch.logprobs, batch.reference_logprobs, config.kl_estimator)
         shared["train/kl"] = kl.detach()
+        if config.has_kl_in_loss:
+            losses = losses + config.kl_coef * kl
     if config.entropy_coef:  # its gradient takes another pass over the logits
         losses = losses - config.entropy_coef * batch.entropies
     return losses, metrics | shared
+
+
+def kl_estimates(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimator: str) -> torch.Tensor:
+    """Each token's, of the KL from the reference."""
+    excess = logprobs - reference_logprobs
+    match estimator:
+        case "k1":
+            return excess
+        case "abs":
+            return excess.abs()
+        case "k2":
+            return excess.square() / 2
+        case "k3":
+            bounded = excess.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
+            return ((-bounded).exp() + bounded - 1).clamp(max=LARGEST_KL)
+    # Only k2's gradient is on average that of the KL, so these take it, and keep their own value.
+    k2 = kl_estimates(logprobs, reference_logprobs, "k2")
+    value = kl_estimates(logprobs.detach(), reference_logprobs, estimator.removesuffix("+"))
+    return value + (k2 - k2.detach())
 
 
 def importance_weights(batch: LossInputs, cap: float) -> tuple[torch.Tensor, torch.Tensor]:
