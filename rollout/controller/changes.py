@@ -56,6 +56,7 @@ FREE = (
 FIXED = (
     *("model.path", "model.weights", "model.load_format", "trainer.class_path"),
     *("lora.path", "lora.weights", "lora.rank", "lora.alpha", "lora.targets"),
+    *("critic.path", "critic.weights"),
 )
 # Samples that were begun under other values of these cannot go on.
 SHAPE_SAMPLES = (

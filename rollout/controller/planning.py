@@ -22,14 +22,15 @@ def plan_step(
     step: int,
     advantage: Hook | None = None,
     on_advantage: Callable[[Episode, float], None] = lambda episode, advantage: None,
+    penalise: Callable[[Groups], tuple[Groups, dict[str, float]]] = lambda groups: (groups, {}),
 ) -> tuple[list[list[TokenSequence]], list[float], dict[str, float]]:
     """A minibatch for each update, the reward of each of their sequences in turn, and metrics.
 
-    `on_advantage` is told of each episode that is trained on.
+    `on_advantage` is told of each episode that is trained on. `penalise` lowers rewards, and has metrics.
     """
-    shaped, metrics = groups, {}
+    shaped, metrics = penalise(groups)
     if config.overlong_buffer:
-        shaped, metrics["reward/overlong_penalty"] = _with_overlong_penalty(groups, config)
+        shaped, metrics["reward/overlong_penalty"] = _with_overlong_penalty(shaped, config)
     advantages, own_metrics = group_advantages(shaped, config, step, advantage)
     minibatches: list[list[TokenSequence]] = [[] for _ in range(config.updates_per_step)]
     rewards: list[float] = []

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rollout.controller.collector import Collector
 from rollout.controller.job import Job
-from rollout.controller.learning import learn
+from rollout.controller.learning import learn, with_kl_penalty
 from rollout.controller.metrics import record
-from rollout.controller.planning import plan_step
+from rollout.controller.planning import Groups, plan_step
 from rollout.controller.sampler import Sampler
 from rollout.controller.validation import validate
 from rollout.episodes.episode import Episode
@@ -37,7 +37,7 @@ class Reinforcement:
         advantages: dict[Episode, float] = {}
         try:
             minibatches, rewards, metrics = plan_step(
-                groups, self._config.algorithm, step, self._advantage, advantages.__setitem__
+                groups, self._config.algorithm, step, self._advantage, advantages.__setitem__, self._penalise
             )
         finally:  # the samples show why an advantage function failed
             self._record_samples(step, {} if self._config.algorithm.has_critic else advantages)
@@ -81,6 +81,13 @@ class Reinforcement:
 
     def load(self, checkpoint: Path, prompts_used: int, with_open_groups: bool) -> None:
         self.collector.load(checkpoint, prompts_used, with_open_groups)
+
+    def _penalise(self, groups: Groups) -> tuple[Groups, dict[str, float]]:
+        algorithm = self._config.algorithm
+        if algorithm.kl_in != "reward" or algorithm.has_critic:  # GAE takes it token by token
+            return groups, {}
+        with self._tracker.phase("train"):
+            return with_kl_penalty(self._policy, groups)
 
     def _record_samples(self, step: int, advantages: Mapping[Episode, float]) -> None:
         def with_advantage(episode: Episode) -> Episode:

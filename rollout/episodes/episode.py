@@ -233,6 +233,12 @@ class Episode:
         object.__setattr__(scored, "score", score)
         return scored
 
+    def with_sequences(self, sequences: list["TokenSequence"]) -> Self:
+        """For its own sequences with more columns."""
+        changed = copy.copy(self)
+        object.__setattr__(changed, "sequences", sequences)
+        return changed
+
     def for_rewards(self) -> Self:
         """Without the large fields that no reward reads, as it is sent to other processes."""
         return replace(self, row={}, prompt_ids=[], logprobs=[], weight_versions=[], experts=None, calls=())

@@ -20,6 +20,7 @@ from rollout.models.registry import read_config
 from rollout.models.rotary import longest_context
 from rollout.policy.accumulation import Accumulation, Call
 from rollout.policy.batches import checked, deal_out
+from rollout.policy.checks import other_models
 from rollout.policy.custom_loss import CustomLoss, differentiate
 from rollout.policy.saves import saved_version, saving
 from rollout.training.algorithm.hooks import HookSource, find_hook_code
@@ -312,8 +313,8 @@ class Learner:
         self._must_settle = self._must_zero_grad = False
 
     def _checked(self, sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
-        # A teacher scores only the ids that can be drawn.
-        vocab_size = self._codec.vocab_limit if self.config.teacher.path else self._model_config.vocab_size
+        # Another model need score only the ids that can be drawn.
+        vocab_size = self._codec.vocab_limit if other_models(self.config) else self._model_config.vocab_size
         return checked(sequences, vocab_size, longest_context(self._model_config))
 
     def _require_model(self, role: Role) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from rollout.config import PolicyConfig, from_settings
 from rollout.engine.requests import derive_key, list_prompts
 from rollout.errors import RolloutError, prefixed_errors
-from rollout.policy.checks import check_policy, refuse_loop_settings
+from rollout.policy.checks import check_policy, other_models, refuse_loop_settings
 from rollout.policy.colocation import Colocation
 from rollout.policy.learner import Learner
 from rollout.types import Group, Prompt, SamplingParams
@@ -97,7 +97,8 @@ def _read_settings(model: str | os.PathLike[str], settings: Mapping[str, Any]) -
         raise RolloutError("The model is Policy's first argument. Leave model.path out of the settings.")
     refuse_loop_settings(settings)
     config = from_settings(PolicyConfig, {**settings, "model.path": pin(model)}).with_base_and_adapter()
-    if config.teacher.path:
-        with prefixed_errors(f"teacher.path={config.teacher.path} cannot be used. "):
-            config = replace(config, teacher=replace(config.teacher, path=pin_model(config.teacher.path)))
-    return config
+    pinned: dict[str, Any] = {}
+    for name, path in other_models(config).items():
+        with prefixed_errors(f"{name}.path={path} cannot be used. "):
+            pinned[name] = replace(getattr(config, name), path=pin_model(path))
+    return replace(config, **pinned)

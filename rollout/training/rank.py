@@ -2,27 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from rollout.config import LoraConfig, PolicyConfig
+from rollout.config import PolicyConfig
 from rollout.errors import RolloutError
 from rollout.memory.shared import MemoryHandle
 from rollout.models.adapter import AdapterSpec
 from rollout.training.batch_loss import BatchLoss, LossSpec, PassResult, end_to_end
+from rollout.training.building import with_model
 from rollout.training.failures import failing_together
 from rollout.training.interface import load_trainer_class
 from rollout.training.memory_plan import bytes_of, room_for_passes, update_bytes
-from rollout.training.networks import drawable_ids_of, load_language_model
+from rollout.training.networks import load_frozen_model
 from rollout.training.ranks import Ranks
 from rollout.training.runner import Runner
 from rollout.training.sequences import TokenSequence
 from rollout.training.trainer import CriticTrainer, NativeTrainer, NetworkTrainer
-from rollout.weights.files import find_model
 
 Role = Literal["policy", "critic", "reference", "teacher"]
 
@@ -34,18 +33,19 @@ class TrainingRank:
         self, config: PolicyConfig, device: torch.device, should_stop: Callable[[], bool] = lambda: False
     ) -> None:
         # A user's trainer may hand model.path to from_pretrained, which takes no NAME@COMMIT.
-        self._config = config = _with_model(config, config.model.path, config.model.load_format)
+        self._config = config = with_model(config, config.model.path, config.model.load_format)
         self._device = device
         self._ranks = Ranks(device)
         self.models: dict[Role, Any] = {}
         if config.teacher.path:  # first, so that it has left the device before the policy comes
-            self.models["teacher"] = _load_teacher(config, device)
+            teacher = load_frozen_model(config, device, config.teacher.path, config.teacher.load_format)
+            self.models["teacher"] = Runner(teacher, config, device)
             self.models["teacher"].offload()
         self.models["policy"] = self.policy = load_trainer_class(config.trainer.class_path)(config, device)
         network = self.policy.network if isinstance(self.policy, NativeTrainer) else None
         self._adapter, self._base = (network.adapter, network.base) if network else (None, None)
-        if config.algorithm.has_reference and not self._adapter:
-            reference = load_language_model(config, device, trainable=False)
+        if config.algorithm.has_reference and (config.reference.path or not self._adapter):
+            reference = load_frozen_model(config, device, config.reference.path)
             self.models["reference"] = Runner(reference, config, device)
         if config.algorithm.has_critic:
             self.models["critic"] = CriticTrainer(config, device, self._base)
@@ -194,23 +194,6 @@ class TrainingRank:
                     "and if model.dtype is float16, set it to bfloat16."
                 )
         return parts
-
-
-def _with_model(config: PolicyConfig, path: str, load_format: Any) -> PolicyConfig:
-    folder = find_model(path, weights=load_format != "dummy")
-    return replace(config, model=replace(config.model, path=str(folder), load_format=load_format))
-
-
-def _load_teacher(config: PolicyConfig, device: torch.device) -> Runner:
-    assert config.teacher.path is not None
-    as_model = replace(
-        _with_model(config, config.teacher.path, config.teacher.load_format),
-        engine=replace(config.engine, quantization=None),
-        lora=LoraConfig(rank=0, alpha=None, targets=[]),
-        exact=False,
-    )
-    network = load_language_model(as_model, device, trainable=False, drawable_ids=drawable_ids_of(config))
-    return Runner(network, as_model, device)
 
 
 @contextmanager

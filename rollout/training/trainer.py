@@ -223,7 +223,7 @@ class CriticTrainer(NetworkTrainer):
     name = "critic"
 
     def __init__(self, config: PolicyConfig, device: torch.device, policys_base: FrozenBase | None) -> None:
-        base = policys_base or load_frozen_base(config, device, shared=False)
+        base = None if config.critic.path else policys_base or load_frozen_base(config, device, shared=False)
         super().__init__(load_critic(config, device, base), config, device, owns_base=policys_base is None)
         has_own_rate = config.algorithm.critic_learning_rate is not None
         self.rate_setting = "algorithm.critic_learning_rate" if has_own_rate else "trainer.learning_rate"
