@@ -1,7 +1,7 @@
 """Names the sets of `data.train` and `data.val`. A name becomes part of metric keys."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rollout.errors import RolloutError
@@ -59,13 +59,16 @@ def _names_of(paths: list[str]) -> list[str]:
         depth = 1
         while any(other[-depth:] == own[-depth:] for other in others):
             depth += 1
-        stem = "_".join(own[-depth:])[-MAX_NAME_LENGTH + 4 :]
-        name, number = stem, 1
-        while name in names or name in RESERVED:
-            number += 1
-            name = f"{stem}_{number}"
-        names.append(name)
+        names.append(unique_name("_".join(own[-depth:])[-MAX_NAME_LENGTH + 4 :], names))
     return names
+
+
+def unique_name(stem: str, taken: Collection[str]) -> str:
+    name, number = stem, 1
+    while name in taken or name in RESERVED:
+        number += 1
+        name = f"{stem}_{number}"
+    return name
 
 
 def _parts(path: str) -> list[str]:

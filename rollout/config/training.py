@@ -38,6 +38,7 @@ from rollout.engine.exactness import refuse_inexact
 from rollout.errors import RolloutError, require_integer
 
 ADAPTER_BUCKET_MIB = 8
+DEFAULT_REWARD = "gsm8k"
 
 
 @dataclass
@@ -126,7 +127,7 @@ class TrainConfig(PolicyConfig):
     reward_weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None = None  # null gives each reward 1
     # Keyword arguments of your own rewards: KEY for all that take it, NAME.KEY for one.
     reward_options: dict[str, Any] = field(default_factory=dict)
-    # {DATA_SOURCE: REWARD}, for rows with that data_source. The others get `reward`.
+    # {DATA_SOURCE: REWARD or a list}, for rows with that data_source. The others get `reward`.
     reward_by_source: dict[str, Any] = field(default_factory=dict)
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
     code: CodeConfig = field(default_factory=CodeConfig)
@@ -144,8 +145,9 @@ class TrainConfig(PolicyConfig):
         if self.data.verifiers_source and not self.episodes.agent:
             self.episodes = replace(self.episodes, agent="verifiers")
         if self.reward in ("auto", ["auto"]):
-            usual = "environment" if self.episodes.agent else "gsm8k"
+            usual = "environment" if self.episodes.agent else DEFAULT_REWARD
             self.reward = None if self.algorithm.is_supervised else usual
+        self._list_rewards()
         if self.algorithm.is_supervised:
             self._refuse_rl_settings()
         if self.teacher.path and self.validation.temperature is None:  # only such samples measure a KL
@@ -160,6 +162,15 @@ class TrainConfig(PolicyConfig):
     def length_key(self) -> str:
         """The key that says how long the run is, for messages."""
         return "steps" if self.epochs is None else "epochs"
+
+    @property
+    def all_rewards(self) -> list[str]:
+        """`reward`, and then the others of `reward_by_source`."""
+        mapped = {name for names in self.reward_by_source.values() for name in names}
+        return self.reward + sorted(mapped - set(self.reward))
+
+    def rewards_of(self, data_source: str | None) -> list[str]:
+        return self.reward_by_source.get(data_source or "", self.reward)
 
     @property
     def has_reward_models(self) -> bool:
@@ -205,7 +216,7 @@ class TrainConfig(PolicyConfig):
             )
         schedule = ValidationConfig(every=self.validation.every, at_start=self.validation.at_start)
         sampled = _differences(self.validation, schedule)
-        if sampled and not self.reward:
+        if sampled and not self.all_rewards:
             raise RolloutError(
                 f"algorithm=sft samples only to validate by a reward. Name one, or leave out {sampled[0]}."
             )
@@ -239,17 +250,33 @@ class TrainConfig(PolicyConfig):
                 "Partial rollouts need algorithm.importance_cap, to correct for older weights."
             )
 
+    def _list_rewards(self) -> None:
+        self.reward = [] if self.reward is None else _as_names("reward", self.reward)
+        self.reward_by_source = {
+            source: _as_names(f"reward_by_source.{source}", names)
+            for source, names in self.reward_by_source.items()
+            if names is not None  # which takes back what a file has said
+        }
+        for source, names in self.reward_by_source.items():
+            if not source or not names or len(set(names)) < len(names):
+                raise RolloutError(
+                    f"reward_by_source gives {source!r} the rewards {names}. Name a data_source, and one or "
+                    "more rewards for it, each once."
+                )
+
     def _check_rewards(self) -> None:
-        if not isinstance(self.reward, list):
-            self.reward = [] if self.reward is None else [self.reward]
-        if not all(isinstance(name, str) for name in self.reward):
-            raise RolloutError(f"reward must be a name or a list of names, not {self.reward!r}.")
-        if not self.reward and self.algorithm.advantage != "none":
+        lists = [names for names in (self.reward, *self.reward_by_source.values()) if names]
+        if len({"environment" in names for names in lists}) > 1:
+            raise RolloutError(
+                "Every row has an episode, so the reward environment is for all rows or for none. Put it in "
+                "reward and in each list of reward_by_source, or in neither."
+            )
+        if not self.all_rewards and self.algorithm.advantage != "none":
             raise RolloutError(
                 "reward must be a name or a list of names. Only algorithm.advantage=none, as in "
                 "algorithm=distillation, learns without one."
             )
-        if not self.reward and self.algorithm.dynamic_sampling:
+        if not self.all_rewards and self.algorithm.dynamic_sampling:
             raise RolloutError("algorithm.dynamic_sampling chooses prompts by their rewards. Name a reward.")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.reward):
             raise RolloutError(
@@ -259,7 +286,7 @@ class TrainConfig(PolicyConfig):
 
     def _check_reward_models(self) -> None:
         for name, path in (("classifier", self.classifier.path), ("judge", self.judge.path)):
-            if (name in self.reward) != bool(path):
+            if (name in self.all_rewards) != bool(path):
                 raise RolloutError(f"reward={name} and {name}.path go together. Set both, or neither.")
         if self.workers % self.judge.tensor_parallel:
             raise RolloutError(
@@ -274,8 +301,15 @@ class EvalConfig(TrainConfig):
 
     def _check_training(self) -> None:
         """Nothing is trained, so its limits do not hold."""
-        if self.algorithm.is_supervised and not self.reward:
+        if self.algorithm.is_supervised and not self.all_rewards:
             raise RolloutError("rollout eval measures a reward, and algorithm=sft has none. Name one.")
+
+
+def _as_names(key: str, value: Any) -> list[str]:
+    names = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise RolloutError(f"{key} must be a name or a list of names, not {names!r}.")
+    return names
 
 
 def _differences(section: Any, other: Any) -> list[str]:

@@ -58,7 +58,9 @@ class Collector:
                 )
             if len(varied) >= count:
                 break
-        self._tracker.add({"sampling/prompts": len(drawn), "sampling/prompts_with_signal": len(varied)})
+        self._tracker.add({"sampling/prompts": len(drawn)})
+        if config.sampling.n > 1:
+            self._tracker.add({"sampling/prompts_with_signal": len(varied)})
         self._tracker.add(draft_metrics(counters, workers.counters))
         if self._task.episode_code:
             self._tracker.add(cache_metrics(counters, workers.counters))
@@ -70,8 +72,6 @@ class Collector:
                 len(drawn),
                 count,
             )
-        elif not varied and config.algorithm.compares_samples and not config.teacher.path:
-            logger.warning("No prompt's rewards differ in step %d, so it has nothing to learn from.", step)
         return (varied or groups)[:count] if is_dynamic else groups
 
     def mark_trained(self, step: int) -> None:

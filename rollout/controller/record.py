@@ -134,6 +134,8 @@ def _by_content(value: Any, made_from: Mapping[str, Any]) -> Any:
     """With the file's digest in place of its path, wherever the value is FILE.py:NAME."""
     if isinstance(value, list):
         return [_by_content(item, made_from) for item in value]
+    if isinstance(value, dict):
+        return {key: _by_content(item, made_from) for key, item in value.items()}
     if not isinstance(value, str):
         return value
     setting = f"{value}:{VERL_DEFAULT_NAME}" if value.endswith(".py") else value

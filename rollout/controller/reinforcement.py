@@ -98,4 +98,4 @@ class Reinforcement:
             replace(group, episodes=list(map(with_advantage, group.episodes)))
             for group in self.collector.drawn.values()
         ]
-        record(self._tracker, groups, "train", step, self._config.samples.prompts)
+        record(self._tracker, groups, "train", step, self._config.samples.prompts, self._task.pass_rule)

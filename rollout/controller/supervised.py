@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 
 from rollout.controller.job import Job
 from rollout.controller.sampler import Sampler
@@ -33,14 +34,18 @@ class Supervised:
         """The trainers keep the device."""
 
     def validate(self, step: int) -> None:
-        sets: defaultdict[str | None, list[TokenSequence]] = defaultdict(list)
+        # Rows that count under the same names are evaluated together, and so each only once.
+        parts: defaultdict[tuple[str, ...], list[TokenSequence]] = defaultdict(list)
         for problem in self._task.val:
-            sets[problem.dataset].append(_sequence(problem))
+            parts[tuple(problem.set_names)].append(_sequence(problem))
+        results: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
         with self._tracker.phase("val_loss"):
-            results = {name: self._policy.evaluate(rows, CROSS_ENTROPY) for name, rows in sets.items()}
-        total = sum(result["loss"] * result["tokens"] for result in results.values())
-        self._tracker.add({"val/loss": total / sum(result["tokens"] for result in results.values())})
-        self._tracker.add({f"val/{name}/loss": result["loss"] for name, result in results.items() if name})
+            for names, rows in parts.items():
+                result = self._policy.evaluate(rows, CROSS_ENTROPY)
+                for key in ("val/loss", *(f"val/{name}/loss" for name in names)):
+                    results[key].append(result)
+        for key, own in results.items():
+            self._tracker.add({key: fmean([each["loss"] for each in own], [each["tokens"] for each in own])})
         if self._sampler:
             validate(self._config, self._task, self._sampler, self._tracker, step)
 

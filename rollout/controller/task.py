@@ -8,6 +8,7 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
 
 from rollout.chat.replies import Schemas
 from rollout.chat.templates import ChatFormat
@@ -16,6 +17,7 @@ from rollout.data import arithmetic
 from rollout.data.examples import Example, RowReader
 from rollout.data.held_out import Split
 from rollout.data.prompts import Problem, PromptEncoder, PromptLimit, check_template, prompt_encoder
+from rollout.data.source_figures import with_source_names
 from rollout.data.splits import Sets, read_sets, row_reader
 from rollout.data.supervised import same_chats, supervised_problems
 from rollout.engine.text import TextCodec
@@ -24,9 +26,10 @@ from rollout.episodes.sources import find_episode_code, start_host, tool_schemas
 from rollout.episodes.trial import try_episode
 from rollout.errors import RolloutError, prefixed_errors
 from rollout.rewards.built_in import AGAINST_ANSWER, gsm8k
+from rollout.rewards.by_source import RewardsBySource, choose_by_source, find_all_rewards
 from rollout.rewards.passes import PassRule, find_pass_rule
 from rollout.rewards.scored_task import ScoredTask
-from rollout.rewards.sources import find_rewards
+from rollout.rewards.sources import RewardSource, find_rewards
 from rollout.training.algorithm.hooks import find_hook_code
 from rollout.user_code import UserCode
 
@@ -72,6 +75,8 @@ class Task(ScoredTask):
                     digest.update(array.tobytes())
                 if reads_columns:
                     digest.update(json.dumps(problem.example.row, default=str).encode())
+                elif self.by_source.left_out:
+                    digest.update(json.dumps(problem.example.data_source).encode())
             digest.update(b"\n")
         return digest.hexdigest()
 
@@ -113,7 +118,7 @@ class TaskReader:
         problems = []
         for example in examples:
             with prefixed_errors(f"{example.origin}: "):
-                require_answer(example, config.reward)
+                require_answer(example, own_rewards(example, config))
                 problems.append(Problem(encoder.encode(example), example, dataset))
         return without_overlong(problems, limit)
 
@@ -138,16 +143,7 @@ def load_task(
     ):
         data, outline = config.data, host.outline if host else Outline()
         _require_fitting_settings(config, outline)
-        rewards = find_rewards(config.reward, config.reward_weights)
-        pass_rule = find_pass_rule(config.validation, rewards)
-        if data.drop_solved and pass_rule is None and not isinstance(config, EvalConfig):
-            raise RolloutError(
-                "data.drop_solved needs to know which reward tells a right answer. Name it in "
-                f"validation.pass_rewards. The rewards are {[source.name for source in rewards]}."
-            )
-        if (outline.class_name or is_agent) and "environment" not in config.reward:
-            # It alone reports a failed episode, which the others would score as if it were whole.
-            rewards += find_rewards(["environment"], [0.0])
+        rewards = find_all_rewards(config)
         chat, tools = ChatFormat(text, data.chat_template_options), tool_schemas(config, host) if host else []
         encoder = prompt_encoder(config, text, chat, tools)
         check_template(config, chat, tools, has_episodes=bool(episode_code))
@@ -175,12 +171,19 @@ def load_task(
             with_train=not isinstance(config, EvalConfig),
             has_environment=bool(outline.class_name) or is_agent,
         )
+        every_row = chain(*train_sets.values(), *val_sets.values())
+        rewards, by_source = choose_by_source(config, rewards, every_row)
+        pass_rule = _pass_rule(config, rewards, by_source)
+        if (outline.class_name or is_agent) and "environment" not in config.all_rewards:
+            # It alone reports a failed episode, which the others would score as if it were whole.
+            rewards += find_rewards(["environment"], [0.0])
         limit = PromptLimit(data, context_length, max_tokens)
         train = problems_of(train_sets, limit, is_sampled=not is_supervised)
         if val_max_tokens:
             limit = PromptLimit(data, context_length, val_max_tokens, "validation.max_tokens")
         val = problems_of(val_sets, limit, is_sampled=bool(rewards) or not is_supervised)
         train, split = _without_held_out_tokens(train, val, split)
+        train, val = with_source_names(train, val, config.reward_by_source)
         if host and outline.class_name:
             examples = [problem.example for problem in train or val]
             budget = max_tokens if train else val_max_tokens or max_tokens
@@ -203,7 +206,20 @@ def load_task(
             if is_agent
             else 0,
             shuffles=data.shuffle,
+            by_source=by_source,
         )
+
+
+def _pass_rule(
+    config: TrainConfig, rewards: list[RewardSource], by_source: RewardsBySource
+) -> PassRule | None:
+    rule = find_pass_rule(config.validation, rewards, by_source)
+    if rule is None and config.data.drop_solved and not isinstance(config, EvalConfig):
+        raise RolloutError(
+            "data.drop_solved needs to know which reward tells a right answer. Name it in "
+            f"validation.pass_rewards. The rewards are {[source.name for source in rewards]}."
+        )
+    return rule
 
 
 def _without_held_out_tokens(
@@ -229,18 +245,29 @@ def _without_held_out_tokens(
 def _require_fitting_settings(config: TrainConfig, outline: Outline) -> None:
     if config.episodes.agent:
         return
-    if "environment" in config.reward and not outline.gives_reward:
+    if "environment" in config.all_rewards and not outline.gives_reward:
         raise RolloutError(
             "reward=environment needs episodes.environment, or a class with get_reward in episodes.tools, "
             "or episodes.agent."
         )
-    if outline.gives_reward and config.reward and "environment" not in config.reward:
+    if outline.gives_reward and config.all_rewards and "environment" not in config.all_rewards:
         raise RolloutError(
             f"The rewards of {outline.class_name} and reward=environment go together. Add environment to "
             "reward; to leave it out of the sum, give it a weight of 0."
         )
     if config.episodes.options and not outline.class_name:
         raise RolloutError("episodes.options are for a class in episodes.environment or episodes.tools.")
+
+
+def own_rewards(example: Example, config: TrainConfig) -> list[str]:
+    if not config.reward_by_source:
+        return config.reward
+    if not (rewards := config.rewards_of(example.data_source)):
+        raise RolloutError(
+            f"It has no reward, as reward_by_source does not name its data_source, {example.data_source!r}. "
+            "Add that, or set reward for all other rows."
+        )
+    return rewards
 
 
 def require_answer(example: Example, rewards: list[str]) -> None:

@@ -11,6 +11,7 @@ from rollout.controller.open_groups import EpisodeGroup
 from rollout.controller.sampler import Sampler
 from rollout.controller.task import Task
 from rollout.engine.requests import derive_key
+from rollout.episodes.episode import Verdict
 from rollout.rewards.failures import count_every_sample
 from rollout.rewards.passes import PassRule
 from rollout.tracking.tracker import Tracker
@@ -40,6 +41,10 @@ def with_every_sample_counted(groups: list[EpisodeGroup], task: Task) -> list[Ep
     scores = count_every_sample([[each.score for each in group.episodes] for group in groups], weights)
     counted = []
     for group, own in zip(groups, scores, strict=True):
+        # A sample that ended in an error counts as 0, but only for the rewards that its row gets.
+        example = group.problem.example
+        left_out = {name: Verdict() for name in weights if not task.by_source.applies(name, example)}
+        own = [replace(score, verdicts=score.verdicts | left_out) for score in own]
         pairs = zip(group.episodes, own, strict=True)
         counted.append(replace(group, episodes=[each.with_score(score) for each, score in pairs]))
     return counted

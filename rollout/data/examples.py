@@ -48,6 +48,12 @@ class Example:
         return self.context.tools
 
     @property
+    def data_source(self) -> str | None:
+        """veRL's column, which names the dataset that a row came from."""
+        values = (value for name, value in self.row.items() if plain_name(name) == "data_source")
+        return answer_text(next(values, None))
+
+    @property
     def messages(self) -> Messages:
         """The prompt as a chat, with the row's system text."""
         return as_chat(self.prompt, self.context.system)

@@ -28,6 +28,13 @@ class Problem:
     """The name of its set, if the sets have names."""
     tokens: Tokens | None = None
     """For supervised training: the whole row, with its targets."""
+    source_name: str | None = None
+    """What the metrics call its row's `data_source`, if that has figures of its own."""
+
+    @property
+    def set_names(self) -> list[str]:
+        """Under each of these it counts in the metrics, as well as overall."""
+        return [name for name in (self.dataset, self.source_name) if name is not None]
 
 
 @dataclass(frozen=True)

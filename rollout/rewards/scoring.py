@@ -77,6 +77,7 @@ class Scoring:
     ) -> None:
         self._config = config.scoring
         self._sources = task.rewards
+        self._by_source = task.by_source
         self._chat = task.chat
         self._reply_format = task.chat.reply_format if task.chat else DEFAULT_FORMAT
         self._max_tokens = task.max_tokens
@@ -88,13 +89,18 @@ class Scoring:
         self._model_rewards: dict[int, ModelReward[Any]] = {}
         self.models: RewardModels | None = None
         """Set by whoever starts them, which is after the checks here."""
-        self.notes: list[str] = []
+        self.notes: list[str] = [task.by_source.note] if task.by_source.note else []
         """How each of the user's functions and models will be called, and which rows no reply could earn."""
         require_all_taken(
             task.rewards, [signature.taken_options for signature in signatures], config.reward_options
         )
-        examples = [problem.example for problem in task.train + task.val]
+        graded: dict[str, list[Example]] = {}
         for index, (source, signature) in enumerate(zip(task.rewards, signatures, strict=True)):
+            own_rows = task.scored_by(source.name)
+            if not (examples := [problem.example for problem in own_rows.train + own_rows.val]):
+                continue
+            if source.setting in AGAINST_ANSWER:
+                graded[source.setting] = examples
             if source.setting in MODELS:
                 is_judge = source.setting == "judge"
                 model = JudgeReward(config.judge) if is_judge else ClassifierReward(config.classifier)
@@ -102,15 +108,14 @@ class Scoring:
                 self._model_rewards[index] = model
                 self.notes.append(model.note)
             elif self._calls and source.code:
-                require_arguments(source.setting, signature, task)
+                require_arguments(source.setting, signature, own_rows)
                 trial = partial(self._calls.try_answer, index, examples[0])
                 self._as_messages[index] = try_reward(source.setting, signature, examples[0], config, trial)
                 self.notes.append(describe_call(source.setting, signature, self._as_messages[index]))
             elif self._calls and source.setting not in INSTANT:
                 self._calls.try_answer(index, examples[0])  # so that a good reply is known
-        for reward in dict.fromkeys(source.setting for source in task.rewards):
-            if reward in AGAINST_ANSWER:
-                self.notes += unearnable_notes(reward, examples, partial(self._try_answers, reward))
+        for reward, examples in graded.items():
+            self.notes += unearnable_notes(reward, examples, partial(self._try_answers, reward))
 
     @property
     def needs_devices(self) -> bool:
@@ -123,15 +128,18 @@ class Scoring:
         slim = [sample.for_rewards() for sample in samples]
         singly = [slice(place, place + 1) for place in range(len(samples))]
         case_of = partial(Case, reply_format=self._reply_format)
+        applies = [self._by_source.applies(source.name, example) for source in self._sources]
         cases = [
             case_of(index, example, slim[part], step, self._as_messages[index], openings[part])
             for index, signature in enumerate(self._signatures)
             for part in (singly if signature.style == "sample" else [slice(None)])
-            if samples and index not in self._model_rewards
+            if samples and applies[index] and index not in self._model_rewards
         ]
         submitted = [(case, self._submit(case)) for case in cases]
         model_inputs = {
             index: model.inputs(case_of(index, example, slim, step, openings=openings))
+            if applies[index]
+            else []
             for index, model in self._model_rewards.items()
         }
         return Pending(example.origin, len(samples), submitted, model_inputs)
@@ -150,6 +158,7 @@ class Scoring:
                 columns[index] = verdicts[place]
             for case, future in group.cases:
                 columns[case.reward] += self._verdicts(case, future, while_waiting)
+            columns = [column or [Verdict()] * group.sample_count for column in columns]  # for other rows
             named = (dict(zip(self._weights, row, strict=True)) for row in zip(*columns, strict=True))
             scores.append([score_of(verdicts, self._weights) for verdicts in named])
             for score in (score for score in scores[-1] if score.failure):
