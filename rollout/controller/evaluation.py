@@ -34,10 +34,11 @@ def evaluate(config: EvalConfig) -> None:
     config = replace(config, output_dir=_own_folder(config), samples=SamplesConfig(None))
     config, task = prepare(config, models)
     logs = RunLogs(Path(config.output_dir))
+    sources = Counter(problem.source_name for problem in task.val if problem.source_name)
     with (
         StopSignals(),
         locked_folder(logs.folder),
-        EvalDisplay(Counter(problem.dataset for problem in task.val)) as display,
+        EvalDisplay(Counter(problem.dataset for problem in task.val), sources) as display,
     ):
         if logs.metrics.path.exists():
             raise RolloutError(f"{logs.folder} already holds results. Choose another output_dir.")

@@ -24,8 +24,8 @@ def record(
 ) -> None:
     sets: defaultdict[str, list[EpisodeGroup]] = defaultdict(list)
     for group in groups:
-        if group.problem.dataset is not None:
-            sets[group.problem.dataset].append(group)
+        for name in group.problem.set_names:
+            sets[name].append(group)
     parts = {"val/" if split == "val" else "": groups}
     parts |= {f"{split}/{name}/": members for name, members in sets.items()}
     for prefix, members in parts.items():
@@ -33,7 +33,8 @@ def record(
         tracker.add({prefix + name: value for name, value in metrics.items()})
     saved = groups[:saved_prompts]
     if split == "val" and sets:  # they come one after another, so the first would take every place
-        saved = [group for members in sets.values() for group in members[:saved_prompts]]
+        firsts = {id(group) for members in (groups, *sets.values()) for group in members[:saved_prompts]}
+        saved = [group for group in groups if id(group) in firsts]
     tracker.add_samples(split, step, sample_rows(saved, split, step, pass_rule))
 
 

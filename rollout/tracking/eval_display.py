@@ -6,15 +6,17 @@ from rollout.tracking.progress import ProgressDisplay, pass_names
 
 
 class EvalDisplay(ProgressDisplay):
-    def __init__(self, prompts: Mapping[str | None, int]) -> None:
-        """`prompts` counts those of each set."""
+    def __init__(self, prompts: Mapping[str | None, int], sources: Mapping[str, int] | None = None) -> None:
+        """`prompts` counts those of each set, and `sources` those of each `data_source`."""
         super().__init__(sum(prompts.values()))
         self._prompts = prompts
+        self._sources = sources or {}
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
         lines = [(name, f"val/{name}/", count) for name, count in self._prompts.items() if name]
         if len(lines) != 1:
             lines.append(("(all)", "val/", sum(self._prompts.values())))
+        lines += [(name, f"val/{name}/", count) for name, count in self._sources.items()]
         results = {"reward": "reward/mean", "teacher KL": "teacher_kl"} | {
             name: name for name in pass_names(metrics)
         }
