@@ -27,7 +27,7 @@ def dry_run(config: TrainConfig) -> None:
     check_trainer(config, model)
     length, origin = _longest_sequence(config, model)
     config = replace(config, engine=replace(config.engine, max_model_len=length))
-    generates = not config.algorithm.is_supervised or bool(config.reward)
+    generates = not config.algorithm.is_supervised or bool(config.all_rewards)
     plan = GpuPlan(PolicyUse(config, generates, length), gpu)
     print(f"Planned for sequences of up to {length:,} tokens: {origin}.")
     if plan.needs.has_own_trainer:

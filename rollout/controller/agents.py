@@ -75,7 +75,7 @@ class Agents:
                 # Hundreds of forks take a while, and that is not the agent's time.
                 process.ask(self._config.recovery.start_timeout_s, "take_access", access)
                 recorder.restart_clock()
-                arguments = row_of(example), "environment" in self._config.reward
+                arguments = row_of(example), "environment" in self._config.all_rewards
                 reward = process.run(lambda: timeout_s - recorder.idle_seconds, "run_agent", *arguments)
             except TimeoutError:
                 problem = f"neither called the model nor returned in {timeout_s:g} s (episodes.timeout_s)"

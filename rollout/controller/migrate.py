@@ -17,7 +17,7 @@ from rollout.config.learning import BUILT_IN_TRAINER, RELEASED_TRAINER
 from rollout.controller.changes import ALGORITHM_CODE, DATA, REWARD_CODE, VAL_ROWS, Change
 from rollout.controller.pinned_models import COMMITS, MADE_FROM, MODEL_SECTIONS, model_sections
 from rollout.controller.record import MODELS, Record, model_digests
-from rollout.controller.task import TaskReader, require_answer, without_overlong
+from rollout.controller.task import TaskReader, own_rewards, require_answer, without_overlong
 from rollout.data import arithmetic, splits
 from rollout.data.context import CONTEXT_KEYS
 from rollout.data.examples import Example, RowReader
@@ -277,12 +277,12 @@ class _EarlierTaskReader(TaskReader):
         problems, refusals = [], []
         for example in examples:
             try:
-                require_answer(example, config.reward)
+                require_answer(example, own_rewards(example, config))
                 problems.append(Problem(encoder.encode(example), example, dataset))
             except RolloutError as error:
                 refusals.append(f"{example.origin}: {error}")
                 with suppress(RolloutError):
-                    require_answer(example, config.reward)
+                    require_answer(example, own_rewards(example, config))
                     problems.append(Problem(encoder.encode_as_given(example), example, dataset))
         if not problems:
             raise RolloutError(refusals[0])
