@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,11 +18,13 @@ from rollout.chat.turn_marks import TurnMarks
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 
+Value = TypeVar("Value")
 _PROBE = "\ue000"  # a private-use character, which no template has
 _ANY_MODELS_MARK = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>")
 _CONTINUE = {"add_generation_prompt": False, "continue_final_message": True}
 _AS_IT_IS = {"chat_template": "{{ messages[0].content }}"}
 _THOUGHT_TAG_TOKENS = 32  # enough for a tag that is spelled in bytes, and some spaces
+_MOST_REMEMBERED, _LONGEST_KEY = 128, 2048
 _marks_of = lru_cache(maxsize=4)(TurnMarks)
 
 
@@ -32,17 +34,24 @@ class ChatFormat:
         self._options = dict(options or {})
         self.traits = learn_traits(text, self._options)
         self.reply_format = self.traits.reply_format
+        self._by_options: dict[object, ChatFormat] = {}
         self._dropped_by_shape: dict[object, list[int]] = {}
-        self._shown_after_reply: set[object] = set()
+        self._unshown_by_shape: dict[object, list[str]] = {}
 
     def with_options(self, options: Mapping[str, Any]) -> "ChatFormat":
         """Without new probes, since each row or request may have options of its own."""
-        chat = copy.copy(self)
-        chat._options = self._options | dict(options)
-        chat._dropped_by_shape, chat._shown_after_reply = {}, set()
-        for cached in ("_sample_prompt", "_reply_header"):
-            vars(chat).pop(cached, None)
-        return chat
+        if not options:
+            return self
+
+        def derived() -> ChatFormat:
+            chat = copy.copy(self)
+            chat._options = self._options | dict(options)
+            chat._by_options, chat._dropped_by_shape, chat._unshown_by_shape = {}, {}, {}
+            for cached in ("_sample_prompt", "_reply_header"):
+                vars(chat).pop(cached, None)
+            return chat
+
+        return _remembered(self._by_options, repr(options), derived)
 
     def require_readable_calls(self) -> None:
         if problem := self.traits.tool_problem:
@@ -134,13 +143,20 @@ class ChatFormat:
                 return tag
         return ""
 
-    def observation_ids(self, observations: Messages, last_token: int, is_first: bool = True) -> list[int]:
-        """All that the template puts between a reply that ends in `last_token` and the next reply."""
+    def observation_ids(
+        self, observations: Messages, last_token: int, is_first: bool = True, ending: str | None = None
+    ) -> list[int]:
+        """All that the template puts between a reply that ends in `last_token` and the next reply.
+
+        With `ending`, the text of a whole prompt, it is refused unless that ends in the same way.
+        """
         self._require_shown(observations, is_first)
         # A turn mark's spelling in an observation stays text, and cannot end the turn.
         fence = secrets.token_hex(16)
         shown = [{**message, "content": self._fenced(message["content"], fence)} for message in observations]
         text = self.after_reply(shown, is_first)
+        if ending is not None and not ending.endswith(text.replace(fence, "")):
+            raise RolloutError("The model's chat template shows these messages otherwise in a whole chat.")
         ids = self._ids_of_fenced(text.split(fence))
         # A drawn token cannot be replaced, so gpt-oss's <|return|> stands for the template's <|end|>.
         turn_ends = set(map(self.codec.token_id, self.reply_format.TURN_ENDS))
@@ -167,17 +183,17 @@ class ChatFormat:
 
     def _require_shown(self, observations: Messages, is_first: bool) -> None:
         roles = [message["role"] for message in observations]
-        if (shape := (is_first, *roles)) in self._shown_after_reply:
-            return
-        probed = [{"role": role, "content": f"probe-{index}."} for index, role in enumerate(roles)]
-        text = self.after_reply(probed, is_first)
-        for message in probed:
-            if message["content"] not in text:
-                raise RolloutError(
-                    f"The model's chat template does not show a message with the role {message['role']!r} "
-                    "after a reply, so the model would never see it."
-                )
-        self._shown_after_reply.add(shape)
+
+        def unshown() -> list[str]:
+            probed = [{"role": role, "content": f"probe-{index}."} for index, role in enumerate(roles)]
+            text = self.after_reply(probed, is_first)
+            return [message["role"] for message in probed if message["content"] not in text]
+
+        for role in _remembered(self._unshown_by_shape, (is_first, *roles), unshown):
+            raise RolloutError(
+                f"The model's chat template does not show a message with the role {role!r} "
+                "after a reply, so the model would never see it."
+            )
 
     def after_reply(self, observations: Messages, is_first: bool) -> str:
         """From the end of a reply's text, or of its calls, to the start of the next reply."""
@@ -207,7 +223,7 @@ class ChatFormat:
         return text
 
     def _fenced(self, text: str, fence: str) -> str:
-        return self._marks.pattern.sub(rf"{fence}\g<0>{fence}", text)
+        return self._marks.pattern.sub(lambda mark: fence + mark[0] + fence, text)
 
     def _ids_of_fenced(self, pieces: list[str]) -> list[int]:
         """Every second piece is a mark that stood between fences."""
@@ -279,7 +295,8 @@ class ChatFormat:
         roles = tuple(message.get("role") for message in messages)
         if {*roles[1:]} <= {"user", "assistant"} and roles[:1] == ("user",) and _PROBE in self._sample_prompt:
             return []
-        if roles not in self._dropped_by_shape:
+
+        def dropped() -> list[int]:
             texts = {index: f"{_PROBE}{index}." for index, role in enumerate(roles) if role != "assistant"}
             probed = [
                 {**message, "content": texts[index]} if index in texts else message
@@ -287,5 +304,15 @@ class ChatFormat:
             ]
             rendered = self.codec.render(probed, self._options)
             shown = set(re.findall(rf"{_PROBE}\d+\.", rendered))
-            self._dropped_by_shape[roles] = [index for index, text in texts.items() if text not in shown]
-        return self._dropped_by_shape[roles]
+            return [index for index, text in texts.items() if text not in shown]
+
+        return _remembered(self._dropped_by_shape, roles, dropped)
+
+
+def _remembered(known: dict[object, Value], key: object, make: Callable[[], Value]) -> Value:
+    """Within bounds, since a server's clients choose the keys."""
+    if (value := known.get(key)) is None:
+        value = make()
+        if len(known) < _MOST_REMEMBERED and len(repr(key)) < _LONGEST_KEY:
+            known[key] = value
+    return value

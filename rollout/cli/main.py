@@ -161,7 +161,7 @@ def _serve(arguments: list[str]) -> None:
     config = load_config("serve", ServeConfig, options.words, _user_configs(options))
     if options.show_config:
         return _show(replace(config, api_key=config.api_key and _HIDDEN))
-    from rollout.cli.serve import serve  # imports FastAPI
+    from rollout.cli.serve import serve  # imports the HTTP server
 
     serve(config)
 

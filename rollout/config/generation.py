@@ -79,7 +79,7 @@ class SamplingConfig(Section):
             self.params()
 
     def params(self, **changes: Any) -> SamplingParams:
-        given = {key: value for key, value in asdict(self).items() if value is not None}
+        given = {key: value for key, value in vars(self).items() if value is not None}
         return SamplingParams(**given | changes)
 
 

@@ -77,7 +77,6 @@ class PromptEncoder:
         self.chat = chat
         self._system_prompt = system_prompt
         self._runnable_tools = tools
-        self._chat_by_options: dict[str, ChatFormat] = {}
 
     def encode(self, example: Example) -> np.ndarray:
         if isinstance(example.prompt, str) and not self._text.tokenizer.chat_template:  # a base model
@@ -129,11 +128,7 @@ class PromptEncoder:
         return self.chat.unchecked_prompt_ids(messages, self._runnable_tools)
 
     def _chat_for(self, example: Example) -> ChatFormat:
-        if not (options := example.context.template_options):
-            return self.chat
-        if (key := repr(options)) not in self._chat_by_options:
-            self._chat_by_options[key] = self.chat.with_options(options)
-        return self._chat_by_options[key]
+        return self.chat.with_options(example.context.template_options)
 
     def _offered(self, own_tools: Schemas) -> Schemas:
         if not (own_tools and self._runnable_tools):

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any, cast
 
-from fastapi import Request
+from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from rollout.config import ServeConfig

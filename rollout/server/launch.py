@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
 
 from rollout.config import ServeConfig
 from rollout.engine.text import TextCodec
@@ -47,7 +47,7 @@ def create_server(config: ServeConfig, service: Service) -> uvicorn.Server:
     return http_server(Routes(config, service, codec).app(), config)
 
 
-def http_server(app: FastAPI, config: ServeConfig, keep_alive_seconds: int = 5) -> uvicorn.Server:
+def http_server(app: Starlette, config: ServeConfig, keep_alive_seconds: int = 5) -> uvicorn.Server:
     most = min(config.max_connections, room_for_connections())
     protocol: Any = partial(Connection, Connections(most, config.client_timeout_seconds))
     options = uvicorn.Config(
@@ -56,6 +56,7 @@ def http_server(app: FastAPI, config: ServeConfig, keep_alive_seconds: int = 5) 
         ws="none",
         log_config=None,
         access_log=False,
+        proxy_headers=False,  # an agent's episode is known by its real address
         lifespan="off",
         timeout_keep_alive=keep_alive_seconds,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,

@@ -184,12 +184,9 @@ class Recorder(Caller):
         own = [call for call in calls[: number + 1] if call.sequence == calls[number].sequence]
         known, added = token_ids_of(own).tolist(), completed(messages[count - 1 :])[1:]
         try:
-            # Some templates move their tools or system text to the last question.
-            if text.endswith(chat.after_reply(added, len(replies) == 1)):
-                return known + chat.observation_ids(added, known[-1], len(replies) == 1)
-        except RolloutError:  # the template shows these messages only within a whole chat
-            pass
-        return None
+            return known + chat.observation_ids(added, known[-1], len(replies) == 1, ending=text)
+        except RolloutError:  # some templates move their tools or system text to the last question
+            return None
 
 
 def _reasoning(message: Json) -> str:

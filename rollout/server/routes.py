@@ -8,10 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from rollout.config import ServeConfig
 from rollout.engine.text import TextCodec
@@ -31,6 +33,7 @@ from rollout.server.writers import ChoicesWriter, Writer
 Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
 Handler = Callable[[Request], Awaitable[Any]]
+SMALL_BODY_BYTES = 2**15  # parsing it costs less than handing it to a thread
 
 
 class Routes:
@@ -45,14 +48,16 @@ class Routes:
         self._created = int(time.time())
         self._only_caller = Caller()
 
-    def app(self) -> FastAPI:
-        app = FastAPI(openapi_url=None)
-        for method, path, handler in self.chat_routes() + self.other_routes():
-            app.add_api_route(path, self._guarded(handler), methods=[method])
-        app.add_exception_handler(
-            HTTPException, lambda request, error: error_response(error, request.scope["path"])
+    def app(self) -> Starlette:
+        routes = self.chat_routes() + self.other_routes()
+        return Starlette(
+            routes=[
+                Route(path, self._guarded(handler), methods=[method]) for method, path, handler in routes
+            ],
+            exception_handlers={
+                HTTPException: lambda request, error: error_response(error, request.scope["path"])
+            },
         )
-        return app
 
     def chat_routes(self) -> list[tuple[str, str, Handler]]:
         return [
@@ -113,7 +118,8 @@ class Routes:
 
     async def _responses(self, request: Request) -> Answer:
         body, stored = await self._read(request, ResponsesBody), request.state.caller.responses
-        history = await asyncio.wrap_future(self._parsing.submit(body.history, stored))
+        request.state.is_small = False  # a stored history may be long
+        history = await self._parsed(request, partial(body.history, stored))
         writer = partial(ResponsesWriter, body, history, stored)
         return await self._answer_call(request, partial(body.call, history), writer)
 
@@ -123,7 +129,7 @@ class Routes:
 
     async def _count_tokens(self, request: Request) -> Any:
         body = await self._read(request, CountBody)
-        call = request.state.caller.adapt(await asyncio.wrap_future(self._parsing.submit(body.call)))
+        call = request.state.caller.adapt(await self._parsed(request, body.call))
         return {
             "input_tokens": await self._tokenized(call.model, 1, partial(self._builder.count_tokens, call))
         }
@@ -141,7 +147,7 @@ class Routes:
         writer: Callable[[GenerationRequest, str], Writer],
     ) -> Answer:
         caller: Caller = request.state.caller
-        call = caller.adapt(await asyncio.wrap_future(self._parsing.submit(translate)))
+        call = caller.adapt(await self._parsed(request, translate))
         build = partial(self._builder.chat, call, caller)
         built = await self._tokenized(call.model, self._samples(call.sampling), build)
         if rules := call.reply_rules():
@@ -208,7 +214,11 @@ class Routes:
             )
             return kind.model_validate_json(content)
 
-        return await asyncio.wrap_future(self._parsing.submit(parse))
+        request.state.is_small = len(content) <= SMALL_BODY_BYTES
+        return await self._parsed(request, parse)
+
+    async def _parsed(self, request: Request, parse: Callable[[], Result]) -> Result:
+        return parse() if request.state.is_small else await asyncio.wrap_future(self._parsing.submit(parse))
 
     async def _bytes(self, request: Request) -> bytes:
         self._require_small(int(request.headers.get("content-length", 0)))
