@@ -15,6 +15,7 @@ from rollout.errors import RolloutError, list_some
 from rollout.models.adapter import AdapterSpec
 from rollout.models.registry import build_model
 from rollout.training.failures import READ_ADVICE, failing_together
+from rollout.training.file_writer import FileWriter
 from rollout.training.lora import ADAPTER, adapter_parameters
 from rollout.training.saved_names import SavedNames
 from rollout.training.source_model import SourceModel
@@ -32,12 +33,12 @@ from rollout.weights.adapters import differing_targets, read_adapter, settings_o
 from rollout.weights.file_names import ADAPTER_CONFIG, ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, read_weight_map
 
 
-def save_model(folder: Path, model: Any, original: SourceModel) -> None:
+def write_model(writer: FileWriter, folder: Path, model: Any, original: SourceModel) -> None:
     """A run resumes from these same files: they hold the fp32 weights exactly, so there is no second copy."""
     with failing_together():
         outline = {name: tensor.to("meta") for name, tensor in _saved_tensors(_shapes(model), original)}
     weights = ((name, whole(parameter).detach()) for name, parameter in model.named_parameters())
-    write_tensors(folder / SINGLE_FILE, _saved_tensors(weights, original), outline)
+    write_tensors(writer, folder / SINGLE_FILE, _saved_tensors(weights, original), outline)
     with failing_together():
         if dist.get_rank() == 0:
             original.write_config(folder)
@@ -52,8 +53,14 @@ def restore_model(folder: Path, model: Any) -> None:
         _read_weights(folder, model)
 
 
-def save_adapter(
-    folder: Path, model: Any, spec: AdapterSpec, base: SourceModel, config: PolicyConfig, dtype: torch.dtype
+def write_adapter(
+    writer: FileWriter,
+    folder: Path,
+    model: Any,
+    spec: AdapterSpec,
+    base: SourceModel,
+    config: PolicyConfig,
+    dtype: torch.dtype,
 ) -> None:
     # peft ignores factors under another class's names, so they are stored for each class that may be loaded.
     tensors = {
@@ -66,7 +73,7 @@ def save_adapter(
         metadata[FINGERPRINT] = json.dumps(base.fingerprint)
     if config.engine.quantization:
         metadata[QUANTIZATION] = config.engine.quantization
-    write_one_file(folder / ADAPTER_FILE, tensors.items(), **metadata)
+    write_one_file(writer, folder / ADAPTER_FILE, tensors.items(), **metadata)
     with failing_together():
         if dist.get_rank() == 0:
             settings = base_settings(base.folder) | settings_of(spec, base.names.has_vision)

@@ -1,16 +1,18 @@
 """A host copy of the trainer's tensors, which stands in for them while the engine has the GPU.
 
-It is also what a step that fails or is stopped goes back to.
+It is also what a step that fails or is stopped goes back to, and what a background save reads.
 """
 
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 
 import torch
+import torch.distributed as dist
 
 from rollout.errors import RolloutError, format_bytes
 from rollout.memory.cuda import PinnedBytes
-from rollout.memory.host import HostRegion
+from rollout.memory.host import HostRegion, spare_host_bytes
+from rollout.training.file_writer import FileWriter
 from rollout.training.tensor_files import local_part
 
 ALIGNMENT = 16
@@ -27,11 +29,14 @@ class HostCopy:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._is_current = False
         self._freed: list[tuple[torch.UntypedStorage, int]] = []
+        self._borrowers: list[FileWriter] = []
 
     def refresh(self) -> None:
         """On a stream of its own, so that passes go on meanwhile."""
         if self._is_current or not self._tensors:
             return
+        while self._borrowers:
+            self._borrowers.pop().give_back()
         self._copies = self._copies or self._allocate()
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -41,6 +46,19 @@ class HostCopy:
         if self._clones:
             self.wait()  # before their memory is used again
         self._is_current, self._clones = True, []
+
+    def lend(self, writer: FileWriter) -> None:
+        """Until the next refresh. A trainer that has done without a host copy gets one only if it fits."""
+        shards = self._shards()
+        if not self._copies:
+            of_all_ranks = sum(shard.nbytes for shard in shards) * dist.get_world_size()
+            if of_all_ranks > spare_host_bytes():
+                return
+        self.refresh()
+        if self._stream:
+            self._stream.synchronize()
+        writer.borrow(zip(shards, self._copies, strict=True))
+        self._borrowers.append(writer)
 
     def clone_on_device(self) -> None:
         """Far quicker than `refresh`, and as good for `restore`, until `free_device` needs the room."""

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from rollout.config import PolicyConfig, TrainerConfig
 from rollout.training.failures import damaged, failing_together
-from rollout.training.sharded_state import load_shards, save_shards
+from rollout.training.file_writer import FileWriter
+from rollout.training.sharded_state import load_shards, write_shards
 from rollout.training.tensor_files import read_into, whole, write_tensors
 
 FIELDS = ("step", "exp_avg", "exp_avg_sq")
@@ -98,12 +99,13 @@ class Optimizer:
         moments = [tensor for state in self._adam.state.values() for tensor in state.values()]
         return [*self.parameters.values(), *moments]
 
-    def save(self, folder: Path) -> None:
+    def write(self, writer: FileWriter, folder: Path) -> None:
         if self._is_sharded:
-            save_shards(folder, self._named_state())
-        else:  # every rank holds the same, and plain files are several times as fast to write
+            write_shards(writer, folder, self._named_state())
+        else:  # every rank holds the same
             for field in FIELDS:
-                write_tensors(folder / f"{field}.safetensors", self._field(field).items(), self._field(field))
+                tensors = self._field(field)
+                write_tensors(writer, folder / f"{field}.safetensors", tensors.items(), tensors)
         with failing_together():
             if self.loss_scale and dist.get_rank() == 0:
                 (folder / LOSS_SCALE_FILE).write_text(json.dumps(asdict(self.loss_scale)) + "\n")

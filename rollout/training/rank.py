@@ -14,13 +14,15 @@ from rollout.memory.shared import MemoryHandle
 from rollout.models.adapter import AdapterSpec
 from rollout.training.batch_loss import BatchLoss, LossSpec, PassResult, end_to_end
 from rollout.training.building import with_model
-from rollout.training.failures import failing_together
+from rollout.training.failures import WRITE_ADVICE, failing_together
+from rollout.training.file_writer import Digests, FileWriter
 from rollout.training.interface import load_trainer_class
 from rollout.training.memory_plan import bytes_of, room_for_passes, update_bytes
 from rollout.training.networks import load_frozen_model
 from rollout.training.ranks import Ranks
 from rollout.training.runner import Runner
 from rollout.training.sequences import TokenSequence
+from rollout.training.sharded_state import blocking_writer, new_writer
 from rollout.training.trainer import CriticTrainer, NativeTrainer, NetworkTrainer
 
 Role = Literal["policy", "critic", "reference", "teacher"]
@@ -55,6 +57,8 @@ class TrainingRank:
         self._built_in_trainers = [model for model in self._trained if isinstance(model, NetworkTrainer)]
         self._changed: set[Any] = set()
         self._revision = 0
+        self._writers: dict[Path, FileWriter] = {}
+        """Of the saves that have begun, by folder."""
         for ranks in (self._ranks, *(model.ranks for model in self._built_in)):
             ranks.should_stop = should_stop
         self._plan_memory()  # it refuses a limit that is too low
@@ -127,7 +131,37 @@ class TrainingRank:
             return self.policy.save_weights(folder)
         self.policy.save(folder)
         if critic := self.models.get("critic"):
-            critic.save(folder / "critic")
+            with blocking_writer() as writer:
+                critic.write(writer, folder / "critic")
+
+    def begin_save(self, folder: Path, weights_only: bool) -> None:
+        """Only for the built-in trainer. The files are written while later calls run."""
+        critic = None if weights_only else self.models.get("critic")
+        writer = new_writer()
+        try:
+            for trainer in filter(None, (self.policy, critic)):
+                trainer.lend_state(writer)
+            self.policy.write(writer, folder, weights_only)
+            if critic:
+                critic.write(writer, folder / "critic")
+        except BaseException:
+            writer.wait()
+            raise
+        self._writers[folder] = writer
+
+    def is_saving(self, folder: Path) -> bool:
+        """Like `finish_save`, it needs neither the device nor the other ranks."""
+        return self._writers[folder].is_writing
+
+    def finish_save(self, folder: Path) -> Digests:
+        try:
+            return self._writers.pop(folder).finish()
+        except OSError as error:
+            raise RolloutError(f"{error}. {WRITE_ADVICE}") from None
+
+    def saves_in_background(self) -> bool:
+        """A user's class may have its own `save`, even if it derives from ours."""
+        return type(self.policy) is NativeTrainer
 
     def load(self, folder: Path) -> None:
         self._changed |= set(self._trained)

@@ -1,44 +1,76 @@
-"""Resume state through torch.distributed.checkpoint: each rank writes and reads only its own shards.
+"""Resume state in the files of torch.distributed.checkpoint: each rank writes and reads only its own shards.
 
-They are stored as safetensors, because reading the default storage would unpickle it.
+They are stored as safetensors, because reading the default storage would unpickle it. They are written
+here, because torch's writer builds each file in memory and needs collectives until it is done.
 """
 
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor, Shard
 
 from rollout.errors import RolloutError, list_some
 from rollout.training.failures import READ_ADVICE, damaged, failing_together, gather
-from rollout.training.tensor_files import fill_files
+from rollout.training.file_writer import Digests, FileWriter
+from rollout.training.tensor_files import fill_files, local_part, write_hashed_file
 
 CHECKSUMS_FILE = "checksums.json"
-# The writer builds each file in host memory, so files are small, unless that would make very many.
+# Files are small, so that many threads can write and hash them, unless that would make very many.
 SHARD_FILE_BYTES = 2**26
 FILES_PER_RANK = 32
 
 
-def save_shards(folder: Path, state: Mapping[str, torch.Tensor]) -> None:
-    """A tensor that is not a DTensor must be the same on every rank."""
-    ranks = dist.get_world_size()
-    total_bytes = sum(tensor.nbytes for tensor in state.values())
-    files = fill_files(state, max(SHARD_FILE_BYTES * ranks, total_bytes // FILES_PER_RANK))
-    file_numbers = {name: number for number, names in enumerate(files, start=1) for name in names}
-    writer = dcp.HuggingFaceStorageWriter(str(folder), file_numbers, save_distributed=True)
-    writer.per_thread_copy_ahead = 0  # copying ahead pins host memory, and starts CUDA even in a CPU job
+def write_shards(writer: FileWriter, folder: Path, state: Mapping[str, torch.Tensor]) -> None:
+    """A tensor that is not a DTensor must be the same on every rank. `write_checksums` must follow."""
+    rank = dist.get_rank()
+    shards = {
+        name: local_part(tensor)
+        for name, tensor in state.items()
+        if (isinstance(tensor, DTensor) or rank == 0) and local_part(tensor).numel()
+    }
+    total_bytes = sum(shard.nbytes for shard in shards.values())
+    files = fill_files(shards, max(SHARD_FILE_BYTES, total_bytes // FILES_PER_RANK))
     with failing_together():
-        dcp.save(_detached(state), storage_writer=writer)
-        own_files = folder.glob(f"shard-{dist.get_rank() + 1:05}-*.safetensors")
-        own_checksums = {path.name: _checksum(path) for path in sorted(own_files)}
-    by_rank = gather(own_checksums)
+        for number, contents in enumerate(files, start=1):
+            path = folder / f"shard-{rank + 1:05}-model-{number:05}-of-{len(files):05}.safetensors"
+            places = {name: {"saved_offsets": _offsets(state[name])} for name in contents}
+            write_hashed_file(writer, path, contents, DCP_VERSION="1.0", DCP_SHARDING_INFO=json.dumps(places))
+
+
+def write_checksums(by_rank: Iterable[Digests]) -> None:
+    """Beside the shards, once every rank's are written."""
+    digests = {path: digest for of_rank in by_rank for path, digest in of_rank.items()}
+    for folder in {path.parent for path in digests}:
+        checksums = {path.name: digests[path] for path in sorted(digests) if path.parent == folder}
+        (folder / CHECKSUMS_FILE).write_text(json.dumps(checksums, indent=2) + "\n")
+
+
+def new_writer() -> FileWriter:
+    """The driver flushes a save, but cannot reach what other nodes have cached."""
+    return FileWriter(flushes=dist.get_world_size() > 1)
+
+
+@contextmanager
+def blocking_writer() -> Iterator[FileWriter]:
+    """At the end of the block, every rank's files are written."""
+    writer = new_writer()
+    try:
+        yield writer
+    finally:
+        writer.wait()
+    with failing_together():
+        digests = writer.finish()
+    by_rank = gather(digests)
     with failing_together():
         if dist.get_rank() == 0:
-            checksums = {name: checksum for of_rank in by_rank for name, checksum in of_rank.items()}
-            (folder / CHECKSUMS_FILE).write_text(json.dumps(checksums, indent=2) + "\n")
+            write_checksums(by_rank)
 
 
 def load_shards(folder: Path, state: Mapping[str, torch.Tensor]) -> None:
@@ -50,6 +82,15 @@ def load_shards(folder: Path, state: Mapping[str, torch.Tensor]) -> None:
         _require_complete(folder, reader.read_metadata(), state)
     with failing_together(READ_ADVICE):
         dcp.load(_detached(state), storage_reader=reader)
+
+
+def _offsets(tensor: torch.Tensor) -> list[int]:
+    """Of this rank's shard in the whole tensor. FSDP cuts the rows as `torch.chunk` does."""
+    offsets = [0] * tensor.dim()
+    if isinstance(tensor, DTensor):
+        assert tensor.placements == (Shard(0),)
+        offsets[0] = dist.get_rank() * math.ceil(len(tensor) / dist.get_world_size())
+    return offsets
 
 
 def _detached(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

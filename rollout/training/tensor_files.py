@@ -2,7 +2,6 @@
 
 import json
 import math
-import stat
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from rollout.errors import list_some
 from rollout.memory.checksums import Checksums, differing
 from rollout.training.failures import READ_ADVICE, damaged, failing_together
+from rollout.training.file_writer import FileWriter
 from rollout.weights.file_names import read_weight_map
 
 FILE_BYTES = 2**32
@@ -63,33 +63,39 @@ def fill_files(outline: Outline, file_bytes: int) -> list[Outline]:
     return files
 
 
-def write_tensors(path: Path, tensors: NamedTensors, outline: Outline) -> None:
+def write_tensors(writer: FileWriter, path: Path, tensors: NamedTensors, outline: Outline) -> None:
     """Every rank calls it, and the first writes."""
     with _gathered(tensors) as gathered:
         if dist.get_rank() == 0:
-            write_files(path, gathered, outline)
+            _write_parts(writer, path, gathered, outline)
 
 
-def write_files(path: Path, tensors: NamedTensors, outline: Outline) -> None:
-    """If they outgrow one file, they go into several with an index, as transformers lays them out."""
-    files, tensors = fill_files(outline, FILE_BYTES), iter(tensors)
-    if len(files) == 1:
-        return _write_file(path, tensors, outline)
-    weight_map: dict[str, str] = {}
-    for number, contents in enumerate(files, start=1):
-        part = path.with_stem(f"{path.stem}-{number:05}")
-        _write_file(part, tensors, contents)
-        weight_map |= dict.fromkeys(contents, part.name)
-    total_bytes = sum(tensor.nbytes for tensor in outline.values())
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    _index_of(path).write_text(json.dumps(index, indent=2) + "\n")
-
-
-def write_one_file(path: Path, tensors: NamedTensors, **metadata: str) -> None:
+def write_one_file(writer: FileWriter, path: Path, tensors: NamedTensors, **metadata: str) -> None:
     outline = dict(tensors)
     with _gathered(outline.items()) as gathered:
         if dist.get_rank() == 0:
-            _write_file(path, gathered, outline, **metadata)
+            _write_file(writer, path, gathered, outline, **metadata)
+
+
+def write_files(path: Path, tensors: NamedTensors, outline: Outline) -> None:
+    """Outside a trainer: it needs no torch.distributed and little memory, and waits for the files."""
+    writer = FileWriter(uses_spare_memory=False)
+    try:
+        _write_parts(writer, path, tensors, outline)
+    finally:
+        writer.finish()
+
+
+def write_hashed_file(
+    writer: FileWriter, path: Path, tensors: Mapping[str, torch.Tensor], **metadata: str
+) -> None:
+    """The writer gives the whole file's digest, in place of a checksum for each tensor."""
+    entries = _entries(tensors)
+    header = _header(entries, metadata)
+    with writer.file(path, hashed=True) as write_at:
+        write_at(0, header)
+        for name, entry in entries.items():
+            write_at(len(header) + entry["data_offsets"][0], tensors[name])
 
 
 def read_tensors(path: Path, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -129,8 +135,43 @@ def _gathered(tensors: NamedTensors) -> Iterator[NamedTensors]:
             deque(gathered, maxlen=0)
 
 
-def _write_file(path: Path, tensors: NamedTensors, outline: Outline, **metadata: str) -> None:
+def _write_parts(writer: FileWriter, path: Path, tensors: NamedTensors, outline: Outline) -> None:
+    """If they outgrow one file, they go into several with an index, as transformers lays them out."""
+    files, tensors = fill_files(outline, FILE_BYTES), iter(tensors)
+    if len(files) == 1:
+        return _write_file(writer, path, tensors, outline)
+    weight_map: dict[str, str] = {}
+    for number, contents in enumerate(files, start=1):
+        part = path.with_stem(f"{path.stem}-{number:05}")
+        _write_file(writer, part, tensors, contents)
+        weight_map |= dict.fromkeys(contents, part.name)
+    total_bytes = sum(tensor.nbytes for tensor in outline.values())
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    _index_of(path).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_file(
+    writer: FileWriter, path: Path, tensors: NamedTensors, outline: Outline, **metadata: str
+) -> None:
     """Takes the next `len(outline)` tensors. safetensors' own writer needs them all in memory at once."""
+    entries = _entries(outline)
+
+    def header(checksums: Mapping[str, int], size: int = 0) -> torch.Tensor:
+        return _header(entries, {"checksums": json.dumps(checksums), **metadata}, size)
+
+    # The header comes first in the file, but is written last, when the checksums are known.
+    header_bytes = len(header(dict.fromkeys(outline, LARGEST_CHECKSUM)))
+    checksums = Checksums()
+    with writer.file(path) as write_at:
+        for name, tensor in islice(tensors, len(outline)):
+            checksums.add(name, tensor)
+            assert (tensor.shape, tensor.dtype) == (outline[name].shape, outline[name].dtype)
+            write_at(header_bytes + entries[name]["data_offsets"][0], tensor)
+        write_at(0, header(checksums.result(), header_bytes))
+
+
+def _entries(outline: Outline) -> dict[str, dict[str, Any]]:
+    """In the order of the file."""
     entries: dict[str, dict[str, Any]] = {}
     end = 0
     for name, tensor in sorted(outline.items(), key=lambda item: -item[1].itemsize):  # keeps each aligned
@@ -140,24 +181,14 @@ def _write_file(path: Path, tensors: NamedTensors, outline: Outline, **metadata:
             "shape": tensor.shape,
             "data_offsets": [start, end],
         }
+    return entries
 
-    def header(checksums: Mapping[str, int]) -> bytes:
-        described = {"format": "pt", "checksums": json.dumps(checksums), **metadata}
-        return json.dumps({"__metadata__": described, **entries}).encode()
 
-    # The header comes first in the file, but is written last, when the checksums are known.
-    header_bytes = 8 * math.ceil(len(header(dict.fromkeys(outline, LARGEST_CHECKSUM))) / 8)
-    checksums = Checksums()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        for name, tensor in islice(tensors, len(outline)):
-            checksums.add(name, tensor)
-            assert (tensor.shape, tensor.dtype) == (outline[name].shape, outline[name].dtype)
-            file.seek(8 + header_bytes + entries[name]["data_offsets"][0])
-            file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
-        file.seek(0)
-        file.write(header_bytes.to_bytes(8, "little") + header(checksums.result()).ljust(header_bytes))
-    path.chmod(stat.S_IMODE(path.parent.stat().st_mode) & 0o666)  # for whoever can read the folder
+def _header(entries: Mapping[str, Any], metadata: Mapping[str, str], size: int = 0) -> torch.Tensor:
+    """All the bytes before the first tensor, padded to at least `size`."""
+    text = json.dumps({"__metadata__": {"format": "pt", **metadata}, **entries}, separators=(",", ":"))
+    padded = text.encode().ljust(max(size - 8, 8 * math.ceil(len(text) / 8)))
+    return torch.frombuffer(bytearray(len(padded).to_bytes(8, "little") + padded), dtype=torch.uint8)
 
 
 @cache

@@ -11,8 +11,9 @@ from rollout.errors import RolloutError
 from rollout.models.general.transformers_internals import stored_buffers
 from rollout.training.batch_loss import BatchLoss
 from rollout.training.building import load_frozen_base
-from rollout.training.checkpoint import restore_adapter, restore_model, save_adapter, save_model
+from rollout.training.checkpoint import restore_adapter, restore_model, write_adapter, write_model
 from rollout.training.failures import READ_ADVICE, GradientNotFinite, failing_together
+from rollout.training.file_writer import FileWriter
 from rollout.training.interface import Trainer
 from rollout.training.lora import adapter_parameters
 from rollout.training.memory_plan import bytes_of
@@ -23,7 +24,7 @@ from rollout.training.optimizer import Optimizer, has_whole_tensors
 from rollout.training.routing import differing_fraction
 from rollout.training.runner import Pass, Runner
 from rollout.training.sequences import TokenSequence
-from rollout.training.sharded_state import load_shards, save_shards
+from rollout.training.sharded_state import blocking_writer, load_shards, write_shards
 from rollout.training.source_model import SourceModel
 from rollout.training.tensor_files import read_into, whole, write_tensors
 from rollout.weights.files import find_tokenizer
@@ -86,6 +87,11 @@ class NetworkTrainer(Runner):
     def back_up(self) -> None:
         """Copies the state to the host, while the GPU goes on with other work."""
         self._trained.refresh()
+
+    def lend_state(self, writer: FileWriter) -> None:
+        """Between steps. The writer can then go on with the present state while training does."""
+        assert not self._has_changed
+        self._trained.lend(writer)
 
     def make_room_for_passes(self) -> None:
         self._trained.free_device()
@@ -191,17 +197,23 @@ class NativeTrainer(NetworkTrainer, Trainer):
         return ((name, whole(tensor)) for name, tensor in tensors)
 
     def save_weights(self, folder: Path) -> None:
-        network = self.network
-        if network.adapter:
-            save_adapter(
-                folder, network.model, network.adapter.spec, self._source, self._config, network.dtype
-            )
-        else:
-            save_model(folder, network.model, self._source)
+        with blocking_writer() as writer:
+            self.write(writer, folder, weights_only=True)
 
     def save(self, folder: Path) -> None:
-        self.save_weights(folder)
-        self.optimizer.save(folder / "optimizer")
+        with blocking_writer() as writer:
+            self.write(writer, folder, weights_only=False)
+
+    def write(self, writer: FileWriter, folder: Path, weights_only: bool) -> None:
+        network = self.network
+        if network.adapter:
+            write_adapter(
+                writer, folder, network.model, network.adapter.spec, self._source, self._config, network.dtype
+            )
+        else:
+            write_model(writer, folder, network.model, self._source)
+        if not weights_only:
+            self.optimizer.write(writer, folder / "optimizer")
 
     def load(self, folder: Path) -> None:
         if not (folder / "optimizer").is_dir():
@@ -231,13 +243,13 @@ class CriticTrainer(NetworkTrainer):
     def _saved_module(self) -> torch.nn.Module:
         return self.network
 
-    def save(self, folder: Path) -> None:
+    def write(self, writer: FileWriter, folder: Path) -> None:
         parameters = self.optimizer.parameters
         if self.network.is_sharded:
-            save_shards(folder, parameters)
+            write_shards(writer, folder, parameters)
         else:
-            write_tensors(folder / "weights.safetensors", parameters.items(), parameters)
-        self.optimizer.save(folder / "optimizer")
+            write_tensors(writer, folder / "weights.safetensors", parameters.items(), parameters)
+        self.optimizer.write(writer, folder / "optimizer")
 
     def load(self, folder: Path) -> None:
         self._begin_change()

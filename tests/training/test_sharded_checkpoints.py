@@ -4,8 +4,11 @@ import json
 import pickle
 import resource
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from rollout import RolloutError
-from rollout.training import sharded_state
+from rollout.training import file_writer, sharded_state
+from rollout.training.failures import gather
 from rollout.training.tensor_files import whole
 from tests.models import load_reference
 from tests.reliability.attempts import MakesAFolder
@@ -70,6 +74,22 @@ def resume_train_and_save(folder, settings, groups):
     return trainer
 
 
+def save_while_training_goes_on(trainer, folder, groups):
+    """Without spare memory, the writer would be waited for, so its threads are held only for a while."""
+    gate = threading.Event()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            file_writer, "ThreadPoolExecutor", partial(ThreadPoolExecutor, initializer=lambda: gate.wait(60))
+        )
+        trainer.settled().begin_save(folder, weights_only=False)
+        trainer.train(groups[:1])
+        trainer.settled().stay()  # which overwrites the host copy
+        gate.set()
+    digests = gather(trainer.rank.finish_save(folder))
+    if dist.get_rank() == 0:
+        sharded_state.write_checksums(digests)
+
+
 def fail_on_one_rank(trainer, folder):
     for failing_rank in range(2):  # the first fails amid the gathers for the model, the second in its shards
         with full_disk(dist.get_rank() == failing_rank), pytest.raises(RolloutError) as failure:
@@ -98,6 +118,8 @@ def run_rank(rank, folder, jobs):
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5))
         for name, (settings, groups) in jobs.items():
             trainer = resume_train_and_save(folder / name, settings, groups)
+            if size == 3:
+                save_while_training_goes_on(trainer, folder / name / "background", groups)
         if size == 2:
             fail_on_one_rank(trainer, folder)
             convert_format_1(folder)
@@ -131,6 +153,15 @@ def test_one_rank_resumes_exactly_what_several_saved(build, tiny, saved, case):
     for size in (2, 3):
         trainer.load(saved / case / f"by-{size}")
         assert_equal(state_of(trainer), torch.load(saved / case / f"by-{size}.pt"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_background_save_by_several_ranks_equals_a_blocking_one(saved, case):
+    blocking, background = (
+        {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        for folder in (saved / case / "by-3", saved / case / "background")
+    )
+    assert background == blocking
 
 
 def test_each_rank_writes_its_share_and_nothing_is_stored_twice(saved):

@@ -83,7 +83,7 @@ def bytes_in(path):
     return sum(tensor.nbytes for tensor in load_file(path).values())
 
 
-def test_the_writer_holds_no_earlier_tensor_and_keeps_every_dtype_aligned(build, tmp_path):
+def test_the_writer_holds_no_earlier_tensor_and_keeps_every_dtype_aligned(tmp_path):
     dtypes = [torch.bool, torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int64, torch.float16]
     tensors = {str(dtype): torch.rand(3, 5).mul(9).to(dtype) for dtype in dtypes} | {"scalar": torch.rand(())}
     storages = []
@@ -95,7 +95,7 @@ def test_the_writer_holds_no_earlier_tensor_and_keeps_every_dtype_aligned(build,
             storages.append(weakref.ref(copy.untyped_storage()))
             yield name, copy
 
-    tensor_files.write_tensors(tmp_path / "mixed.safetensors", copies(), outline=tensors)
+    tensor_files.write_files(tmp_path / "mixed.safetensors", copies(), outline=tensors)
     torch.testing.assert_close(load_file(tmp_path / "mixed.safetensors"), tensors, atol=0, rtol=0)
 
 
@@ -242,9 +242,10 @@ def test_a_checkpoint_of_the_text_model_alone_still_resumes(build, with_vision, 
         adapter = [
             (name.replace("language_model.", ""), each.clone()) for name, each in load_file(path).items()
         ]
-        tensor_files.write_one_file(path, adapter)
+        tensor_files.write_files(path, dict(adapter).items(), dict(adapter))
     else:
-        tensor_files.write_one_file(saved / "model.safetensors", trainer.named_weights())
+        weights = dict(trainer.named_weights())
+        tensor_files.write_files(saved / "model.safetensors", weights.items(), weights)
     resumed = build(f"model.path={with_vision}", f"lora.rank={rank}")
     resumed.load(saved)
     assert_same_weights(resumed, trainer)
