@@ -18,6 +18,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from tests.interpreter import speed_up_the_interpreter  # Triton reads that variable as it loads
+
+        speed_up_the_interpreter()
     if capability := config.getoption("card"):
         imitate_older_card(pytest.MonkeyPatch(), CARDS[capability])
 

@@ -1,18 +1,12 @@
-"""Postpones a process's first full garbage collection until its imports are over.
+"""Makes the tests' processes start sooner. scripts/test puts this folder on PYTHONPATH.
 
-scripts/test puts this folder on PYTHONPATH. The tests start hundreds of processes that import torch and
-transformers, and each would spend a tenth of that time searching the new modules for garbage.
+The tests start hundreds of processes that import torch and transformers, and do little else.
 """
 
-import gc
+import sys
 
-USUAL = gc.get_threshold()
+import quick_collections
+import quick_transformers
 
-
-def restore_after_a_full_collection(phase, info):
-    if info["generation"] == 2:
-        gc.set_threshold(*USUAL)
-
-
-gc.set_threshold(*USUAL[:2], 300)
-gc.callbacks.append(restore_after_a_full_collection)
+quick_collections.install()
+sys.meta_path.insert(0, quick_transformers.Finder())
