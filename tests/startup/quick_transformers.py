@@ -1,4 +1,4 @@
-"""Keeps transformers' index of its models, for which each import would read thousands of source files."""
+"""Shortens the import of transformers."""
 
 import marshal
 import os
@@ -21,9 +21,13 @@ class Loader(SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
         module.create_import_structure_from_path = stored(module.create_import_structure_from_path)
+        # Only the tests need SciPy, and transformers would import it for the losses of object detection.
+        module.is_scipy_available = lambda: False
 
 
 def stored(scan):
+    """Keeps the index of its models, for which each import would read thousands of source files."""
+
     def index_of(path):
         folder = os.path.dirname(path) if os.path.isfile(path) else os.fspath(path)
         if not folder.endswith("/transformers/models"):
