@@ -10,6 +10,7 @@ from pydantic.dataclasses import dataclass
 from rollout.config.generation import require_dtype
 from rollout.config.section import Fraction, PositiveInt, Section, one_of
 from rollout.errors import RolloutError, prefixed_errors, require_number
+from rollout.sandbox.bubblewrap import Limits
 from rollout.types import SamplingParams
 
 
@@ -37,7 +38,25 @@ class CodeConfig(Section):
     """The sandbox's limits, for reward=code and the python tool."""
 
     prefix = "code."
+    # For one run of a program: its CPU time and its sleep, but not its wait for a core.
     timeout_s: Annotated[float, Field(ge=0.1, le=3600)] = 10
+    memory_mib: Annotated[int, Field(ge=128, le=2**20)] = 1024  # of address space
+    disk_mib: Annotated[int, Field(ge=1, le=2**20)] = 64  # of its folder, which is held in memory
+    output_mib: Annotated[int, Field(ge=1, le=1024)] = 16
+    # What a program may import beside the standard library.
+    packages: list[str] = field(default_factory=lambda: ["numpy", "sympy", "mpmath"])
+
+    def __post_init__(self) -> None:
+        if not all(name.isidentifier() for name in self.packages):
+            raise RolloutError(f"code.packages must be names to import, as in [numpy], not {self.packages}.")
+
+    def require_time_within(self, key: str, timeout_s: float) -> None:
+        """Or a program that loops would pass for a failure of its sandbox."""
+        if self.timeout_s >= timeout_s:
+            raise RolloutError(f"code.timeout_s={self.timeout_s:g} needs a larger {key} than {timeout_s:g}.")
+
+    def limits(self) -> Limits:
+        return Limits(self.timeout_s, self.memory_mib, self.disk_mib, self.output_mib, tuple(self.packages))
 
 
 @dataclass

@@ -7,6 +7,7 @@ from rollout.config import TrainConfig
 from rollout.data.verifiers_tasks import taskset_of
 from rollout.episodes.access import Access, is_withheld
 from rollout.episodes.processes import CallFailed, Host, HostSettings
+from rollout.episodes.python_tool import PythonTool
 from rollout.errors import RolloutError
 from rollout.redaction.secret_values import registered_keys
 from rollout.user_code import UserCode, find_code
@@ -24,13 +25,18 @@ def find_episode_code(config: TrainConfig) -> list[UserCode]:
     if environment := config.episodes.environment:
         forms = f"episodes.environment must be {', '.join(BUILT_IN_ENVIRONMENTS)} or FILE.py:CLASS"
         return [find_code("environment", BUILT_IN_ENVIRONMENTS.get(environment, environment), forms)]
-    forms = (
-        f"Each of episodes.tools must be {', '.join(BUILT_IN_TOOLS)} or FILE.py:FUNCTION, or FILE.py:CLASS"
-    )
-    codes = [find_code("tool", BUILT_IN_TOOLS.get(tool, tool), forms) for tool in config.episodes.tools]
+    codes = [_find_tool(tool, config) for tool in config.episodes.tools]
     if len({code.name for code in codes}) < len(codes):
         raise RolloutError(f"Two of episodes.tools have the same name: {config.episodes.tools}. Rename one.")
     return codes
+
+
+def _find_tool(tool: str, config: TrainConfig) -> UserCode:
+    if tool == "python":
+        config.code.require_time_within("episodes.timeout_s", config.episodes.timeout_s)
+        return PythonTool(limits=config.code.limits())
+    forms = "Each of episodes.tools must be python, calculator or FILE.py:FUNCTION, or FILE.py:CLASS"
+    return find_code("tool", BUILT_IN_TOOLS.get(tool, tool), forms)
 
 
 def start_host(config: TrainConfig, codes: list[UserCode], access: Access | None = None) -> Host:
