@@ -7,6 +7,7 @@ python benchmarks/code_reward.py --workers 2
 import argparse
 import gzip
 import json
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -27,12 +28,9 @@ SUM = {"inputs": [f"{n} 1\n" for n in range(10)], "outputs": [f"{n + 1}\n" for n
 
 
 def with_a_line_broken(body: str) -> str:
-    """Its last `return` of the function's own gives None, so the program still compiles and runs."""
-    lines = body.split("\n")
-    returns = [place for place, line in enumerate(lines) if line.lstrip().startswith("return")]
-    place = min(reversed(returns), key=lambda place: lines[place].index("return"))
-    lines[place] = lines[place].replace("return", "return None if True else", 1)
-    return "\n".join(lines)
+    """Its last `return` gives None, so the program still compiles and runs."""
+    last = list(re.finditer(r"(?m)^ +return\b", body))[-1]
+    return f"{body[: last.end()]} None if True else{body[last.end() :]}"
 
 
 def grade(samples: list[Sample]) -> tuple[list[float | None], float]:

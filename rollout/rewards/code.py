@@ -76,8 +76,10 @@ def _with_stub(code: str, tests: Asserts) -> list[str]:
     whole = textwrap.dedent(code)
     if not tests.stub or _defines(whole, tests.names[0], ""):
         return [tests.stub, whole]
-    is_indented = code.lstrip("\n").startswith((" ", "\t"))
-    return [tests.stub + (code if is_indented else textwrap.indent(code, "    "))]
+    found = re.search(rf"(?ms)^def {tests.names[0]}\b.*?:\s*\n([ \t]+)", tests.stub)
+    indentation = found[1] if found else "    "
+    fits = re.match(rf"\n*{indentation}\S", code)
+    return [tests.stub + (code if fits else textwrap.indent(whole, indentation))]
 
 
 def _defines(code: str, name: str, indentation: str) -> bool:

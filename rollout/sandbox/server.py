@@ -39,6 +39,8 @@ def serve(control: socket.socket, resource_limits: dict[str, int]) -> None:
         os.setgroups([])
         os.setgid(NOBODY)
         os.setuid(NOBODY)
+    os.closerange(JOB, control.fileno())  # bubblewrap leaves one of its own open
+    os.closerange(control.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
     system_calls = build_filter(NUMBERS, CONDITIONS)
     site.setquit()
     sys.set_int_max_str_digits(0)
