@@ -50,11 +50,6 @@ class CodeConfig(Section):
         if not all(name.isidentifier() for name in self.packages):
             raise RolloutError(f"code.packages must be names to import, as in [numpy], not {self.packages}.")
 
-    def require_time_within(self, key: str, timeout_s: float) -> None:
-        """Or a program that loops would pass for a failure of its sandbox."""
-        if self.timeout_s >= timeout_s:
-            raise RolloutError(f"code.timeout_s={self.timeout_s:g} needs a larger {key} than {timeout_s:g}.")
-
     def limits(self) -> Limits:
         return Limits(self.timeout_s, self.memory_mib, self.disk_mib, self.output_mib, tuple(self.packages))
 

@@ -33,7 +33,6 @@ def find_episode_code(config: TrainConfig) -> list[UserCode]:
 
 def _find_tool(tool: str, config: TrainConfig) -> UserCode:
     if tool == "python":
-        config.code.require_time_within("episodes.timeout_s", config.episodes.timeout_s)
         return PythonTool(limits=config.code.limits())
     forms = "Each of episodes.tools must be python, calculator or FILE.py:FUNCTION, or FILE.py:CLASS"
     return find_code("tool", BUILT_IN_TOOLS.get(tool, tool), forms)

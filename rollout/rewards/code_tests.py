@@ -7,7 +7,7 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -66,12 +66,13 @@ def tests_of(example: Example) -> Tests:
     raise NoTests("has no tests")
 
 
-def with_tests(examples: Sequence[Example]) -> list[Example]:
-    """Names the others, since no reply could earn anything on them."""
+def with_tests(examples: Sequence[Example], needs_tests: Callable[[Example], bool]) -> list[Example]:
+    """Leaves out the rows that need tests and have none, and names them."""
     kept, reasons = [], []
     for example in examples:
         try:
-            tests_of(example)
+            if needs_tests(example):
+                tests_of(example)
             kept.append(example)
         except NoTests as error:
             reasons.append(f"{example.origin} {error}")

@@ -211,7 +211,7 @@ def test_verls_ground_truth_holds_tests(stored):
 )
 def test_rows_without_usable_tests_are_named(row, reason, caplog):
     bad, good = examples_of(row, ADDING["mbpp"])
-    assert code_tests.with_tests([bad, good]) == [good]
+    assert code_tests.with_tests([bad, good], lambda _: True) == [good]
     assert re.search(f"1 of 2 rows are left out.*row 1 .*{reason}", caplog.text)
     with pytest.raises(RolloutError, match=f"reward=code needs test_list.*row 1 .*{reason}"):
-        code_tests.with_tests([bad])
+        code_tests.with_tests([bad], lambda _: True)
