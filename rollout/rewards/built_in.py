@@ -74,7 +74,9 @@ def well_formed(response: str, pattern: str) -> float:
 
 AGAINST_ANSWER: dict[str, Callable[..., float]] = {"gsm8k": gsm8k, "math": math, "exact": exact}
 MODELS = ("classifier", "judge")
-BUILT_IN = (*AGAINST_ANSWER, "code", "format", "environment", *MODELS)
+GRADERS = (*AGAINST_ANSWER, "code")
+"""These tell a right reply from a wrong one."""
+BUILT_IN = (*GRADERS, "format", "environment", *MODELS)
 INSTANT = ("gsm8k", "exact", "environment")
 """These take linear time, so they need no process that can be stopped."""
 
