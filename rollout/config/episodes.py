@@ -13,7 +13,7 @@ from rollout.errors import RolloutError
 @dataclass
 class EpisodesConfig(Section):
     prefix = "episodes."
-    # calculator, FILE.py:FUNCTION, or one FILE.py:CLASS whose methods are tools.
+    # calculator, python, FILE.py:FUNCTION, or one FILE.py:CLASS whose methods are tools.
     tools: list[str] = field(default_factory=list)
     environment: str | None = None  # FILE.py:CLASS, or openenv
     # FILE.py:FUNCTION, which gets a row and returns a reward. A verifiers taskset brings its own.

@@ -120,9 +120,9 @@ class TrainConfig(PolicyConfig):
     epochs: PositiveInt | None = None  # passes over the training rows, in place of steps
     allow_changes: bool = False  # resume although settings that affect what is learnt differ
     data: DataConfig = field(default_factory=DataConfig)
-    # gsm8k, math, exact, format, environment, reasoning_gym, classifier, judge, FILE.py:FUNCTION, or a list.
-    # auto is gsm8k, environment for an agent, or none with algorithm=sft. null is for distillation alone.
-    # Once checked, it is a list.
+    # gsm8k, math, exact, code, format, environment, reasoning_gym, classifier, judge, FILE.py:FUNCTION, or a
+    # list. auto is gsm8k, environment for an agent, or none with algorithm=sft. null is for distillation
+    # alone. Once checked, it is a list.
     reward: Any = "auto"
     reward_weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None = None  # null gives each reward 1
     # Keyword arguments of your own rewards: KEY for all that take it, NAME.KEY for one.
@@ -156,6 +156,7 @@ class TrainConfig(PolicyConfig):
         self.checkpoint.settle_best_is()
         self._check_rewards()
         self._check_reward_models()
+        self._check_code()
         super().__post_init__()
 
     @property
@@ -283,6 +284,18 @@ class TrainConfig(PolicyConfig):
                 f"There are {len(self.reward)} rewards and {len(self.reward_weights)} reward_weights. "
                 "Give one weight for each."
             )
+
+    def _check_code(self) -> None:
+        timeouts = {"scoring": self.scoring.timeout_s} if "code" in self.all_rewards else {}
+        if "python" in self.episodes.tools:
+            timeouts["episodes"] = self.episodes.timeout_s
+        if not timeouts and (keys := _differences(self.code, CodeConfig())):
+            raise RolloutError(f"Nothing would read {keys[0]}. It is for reward=code and the python tool.")
+        for section, seconds in timeouts.items():
+            if self.code.timeout_s >= seconds:  # a program that loops would pass for a failed sandbox
+                raise RolloutError(
+                    f"code.timeout_s={self.code.timeout_s:g} needs a larger {section}.timeout_s."
+                )
 
     def _check_reward_models(self) -> None:
         for name, path in (("classifier", self.classifier.path), ("judge", self.judge.path)):

@@ -27,6 +27,7 @@ from rollout.episodes.trial import try_episode
 from rollout.errors import RolloutError, prefixed_errors
 from rollout.rewards.built_in import AGAINST_ANSWER, gsm8k
 from rollout.rewards.by_source import RewardsBySource, choose_by_source, find_all_rewards
+from rollout.rewards.code_tests import with_tests
 from rollout.rewards.passes import PassRule, find_pass_rule
 from rollout.rewards.scored_task import ScoredTask
 from rollout.rewards.sources import RewardSource, find_rewards
@@ -66,7 +67,7 @@ class Task(ScoredTask):
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        readers = "environment", "judge"
+        readers = "environment", "judge", "code"
         reads_columns = any(source.code or source.setting in readers for source in self.rewards)
         for problems in (self.train, self.val):
             for problem in problems:
@@ -116,7 +117,7 @@ class TaskReader:
         limit: PromptLimit,
     ) -> list[Problem]:
         problems = []
-        for example in examples:
+        for example in with_tests(examples, lambda each: "code" in config.rewards_of(each.data_source)):
             with prefixed_errors(f"{example.origin}: "):
                 require_answer(example, own_rewards(example, config))
                 problems.append(Problem(encoder.encode(example), example, dataset))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rollout.config import ValidationConfig
 from rollout.episodes.episode import Score
 from rollout.errors import RolloutError
-from rollout.rewards.built_in import AGAINST_ANSWER
+from rollout.rewards.built_in import GRADERS
 from rollout.rewards.by_source import RewardsBySource
 from rollout.rewards.sources import RewardSource
 
@@ -56,7 +56,7 @@ def find_pass_rule(
     if not deciding or None in deciding:
         return None
     chosen = [source for source in sources if source in deciding]
-    graders = [source.name for source in chosen if source.setting in AGAINST_ANSWER]
+    graders = [source.name for source in chosen if source.setting in GRADERS]
     others = [source.name for source in chosen if source.name not in graders]
     return PassRule(graders or others, validation.pass_threshold, others if graders else [], len(chosen) > 1)
 
@@ -83,7 +83,7 @@ def _named_rule(
 def _deciding_reward(sources: Sequence[RewardSource], samples: int) -> RewardSource | None:
     names = [source.name for source in sources]
     sources = [source for source in sources if source.setting != "classifier"]  # it has no natural pass mark
-    candidates = [source for source in sources if source.setting in AGAINST_ANSWER] or [
+    candidates = [source for source in sources if source.setting in GRADERS] or [
         source for source in sources if source.weight > 0 and not _ABOUT_FORMAT.search(source.name)
     ]
     if len(candidates) == 1:

@@ -8,11 +8,15 @@ from typing import Any
 
 from rollout.chat.replies import for_default_reader
 from rollout.rewards.built_in import AGAINST_ANSWER, well_formed
+from rollout.rewards.code import grade_program
+from rollout.rewards.code_tests import tests_of
 from rollout.rewards.options import Options, options_for
 from rollout.rewards.references import Reference, reference_of
 from rollout.rewards.signatures import Case, Invocation, Signature, Verdict, signature_of
 from rollout.rewards.sources import ALIASES, RewardSource
 from rollout.rewards.trial import why_unearnable
+from rollout.sandbox.bubblewrap import Limits
+from rollout.sandbox.runner import Runner
 from rollout.user_code import Parameters, UserCode, describe
 from rollout.workers.calls import Failure
 from rollout.workers.programs import end_programs_with_this_process
@@ -37,6 +41,7 @@ class Scorer:
         timeout_s: float,
         steps: int,
         options: Options,
+        code_limits: Limits | None = None,
     ) -> list[Signature]:
         self._sources = sources
         self._columns = columns
@@ -49,6 +54,10 @@ class Scorer:
         for index, source in enumerate(sources):
             if source.setting == "math":
                 AGAINST_ANSWER["math"]("x + x", "2x")  # its import must not count against a sample's time
+            elif source.setting == "code":
+                assert code_limits
+                self._runner = Runner(code_limits)
+                self._runner.require_working()
             elif source.code:
                 own_options = options_for(source, sources, options)
                 self._functions[index], self._signatures[index] = _load(source.code, own_options)
@@ -67,6 +76,12 @@ class Scorer:
         try:
             if source.setting == "format":
                 return [Verdict(well_formed(reply, self._format_pattern)) for reply in case.whole_replies()]
+            if source.setting == "code":
+                tests = tests_of(case.example)
+                return [
+                    grade_program(self._runner, reply, tests, case.reply_format)
+                    for reply in case.whole_replies()
+                ]
             if source.code is None:
                 return against_answer(source.setting, case)
             if source.setting in ALIASES:  # ours, though it is called as a user's is

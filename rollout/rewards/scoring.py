@@ -66,6 +66,7 @@ def start_scoring(config: TrainConfig, task: ScoredTask) -> Iterator["Scoring"]:
             scoring.timeout_s,
             config.steps,
             config.reward_options,
+            config.code.limits(),
         )
         with closing(ScorerPool(config, ScorerProcess, task.rewards, *settings)) as pool:
             yield Scoring(config, task, pool, pool.start())
