@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from rollout.errors import RolloutError, require_integer, require_number
 from rollout.grammar.check import MAX_GRAMMAR_LENGTH, require_compilable
@@ -37,6 +37,20 @@ MAX_TOKENS = 4_194_304
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MIN_TEMPERATURE = 1e-6
+
+
+class Filters(NamedTuple):
+    """Those of `SamplingParams`. It is false if it keeps every token."""
+
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def __bool__(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+
+NO_FILTERS = Filters()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +97,12 @@ class SamplingParams:
         if self.json_schema is not None or self.grammar is not None:
             self._check_structure()
 
+    @property
+    def filters(self) -> Filters:
+        """Greedy sampling uses none."""
+        filters = Filters(max(0, self.top_k), self.top_p, self.min_p)
+        return filters if filters and self.temperature else NO_FILTERS
+
     def _check_structure(self) -> None:
         if self.json_schema is not None and self.grammar is not None:
             raise RolloutError("Give json_schema or grammar, not both.")
@@ -117,6 +137,8 @@ class Sample:
     """With `record_experts`: [the prompt's tokens and these but the last, layers with experts, chosen]."""
     temperature: float | None = field(default=None, compare=False, repr=False, kw_only=True)
     """That of its log-probs, which is 1 if it was drawn greedily."""
+    filters: Filters | None = field(default=None, compare=False, repr=False, kw_only=True)
+    """Those that it was drawn with."""
     constrained_at: list[int] = field(default_factory=list, kw_only=True)
     """The places in `token_ids` at which a grammar ruled out more than 1% of the probability.
 

@@ -48,6 +48,8 @@ class AlgorithmConfig(Section):
     kl_estimator: Annotated[str, one_of(*KL_ESTIMATORS)] = "k3"  # with a +, it has the gradient of k2
     keep_reference: bool = False  # give your own loss the reference's log-probs, although kl_coef is 0
     teacher_coef: NonNegativeFloat = 0  # of the teacher's log-prob minus the policy's, in each advantage
+    # With sampling.top_k, top_p or min_p, the gradient is that of the filtered distribution.
+    correct_filters: bool = True
 
     # Each token is weighted by the trainer-to-rollout probability ratio.
     importance: Annotated[str, one_of(*IMPORTANCE_MODES)] = "token_truncate"

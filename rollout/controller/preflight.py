@@ -36,6 +36,8 @@ def check_learning(config: Config, task: Task, text: TextCodec) -> Config:
         raise RolloutError(
             f"algorithm.dynamic_sampling_reward={chosen} is not among the rewards: {list_some(reward_names)}."
         )
+    if not algorithm.correct_filters and not config.sampling.params().filters:
+        raise RolloutError("algorithm.correct_filters is for sampling.top_k, top_p or min_p. Leave it out.")
     if algorithm.overlong_buffer > task.max_tokens:
         raise RolloutError(
             f"algorithm.overlong_buffer={algorithm.overlong_buffer} is the last part of sampling.max_tokens. "

@@ -179,6 +179,7 @@ class Requests:
             sequence.top_logprobs,
             experts=sequence.experts,
             temperature=sequence.params.temperature or 1.0,
+            filters=sequence.params.filters,
             constrained_at=sequence.constrained_at,
         )
 

@@ -15,6 +15,7 @@ from rollout.models.rotary import longest_context
 from rollout.models.sharding import TensorRanks
 from rollout.training.adapter_choice import first_adapter
 from rollout.training.building import new_adapter_settings
+from rollout.training.filters import require_filter_support
 from rollout.training.interface import load_trainer_class
 from rollout.training.trainer import NativeTrainer
 from rollout.weights.adapter_base import require_same_base
@@ -83,6 +84,12 @@ def check_trainer(config: PolicyConfig, model_config: Any) -> None:
             f"{setting} cannot start from the adapter {config.lora.path}. Merge that with `rollout export`, "
             "and give the result as model.path."
         )
+    if (
+        config.sampling.params().filters
+        and config.algorithm.correct_filters
+        and not config.algorithm.is_supervised
+    ):
+        require_filter_support(trainer_class)
     if not config.trainer.routing_replay:
         return
     if config.engine.implementation == "transformers" or native_obstacle(model_config):

@@ -16,6 +16,7 @@ from rollout.training.algorithm.losses import CROSS_ENTROPY, VALUE, value_losses
 from rollout.training.algorithm.objective import token_losses
 from rollout.training.sequences import TokenSequence, by_episode
 
+FROZEN_COLUMNS = ("reference_logprobs", "teacher_logprobs")
 Values = tuple[torch.Tensor, ...]
 """Tensors with an entry for each target, such as log-probs and entropies."""
 
@@ -28,6 +29,10 @@ class LossSpec:
     """Targets of this weight version were drawn by the present weights. None if there are none."""
     decoupled: bool = False
     """Whether the present weights are the old policy even of targets that older ones drew."""
+
+    @property
+    def is_policy_loss(self) -> bool:
+        return self.source not in (CROSS_ENTROPY, VALUE)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class BatchLoss:
     ) -> None:
         """Each sequence's loss is multiplied by its scale, and by its own weights if it has any."""
         self._spec, self._config = spec, config
-        self._hook = None if spec.source in (CROSS_ENTROPY, VALUE) else Hook("loss", config, spec.source)
+        self._hook = Hook("loss", config, spec.source) if spec.is_policy_loss else None
         self._lengths = [sequence.target_count for sequence in sequences]
         columns = self._columns(sequences, scales)
         self._names = list(columns)
@@ -81,7 +86,7 @@ class BatchLoss:
     ) -> torch.Tensor:
         """The term of the sequences at these places, from their targets' values, end to end.
 
-        `full_logprobs` are over every id, if `logprobs` leave out those that are never drawn.
+        `full_logprobs` are over every id, if `logprobs` leave out those that the sampler could not draw.
         """
         lengths = [self._lengths[place] for place in places]
         if logprobs.shape != (sum(lengths),):
@@ -176,19 +181,25 @@ class BatchLoss:
         present = logprobs.detach()
         log_masses = full_logprobs - present  # what was given is over every id, and is normalised likewise
         old = torch.where(columns["old_logprobs"].isnan(), present, columns["old_logprobs"] - log_masses)
+        # Filters shift the frozen models' log-probs too, so that a KL stays one between whole distributions.
+        shift = log_masses * columns["is_filtered"] if "is_filtered" in columns else 0
+        frozen = {name: columns[name] - shift if name in columns else None for name in FROZEN_COLUMNS}
         inputs = LossInputs(
             logprobs=logprobs,
             entropies=entropies,
             old_logprobs=old,
             rollout_logprobs=torch.where(columns["logprobs"].isnan(), old, columns["logprobs"] - log_masses),
-            reference_logprobs=columns.get("reference_logprobs"),
-            teacher_logprobs=columns.get("teacher_logprobs"),
+            reference_logprobs=frozen["reference_logprobs"],
+            teacher_logprobs=frozen["teacher_logprobs"],
             advantages=columns["advantages"],
             sample_lengths=lengths,
             step=self._spec.step,
             config=self._config,
         )
-        return token_losses(self._hook, inputs)
+        losses, metrics = token_losses(self._hook, inputs)
+        if "is_filtered" in columns:
+            metrics["train/kept_probability"] = log_masses.exp()
+        return losses, metrics
 
     def _columns(self, sequences: list[TokenSequence], scales: Sequence[float]) -> dict[str, np.ndarray]:
         def column(parts: list[Any], missing: float = np.nan) -> np.ndarray:
@@ -206,7 +217,10 @@ class BatchLoss:
             # With a teacher, its term may be the whole advantage. Else a loss that uses them is not finite.
             missing = 0 if self._config.teacher_coef else np.nan
             columns["advantages"] = column([each.advantages for each in sequences], missing)
-        for name in ("reference_logprobs", "teacher_logprobs", "old_values", "returns"):
+            if any(each.filters for each in sequences):
+                is_filtered = np.array([bool(each.filters) for each in sequences], np.float32)
+                columns["is_filtered"] = is_filtered.repeat(self._lengths)
+        for name in (*FROZEN_COLUMNS, "old_values", "returns"):
             parts = [getattr(each, name) for each in sequences]
             if all(part is not None for part in parts):
                 columns[name] = column(parts)

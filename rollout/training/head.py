@@ -1,11 +1,15 @@
 """Log-probs and entropies from hidden states, in slices of rows, so that no batch of fp32 logits is held."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.nn.functional import logsigmoid
+
+from rollout.training.filters import lowest_kept_logits
+from rollout.types import Filters
 
 if TYPE_CHECKING:
     from rollout.training.fused.projections import Gradients, Matrices
@@ -19,7 +23,9 @@ class TargetScores(NamedTuple):
     """Each has one entry for each target."""
 
     logprobs: torch.Tensor
+    """Over the tokens that any filters keep."""
     entropies: torch.Tensor
+    """Before any filters."""
     full_logprobs: torch.Tensor
     """Over every id, drawable or not, as the engine's are. It has no gradient."""
 
@@ -38,6 +44,7 @@ class Head:
     """Those of the fused layers."""
     exact_vocab_limit: int | None = None
     """In exact mode, the engine's limit. Log-probs are then summed in the engine's order."""
+    filters: Filters | None = None
 
     def __call__(
         self, hidden: torch.Tensor, targets: torch.Tensor, keeps_logits: bool = False
@@ -77,6 +84,12 @@ class Head:
         logits[:, self.drawable_ids :] = NEVER
         return log_sums
 
+    def cutoffs(self, logits: torch.Tensor, totals: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """Each row's lowest kept logit. The sampler kept the target, even if these weights would not."""
+        assert self.filters is not None
+        lowest = lowest_kept_logits(logits, totals, self.filters)
+        return lowest.minimum(logits.gather(1, targets[:, None])[:, 0])
+
     def operations(self, hidden: torch.Tensor) -> Any:
         if not (hidden.is_cuda or self.matrices):
             return _TorchOperations
@@ -84,17 +97,29 @@ class Head:
 
         return training_logits
 
-    def products_and_exact_logprobs(
-        self, hidden: torch.Tensor, targets: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def products(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if self.exact_vocab_limit is None:
-            return _product(hidden, self.weight.T), None
+            return _product(hidden, weight.T)
         from rollout.ops import exact_products
+
+        return exact_products.logits(hidden, weight, overlap=False)
+
+    def exact_logprobs(self, products: torch.Tensor, targets: torch.Tensor) -> torch.Tensor | None:
+        if self.exact_vocab_limit is None:
+            return None
         from rollout.ops.kernels import sampling
 
-        products = exact_products.logits(hidden, self.weight, overlap=False)
         temperatures = products.new_full((len(products),), self.temperature)
-        return products, sampling.logprobs_of(products, targets, temperatures, self.exact_vocab_limit)
+        return sampling.logprobs_of(products, targets, temperatures, self.exact_vocab_limit)
+
+
+class _Distribution(NamedTuple):
+    """What the backward pass needs of one distribution over each row, with the upstream gradients."""
+
+    totals: torch.Tensor
+    cutoffs: torch.Tensor | None
+    scales: torch.Tensor
+    entropy_scales: torch.Tensor | None
 
 
 class _HeadNode(torch.autograd.Function):
@@ -112,10 +137,13 @@ class _HeadNode(torch.autograd.Function):
         logprobs, entropies, full, totals = (
             hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4)
         )
+        cutoffs = torch.empty_like(totals) if head.filters else None
+        kept_totals = torch.empty_like(totals) if head.filters else totals
         # Each log-prob's gradient by its logits, which takes half of their memory.
         kept = hidden.new_empty(len(hidden), len(weight)) if keeps else None
         for rows in head.slices(len(hidden)):
-            products, exact = head.products_and_exact_logprobs(hidden[rows], targets[rows])
+            products = head.products(hidden[rows], head.weight)
+            exact = head.exact_logprobs(products, targets[rows])
             logits = head.logits(products, bias)
             padding = head.hide_padding(logits)
             totals[rows], entropies[rows] = operations.summarise(logits)
@@ -125,12 +153,17 @@ class _HeadNode(torch.autograd.Function):
                 full[rows] = logprobs[rows] + log_masses
             else:
                 logprobs[rows], full[rows] = exact - log_masses, exact
+            if cutoffs is not None:
+                cutoffs[rows] = head.cutoffs(logits, totals[rows], targets[rows])
+                _hide_below(logits, cutoffs[rows])
+                kept_totals[rows] = operations.summarise(logits)[0]
+                logprobs[rows] = logits.gather(1, targets[rows, None])[:, 0] - kept_totals[rows]
             if kept is not None:
                 ones = torch.ones_like(totals[rows])
-                operations.gradient_into(kept[rows], logits, totals[rows], targets[rows], ones)
+                operations.gradient_into(kept[rows], logits, kept_totals[rows], targets[rows], ones)
             del products, logits  # or two slices would be held at once
         context.head, context.parameter = head, weight
-        context.save_for_backward(hidden, bias, targets, totals, entropies, kept)
+        context.save_for_backward(hidden, bias, targets, totals, entropies, kept, kept_totals, cutoffs)
         context.set_materialize_grads(False)  # most losses leave the entropies out
         context.mark_non_differentiable(full)
         return logprobs, entropies, full
@@ -138,7 +171,7 @@ class _HeadNode(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         head, parameter = context.head, context.parameter
-        hidden, bias, targets, totals, entropies, kept = context.saved_tensors
+        hidden, bias, targets, totals, entropies, kept, kept_totals, cutoffs = context.saved_tensors
         scales, entropy_scales = (
             None if each is None else (each / (head.temperature / head.scale)).contiguous()
             for each in upstream[:2]
@@ -156,23 +189,37 @@ class _HeadNode(torch.autograd.Function):
             hidden_grad = _product(kept, weight).mul_(scales[:, None]).to(hidden.dtype)
             return None, None, None, hidden_grad, gradients.get(parameter), None
 
-        hidden_grad = torch.empty_like(hidden)
+        distributions = [_Distribution(kept_totals, cutoffs, scales, entropy_scales)]
+        if cutoffs is not None and entropy_scales is not None:  # the entropy is of the unfiltered one
+            distributions = [
+                _Distribution(kept_totals, cutoffs, scales, None),
+                _Distribution(totals, None, torch.zeros_like(scales), entropy_scales),
+            ]
+        hidden_grad = torch.zeros_like(hidden)
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if context.needs_input_grad[5] else None
-        for rows in head.slices(len(hidden)):
-            logits = head.logits(_product(hidden[rows], weight.T), bias)
+        for rows, each in itertools.product(head.slices(len(hidden)), distributions):
+            if each.cutoffs is None:
+                logits = head.logits(_product(hidden[rows], weight.T), bias)
+            else:  # a cutoff is one of the forward pass's logits, so these must have the same bits
+                logits = head.logits(head.products(hidden[rows], weight), bias)
+                _hide_below(logits, each.cutoffs[rows])
             head.hide_padding(logits)
-            entropy = None if entropy_scales is None else (entropies[rows], entropy_scales[rows])
+            entropy = None if each.entropy_scales is None else (entropies[rows], each.entropy_scales[rows])
             logits_grad = head.operations(hidden).gradient(
-                logits, totals[rows], targets[rows], scales[rows], hidden.dtype, entropy
+                logits, each.totals[rows], targets[rows], each.scales[rows], hidden.dtype, entropy
             )
             if head.cap is not None:  # tanh's derivative is 1 - tanh squared
                 logits_grad *= logits.div_(head.cap / head.temperature).square_().neg_().add_(1)
-            hidden_grad[rows] = _product(logits_grad, weight)
+            hidden_grad[rows] += _product(logits_grad, weight)
             _add_product(weight_total, logits_grad.T, hidden[rows])
             if bias_grad is not None:
                 bias_grad += logits_grad.sum(0, dtype=torch.float32)
             del logits, logits_grad
         return None, None, None, hidden_grad, gradients.get(parameter), bias_grad
+
+
+def _hide_below(logits: torch.Tensor, cutoffs: torch.Tensor) -> None:
+    logits.masked_fill_(logits < cutoffs[:, None], NEVER)
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from rollout.training.packing import Packing
 from rollout.training.prefixes import sharing_order
 from rollout.training.routing import Replay
 from rollout.training.sequences import TokenSequence
+from rollout.types import NO_FILTERS, Filters
 
 
 @dataclass
@@ -27,6 +28,7 @@ class MicroBatch:
     recomputed_layers: int = 0
     """The first so many keep only their input for the backward pass."""
     keeps_logits: bool = False
+    filters: Filters | None = None
 
 
 def pack(
@@ -38,9 +40,10 @@ def pack(
 ) -> list[list[int]]:
     """A token that a sequence borrows from another counts as `borrowed_cost` of one."""
 
-    def kind(place: int) -> tuple[float, bool]:
+    def kind(place: int) -> tuple[float, Filters, bool]:
         """What all of a micro-batch's sequences must have in common."""
-        return sequences[place].temperature or 0, sequences[place].experts is None
+        sequence = sequences[place]
+        return sequence.temperature or 0, sequence.filters or NO_FILTERS, sequence.experts is None
 
     packs: list[list[int]] = []
     for alike in (list(group) for _, group in groupby(sorted(places, key=kind), kind)):
@@ -97,4 +100,5 @@ def collate(
         targets=joined(targets),
         temperature=sequences[0].temperature if sequences else None,
         replay=Replay.of(experts, device) if experts else None,
+        filters=sequences[0].filters if sequences else None,
     )

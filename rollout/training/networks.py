@@ -1,6 +1,7 @@
 """The language model and the critic: transformers models, as functions of a micro-batch."""
 
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,11 @@ class LanguageModel(Network):
         self._head = built.structure.head
         self._default_temperature = config.sampling.temperature
         self._drawable_ids = drawable_ids
-        self._exact_vocab_limit = _vocab_limit(config) if config.exact else None
+        self._config = config
+
+    @cached_property
+    def _engines_vocab_limit(self) -> int:
+        return _vocab_limit(self._config)
 
     def forward(self, batch: MicroBatch) -> TargetScores:
         head = Head(
@@ -85,9 +90,10 @@ class LanguageModel(Network):
             temperature=batch.temperature or self._default_temperature or 1.0,
             scale=self._head.scale,
             cap=self._head.soft_cap,
-            drawable_ids=self._drawable_ids,
+            drawable_ids=self._engines_vocab_limit if batch.filters else self._drawable_ids,
             matrices=self.matrices,
-            exact_vocab_limit=self._exact_vocab_limit,
+            exact_vocab_limit=self._engines_vocab_limit if self._config.exact else None,
+            filters=batch.filters,
         )
         return head(self.hidden_states(batch), batch.targets, batch.keeps_logits)
 

@@ -64,6 +64,7 @@ class Runner:
         """The policy's log-probs are over every id, as the engine's are, and it may replay its experts."""
         found: dict[int, torch.Tensor] = {}
         for places, batch, _ in self._passes(sequences, [False] * len(sequences), as_policy):
+            batch.filters = None  # they are for a loss
             with self._one_pass():
                 scores = self.network(batch)
             logprobs = scores.full_logprobs if as_policy else scores.logprobs

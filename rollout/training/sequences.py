@@ -9,7 +9,7 @@ import numpy as np
 
 from rollout.chat.targets import tokenize_messages
 from rollout.errors import RolloutError, require_integer, require_number
-from rollout.types import MIN_TEMPERATURE, Sample
+from rollout.types import MIN_TEMPERATURE, Filters, Sample
 
 TARGET_COLUMNS = {
     "advantages": np.float32,
@@ -24,6 +24,7 @@ TARGET_COLUMNS = {
     "returns": np.float32,
 }
 _DTYPES = {"token_ids": np.int64, "loss_mask": np.bool_, **TARGET_COLUMNS}
+SAMPLERS_FIELDS = ("logprobs", "weight_versions", "temperature", "filters", "experts")
 FINITE_COLUMNS = ("advantages", "weights", "logprobs", "returns")
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -53,6 +54,8 @@ class TokenSequence:
     """Which of its episode's calls drew each target. The critic's advantages follow their order."""
     temperature: float | None = None
     """That of its log-probs. None is `sampling.temperature`."""
+    filters: Filters | None = None
+    """The sampler's, as `SamplingParams.filters` gives them. None is those of the `sampling` settings."""
     experts: np.ndarray | None = None
     """For routing replay, the sampler's: [all tokens but the last, layers with experts, chosen]."""
     old_logprobs: Any = None
@@ -82,6 +85,8 @@ class TokenSequence:
             self._set_column(name, getattr(self, name))
         if self.temperature is not None:
             require_number("A TokenSequence's temperature", self.temperature, MIN_TEMPERATURE, 1e6)
+        if not isinstance(self.filters, Filters | None):
+            raise self._refusal(f"filters must be the `filters` of a SamplingParams, not {self.filters!r}")
         if self.episode is not None:
             require_integer("A TokenSequence's episode", self.episode, 0)
 
@@ -91,9 +96,7 @@ class TokenSequence:
 
         `fields` are any others, such as `advantages`. A column may have a value for each of its tokens.
         """
-        recorded = {
-            name: getattr(sample, name) for name in ("logprobs", "weight_versions", "temperature", "experts")
-        }
+        recorded = {name: getattr(sample, name) for name in SAMPLERS_FIELDS}
         token_ids = [*prompt_ids, *sample.token_ids]
         whole = cls(token_ids, np.arange(len(token_ids)) >= len(prompt_ids), **recorded | fields)
         return whole.without_targets(sample.constrained_at)

@@ -4,8 +4,12 @@ import pytest
 import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
+from trl.kernels import ChunkedLogProbFunction
 
+from rollout import SamplingParams
+from rollout.training.head import Head
 from tests.training.formulas import Padded, algorithm
+from tests.training.plain_filters import kept_by
 
 SEQUENCE = {"importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
 BONUSES = {"beta": 0.1, "entropy_coef": 0.2, "use_bias_correction_kl": False}
@@ -46,3 +50,18 @@ def test_a_loss_equals_trls(tiny, tmp_path, ours, changes, theirs):
     }
     found, expected = batch.our_loss(config), trainer._compute_loss(trainer.model.eval(), inputs)
     torch.testing.assert_close((found, batch.slopes(found)), (expected, batch.slopes(expected)))
+
+
+@pytest.mark.parametrize("filters", [{"top_k": 5}, {"top_p": 0.8}, {"top_k": 9, "top_p": 0.9, "min_p": 0.1}])
+def test_filtered_logprobs_and_their_gradient_equal_trls_with_its_sampling_mask(filters):
+    torch.manual_seed(0)
+    linear, hidden = torch.nn.Linear(16, 300), (4 * torch.randn(40, 16)).requires_grad_()
+    params, upstream = SamplingParams(temperature=0.7, **filters), [*torch.randn(2, 40)]
+    is_kept = kept_by(params, linear(hidden) / 0.7)
+    targets = is_kept.float().multinomial(1)[:, 0]
+    support = torch.arange(300).where(is_kept, -1)
+    inputs = hidden, linear.weight, linear.bias
+    theirs = ChunkedLogProbFunction.apply(*inputs, targets, 0.7, 128, None, 1.0, ("entropy",), support)[:2]
+    ours = Head(linear, 0.7, filters=params.filters)(hidden, targets)[:2]
+    found, expected = ((*each, *torch.autograd.grad(each, inputs, upstream)) for each in (ours, theirs))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

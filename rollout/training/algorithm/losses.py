@@ -47,12 +47,14 @@ def dppo(
     require_number("algorithm.options.threshold", threshold, 0)
     require_number("algorithm.options.ratio_cap", ratio_cap, 1)
     logprobs = batch.logprobs.detach()
-    now, drawn = logprobs.exp(), batch.rollout_logprobs.exp()
+    # Over the tokens that filters now keep, the rollout's probability can come out above 1.
+    rollout_logprobs = batch.rollout_logprobs.clamp(max=0)
+    now, drawn = logprobs.exp(), rollout_logprobs.exp()
     if divergence == "tv":
         distance = (now - drawn).abs()
     else:  # between "this token" and "any other"
         others = (1 - drawn + 1e-8) / (1 - now + 1e-8)
-        distance = drawn * (batch.rollout_logprobs - logprobs) + (1 - drawn) * others.log()
+        distance = drawn * (rollout_logprobs - logprobs) + (1 - drawn) * others.log()
     is_stopped = (distance > threshold) & ((now - drawn) * batch.advantages > 0)
     weights = batch.ratios(against=batch.rollout_logprobs).detach().clamp(max=ratio_cap) * ~is_stopped
     # The last factor is 1, with the log-prob's gradient, which the cap thus bounds and does not remove.
