@@ -131,6 +131,11 @@ class AlgorithmConfig(Section):
         return self.kl_coef > 0 and self.kl_in == "loss"
 
     @property
+    def has_other_terms(self) -> bool:
+        """Whether even a built-in loss learns from a sample whose advantage is zero."""
+        return bool(self.has_kl_in_loss or self.entropy_coef or self.teacher_coef)
+
+    @property
     def compares_samples(self) -> bool:
         """Whether it is known to learn only from the differences between a prompt's rewards."""
         return self.advantage in ("standardised", "centred", "leave_one_out")

@@ -13,12 +13,14 @@ from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
 from rollout.policy.learner import Learner, Loss
 from rollout.training.algorithm.advantages import STD_EPSILON, generalised_advantages
+from rollout.training.algorithm.losses import LOSSES
 from rollout.training.algorithm.objective import kl_estimates
 from rollout.training.failures import GradientNotFinite
 from rollout.training.sequences import TokenSequence, by_episode
 
 Batch = list[TokenSequence]
 LARGEST_USABLE_REWARD = 1e9
+IDLE_EPISODES_CHECKED = 32  # in each update
 KL_PENALTY = "reward/kl_penalty"
 
 
@@ -26,7 +28,10 @@ def learn(
     policy: Learner, minibatches: list[Batch], rewards: list[float], loss: Loss = None
 ) -> dict[str, float]:
     """All or nothing. `rewards` has one for each sequence of each minibatch in turn."""
-    algorithm, sizes = policy.config.algorithm, [len(batch) for batch in minibatches if batch]
+    algorithm, given = policy.config.algorithm, [each for batch in minibatches for each in batch]
+    if (loss or algorithm.loss) in LOSSES and not (algorithm.has_other_terms or algorithm.has_critic):
+        minibatches = [_with_few_idle_episodes(batch, algorithm) for batch in minibatches]
+    sizes = [len(batch) for batch in minibatches if batch]
     sequences, network = [each for batch in minibatches for each in batch], "policy"
     metrics: dict[str, float] = {}
     try:
@@ -47,9 +52,9 @@ def learn(
                 policy.forward_backward(batch, "value")
                 updates.append(policy.optim_step())
     except GradientNotFinite:
-        _blame_a_reward(network, sequences, rewards, algorithm)
+        _blame_a_reward(network, given, rewards, algorithm)
         raise
-    return metrics | _combined(updates) | {"train/tokens": sum(each.target_count for each in sequences)}
+    return metrics | _combined(updates) | {"train/tokens": sum(each.target_count for each in given)}
 
 
 def with_kl_penalty(
@@ -107,6 +112,34 @@ def with_gae(
         )
         for each, own, old in zip(sequences, raw, values, strict=True)
     ], metrics
+
+
+def _with_few_idle_episodes(batch: Batch, config: AlgorithmConfig) -> Batch:
+    """An episode whose advantage is zero has no gradient, and needs no pass.
+
+    A few stay for the guard, and count for all of them in the loss's average and in the metrics.
+    """
+    idle = [own for own in by_episode(batch) if all(_is_idle(batch[place]) for place in own)]
+    if len(idle) <= IDLE_EPISODES_CHECKED:
+        return batch
+    checked = [idle[number * len(idle) // IDLE_EPISODES_CHECKED] for number in range(IDLE_EPISODES_CHECKED)]
+    idle_places, checked_places = ({place for own in part for place in own} for part in (idle, checked))
+
+    def tokens(places: set[int]) -> int:
+        return sum(batch[place].target_count for place in places)
+
+    by_tokens = config.average == "tokens"
+    multiplicity = tokens(idle_places) / tokens(checked_places) if by_tokens else len(idle) / len(checked)
+    return [
+        replace(each, multiplicity=multiplicity) if place in checked_places else each
+        for place, each in enumerate(batch)
+        if place in checked_places or place not in idle_places
+    ]
+
+
+def _is_idle(sequence: TokenSequence) -> bool:
+    """One without targets is not counted in any average, so it cannot stand for others."""
+    return sequence.target_count > 0 and sequence.advantages is not None and not sequence.advantages.any()
 
 
 def _update_policy(policy: Learner, batches: list[Batch], loss: Loss) -> list[dict[str, float]]:

@@ -73,7 +73,7 @@ class Accumulation:
         for call in self.calls:
             assert call.result is not None
             loss += call.result.loss * gradient_scale if call.own_loss is None else call.own_loss
-            tokens += len(call.result.logprobs)
+            tokens += _target_count(call.sequences)
             for name, value in call.own_metrics.items():
                 own[name].append(value)
         sums = summed_metrics(call.result for call in self.calls if call.result)
@@ -81,12 +81,12 @@ class Accumulation:
         means |= {name: fmean(own[name]) for name in own}
         return means | {"loss": loss, "tokens": tokens}
 
-    def _count(self, call: Call) -> int:
+    def _count(self, call: Call) -> float:
         """What it adds to the divisor."""
         averaged = [each for each in call.sequences if each.weights is None]
         if self._average == "tokens":
-            return sum(each.target_count for each in averaged)
-        return len(by_episode(averaged))
+            return _target_count(averaged)
+        return sum(averaged[episode[0]].multiplicity for episode in by_episode(averaged))
 
     def _scales(self, call: Call, divisor: float, sum_scale: float) -> list[float]:
         def of_mean(length: int) -> float:
@@ -98,4 +98,8 @@ class Accumulation:
             scale = of_mean(sum(sequences[place].target_count for place in episode))
             for place in episode:
                 scales[place] = scale
-        return scales
+        return [scale * each.multiplicity for scale, each in zip(scales, sequences, strict=True)]
+
+
+def _target_count(sequences: list[TokenSequence]) -> float:
+    return sum(each.target_count * each.multiplicity for each in sequences)

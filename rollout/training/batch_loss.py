@@ -40,7 +40,7 @@ class PassResult:
     logprobs: np.ndarray
     """Of all the batch's targets, end to end."""
     loss: float
-    metrics: dict[str, tuple[float, int]]
+    metrics: dict[str, tuple[float, float]]
     """Each one's sum, and how many values that has."""
 
 
@@ -74,7 +74,7 @@ class BatchLoss:
         self._previews: dict[int, Values] = {}
         self._logprobs: dict[int, torch.Tensor] = {}
         self._terms: list[torch.Tensor] = []
-        self._metrics: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
+        self._metrics: defaultdict[str, list[Values]] = defaultdict(list)
         self._failure: RolloutError | None = None
 
     def __call__(
@@ -112,8 +112,9 @@ class BatchLoss:
         # The other parts of an episode add to these places' gradient, and are reported with their own pass.
         terms = losses * columns["weights"]
         self._terms.append(self._part_of(terms.detach(), read, places).sum())
+        counts = self._part_of(columns["multiplicity"], read, places)
         for name, per_token in metrics.items():
-            self._metrics[name].append(self._part_of(per_token, read, places))
+            self._metrics[name].append((self._part_of(per_token, read, places), counts))
         return terms.sum()
 
     def lacks_part_of_an_episode(self, places: Sequence[int]) -> bool:
@@ -136,11 +137,16 @@ class BatchLoss:
             raise self._failure
         if len(self._logprobs) < len(self._lengths):
             raise RolloutError("The trainer's forward_backward did not give every sequence to its loss.")
-        metrics = {name: torch.cat(parts).double() for name, parts in self._metrics.items()}
+        metrics = {}
+        for name, parts in self._metrics.items():
+            values, counts = (torch.cat(column).double() for column in zip(*parts, strict=True))
+            # A metric that a loss gave as one number is on the host.
+            total, count = torch.stack([(values.to(counts) * counts).sum(), counts.sum()]).tolist()
+            metrics[name] = total, count
         return PassResult(
             end_to_end([self._logprobs[place] for place in range(len(self._lengths))]),
             torch.stack(self._terms).sum().item() if self._terms else 0.0,
-            {name: (values.sum().item(), len(values)) for name, values in metrics.items()},
+            metrics,
         )
 
     def _by_place(self, places: Sequence[int], values: Values) -> dict[int, Values]:
@@ -211,6 +217,9 @@ class BatchLoss:
 
         weights = column([each.weights for each in sequences], missing=1)
         columns = {"weights": weights * np.repeat(np.array(scales, np.float32), self._lengths)}
+        columns["multiplicity"] = np.array([each.multiplicity for each in sequences], np.float32).repeat(
+            self._lengths
+        )
         if self._hook:
             columns["logprobs"] = column([each.logprobs for each in sequences])
             columns["old_logprobs"] = column([self._old_logprobs(each) for each in sequences])
@@ -235,17 +244,15 @@ class BatchLoss:
         return np.where(sequence.weight_versions == self._spec.fresh_version, np.nan, sequence.logprobs)
 
     def _moves(self, sequence: TokenSequence) -> bool:
-        config = self._config
         if sequence.weights is not None and not sequence.weights.any():
             return False
-        has_other_terms = config.has_kl_in_loss or config.entropy_coef or config.teacher_coef
-        if self._hook is None or not self._hook.is_built_in or has_other_terms:
+        if self._hook is None or not self._hook.is_built_in or self._config.has_other_terms:
             return True
         return bool(sequence.advantages.any())
 
 
-def summed_metrics(results: Iterable[PassResult]) -> dict[str, tuple[float, int]]:
-    metrics: dict[str, tuple[float, int]] = {}
+def summed_metrics(results: Iterable[PassResult]) -> dict[str, tuple[float, float]]:
+    metrics: dict[str, tuple[float, float]] = {}
     for result in results:
         for name, (total, count) in result.metrics.items():
             total_so_far, count_so_far = metrics.get(name, (0.0, 0))

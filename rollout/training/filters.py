@@ -10,7 +10,7 @@ from rollout.errors import RolloutError
 from rollout.training.sequences import TokenSequence
 from rollout.types import Filters
 
-FIRST_CANDIDATES, CANDIDATES_FACTOR = 256, 32
+FIRST_CANDIDATES, CANDIDATES_FACTOR = 1024, 8
 VALUES_PER_SORT = 2**23  # each takes about 40 bytes meanwhile
 
 

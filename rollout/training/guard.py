@@ -36,6 +36,7 @@ class LogprobGap:
         self._fresh: list[np.ndarray] = []
         self._stale: list[np.ndarray] = []
         self._oldest = 0
+        self._stale_count = self._count = 0.0
 
     def add(self, sequences: Sequence[TokenSequence], logprobs: Sequence[np.ndarray], version: int) -> None:
         """Only tokens of the present weights can agree. Older ones are what the loss corrects for."""
@@ -43,7 +44,9 @@ class LogprobGap:
             if sequence.logprobs is None or sequence.weight_versions is None or not len(own):
                 continue
             gaps, is_stale = np.abs(own - sequence.logprobs), sequence.weight_versions < version
+            self._count += len(gaps) * sequence.multiplicity
             if is_stale.any():
+                self._stale_count += int(is_stale.sum()) * sequence.multiplicity
                 self._oldest = max(self._oldest, version - int(sequence.weight_versions.min()))
                 self._stale.append(gaps[is_stale])
                 gaps = gaps[~is_stale]
@@ -52,7 +55,7 @@ class LogprobGap:
 
     def require_within(self, limit: float, exact: bool) -> dict[str, float]:
         """Returns metrics. Those of tokens that there were none of are left out, as 0 would mislead."""
-        metrics, fresh_count = {}, sum(map(len, self._fresh))
+        metrics = {}
         if self._fresh:
             gaps = np.concatenate(self._fresh, dtype=np.float64)
             mean, largest = float(gaps.mean()), float(gaps.max())
@@ -60,7 +63,7 @@ class LogprobGap:
             metrics = {"mismatch/logprob_abs_mean": mean, "mismatch/logprob_abs_max": largest}
         if self._stale:
             gaps = np.concatenate(self._stale, dtype=np.float64)
-            metrics["partial/stale_fraction"] = len(gaps) / (len(gaps) + fresh_count)
+            metrics["partial/stale_fraction"] = self._stale_count / self._count
             metrics["partial/staleness_max"] = self._oldest
             metrics["partial/stale_logprob_abs_mean"] = float(gaps.mean())
         return metrics

@@ -50,6 +50,8 @@ class TokenSequence:
     """Of the weights that drew each target."""
     episode: int | None = None
     """Sequences of one `forward_backward` that have the same number here count as one sample."""
+    multiplicity: float = 1
+    """It counts so many times in the loss, its average and its metrics."""
     call_numbers: Any = None
     """Which of its episode's calls drew each target. The critic's advantages follow their order."""
     temperature: float | None = None
@@ -85,6 +87,8 @@ class TokenSequence:
             self._set_column(name, getattr(self, name))
         if self.temperature is not None:
             require_number("A TokenSequence's temperature", self.temperature, MIN_TEMPERATURE, 1e6)
+        if self.multiplicity != 1:
+            require_number("A TokenSequence's multiplicity", self.multiplicity, 1, 1e9)
         if not isinstance(self.filters, Filters | None):
             raise self._refusal(f"filters must be the `filters` of a SamplingParams, not {self.filters!r}")
         if self.episode is not None:

@@ -125,7 +125,7 @@ def test_a_step_with_the_kl_in_the_reward_is_one_on_the_lowered_rewards(build, t
         ]
         for group in groups
     ]
-    collector = SimpleNamespace(next_batch=lambda _: episodes, drawn=[], mark_trained=lambda _: None)
+    collector = SimpleNamespace(next_batch=lambda _: episodes, drawn={}, mark_trained=lambda _: None)
     monkeypatch.setattr(reinforcement, "Collector", lambda *_: collector)
     monkeypatch.setattr(reinforcement, "Sampler", lambda *_: None)
     monkeypatch.setattr(reinforcement, "record", lambda *_: None)
