@@ -56,7 +56,12 @@ def _print_samples(config: GenerateConfig, prompts: list[str], raw: bool, as_jso
         if as_json:
             fields = asdict(group)
             for sample_fields in fields["samples"]:
-                for name in ("experts", "temperature", "constrained_at"):  # which are for a trainer
+                for name in (
+                    "experts",
+                    "temperature",
+                    "filters",
+                    "constrained_at",
+                ):  # which are for a trainer
                     del sample_fields[name]
             print(json.dumps({"prompt": prompt, **fields}))
             continue

@@ -26,6 +26,7 @@ from rollout.data.prompts import Problem, PromptEncoder, PromptLimit
 from rollout.data.sources import find_files
 from rollout.errors import RolloutError, prefixed_errors
 from rollout.models.registry import read_json
+from rollout.types import Filters
 from rollout.weights.file_names import ADAPTER_CONFIG
 from rollout.weights.files import pin_model
 from rollout.weights.hub import HubModel
@@ -115,6 +116,9 @@ def upgrade_run(record: Mapping[str, Any], file: Path) -> dict[str, Any]:
     run = dict(record)
     for name, value in LATER_KEYS.items():
         run[name] = value | run.get(name, {}) if isinstance(value, dict) else run.get(name, value)
+    # Before this key, no loss was corrected. That makes no difference to a run without filters.
+    filters = tuple(run["sampling"][name] for name in Filters._fields)
+    run["algorithm"].setdefault("correct_filters", filters in (Filters(), Filters(top_k=-1)))
     # A run that did not record it wrote the file just after it had rendered its prompts.
     run.setdefault("started", datetime.fromtimestamp(file.stat().st_mtime).isoformat())
     if run["format_version"] in EARLIER_FORMATS:
@@ -143,11 +147,13 @@ def upgrade_best(best: Mapping[str, Any], run: Mapping[str, Any], present: Recor
 
 
 def upgrade_config(config: Config, run: Mapping[str, Any]) -> Config:
-    """A run keeps the defaults that it began with: LoRA's targets, and the learning rate."""
+    """A run keeps the defaults that it began with: LoRA's targets, its rate, and its uncorrected loss."""
     if not run.get(BEGAN):
         return config
     if config.lora.rank and not config.lora.targets:
         config = replace(config, lora=replace(config.lora, targets=run["lora"]["targets"]))
+    if config.sampling.params().filters and not run["algorithm"]["correct_filters"]:
+        config = replace(config, algorithm=replace(config.algorithm, correct_filters=False))
     trainer, rate = config.trainer, run["trainer"]["learning_rate"]
     if trainer.learning_rate is None and rate == EARLIER_LEARNING_RATE:
         trainer = replace(trainer, learning_rate=rate)

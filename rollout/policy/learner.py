@@ -313,8 +313,9 @@ class Learner:
         self._must_settle = self._must_zero_grad = False
 
     def _checked(self, sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
-        # Another model need score only the ids that can be drawn.
-        vocab_size = self._codec.vocab_limit if other_models(self.config) else self._model_config.vocab_size
+        # Another model need score only the ids that can be drawn, and filters choose among those.
+        only_drawable = other_models(self.config) or self.config.sampling.params().filters
+        vocab_size = self._codec.vocab_limit if only_drawable else self._model_config.vocab_size
         return checked(sequences, vocab_size, longest_context(self._model_config))
 
     def _require_model(self, role: Role) -> None:

@@ -23,6 +23,11 @@ class Trainer(ABC):
     supports_exact = False
     supports_routing_replay = False
     """Whether it sends each token to the sequence's `experts`."""
+    supports_filters = False
+    """Whether its loss gets log-probs over the tokens that a sequence's `filters` keep, if it has any.
+
+    Those always include the target. The unfiltered log-probs are then the loss's fourth argument.
+    """
 
     @abstractmethod
     def __init__(self, config: PolicyConfig, device: torch.device) -> None:

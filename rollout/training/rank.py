@@ -16,6 +16,7 @@ from rollout.training.batch_loss import BatchLoss, LossSpec, PassResult, end_to_
 from rollout.training.building import with_model
 from rollout.training.failures import WRITE_ADVICE, failing_together
 from rollout.training.file_writer import Digests, FileWriter
+from rollout.training.filters import require_filter_support, with_filters
 from rollout.training.interface import load_trainer_class
 from rollout.training.memory_plan import bytes_of, room_for_passes, update_bytes
 from rollout.training.networks import load_frozen_model
@@ -99,6 +100,12 @@ class TrainingRank:
         spec: LossSpec,
         learns: bool,
     ) -> PassResult:
+        corrects = spec.is_policy_loss and self._config.algorithm.correct_filters
+        sequences = with_filters(sequences, self._config.sampling.params().filters if corrects else None)
+        if corrects and not self.policy.supports_filters:
+            with failing_together():
+                if any(each.filters for each in sequences):
+                    require_filter_support(type(self.policy))
         with self._computing(), torch.set_grad_enabled(learns):
             loss = BatchLoss(sequences, scales, spec, self._config.algorithm, self._device)
             self.models[role].forward_backward(sequences, loss)

@@ -174,6 +174,7 @@ class NetworkTrainer(Runner):
 class NativeTrainer(NetworkTrainer, Trainer):
     supports_exact = True
     supports_routing_replay = True
+    supports_filters = True
     name, rate_setting = "policy", "trainer.learning_rate"
 
     def __init__(self, config: PolicyConfig, device: torch.device) -> None:
