@@ -45,22 +45,21 @@ def find_all_rewards(config: TrainConfig) -> list[RewardSource]:
 def choose_by_source(
     config: TrainConfig, rewards: list[RewardSource], examples: Iterable[Example]
 ) -> tuple[list[RewardSource], RewardsBySource]:
-    """`rewards` are those of `find_all_rewards`. The default one is dropped if no row gets it."""
+    """`rewards` are those of `find_all_rewards`. Training drops the default one if no row gets it."""
     if not config.reward_by_source:
         return rewards, RewardsBySource()
     counts = Counter(example.data_source for example in examples)
     _require_found(config, counts)
     used = {setting for source in counts for setting in config.rewards_of(source)}
     pairs = list(zip(config.all_rewards, rewards, strict=True))
-    if config.reward == [DEFAULT_REWARD] and DEFAULT_REWARD not in used:
+    unused = [setting for setting in config.reward if setting not in used]
+    if unused and not isinstance(config, EvalConfig):  # which may be given only some of a run's sources
+        if config.reward != [DEFAULT_REWARD]:
+            raise RolloutError(
+                f"No row would get reward={unused[0]}, as reward_by_source gives every row others. "
+                "Leave it out, or add it to a source's list."
+            )
         pairs = pairs[1:]
-    elif (unused := [each for each in config.reward if each not in used]) and not isinstance(
-        config, EvalConfig
-    ):
-        raise RolloutError(
-            f"No row would get reward={unused[0]}, as reward_by_source gives every row others. "
-            "Leave it out, or add it to a source's list."
-        )
     left_out = {
         source: frozenset(each.name for setting, each in pairs if setting not in config.rewards_of(source))
         for source in counts
