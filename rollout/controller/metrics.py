@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import get_args
 
 from rollout.controller.open_groups import EpisodeGroup
+from rollout.controller.saved_columns import saved_columns
 from rollout.engine.scheduler.scheduler import Counters
 from rollout.episodes.calls import Call, by_sequence
 from rollout.episodes.episode import Ending, Score
@@ -29,7 +30,9 @@ def record(
     parts = {"val/" if split == "val" else "": groups}
     parts |= {f"{split}/{name}/": members for name, members in sets.items()}
     for prefix, members in parts.items():
-        metrics = summarise(members) | (pass_rates(members, pass_rule) if pass_rule else {})
+        metrics = summarise(members)
+        if pass_rule:
+            metrics |= pass_rates(members, pass_rule) | deciding_reward(members, pass_rule)
         tracker.add({prefix + name: value for name, value in metrics.items()})
     saved = groups[:saved_prompts]
     if split == "val" and sets:  # they come one after another, so the first would take every place
@@ -57,6 +60,14 @@ def pass_rates(groups: Sequence[EpisodeGroup], rule: PassRule) -> dict[str, floa
     n = len(groups[0].episodes)
     passed = [sum(rule.passes(episode.score) for episode in group.episodes) for group in groups]
     return {f"pass@{k}": fmean(pass_at_k(n, count, k) for count in passed) for k in reported_ks(n)}
+
+
+def deciding_reward(groups: Sequence[EpisodeGroup], rule: PassRule) -> dict[str, float]:
+    """The mean of the reward that tells a right answer, where there are others that could be gamed."""
+    scores = [episode.score for group in groups for episode in group.episodes if episode.score]
+    has_others = any(score.verdicts.keys() - rule.rewards for score in scores)
+    values = [min(own) for score in scores if (own := rule.values(score))]
+    return {"reward/deciding": fmean(values)} if has_others and values else {}
 
 
 def summarise(groups: Sequence[EpisodeGroup]) -> dict[str, float]:
@@ -97,6 +108,7 @@ def sample_rows(
     rows = []
     for group in groups:
         example = group.problem.example
+        columns = saved_columns(example.row)
         for episode in group.episodes:
             if episode.score is None and split == "train" and not episode.is_agent:
                 continue
@@ -112,10 +124,12 @@ def sample_rows(
                 "finish_reason": episode.finish_reason,
                 "reward": score.reward,
                 "rewards": {name: verdict.value for name, verdict in score.verdicts.items()},
+                "advantage": score.advantage,
                 "details": {
                     name: verdict.details for name, verdict in score.verdicts.items() if verdict.details
                 },
                 "failure": score.failure,
+                "columns": columns,
             }
             if group.problem.dataset is not None:
                 row["dataset"] = group.problem.dataset
