@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from rollout.tracking.logs import Row
+from rollout.tracking.logs import Row, is_number
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 468, 10, 196  # of the plot, in a picture of 480 by 220
 MOST_POINTS = 500
-LARGEST = 1e300  # the span of larger values could overflow
 Point = tuple[float, float]
+Mark = tuple[int, str]
+"""A step, and what began there."""
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,24 @@ class Chart:
     latest: dict[str, float]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    marks: list[tuple[float, str]]
 
 
-def line_chart(title: str, keys: Mapping[str, str], rows: Sequence[Row]) -> Chart | None:
+def line_chart(
+    title: str, keys: Mapping[str, str], rows: Sequence[Row], marks: Sequence[Mark] = ()
+) -> Chart | None:
     """`keys` maps each line's label to its metric. None if there is nothing to draw."""
     series = {label: points_of(key, rows) for label, key in keys.items()}
-    return draw(title, series) if any(series.values()) else None
+    return draw(title, series, marks) if any(series.values()) else None
 
 
 def points_of(key: str, rows: Sequence[Row]) -> list[Point]:
-    return [(int(row["step"]), row[key]) for row in rows if _is_number(row.get(key))]
+    return [(int(row["step"]), row[key]) for row in rows if is_number(row.get(key))]
 
 
-def draw(title: str, series: Mapping[str, list[Point]]) -> Chart:
-    values = [0.0, *(value for points in series.values() for _, value in points)]
+def draw(title: str, series: Mapping[str, list[Point]], marks: Sequence[Mark] = ()) -> Chart:
+    lines = {label: _thinned(points) for label, points in series.items()}
+    values = [0.0, *(value for points in lines.values() for _, value in points)]
     last_step = max([1, *(step for points in series.values() for step, _ in points)])
     y_values = _round_ticks(min(values), max(values))
 
@@ -46,15 +51,12 @@ def draw(title: str, series: Mapping[str, list[Point]]) -> Chart:
 
     return Chart(
         title,
-        {label: [(x_of(x), y_of(y)) for x, y in _thinned(points)] for label, points in series.items()},
+        {label: [(x_of(x), y_of(y)) for x, y in points] for label, points in lines.items()},
         {label: points[-1][1] for label, points in series.items() if points},
         [(x_of(x), f"{x:g}") for x in _round_ticks(0, max(5, last_step)) if x <= last_step],
         [(y_of(y), f"{y:.3g}" if abs(y) < 100 else f"{y:g}") for y in y_values],
+        [(x_of(step), label) for step, label in marks if step <= last_step],
     )
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < LARGEST
 
 
 def _round_ticks(low: float, high: float) -> list[float]:

@@ -11,8 +11,8 @@ from rollout.models.registry import read_json
 from rollout.tracking.charts import Chart, draw, points_of
 from rollout.tracking.logs import CONFIG_FILE, EVAL_CONFIG_FILE, Row, RunLogs
 from rollout.tracking.metric_groups import group_metrics, main_charts, metric_names
+from rollout.tracking.pages import write_page
 from rollout.tracking.progress import pass_names
-from rollout.tracking.report import write_page
 
 SWEEP_FILE = "sweep.json"
 CONFIG_FILES = (CONFIG_FILE, EVAL_CONFIG_FILE)
@@ -74,7 +74,7 @@ def write_comparison(folders: Sequence[Path], path: Path) -> Path:
         results={key: [_last(key, run) for run in runs] for key in results},
         differing={key: [run.settings.get(key, ABSENT) for run in runs] for key in differing},
         charts=[_chart(key, runs) for key in main],
-        groups=groups,
+        metric_charts=groups,
     )
     return path
 

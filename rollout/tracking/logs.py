@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from rollout.errors import RolloutError, list_some
 CONFIG_FILE, EVAL_CONFIG_FILE = "run_config.json", "eval_config.json"
 SPLITS = ("train", "val")
 Row = dict[str, Any]
+LARGEST = 1e300  # the span of larger values could overflow
 
 
 class RunLogs:
@@ -36,6 +38,14 @@ class RunLogs:
                 f"This job did not write {list_some(map(str, taken))}, and would write files of the same "
                 "names. Move yours, or choose another output_dir."
             )
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For code that takes the rows to have the fields that a job writes."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, OSError) as error:
+            raise RolloutError(f"A log in {self.folder} is damaged or unreadable: {error!r}.") from error
 
     def keep_after(self, step: int, *other_files: str) -> Path:
         """Copies the logs into a new folder, and moves the samples of later steps there."""
@@ -90,10 +100,10 @@ class SampleFiles:
         self._folder = folder
 
     def write(self, split: str, step: int, rows: Iterable[Row]) -> None:
-        replace_file(self._path(split, step), _as_lines({"step": step, "split": split} | row for row in rows))
+        replace_file(self.path(split, step), _as_lines({"step": step, "split": split} | row for row in rows))
 
     def read(self, split: str, step: int) -> list[Row]:
-        return list(_read_lines(self._path(split, step)))
+        return list(_read_lines(self.path(split, step)))
 
     def steps(self, split: str) -> list[int]:
         files = self.named_like_ours(split)
@@ -101,18 +111,22 @@ class SampleFiles:
 
     def named_like_ours(self, split: str) -> dict[int, Path]:
         matches = (re.fullmatch(rf"{split}-(\d+)\.jsonl", path.name) for path in self._folder.glob("*"))
-        paths = {int(match[1]): self._path(split, int(match[1])) for match in matches if match}
+        paths = {int(match[1]): self.path(split, int(match[1])) for match in matches if match}
         return {step: path for step, path in paths.items() if path.exists()}
 
     def after(self, step: int) -> list[Path]:
-        return [self._path(split, each) for split in SPLITS for each in self.steps(split) if each > step]
+        return [self.path(split, each) for split in SPLITS for each in self.steps(split) if each > step]
 
     def drop_after(self, step: int) -> None:
         for path in self.after(step):
             path.unlink()
 
-    def _path(self, split: str, step: int) -> Path:
+    def path(self, split: str, step: int) -> Path:
         return self._folder / f"{split}-{step:06}.jsonl"
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < LARGEST
 
 
 def _holds_samples(path: Path, split: str, step: int) -> bool:

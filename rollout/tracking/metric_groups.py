@@ -12,8 +12,12 @@ MAIN_CHARTS = {
         "training": "response/length_mean",
         "held out": "val/response/length_mean",
     },
+    "Samples cut off, and groups with signal": {
+        "cut off": "response/truncated_fraction",
+        "with signal": "sampling/signal_share",
+    },
     "Entropy, in nats per token": {"training": "train/entropy"},
-    "Mismatch of rollout and trainer log-probs": {"mean": "mismatch/logprob_abs_mean"},
+    "Mismatch of log-probs": {"mean": "mismatch/logprob_abs_mean"},
     "The critic's loss": {"training": "critic/loss"},
 }
 FIRST_GROUPS = ("reward", "val", "response", "episode", "train", "loss", "advantage", "critic")
@@ -49,6 +53,8 @@ def group_metrics(names: list[str]) -> dict[str, dict[str, list[str]]]:
 
 def _group_of(name: str, sets: set[str]) -> str:
     first, *rest = name.split("/")
+    if first.startswith("pass@"):
+        return "reward"
     if first in SPLITS and len(rest) > 1 and rest[0] in sets:
         return f"set {rest[0]}"
     if first == "val" and len(rest) > 1:

@@ -1,19 +1,19 @@
-"""Writes report.html from a run's logs: one file, with no script and nothing to fetch."""
+"""Writes report.html from a run's logs, with no script and nothing to fetch from a network."""
 
+import os
 from collections import Counter
-from functools import cache
 from pathlib import Path
 from typing import Any
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from urllib.parse import quote
 
 from rollout.errors import RolloutError
-from rollout.tracking.charts import draw, line_chart, points_of
-from rollout.tracking.conversation import branches_of
-from rollout.tracking.logs import SPLITS, Row, RunLogs, replace_file
+from rollout.tracking.charts import Chart, draw, line_chart, points_of
+from rollout.tracking.health import ONE_REWARD, Health, RunWarning, with_signal_share
+from rollout.tracking.logs import Row, RunLogs
 from rollout.tracking.metric_groups import group_metrics, main_charts, metric_names
+from rollout.tracking.pages import write_page
 from rollout.tracking.progress import pass_names, set_names
-from rollout.tracking.terminal import as_text, printable
+from rollout.tracking.sample_pages import update_sample_pages
 
 FAILURES = {"training": "reward/failures", "held out": "val/reward/failures"}
 HOLDERS = {
@@ -23,70 +23,70 @@ HOLDERS = {
 }
 TIMELINE_STEPS = 30
 SHOWN_SAMPLES = 3
+STEPS_IN_A_ROW = 100  # of links to samples
 
 
 def write_report(logs: RunLogs, path: Path | None = None) -> Path:
     rows = list(logs.metrics.rows().values())
     if not rows:
         raise RolloutError(f"{logs.metrics.path} has no steps. Name a run's output_dir.")
-    names = metric_names(rows)
-    leading = main_charts(names) | _charts_of_sets(names)
-    charts = [line_chart(title, keys, rows) for title, keys in leading.items()]
-    if any(row.get(key) for row in rows for key in FAILURES.values()):
-        charts.append(line_chart("Samples that could not be scored", FAILURES, rows))
+    names, warnings = metric_names(rows), Health(rows).warnings
     groups = {
         group: [draw(title, {key: points_of(key, rows) for key in keys}) for title, keys in members.items()]
         for group, members in group_metrics(names).items()
     }
+    set_charts = [line_chart(title, keys, rows) for title, keys in _charts_of_sets(names).items()]
     path = path or logs.report
-    try:
+    pages = update_sample_pages(logs, path)
+    with logs.reading():
         write_page(
             path,
             "report.html.jinja",
             name=logs.folder.resolve().name,
             last_step=rows[-1]["step"],
-            charts=list(filter(None, charts)),
-            groups=groups,
+            warnings=sorted(warnings, key=lambda warning: warning.has_ended),
+            charts=_leading_charts(rows, names, warnings),
+            pages={split: {step: _link(page) for step, page in own.items()} for split, own in pages.items()},
+            steps_in_a_row=STEPS_IN_A_ROW,
+            batches=[_batch(logs, split, max(own)) for split, own in pages.items() if own],
+            set_charts=list(filter(None, set_charts)),
             timeline=_timeline(logs.timeline.rows()),
-            batches=[
-                _batch(logs, split, steps[-1]) for split in SPLITS if (steps := logs.samples.steps(split))
-            ],
+            metric_charts=groups,
         )
-    except (LookupError, TypeError, ValueError, OSError) as error:
-        raise RolloutError(f"A log in {logs.folder} is damaged or unreadable: {error!r}.") from error
     return path
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
-    replace_file(path, _templates().get_template(template).render(values))
+def _leading_charts(rows: list[Row], names: list[str], warnings: list[RunWarning]) -> list[Chart]:
+    rewards = {found[1]: name for name in names if (found := ONE_REWARD.fullmatch(name))}
+    first, *others = main_charts(names).items()
+    charts = dict([first, ("Each reward, in training", rewards if len(rewards) > 1 else {}), *others])
+    charts["Held-out pass@K"] = {name: f"val/{name}" for name in _shown_passes(names)}
+    if any(row.get(key) for row in rows for key in FAILURES.values()):
+        charts["Samples that could not be scored"] = FAILURES
+    rows, marks = list(map(with_signal_share, rows)), [(each.began, each.title) for each in warnings]
+    return list(filter(None, (line_chart(title, keys, rows, marks) for title, keys in charts.items())))
+
+
+def _shown_passes(keys: list[str]) -> list[str]:
+    passes = pass_names(keys)
+    return [passes[0], passes[-1]] if len(passes) > 1 else []
 
 
 def _charts_of_sets(keys: list[str]) -> dict[str, dict[str, str]]:
-    passes = pass_names(keys)
-    shown_passes = [passes[0], passes[-1]] if len(passes) > 1 else []
-    charts = {"Held-out pass@K": {name: f"val/{name}" for name in shown_passes}}
+    charts = {}
     for dataset in set_names(keys, "train") + set_names(keys, "val"):
         charts[f"Reward on {dataset}"] = {
             "training": f"train/{dataset}/reward/mean",
             "held out": f"val/{dataset}/reward/mean",
         }
         charts[f"Loss on {dataset}"] = {"held out": f"val/{dataset}/loss"}
-        charts[f"pass@K on {dataset}"] = {name: f"val/{dataset}/{name}" for name in shown_passes}
+        charts[f"pass@K on {dataset}"] = {name: f"val/{dataset}/{name}" for name in _shown_passes(keys)}
     return charts
 
 
-@cache
-def _templates() -> Environment:
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["text"] = lambda value: printable(as_text(value))
-    environment.filters["branches"] = branches_of
-    return environment
+def _link(page: Path) -> str:
+    """From the report, which lies beside the pages' folder."""
+    return quote(os.fsencode(f"{page.parent.name}/{page.name}"))
 
 
 def _timeline(rows: dict[int, Row]) -> dict[str, Any]:

@@ -19,6 +19,11 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
+def as_json(value: Any) -> str:
+    """Text stays as it is."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def message_text(message: dict[str, Any]) -> str:
     """With its reasoning and its calls of tools, where it holds those apart."""
     calls = [

@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from rollout.errors import RolloutError
 from rollout.redaction.secret_values import mask
 from rollout.tracking.dashboards import Dashboard
+from rollout.tracking.health import Health
 from rollout.tracking.logs import Row, RunLogs
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.report import write_report
+from rollout.tracking.sample_pages import update_sample_pages
 
 logger = logging.getLogger(__name__)
 # The report grows with the run, so it waits this many times as long as it took to write.
@@ -23,6 +25,8 @@ class Tracker:
         self._logs = logs
         self._display = display
         self._dashboards = dashboards
+        self._health = Health(logs.metrics.rows().values())
+        self._warned_of: set[int] = set()
         self._has_steps = False
         self._metrics: dict[str, float] = {}
         self._samples: dict[str, list[Row]] = {}
@@ -63,6 +67,7 @@ class Tracker:
         self._logs.timeline.append({"step": step, "spans": self._spans})
         self._logs.metrics.append({"step": step, **row})
         self._display.show_step(step, metrics)
+        self._warn({"step": step, **row})
         for dashboard in self._dashboards:
             dashboard.log(step, metrics, self._samples)
         self._metrics, self._samples, self._spans, self._step_started = {}, {}, [], now
@@ -75,10 +80,20 @@ class Tracker:
             return
         started = time.perf_counter()
         try:
+            update_sample_pages(self._logs, self._logs.report)
+            started = time.perf_counter()  # each page is written once, so waiting would save nothing
             write_report(self._logs)
         except RolloutError as error:  # it can be rebuilt from the logs, so it is not worth a run
             logger.warning("The report was not written: %s", error)
         self._report_due = started + (time.perf_counter() - started) * REPORT_PAUSE_FACTOR
+
+    def _warn(self, row: Row) -> None:
+        """Once of each. After a resume, that is also of the earlier ones that still hold."""
+        self._health.add(row)
+        for number, warning in enumerate(self._health.warnings):
+            if not warning.has_ended and number not in self._warned_of:
+                self._warned_of.add(number)
+                logger.warning("%s", warning)
 
     def _end_span(self) -> None:
         started, self._span_started = self._span_started, time.perf_counter()
