@@ -1,14 +1,18 @@
 """Reports of one run and of several, and the terminal, from logs."""
 
 import json
+import math
+import re
 import shutil
+from datetime import date
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
 from rollout import Sample
 from rollout.cli.main import main
-from rollout.controller.metrics import sample_rows, summarise
+from rollout.controller.metrics import record, sample_rows, summarise
 from rollout.controller.open_groups import EpisodeGroup
 from rollout.data.examples import Example
 from rollout.data.prompts import Problem
@@ -17,6 +21,8 @@ from rollout.tracking.eval_display import EvalDisplay
 from rollout.tracking.logs import RunLogs
 from rollout.tracking.metric_groups import group_metrics
 from rollout.tracking.progress import ProgressDisplay
+from rollout.tracking.terminal import printable
+from rollout.tracking.tracker import Tracker
 from tests.jobs import read_metrics
 from tests.training.test_tracking import MARKUP, Page
 
@@ -108,6 +114,9 @@ def test_the_stored_runs_of_every_format_are_drawn(report):
     for run, count in zip(runs, counts, strict=True):
         page = report(run, "-o", "one.html")
         assert page.tags.count("polyline") > count and "Best" in page.text
+        for file in (run / "samples").iterdir():
+            shown = Page(Path("one_samples", file.name).with_suffix(".html").read_text()).text
+            assert all(printable(json.loads(line)["response"]) in shown for line in file.open())
     page = report(*runs)
     assert page.tags.count("polyline") > sum(counts)
     assert "algorithm.name=ppo" in page.text
@@ -148,3 +157,80 @@ def test_an_agents_episode_is_saved_and_shown_with_its_branches(report, tmp_path
         "No call of the agent was answered",
     ):
         assert shown in text
+
+
+def scored_group(line, rewards, row=None, text="reply"):
+    scores = [
+        Score(each, {MARKUP: Verdict(each, details={MARKUP: MARKUP}), "b": Verdict()}, advantage=each - 1)
+        for each in rewards
+    ]
+    episodes = [Episode(token_ids=[1], text=text, ending="finished", score=score) for score in scores]
+    return EpisodeGroup(Problem(None, Example(text, text, f"line {line};", row or {})), None, 0, episodes)
+
+
+def test_every_step_has_a_page_that_follows_its_file(report, tmp_path, capsys):
+    logs = RunLogs(write_run(tmp_path / "run", [{}] * 120))
+    for step in range(120):
+        logs.samples.write(
+            "train", step, sample_rows([scored_group(1, [0.0], text=f"of {step}.")], "train", step)
+        )
+
+    def linked(name="run/report.html"):
+        links = re.findall(r'href="([^"]+)" target', Path(name).read_text())
+        return [Path(name).parent / unquote(link) for link in links]
+
+    report("run")
+    assert (
+        all(f"of {step}." in page.read_text() for step, page in enumerate(linked())) and len(linked()) == 120
+    )
+
+    kept = linked()[0].stat().st_mtime_ns
+    logs.samples.drop_after(1)  # as a resume does
+    logs.samples.write("train", 1, sample_rows([scored_group(1, [0.0], text="again")], "train", 1))
+    Path("run/report_samples/notes.html").write_text("mine")
+    report("run")
+    assert "again" in linked()[1].read_text() and linked()[0].stat().st_mtime_ns == kept
+    assert sorted(Path("run/report_samples").iterdir()) == [Path("run/report_samples/notes.html"), *linked()]
+
+    report("run", "-o", "a #1?.html")
+    assert [page.exists() for page in linked("a #1?.html")] == [True, True]
+    linked()[0].write_text("mine")
+    assert main(["report", "run"]) == 2
+    assert "is not one of the report's pages" in capsys.readouterr().err and linked()[0].read_text() == "mine"
+
+
+def test_a_large_steps_page_spans_its_rewards_and_keeps_text_as_text(report, tmp_path):
+    lines = [line * 7 % 40 for line in range(40)]
+    groups = [
+        scored_group(line, [line + sample / 100 for sample in range(32)], {MARKUP: [MARKUP]}, MARKUP)
+        for line in lines
+    ]
+    RunLogs(write_run(tmp_path / "run", [{}])).samples.write("train", 0, sample_rows(groups, "train", 0))
+    report("run")
+    page = Page(Path("run/report_samples/train-000000.html").read_text())
+    assert not {"script", "img"} & set(page.tags) and page.tags.count("article") == 64
+    assert re.findall(r"line (\d+);", page.text) == ["39", "26", "13", "0"]
+    text = " ".join(page.text.split())
+    assert "Reward 39.31 Advantage +38.3" in text and "Reward 0 Advantage -1" in text
+    assert f"{SHOWN_MARKUP} 39.31 ({SHOWN_MARKUP} {SHOWN_MARKUP})" in text
+
+
+def test_a_saved_sample_holds_its_rows_columns_in_short_and_without_keys(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", key := "sk-0123456789abcdef")
+    small = {"level": 3, "tags": ["a", {"b": None}], "is_hard": True}
+    large = {"tests": ["assert f(1) == 2"] * 10**5, "code": "x" * 10**6, "cases": dict.fromkeys(range(10**5))}
+    odd = {
+        "day": date(2020, 1, 2),
+        "weight": math.nan,
+        "raw": key.encode(),
+        "at_the_cut": "y" * 484 + key * 2,
+    }
+    logs = RunLogs(tmp_path)
+    record(Tracker(logs, ProgressDisplay(1)), [scored_group(1, [0.0], small | large | odd)], "train", 1, None)
+    line = logs.samples.path("train", 1).read_text()
+    assert len(line) < 5000 and key[:5] not in line
+    columns = json.loads(line, parse_constant=pytest.fail)["columns"]
+    assert small.items() <= columns.items() and columns["day"] == "2020-01-02"
+    *shown, note = columns["tests"]
+    assert set(shown) == {"assert f(1) == 2"} and note == f"... {10**5 - len(shown)} more"
+    assert columns["code"].startswith("xxx") and columns["code"].endswith("more characters")

@@ -77,7 +77,8 @@ def test_a_key_from_the_environment_is_in_no_file_and_no_output(finished):
     contents |= {"stopped": (stopped.stdout + stopped.stderr).encode(), "resumed": resumed.encode()}
     assert [name for name, content in contents.items() for key in KEYS if key.encode() in content] == []
     assert "Calling with ${oc.env:JUDGE}" in resumed
-    for pattern in ("run_config.json", "samples/train-000004.jsonl", "wandb/*/*.wandb", "report.html"):
+    pages = ("report.html", "report_samples/train-000004.html")
+    for pattern in ("run_config.json", "samples/train-000004.jsonl", "wandb/*/*.wandb", *pages):
         assert b"${oc.env:JUDGE}" in contents[max(folder.glob(pattern))]
 
 
@@ -248,7 +249,7 @@ def test_in_a_browser_the_report_shows_text_as_text(finished, tmp_path):
     page = Page(subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout)
     assert not {"script", "img", "link"} & set(page.tags)
     metrics = {key for row in read_metrics(finished[0]) for key in row} - {"step"}
-    assert page.tags.count("polyline") == 8 + len(metrics)
+    assert page.tags.count("polyline") == 10 + len(metrics)
     assert MARKUP.replace("\x1b", "\\x1b") in page.text
     for words in (
         "After step 4",
