@@ -93,7 +93,7 @@ class Tracker:
         for number, warning in enumerate(self._health.warnings):
             if not warning.has_ended and number not in self._warned_of:
                 self._warned_of.add(number)
-                logger.warning("%s", warning)
+                logger.warning("Warning: %s", warning)
 
     def _end_span(self) -> None:
         started, self._span_started = self._span_started, time.perf_counter()

@@ -73,10 +73,10 @@ def test_a_reward_for_length_gets_samples_cut_off_and_a_resume_knows_since_when(
     cut_off = column("response/truncated_fraction")
     assert warning.title == CUT_OFF
     assert cut_off[warning.began - 1] < 0.5 < cut_off[warning.began]
-    assert warning.noticed < 11 and said(caplog) == [str(warning)]
+    assert warning.noticed < 11 and said(caplog) == [f"Warning: {warning}"]
 
     train([*job, "steps=14"])
-    assert said(caplog) == [str(warning)]
+    assert said(caplog) == [f"Warning: {warning}"]
     written = Path("run/report.html").read_text()
     assert str(warning) in " ".join(Page(written).text.split())
     assert main(["report", "run"]) == 0
