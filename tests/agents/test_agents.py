@@ -14,6 +14,7 @@ from rollout import Engine, Group, RolloutError, Sample
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.engine.step_loop import StepLoop
+from rollout.tracking.health import Health
 from tests.agents.agent_runs import OneReplica, agent_run, save_model_with_template
 from tests.agents.scripted import ids_of
 from tests.agents.servers import wait_until
@@ -267,3 +268,4 @@ def test_the_example_agent_raises_smollm2s_held_out_reward(smollm2, tmp_path):
     rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", f"episodes.agent={agent}:solve")
     assert rows[-1]["episode/calls_mean"] == 2
     assert rows[-1]["val/reward/mean"] >= rows[0]["val/reward/mean"] + 0.2
+    assert Health(rows).warnings == []

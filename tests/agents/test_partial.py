@@ -15,6 +15,7 @@ from rollout.controller.stored_groups import read_groups, write_groups
 from rollout.data.examples import Example
 from rollout.data.prompts import Problem
 from rollout.engine.step_loop import StepLoop
+from rollout.tracking.health import Health
 from tests.jobs import tiny_job, train
 from tests.models import leaked_pages, load_reference, random_prompts, reference_logprobs, run_to_end
 
@@ -129,3 +130,4 @@ def test_smollm2_learns_the_built_in_task(smollm2, tmp_path):
     rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", "partial.extra_prompts=4")
     assert max(row["partial/stale_fraction"] for row in rows[1:]) > 0
     assert rows[-1]["val/reward/mean"] >= rows[0]["val/reward/mean"] + 0.2
+    assert Health(rows).warnings == []

@@ -10,6 +10,7 @@ from rollout import RolloutError
 from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.controller.launch import prepare
+from rollout.tracking.health import Health
 from tests.jobs import tiny_job, train
 from tests.models import TOKENIZER_SIZE, load_reference
 from tests.training.conftest import episodes_of, groups_from
@@ -121,3 +122,4 @@ def test_smollm2_comes_closer_to_its_larger_sibling(smollm2, tmp_path):
     teacher = "teacher.path=HuggingFaceTB/SmolLM2-360M-Instruct"
     rows = train(tmp_path, f"model.path={smollm2}", "algorithm=distillation", teacher)
     assert rows[-1]["val/teacher_kl"] < 0.7 * rows[0]["val/teacher_kl"]
+    assert Health(rows).warnings == []

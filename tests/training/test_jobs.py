@@ -17,6 +17,7 @@ import yaml
 from safetensors.torch import load_file
 
 from rollout import Engine, SamplingParams
+from rollout.tracking.health import Health
 from rollout.workers.connection import loopback_environment
 from tests.jobs import ROLLOUT, assert_close_metrics, read_metrics, run, tiny_job, train
 from tests.models import load_reference, logprob_errors
@@ -202,6 +203,7 @@ def test_smollm2_learns_the_built_in_task(smollm2, tmp_path, seed):
     rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", f"seed={seed}")
     assert rows[0]["val/reward/mean"] < 0.4
     assert rows[-1]["val/reward/mean"] >= 0.8
+    assert Health(rows).warnings == []
 
 
 @pytest.mark.slow
@@ -211,6 +213,7 @@ def test_smollm2_learns_it_with_lora(smollm2, tmp_path, quantization, least):
     rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", *settings)
     assert rows[0]["val/reward/mean"] < 0.4
     assert rows[-1]["val/reward/mean"] >= least
+    assert Health(rows).warnings == []
 
 
 @pytest.mark.slow
@@ -218,3 +221,4 @@ def test_smollm2_learns_it_with_lora(smollm2, tmp_path, quantization, least):
 def test_smollm2_learns_it_with_ppo(smollm2, tmp_path, seed):
     rows = train(tmp_path, f"model.path={smollm2}", "device=cpu", "algorithm=ppo", f"seed={seed}")
     assert rows[-1]["val/reward/mean"] >= rows[0]["val/reward/mean"] + 0.2
+    assert Health(rows).warnings == []
