@@ -193,8 +193,8 @@ def _mounts(limits: Limits) -> list[str]:
             show(path, path)
     for path in filter(os.path.isdir, site.getsitepackages([prefix])):
         options += ["--tmpfs", path, "--remount-ro", path]
-    for path in _package_paths(limits.packages):
-        show(str(path), f"{PACKAGES}/{path.name}")
+    for package in _package_paths(limits.packages):
+        show(str(package), f"{PACKAGES}/{package.name}")
     show(str(Path(__file__).parent), f"{PACKAGES}/rollout/sandbox")
     options += ["--dir", "/dev"]
     for device in ("/dev/null", "/dev/zero", "/dev/urandom"):

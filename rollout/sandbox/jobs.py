@@ -20,7 +20,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any, NoReturn
 
-from rollout.sandbox.plain_data import NotPlain, dumps, loads
+from rollout.sandbox.plain_data import NotPlain, by_name, dumps, loads
 
 LINE = 4
 """The descriptor of the socket between a program and its tests."""
@@ -29,17 +29,12 @@ PASSED, FAILED, BROKEN = 10, 11, 12
 TOLERANCE = 1e-6
 FILE_NAME = "program.py"
 USUAL_MODULES = ("typing", "math", "itertools", "functools", "collections", "heapq", "bisect", "string")
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (operator.call, operator.getitem, getattr, setattr, iter, next, len, bool)
-}
+OPERATIONS = by_name(operator.call, operator.getitem, getattr, setattr, iter, next, len, bool)
 # A test may expect one of these. Any other is raised as its nearest base among them.
-ERRORS = {
-    kind.__name__: kind
-    for kind in (
-        *(ValueError, TypeError, KeyError, IndexError, AttributeError, AssertionError, ZeroDivisionError),
-        *(OverflowError, NotImplementedError, RuntimeError, FileNotFoundError, OSError, Exception),
-    )
-}
+ERRORS = by_name(
+    *(ValueError, TypeError, KeyError, IndexError, AttributeError, AssertionError, ZeroDivisionError),
+    *(OverflowError, NotImplementedError, RuntimeError, FileNotFoundError, OSError, Exception),
+)
 
 
 @cache
@@ -59,7 +54,8 @@ def run_script(source: str, shows_last_value: bool = False) -> None:
     linecache.cache[FILE_NAME] = (len(source), None, source.splitlines(keepends=True), FILE_NAME)
     names = _new_module("__main__")
     try:
-        tree = compile(source, FILE_NAME, "exec", ast.PyCF_ONLY_AST) if shows_last_value else None
+        # Not ast.parse, whose own frame would stand in the traceback of a SyntaxError.
+        tree: Any = compile(source, FILE_NAME, "exec", ast.PyCF_ONLY_AST) if shows_last_value else None
         if tree and tree.body and isinstance(tree.body[-1], ast.Expr):
             last = ast.Interactive([tree.body.pop()])
             exec(compile(tree, FILE_NAME, "exec"), names)

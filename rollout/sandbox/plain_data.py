@@ -8,10 +8,14 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-# A subclass stands before its base.
-_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, bytes, bytearray)}
-_MAPPINGS = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
-_WRITTEN = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
+
+def by_name(*named: Any) -> dict[str, Any]:
+    return {each.__name__: each for each in named}
+
+
+_COLLECTIONS = by_name(list, tuple, set, frozenset, deque, bytes, bytearray)
+_MAPPINGS = by_name(Counter, OrderedDict, dict)  # a subclass stands before its base
+_WRITTEN = by_name(complex, Decimal, Fraction)
 
 
 class NotPlain(Exception):
