@@ -12,6 +12,7 @@ from rollout.config import TrainConfig
 from rollout.controller.collector import Collector
 from rollout.controller.job import Job
 from rollout.controller.launch import prepare
+from rollout.controller.reinforcement import Reinforcement
 from rollout.controller.sampler import Sampler
 from rollout.rewards.scoring import start_scoring
 from rollout.tracking.logs import RunLogs
@@ -172,6 +173,35 @@ def test_steps_and_epochs_in_one_place_are_refused(tmp_path):
     (tmp_path / "mine.yaml").write_text("steps: 7\nepochs: 2")
     with pytest.raises(RolloutError, match=r"mine\.yaml sets both"):
         load_config("train", TrainConfig, [], tmp_path / "mine.yaml")
+
+
+def test_saved_samples_have_their_advantages_and_outlive_a_failing_function(
+    engine, settings, build, tmp_path
+):
+    policy = build("sampling.top_k=2")
+    policy.engines = lambda: engine
+    settings = [*settings, "sampling.top_k=2", "sampling.n=8", "data.shuffle=false", "samples.prompts=4"]
+    job, tracker = job_of([*settings, "algorithm.advantage=centred"], tmp_path)
+    Reinforcement(job, policy, tracker).train(1)
+    rows = saved_samples(tmp_path)
+    means = [sum(row["reward"] for row in rows[first : first + 8]) / 8 for first in range(0, 32, 8)]
+    assert [row["advantage"] for row in rows] == [
+        row["reward"] - means[at // 8] for at, row in enumerate(rows)
+    ]
+    assert any(row["advantage"] for row in rows)
+
+    (tmp_path / "mine.py").write_text(
+        "def mine(batch):\n    assert batch.rows[0]['id'] and len(batch.texts) < 20\n    return batch.rewards"
+    )
+    (tmp_path / "failed").mkdir()
+    job, tracker = job_of([*settings, f"algorithm.advantage={tmp_path}/mine.py:mine"], tmp_path / "failed")
+    with pytest.raises(RolloutError, match="raised AssertionError"):
+        Reinforcement(job, policy, tracker).train(1)
+    assert [row["advantage"] for row in saved_samples(tmp_path / "failed")] == [None] * 32
+
+
+def saved_samples(folder):
+    return [json.loads(line) for line in (folder / "samples/train-000001.jsonl").read_text().splitlines()]
 
 
 @pytest.mark.slow
