@@ -8,7 +8,6 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from rollout.rewards import built_in
 from rollout.user_code import UserCode
 
 
@@ -28,8 +27,9 @@ def code_digest(code: UserCode) -> str:
 
 
 @cache
-def built_in_digest() -> str:
-    return code_digest(UserCode("reward", f"{built_in.__name__}:BUILT_IN"))
+def built_in_digest(reward: str) -> str:
+    module = "code" if reward == "code" else "built_in"
+    return code_digest(UserCode("reward", f"rollout.rewards.{module}:{reward}"))
 
 
 def _digest(path: Path, source: bytes, root: Path, package: str) -> str:

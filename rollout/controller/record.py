@@ -45,7 +45,7 @@ class Record:
     def of_job(cls, config: TrainConfig, task: Task, commits: Mapping[str, str] | None = None) -> "Record":
         """`commits` is `PinnedModels.names`."""
         reward_code = {
-            source.setting: code_digest(source.code) if source.code else built_in_digest()
+            source.setting: code_digest(source.code) if source.code else built_in_digest(source.setting)
             for source in task.rewards
         }
         held_out = [replace(task, train=[]).fingerprint(), *(problem.dataset for problem in task.val)]

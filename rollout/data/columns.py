@@ -26,7 +26,12 @@ QUESTION_KEYS = ("question", "problem")
 PASSAGE_KEYS = ("body", "passage")
 CHOICE_KEYS = ("choices", "options")
 EXTRA_KEYS = ("final_answer", *PASSAGE_KEYS, *CHOICE_KEYS)
-BOOKKEEPING_KEYS = ("id", "idx", "index", "data_source", "ability", "extra_info")
+BOOKKEEPING_KEYS = ("id", "task_id", "idx", "index", "data_source", "ability", "extra_info")
+# The tests of reward=code, and the solution of HumanEval's rows, which the model must not be shown.
+CODE_KEYS = (
+    *("test_list", "challenge_test_list", "test_setup_code", "test_imports"),
+    *("test", "entry_point", "canonical_solution", "input_output"),
+)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from rollout.data.cells import answer_text
 from rollout.data.columns import (
     ANSWER_KEYS,
     BOOKKEEPING_KEYS,
+    CODE_KEYS,
     Columns,
     find_columns,
     plain_name,
@@ -179,7 +180,7 @@ class RowReader:
                 refuse_media(name, row[name])
             if name in self._named or row[name] in (None, "", [], {}, "[]"):
                 continue
-            if plain_name(name) not in (*BOOKKEEPING_KEYS, *added):
+            if plain_name(name) not in (*BOOKKEEPING_KEYS, *CODE_KEYS, *added):
                 new.append(name)
         if new:
             self._named.update(new)
