@@ -39,6 +39,8 @@ def record(
         firsts = {id(group) for members in (groups, *sets.values()) for group in members[:saved_prompts]}
         saved = [group for group in groups if id(group) in firsts]
     tracker.add_samples(split, step, sample_rows(saved, split, step, pass_rule))
+    if pass_rule:
+        pass_rule.require_keys([each.score for group in groups for each in group.episodes if each.score])
 
 
 def draft_metrics(before: Counters, after: Counters) -> dict[str, float]:

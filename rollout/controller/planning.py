@@ -58,7 +58,7 @@ def group_advantages(
     names = dict.fromkeys(name for score in scores for name in score.verdicts)
     inputs = AdvantageInputs(
         rewards=_column([score.reward for score in scores]),
-        named_rewards={name: _column([named_reward(score, name) for score in scores]) for name in names},
+        named_rewards={name: _column([score.value_of(name) for score in scores]) for name in names},
         lengths=torch.tensor([episode.drawn_count for episode in episodes]),
         truncated=torch.tensor([episode.is_truncated for episode in episodes]),
         group_sizes=[len(group) for group in groups if group],
@@ -73,19 +73,8 @@ def group_advantages(
     return [[next(remaining) for _ in group] for group in groups], means
 
 
-def named_reward(score: Score, name: str | None) -> float | None:
-    """The total, the reward NAME, or NAME/KEY of the dict that it returned."""
-    if name is None:
-        return score.reward
-    reward, _, key = name.partition("/")
-    if (verdict := score.verdicts.get(reward)) is None:
-        return None
-    value = verdict.details.get(key) if key else verdict.value
-    return value if isinstance(value, float | int) else None
-
-
 def distinct_rewards(group: list[Episode], name: str | None) -> int:
-    return len({named_reward(_score(episode), name) for episode in group} - {None})
+    return len({_score(episode).value_of(name) for episode in group} - {None})
 
 
 def _with_overlong_penalty(groups: Groups, config: AlgorithmConfig) -> tuple[Groups, float]:

@@ -37,6 +37,16 @@ class Score:
     advantage: float | None = None
     """None if it is not trained on, or if a critic gives each token its own."""
 
+    def value_of(self, name: str | None) -> float | None:
+        """The total, the reward NAME, or NAME/KEY of the dict that it returned."""
+        if name is None:
+            return self.reward
+        reward, _, key = name.partition("/")
+        if (verdict := self.verdicts.get(reward)) is None:
+            return None
+        value = verdict.details.get(key) if key else verdict.value
+        return value if isinstance(value, float | int) else None
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Episode:

@@ -18,7 +18,7 @@ _ABOUT_FORMAT = re.compile(r"(?<![a-z])format|Format|FORMAT")  # not "informatio
 @dataclass(frozen=True)
 class PassRule:
     rewards: list[str]
-    """By their names in metrics."""
+    """By their names in metrics: NAME, or NAME/KEY of the dict that it returns."""
     threshold: float
     otherwise: Sequence[str] = ()
     """These decide for a row that gets none of `rewards`."""
@@ -26,13 +26,25 @@ class PassRule:
 
     def values(self, score: Score | None) -> list[float]:
         """Of the rewards that apply to the sample. There are none if it ended in an error, or one failed."""
+        if score is None:
+            return []
         for names in (self.rewards, self.otherwise):
-            verdicts = [score.verdicts[name] for name in names] if score else []
-            if any(verdict.failure for verdict in verdicts):
+            if any(score.verdicts[_reward_of(name)].failure for name in names):
                 return []
-            if values := [verdict.value for verdict in verdicts if verdict.value is not None]:
+            if values := [value for name in names if (value := score.value_of(name)) is not None]:
                 return values
         return []
+
+    def require_keys(self, scores: Sequence[Score]) -> None:
+        """Or a slip in a KEY would let no sample pass."""
+        for name in self.rewards:
+            reward = _reward_of(name)
+            given = [each for each in scores if each.value_of(reward) is not None and not each.failure]
+            if given and all(score.value_of(name) is None for score in given):
+                raise RolloutError(
+                    f"validation.pass_rewards has {name!r}, and {reward} gave no such number. Beside its "
+                    f"score, it returned {list(given[0].verdicts[reward].details)}."
+                )
 
     def passes(self, score: Score | None) -> bool:
         values = self.values(score)
@@ -68,16 +80,21 @@ def _named_rule(
 ) -> PassRule:
     names = [source.name for source in sources]
     name_of = {source.setting: source.name for source in sources} | {name: name for name in names}
+    name_of |= {name: name for name in validation.pass_rewards if _reward_of(name) in names}
     if unknown := [name for name in validation.pass_rewards if name not in name_of]:
         raise RolloutError(f"validation.pass_rewards has {unknown[0]!r}. The rewards are {names}.")
     chosen = [name_of[name] for name in validation.pass_rewards]
     for data_source, own in lists.items():
-        if not any(source.name in chosen for source in own):
+        if not any(source.name in map(_reward_of, chosen) for source in own):
             raise RolloutError(
                 f"No sample could pass where data_source is {data_source!r}. Add one of its rewards, "
                 f"{[source.name for source in own]}, to validation.pass_rewards."
             )
     return PassRule(chosen, validation.pass_threshold, depends_on_row=len(lists) > 1)
+
+
+def _reward_of(name: str) -> str:
+    return name.partition("/")[0]
 
 
 def _deciding_reward(sources: Sequence[RewardSource], samples: int) -> RewardSource | None:

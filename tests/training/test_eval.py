@@ -83,6 +83,13 @@ def test_which_rewards_decide_a_pass(tiny, tmp_path, monkeypatch):
         (Verdict(1.0), Verdict(failure="raised"), False),
     ]:
         assert both.passes(Score(1.0, {"correct": correct, "brief": brief})) == passes
+
+    by_key = rule(unclear, "validation.pass_rewards=correct/acc")
+    gamed, right = (Score(2.0, {"correct": Verdict(2.0, None, {"acc": acc})}) for acc in (0.0, 1.0))
+    assert by_key.passes(right) and not by_key.passes(gamed)
+    by_key.require_keys([gamed, right])
+    with pytest.raises(RolloutError, match=r"correct gave no such number.*\['acc'\]"):
+        rule(unclear, "validation.pass_rewards=correct/accuracy").require_keys([gamed, right])
     assert not both.passes(None)
 
 
