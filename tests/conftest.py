@@ -27,6 +27,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    # Long files first, or one core would end the run alone with one of them.
+    long_files = {item.path for item in items if item.get_closest_marker("thorough")}
+    items.sort(key=lambda item: item.path not in long_files)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
