@@ -15,9 +15,11 @@ from pathlib import Path
 import ray
 
 from rollout.errors import RolloutError
-from rollout.workers.ray_internals import loopback_only, own_sessions, usable_cpus
+from rollout.workers.ray_internals import bare_cluster, loopback_only, own_sessions, usable_cpus
 
 OBJECT_STORE_BYTES = 2**29  # for token ids, and weights a few small buckets at a time
+# Ray would start one for each CPU, and none could be used, as the job has a runtime_env.
+NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 def loopback_environment(home: Path) -> dict[str, str]:
@@ -95,7 +97,7 @@ def _start_private_ray(workers: int, cleanup: ExitStack) -> None:
     cleanup.enter_context(_environment(variables))
     cleanup.enter_context(loopback_only())
     cleanup.callback(ray.shutdown)  # first, since a signal may come while Ray is starting
-    with _environment(private_home), own_sessions():
+    with _environment(private_home | NO_IDLE_WORKERS), own_sessions(), bare_cluster():
         ray.init(
             "local",
             num_cpus=max(workers, usable_cpus()),

@@ -1,16 +1,24 @@
 """Every private name of Ray that we rely on."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from ray._private import ray_constants, services, utils
+from ray._private import node, ray_constants, services, utils
 from ray.experimental import internal_kv
 
 NAMESPACE = "rollout"
+# The raylet must have an agent, which lives until the raylet closes its input. It waits for no port of -1.
+# These flags come after Ray's own, and so win.
+NO_DASHBOARD_AGENT = [
+    "--dashboard_agent_command=sh -c 'exec cat'",
+    "--dashboard_agent_listen_port=-1",
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+]
 
 
 def usable_cpus() -> int:
@@ -39,6 +47,23 @@ def own_sessions() -> AbstractContextManager[object]:
     They must outlive such a signal, as they hold the weights. The kernel still ends them with this process.
     """
     return patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True))
+
+
+@contextmanager
+def bare_cluster() -> Iterator[None]:
+    """A Ray that starts in here has no autoscaler or dashboard processes, which take most of its start."""
+    start_process = services.start_ray_process
+
+    def start_without_agent(command: list[str], process_type: str, **options: Any) -> Any:
+        is_raylet = process_type == ray_constants.PROCESS_TYPE_RAYLET
+        return start_process(command + NO_DASHBOARD_AGENT if is_raylet else command, process_type, **options)
+
+    with (
+        patch.object(node.Node, "start_monitor"),
+        patch.object(node.Node, "start_api_server"),
+        patch.object(services, "start_ray_process", start_without_agent),
+    ):
+        yield
 
 
 class ClusterFlag:
