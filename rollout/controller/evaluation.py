@@ -4,6 +4,7 @@ import json
 import logging
 import secrets
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -23,6 +24,7 @@ from rollout.policy.colocation import start_workers
 from rollout.tracking.dashboards import open_dashboards
 from rollout.tracking.eval_display import EvalDisplay
 from rollout.tracking.logs import CONFIG_FILE, EVAL_CONFIG_FILE, RunLogs, replace_file
+from rollout.tracking.startup import Startup
 from rollout.tracking.tracker import Tracker
 from rollout.workers.lifecycle import Supervisor
 
@@ -30,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate(config: EvalConfig) -> None:
-    models = PinnedModels()
+    startup, models = Startup(), PinnedModels()
     config = replace(config, output_dir=_own_folder(config), samples=SamplesConfig(None))
     config, task = prepare(config, models)
     logs = RunLogs(Path(config.output_dir))
@@ -49,12 +51,17 @@ def evaluate(config: EvalConfig) -> None:
         settings = {"format_version": FORMAT_VERSION} | Record.of_job(config, task, models.names).content
         settings["started"] = task.started.isoformat()
         replace_file(logs.folder / EVAL_CONFIG_FILE, json.dumps(settings, indent=2) + "\n")
-        with (
-            start_job(config, task, display.say) as job,
-            start_workers(config, job.bundles, Supervisor(config.recovery.restarts_per_step)) as workers,
-            open_dashboards(config, secrets.token_hex(6)) as dashboards,
-        ):
+        startup.show_wait = display.show_wait
+        with ExitStack() as cleanup:
+            job = cleanup.enter_context(start_job(config, task, display.say, startup=startup))
+            startup.wait_for("engines")
+            supervisor = Supervisor(config.recovery.restarts_per_step)
+            workers = cleanup.enter_context(start_workers(config, job.bundles, supervisor))
+            if config.wandb.project:
+                startup.wait_for("wandb")
+            dashboards = cleanup.enter_context(open_dashboards(config, secrets.token_hex(6)))
             tracker = Tracker(logs, display, dashboards)
+            tracker.add(startup.end(display.say))
             sampler = Sampler(job, lambda: workers, tracker)
             validate(config, task, sampler, tracker, 0, lambda done: display.show_count(done, "prompts"))
             tracker.end_step(0)

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -10,7 +10,7 @@ from typing import TypeVar
 from rollout.config import EvalConfig, TrainConfig
 from rollout.controller.controller import Controller, Method
 from rollout.controller.epochs import describe_epochs, with_steps_of_epochs
-from rollout.controller.job import Job, start_job
+from rollout.controller.job import Job, generates, start_job
 from rollout.controller.migrate import upgrade_config
 from rollout.controller.pinned_models import PinnedModels
 from rollout.controller.preflight import check_learning
@@ -32,6 +32,7 @@ from rollout.policy.gpu_plan_text import choices_of
 from rollout.policy.policy import Policy
 from rollout.tracking.dashboards import open_dashboards
 from rollout.tracking.progress import ProgressDisplay
+from rollout.tracking.startup import Startup
 from rollout.tracking.tracker import Tracker
 from rollout.weights.files import find_model, find_tokenizer, weight_files
 
@@ -39,7 +40,7 @@ Config = TypeVar("Config", bound=TrainConfig)
 
 
 def train(config: TrainConfig) -> None:
-    models = PinnedModels()
+    startup, models = Startup(), PinnedModels()
     config, task = prepare(config, models)
     with (
         StopSignals() as signals,
@@ -64,24 +65,26 @@ def train(config: TrainConfig) -> None:
         if config.epochs:
             display.say(describe_epochs(config))
         is_supervised = config.algorithm.is_supervised
-        generates = not is_supervised or bool(task.rewards)
         if is_supervised:
             display.say(describe_targets(task.train, config.steps * config.prompts_per_step))
-        if generates:
+        if generates(config, task):
             display.say(describe_validation(config, task))
         if folder.resumed:
             display.say(f"Resuming after step {folder.resumed.step}")
-        with (
-            start_job(config, task, display.say, signals.check) as job,
-            start_policy(job, generates) as policy,
-            open_dashboards(config, folder.run_id) as dashboards,
-        ):
+        startup.show_wait = display.show_wait
+        with ExitStack() as cleanup:
+            job = cleanup.enter_context(start_job(config, task, display.say, signals.check, startup))
+            policy = cleanup.enter_context(start_policy(job))
+            if config.wandb.project:
+                startup.wait_for("wandb")
+            dashboards = cleanup.enter_context(open_dashboards(config, folder.run_id))
             display.say(f"Workers: {config.workers}, on {job.bundles.device}")
             plan = policy.colocation.plan
             for note in policy.colocation.notes + (choices_of(plan) if plan else []):
                 display.say(note)
             signals.defer()
             tracker = Tracker(folder.logs, display, dashboards)
+            tracker.add(startup.end(display.say))
             method: Method = (Supervised if is_supervised else Reinforcement)(job, policy, tracker)
             try:
                 Controller(config, policy, method, folder, tracker).run()
@@ -91,14 +94,16 @@ def train(config: TrainConfig) -> None:
 
 
 @contextmanager
-def start_policy(job: Job, generates: bool = True) -> Iterator[Policy]:
+def start_policy(job: Job) -> Iterator[Policy]:
     """Started at once, so that whatever is wrong shows before the first step."""
-    config = job.config
-    with Policy.on(Colocation(config, job.bundles, job.check_for_stop, job.task.context_length)) as policy:
-        if generates:
-            policy.colocation.start_engines()
-        policy.colocation.require_shared(Path(config.output_dir))
-        policy.colocation.give_to_trainers()
+    config, wait_for = job.config, job.startup.wait_for
+    colocation = Colocation(config, job.bundles, job.check_for_stop, job.task.context_length, wait_for)
+    with Policy.on(colocation) as policy:
+        if generates(config, job.task):
+            colocation.start_engines()
+        wait_for("trainers")
+        colocation.require_shared(Path(config.output_dir))
+        colocation.give_to_trainers()
         gc.freeze()  # a full collection over torch and transformers would hold a step up for half a second
         try:
             yield policy

@@ -16,6 +16,7 @@ from rollout.training.rank import TrainingRank
 from rollout.workers.lifecycle import Supervisor
 from rollout.workers.placement import Bundles
 from rollout.workers.rollout_workers import RolloutWorkers
+from rollout.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -47,8 +48,12 @@ class Colocation(Supervisor):
         bundles: Bundles,
         check_for_stop: Callable[[], None] = lambda: None,
         longest_sequence: int | None = None,
+        wait_for: Callable[[str], None] = lambda side: None,
     ) -> None:
-        """`check_for_stop` is called during long waits, and may raise `Stopped`."""
+        """`check_for_stop` is called during long waits, and may raise `Stopped`.
+
+        `wait_for` is told which side is starting.
+        """
         super().__init__(config.recovery.restarts_per_step, check_for_stop)
         self.config = config
         self.device_type = bundles.device
@@ -61,6 +66,7 @@ class Colocation(Supervisor):
         self.plan: GpuPlan | None = None
         """Of a GPU's memory, once either side has started."""
         self._longest_sequence = longest_sequence
+        self._wait_for = wait_for
         self._bundles = bundles
         self._offloads = config.trainer.offload is not False
         self._turn: Literal["engines", "trainers"] | None = None
@@ -74,9 +80,12 @@ class Colocation(Supervisor):
         if self.workers is not None:
             return self.workers
         self._turn = None
+        self._bundles.start_early(Worker)
+        self._wait_for("engines")
         self._plan_memory()
         if self.config.lora.is_on:  # the trainers hold the base
             self._start_trainers()
+            self._wait_for("engines")
         self.move_trainers(onto_device=False)
         self.workers = self._start_workers()
         self.workers.sleep(2)
@@ -201,6 +210,7 @@ class Colocation(Supervisor):
 
     def _start_trainers(self) -> None:
         if not self.trainers.has_started:
+            self._wait_for("trainers")
             if self.plan is None:
                 self._plan_memory(generates=False)
             self.notes += self.trainers.start()

@@ -31,7 +31,9 @@ TOKEN_PREFIX = ".storage-check-"
 
 class TrainerActor(Actor):
     def import_trainer(self, class_path: str) -> None:
+        """With what every model of transformers imports, as the engines have the device meanwhile."""
         load_trainer_class(class_path)
+        import transformers.modeling_layers  # noqa: F401
 
     def measure_gpu(self) -> Gpu:
         return measure_gpu(self.device)

@@ -72,6 +72,11 @@ class ProgressDisplay:
     def show_phase(self, phase: str) -> None:
         self._bar.update(self._task, description=phase)
 
+    def show_wait(self, part: str) -> None:
+        self.show_phase(f"Waiting for {part}")
+        if self._bar.disable:
+            self.say(f"Waiting for {part}")
+
     def show_count(self, done: int, unit: str) -> None:
         """For a job whose steps are too many for a line each."""
         self._bar.update(self._task, description=unit, completed=done)

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import ray
@@ -43,8 +43,22 @@ class Bundles:
     by_rank: Sequence[int]
     actor_cpus: float
     actor_gpus: float
+    _early: defaultdict[tuple[type, int], list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+    def start_early(self, actor_class: type, count: int = 1) -> None:
+        """Keeps that many in each bundle for `start_actor`, so that they import while others start.
+
+        Until it gets a call, an actor must not touch its GPU, whose free memory is yet to be measured.
+        """
+        for rank in range(len(self.by_rank)):
+            actors = self._early[actor_class, rank]
+            actors += [self._new_actor(actor_class, rank) for _ in range(count - len(actors))]
 
     def start_actor(self, actor_class: type, rank: int) -> Any:
+        early = self._early[actor_class, rank]
+        return early.pop(0) if early else self._new_actor(actor_class, rank)
+
+    def _new_actor(self, actor_class: type, rank: int) -> Any:
         options = self.options(rank)
         if self.device == "cuda":
             # Our actors use the first GPU that they see, so even where a cluster has switched it off,

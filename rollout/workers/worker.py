@@ -31,6 +31,11 @@ class WorkerFacts:
 
 
 class Worker(Actor):
+    def __init__(self, device: str, threads: int) -> None:
+        super().__init__(device, threads)
+        # Slow, and `start` needs it. That call may come much later, when the device is free.
+        from transformers import AutoConfig, AutoTokenizer  # noqa: F401
+
     def join_replica(self, rendezvous: Rendezvous, rank: int, size: int, timeout_s: float) -> None:
         self.join_group(rendezvous, rank, size, self.device, timeout_s)
 
