@@ -38,7 +38,7 @@ def evaluate(config: EvalConfig) -> None:
     logs = RunLogs(Path(config.output_dir))
     sources = Counter(problem.source_name for problem in task.val if problem.source_name)
     with (
-        StopSignals(),
+        StopSignals() as signals,
         locked_folder(logs.folder),
         EvalDisplay(Counter(problem.dataset for problem in task.val), sources) as display,
     ):
@@ -53,7 +53,7 @@ def evaluate(config: EvalConfig) -> None:
         replace_file(logs.folder / EVAL_CONFIG_FILE, json.dumps(settings, indent=2) + "\n")
         startup.show_wait = display.show_wait
         with ExitStack() as cleanup:
-            job = cleanup.enter_context(start_job(config, task, display.say, startup=startup))
+            job = cleanup.enter_context(start_job(config, task, display.say, signals.check, startup))
             startup.wait_for("engines")
             supervisor = Supervisor(config.recovery.restarts_per_step)
             workers = cleanup.enter_context(start_workers(config, job.bundles, supervisor))

@@ -51,6 +51,7 @@ def start_job(
             agents = cleanup.enter_context(start_agents(config, task))
         startup.wait_for("Ray")
         cleanup.enter_context(ray_connection(config.ray.address, config.workers))
+        check_for_stop()  # Python drops an interrupt that comes while Ray forks
         bundles = reserve(config.workers, config.tensor_parallel, config.device, config.ray, holds_cpus=True)
         cleanup.callback(bundles.close)
         _start_processes(config, task, bundles)
