@@ -42,7 +42,7 @@ def attempt(folder, overrides, mishap=""):
             processes.update(driver.children(recursive=True))
         time.sleep(0.2)
     if driver.returncode == -signal.SIGKILL:
-        # Ray's two agents hold no device, and wait a minute for their dead head before they leave.
+        # Ray's agent holds no device, and waits a minute for its dead head before it leaves.
         for process in processes:
             with suppress(psutil.Error):
                 if process.name().endswith("Agent"):

@@ -105,6 +105,8 @@ def test_a_private_ray_is_on_loopback_and_outside_our_process_group():
         assert ray.cluster_resources()["CPU"] == usable_cpus()
         started = set(psutil.Process().children()) - earlier
         assert started and all(os.getpgid(process.pid) != os.getpgid(0) for process in started)
+        scripts = {Path(word).name for process in started for word in process.cmdline()}
+        assert "raylet" in scripts and not scripts & {"monitor.py", "dashboard.py"}
 
         flag = ClusterFlag("test")
         seen_elsewhere = ray.remote(lambda: flag.is_set())

@@ -83,6 +83,8 @@ def test_a_tiny_model_learns_and_its_checkpoint_loads(job, tmp_path):
     assert max(row["mismatch/logprob_abs_max"] for row in rows[1:]) < 1e-3
     assert any(row["train/clip_fraction"] > 0 for row in rows[1:])
     assert {"time/generate", "time/score", "time/train", "time/sync", "time/switch"} <= set(rows[1])
+    waits = [rows[0][f"time/start/{part}"] for part in ("checks", "ray", "scorers", "engines", "trainers")]
+    assert sum(waits) == pytest.approx(rows[0]["time/start"])
 
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-15", "step-20"]
     checkpoint = tmp_path / "checkpoints/step-20"
