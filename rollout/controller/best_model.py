@@ -71,8 +71,13 @@ class BestModel:
     def writing(self, step: int, metrics: Mapping[str, float]) -> Iterator[Path]:
         metric = self._config.best
         assert metric is not None
-        record = {"step": step, "metric": metric, "value": metrics[metric], "record": self._run.content}
+        # At once, as the next validation may come before it is on disk.
+        self.record = record = {
+            "step": step,
+            "metric": metric,
+            "value": metrics[metric],
+            "record": self._run.content,
+        }
         with self._checkpoints.writing_model(FOLDER) as folder:
             yield folder
             (folder / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n")
-        self.record = record

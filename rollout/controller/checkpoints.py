@@ -25,7 +25,9 @@ REPLACED = ".replaced-"
 
 
 class NotSaved(RolloutError):
-    pass
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message)
+        self.step = step
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Checkpoints:
         return state
 
     @contextmanager
-    def writing(self, state: RunState) -> Iterator[Path]:
+    def writing(self, state: RunState, removes_oldest: bool = False) -> Iterator[Path]:
         try:
             with self._appearing_whole(self.path(state.step)) as partial:
                 yield partial
@@ -101,8 +103,11 @@ class Checkpoints:
             steps = self.steps()
             kept = f"{self.path(steps[-1])} is intact" if steps else "There is no earlier one"
             raise NotSaved(
-                f"The checkpoint of step {state.step} was not saved: {str(error).rstrip('.')}. {kept}."
+                f"The checkpoint of step {state.step} was not saved: {str(error).rstrip('.')}. {kept}.",
+                state.step,
             ) from error
+        if removes_oldest:
+            self.remove_oldest()
 
     @contextmanager
     def writing_model(self, name: str) -> Iterator[Path]:
@@ -149,10 +154,11 @@ class Checkpoints:
                 continue
             if not self.path(step).is_symlink():
                 _move_out_others(self.path(step), written)
-                self.path(step).rename(self.folder / f"{UNFINISHED}removing-{step}")  # never half of one
-        self.remove_unfinished()
+                unnamed = self.path(step).rename(self.folder / f"{UNFINISHED}removing-{step}")
+                shutil.rmtree(unnamed, ignore_errors=True)  # so there is never half of a checkpoint
 
     def remove_unfinished(self) -> None:
+        """Only while none is being written."""
         self._settle_replaced()
         for path in self.folder.glob(f"{UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)

@@ -182,10 +182,10 @@ class RunFolder:
             "started": task.started.isoformat(),
             "changes": [asdict(change) for change in self._changes],
         }
-        # A step that was saved is a result, even if its checkpoint has since been moved away.
+        # A step that was saved is a result, even if its checkpoint has since been moved away or never came.
         if any(each > max(step, 0) and (had_finished or "time/save" in lines[each]) for each in lines):
             kept = self.logs.keep_after(step)
-            logger.warning("Steps that had been saved are run again. Their logs are kept in %s.", kept)
+            logger.warning("Steps whose save had begun are run again. Their logs are kept in %s.", kept)
         replace_file(self.path / SPLIT_FILE, task.split.as_json())
         replace_file(config_file, json.dumps(settings, indent=2) + "\n")
         # Steps after the checkpoint are run again, and write their lines again.
@@ -200,6 +200,12 @@ class RunFolder:
             change.after_step >= self.resumed.step and change.is_among(SHAPE_SAMPLES)
             for change in self._changes
         )
+
+    def metrics_that_still_hold(self, step: int) -> dict[str, float]:
+        """A logged step's, unless validation has come to mean something else since."""
+        if any(change.after_step >= step and change.alters_validation for change in self._changes):
+            return {}
+        return {name: value for name, value in self.logs.metrics.rows()[step].items() if value is not None}
 
     def how_to_resume(self, after_failure: bool) -> str:
         steps = self.checkpoints.steps()

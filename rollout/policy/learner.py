@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -30,6 +31,7 @@ from rollout.training.guard import LogprobGap, gap_limit
 from rollout.training.optimizer import learning_rates
 from rollout.training.rank import Role, TrainingRank
 from rollout.training.sequences import TokenSequence
+from rollout.training.sharded_state import write_checksums
 from rollout.user_code import UserCode
 from rollout.weights.files import find_model, find_tokenizer
 from rollout.workers.calls import pickled_by_value
@@ -37,6 +39,7 @@ from rollout.workers.calls import pickled_by_value
 Result = TypeVar("Result")
 Loss = str | UserCode | Callable[..., Any] | None
 METRIC_GROUPS: dict[Role, str] = {"policy": "train", "critic": "critic"}
+SAVE_POLL_S = 0.05
 
 
 class TrainerRanks(Protocol):
@@ -188,13 +191,33 @@ class Learner:
 
     def save(self, folder: str | os.PathLike[str], *, weights_only: bool = False) -> None:
         """A model or an adapter that transformers loads and, unless `weights_only`, all that `load` needs."""
-        self._require_no_steps("save")
-        path = Path(folder).expanduser().resolve()
-        if path in (folder.resolve() for folder in (self._model_folder, self._adapter_folder) if folder):
-            raise RolloutError(f"{path} is the model that this policy started from. Choose another folder.")
-        with saving(path, self.version) as staging:
-            self._ranks.require_shared(staging)
+        with self._staging(folder) as staging:
             self._call_all(TrainingRank.save, staging, weights_only)
+
+    @cached_property
+    def saves_in_background(self) -> bool:
+        return self._call_all(TrainingRank.saves_in_background)[0]
+
+    @contextmanager
+    def saving_in_background(
+        self, folder: Path, weights_only: bool, while_waiting: Callable[[], None]
+    ) -> Iterator[None]:
+        """For `rollout train`. Entering fixes what is saved, and leaving waits until it is written.
+
+        Another thread may leave the block while this one trains on. `while_waiting` may raise, to give up.
+        """
+        with self._staging(folder) as staging:
+            self._call_all(TrainingRank.begin_save, staging, weights_only)
+            timeout_s = self.config.recovery.trainer_timeout_s
+            deadline = time.monotonic() + timeout_s
+            yield
+            while any(self._ask_ranks(TrainingRank.is_saving, staging, while_waiting)):
+                if time.monotonic() > deadline:
+                    raise RolloutError(
+                        f"it was still being written after {timeout_s:g} s (see recovery.trainer_timeout_s)"
+                    )
+                time.sleep(SAVE_POLL_S)
+            write_checksums(self._ask_ranks(TrainingRank.finish_save, staging, while_waiting))
 
     def load(self, folder: str | os.PathLike[str], *, version: int | None = None) -> None:
         """Returns to the state that `save` wrote, and drops the gradient."""
@@ -209,6 +232,23 @@ class Learner:
             self._call_all(TrainingRank.load, path)
             self._start_accumulating()
         self.version = version
+
+    @contextmanager
+    def _staging(self, folder: str | os.PathLike[str]) -> Iterator[Path]:
+        self._require_no_steps("save")
+        path = Path(folder).expanduser().resolve()
+        if path in (folder.resolve() for folder in (self._model_folder, self._adapter_folder) if folder):
+            raise RolloutError(f"{path} is the model that this policy started from. Choose another folder.")
+        with saving(path, self.version) as staging:
+            self._ranks.require_shared(staging)
+            yield staging
+
+    def _ask_ranks(
+        self, method: Callable[[TrainingRank, Path], Result], folder: Path, while_waiting: Callable[[], None]
+    ) -> list[Result]:
+        """About a save, from any thread and whoever has the device."""
+        while_waiting()
+        return self._ranks.call_ranks(method, [(folder,)] * self.config.workers)
 
     def _start_accumulating(self) -> None:
         self._gap = LogprobGap()

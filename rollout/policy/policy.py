@@ -1,10 +1,11 @@
 """`Policy`: a model that generates and trains, on workers that take turns on the same devices."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from typing import Any, Self
 
 from rollout.config import PolicyConfig, from_settings
@@ -12,7 +13,9 @@ from rollout.engine.requests import derive_key, list_prompts
 from rollout.errors import RolloutError, prefixed_errors
 from rollout.policy.checks import check_policy, other_models, refuse_loop_settings
 from rollout.policy.colocation import Colocation
-from rollout.policy.learner import Learner
+from rollout.policy.learner import Learner, Result
+from rollout.policy.trainers import TrainerActor
+from rollout.training.rank import TrainingRank
 from rollout.types import Group, Prompt, SamplingParams
 from rollout.weights.files import pin, pin_model
 from rollout.workers.connection import callers_or_private_ray
@@ -81,6 +84,15 @@ class Policy(Learner):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _ask_ranks(
+        self, method: Callable[[TrainingRank, Path], Result], folder: Path, while_waiting: Callable[[], None]
+    ) -> list[Result]:
+        """Straight to the actors, which answer between their other calls."""
+        while_waiting()
+        trainers = self.colocation.trainers
+        calls = {rank: trainers.begin(rank, TrainerActor.run, method, (folder,)) for rank in trainers.ranks}
+        return list(trainers.wait(calls, while_waiting=while_waiting).values())
 
     def _seeded(self, params: SamplingParams) -> SamplingParams:
         """By the `seed` setting, the version and a count, so that a script repeats, also after a load."""
