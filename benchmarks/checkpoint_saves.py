@@ -23,12 +23,16 @@ from rollout.policy.learner import Learner
 STATE = RunState(step=1, seed=0, prompts_used=0, metrics={})
 
 
+def until_on_disk(started: float, cpu_started: float) -> dict[str, float]:
+    return {"on disk": time.perf_counter() - started, "CPU time": time.process_time() - cpu_started}
+
+
 def blocking(policy: Learner, checkpoints: Checkpoints) -> dict[str, float]:
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.process_time()
     with checkpoints.writing(STATE) as folder:
         policy.save(folder)
         returned = time.perf_counter()
-    return {"returns": returned - started, "on disk": time.perf_counter() - started}
+    return {"returns": returned - started, **until_on_disk(started, cpu_started)}
 
 
 def background(
@@ -46,13 +50,13 @@ def background(
     refresh_host_copy()  # so that it is allocated
     refresh = refresh_host_copy()
     trainer.commit()
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.process_time()
     saves.begin(checkpoints.writing(STATE))
     held_up = time.perf_counter() - started
     if hurried:
         held_up += refresh_host_copy() - refresh
     saves.wait()
-    return {"holds training up": held_up, "on disk": time.perf_counter() - started}
+    return {"holds training up": held_up, **until_on_disk(started, cpu_started)}
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from rollout.training.networks import load_frozen_model
 from rollout.training.ranks import Ranks
 from rollout.training.runner import Runner
 from rollout.training.sequences import TokenSequence
-from rollout.training.sharded_state import blocking_writer, new_writer
+from rollout.training.sharded_state import new_writer
 from rollout.training.trainer import CriticTrainer, NativeTrainer, NetworkTrainer
 
 Role = Literal["policy", "critic", "reference", "teacher"]
@@ -138,7 +138,7 @@ class TrainingRank:
             return self.policy.save_weights(folder)
         self.policy.save(folder)
         if critic := self.models.get("critic"):
-            with blocking_writer() as writer:
+            with critic.blocking_writer() as writer:
                 critic.write(writer, folder / "critic")
 
     def begin_save(self, folder: Path, weights_only: bool) -> None:

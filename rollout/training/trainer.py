@@ -1,6 +1,7 @@
 """The built-in trainer, and PPO's critic, which is trained in the same way."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from rollout.training.runner import Pass, Runner
 from rollout.training.sequences import TokenSequence
 from rollout.training.sharded_state import blocking_writer, load_shards, write_shards
 from rollout.training.source_model import SourceModel
-from rollout.training.tensor_files import read_into, whole, write_tensors
+from rollout.training.tensor_files import local_part, read_into, whole, write_tensors
 from rollout.weights.files import find_tokenizer
 from rollout.weights.frozen_base import FrozenBase
 
@@ -92,6 +93,14 @@ class NetworkTrainer(Runner):
         """Between steps. The writer can then go on with the present state while training does."""
         assert not self._has_changed
         self._trained.lend(writer)
+
+    @contextmanager
+    def blocking_writer(self) -> Iterator[FileWriter]:
+        """Nothing changes meanwhile, so a state that is on the host needs no copy."""
+        with blocking_writer() as writer:
+            shards = map(local_part, self.optimizer.tensors())
+            writer.borrow((shard, shard) for shard in shards if shard.is_cpu)
+            yield writer
 
     def make_room_for_passes(self) -> None:
         self._trained.free_device()
@@ -198,11 +207,11 @@ class NativeTrainer(NetworkTrainer, Trainer):
         return ((name, whole(tensor)) for name, tensor in tensors)
 
     def save_weights(self, folder: Path) -> None:
-        with blocking_writer() as writer:
+        with self.blocking_writer() as writer:
             self.write(writer, folder, weights_only=True)
 
     def save(self, folder: Path) -> None:
-        with blocking_writer() as writer:
+        with self.blocking_writer() as writer:
             self.write(writer, folder, weights_only=False)
 
     def write(self, writer: FileWriter, folder: Path, weights_only: bool) -> None:
