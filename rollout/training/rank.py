@@ -143,6 +143,7 @@ class TrainingRank:
 
     def begin_save(self, folder: Path, weights_only: bool) -> None:
         """Only for the built-in trainer. The files are written while later calls run."""
+        assert isinstance(self.policy, NativeTrainer)
         critic = None if weights_only else self.models.get("critic")
         writer = new_writer()
         try:
