@@ -4,15 +4,17 @@ import gc
 import sys
 
 USUAL = gc.get_threshold()
-modules_seen, is_skipping = 0, False
+modules_seen, is_skipping, program_freezes = 0, False, False
 
 
 def skip_while_importing(phase, info):
     """The young objects go unsearched to the oldest generation, where a full collection still finds them."""
-    global modules_seen, is_skipping
+    global modules_seen, is_skipping, program_freezes
     if phase == "start" and info["generation"] < 2 and len(sys.modules) != modules_seen:
         modules_seen = len(sys.modules)
-        is_skipping = not gc.get_freeze_count()  # what the program has frozen must stay so
+        # What the program has frozen must stay so, and is slow to count.
+        program_freezes = program_freezes or gc.get_freeze_count() > 0
+        is_skipping = not program_freezes
         if is_skipping:
             gc.freeze()
     elif is_skipping:
