@@ -156,6 +156,7 @@ def test_an_update_is_the_same_under_each_memory_limit(tiny, tmp_path):
     assert limited["grad_norm"] == pytest.approx(free["grad_norm"], rel=1e-3) != 0
 
 
+@pytest.mark.thorough
 def test_partial_rollouts_need_fewer_decode_steps_on_uneven_lengths(tiny):
     lengths = [[60 if number % 4 == 0 else 3, 2] for number in range(4 * STEPS)]
     workload = Workload("uneven", random_prompts([5] * len(lengths)), lengths)

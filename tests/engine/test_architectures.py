@@ -52,6 +52,7 @@ def test_groups_match_after_a_poisoned_sleep_and_an_update(tiny, architecture):
 
 @pytest.mark.parametrize("page_size", [16, 32, 64])
 @pytest.mark.parametrize("architecture", [*NEW, "gemma3", "gpt_oss"])
+@pytest.mark.thorough
 def test_both_sleep_levels_change_nothing(tiny, device, architecture, page_size):
     with poisoned(tiny(architecture), device, page_size=page_size, max_batch_size=16) as engine:
         prompts = random_prompts([1, 70])

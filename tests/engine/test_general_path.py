@@ -65,6 +65,7 @@ def analysis_of(folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.thorough
 def test_groups_match_through_the_cache_both_sleeps_and_an_update(saved, family):
     engine, prompts = start(saved(family), speculation=3), random_prompts([1, 17, 49])
     reference = plain(saved(family))
@@ -85,6 +86,7 @@ def test_groups_match_through_the_cache_both_sleeps_and_an_update(saved, family)
     assert engine.audit() == []
 
 
+@pytest.mark.thorough
 def test_drafts_are_verified_and_change_no_token(saved):
     params, prompts = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True), [[5, 6, 7] * 6]
     drafting = start(saved("granite"), speculation=3)

@@ -137,6 +137,7 @@ def test_in_submit(engine):
 
 
 @pytest.mark.parametrize("steps_before", [0, 4], ids=["prefill", "last"])
+@pytest.mark.thorough
 def test_in_step(engine, steps_before):
     assert_survives(engine, engine.step, steps_before=steps_before)
 

@@ -32,7 +32,9 @@ def test_greedy_tokens_equal_transformers(tiny, architecture):
     assert logprob_errors(reference, groups).max() < 1e-3
 
 
-@pytest.mark.parametrize("page_size", [16, 32, 64])
+@pytest.mark.parametrize(
+    "page_size", [16, *(pytest.param(size, marks=pytest.mark.thorough) for size in (32, 64))]
+)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_sampled_logprobs_match_cold_and_cached(tiny, architecture, page_size):
     reference = load_reference(tiny(architecture))

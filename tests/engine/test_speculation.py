@@ -57,6 +57,7 @@ def assert_same(groups, expected, engine):
 
 
 @pytest.mark.parametrize(("draft_tokens", "page_size"), [(1, 32), (3, 16), (16, 16)])
+@pytest.mark.thorough
 def test_the_same_tokens_in_fewer_steps(start, draft_tokens, page_size):
     settings = [
         PARAMS,

@@ -75,6 +75,7 @@ def test_an_untested_trainer_draws_a_warning(pretend, caplog, version, warnings)
     assert caplog.text.count(f"not been tested with trl {version}") == warnings
 
 
+@pytest.mark.thorough
 def test_a_transformers_that_cannot_be_imported_is_not_blamed_on_the_model(tiny, tmp_path):
     (tmp_path / "transformers.py").write_text("raise ValueError('no such kernel')")
     result = subprocess.run(

@@ -37,6 +37,7 @@ def fail_at_call(count, error):
 
 @pytest.mark.parametrize("offload", ["true", "false"])
 @pytest.mark.parametrize("place", ["stop", "check", "forward", "backward", "critic"])
+@pytest.mark.thorough
 def test_a_step_that_fails_after_an_update_is_undone(build, tiny, tmp_path, place, offload):
     settings = ["algorithm=ppo", "model.dtype=bfloat16", "trainer.micro_batch_tokens=999"]
     trainer = build(*settings, f"trainer.offload={offload}", "guard.logprob_gap=100")

@@ -97,6 +97,7 @@ def test_random_weights_have_the_buffers_of_the_engines(build, general):
         ),
     ],
 )
+@pytest.mark.thorough
 def test_ppo_with_lora_syncs_saves_and_resumes(build, general, tmp_path, model_type, adapted):
     folder = general(model_type)
     settings = [f"model.path={folder}", "lora.rank=4", "algorithm=ppo", "algorithm.kl_coef=0.1"]

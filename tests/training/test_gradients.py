@@ -137,6 +137,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.thorough
 def test_each_family_in_one_row_with_shared_prompts(build, tiny, monkeypatch, architecture):
     """The windows end inside the longest prompt for some tokens, and after it for others."""
     folder = tiny(architecture, **FAMILIES[architecture])

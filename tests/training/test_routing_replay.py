@@ -85,6 +85,7 @@ def drawn_with_random_experts(model, algorithm, dtype=np.uint8, shares_prompts=T
         ("gpt_oss", {}, np.uint8),
     ],
 )
+@pytest.mark.thorough
 def test_logprobs_and_gradients_are_those_of_the_given_experts(build, tiny, architecture, changes, dtype):
     folder = tiny(architecture, **changes)
     settings = ["trainer.max_grad_norm=1e9", "trainer.gradient_checkpointing=true"]

@@ -40,6 +40,7 @@ def text_weights(whole):
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "mixtral", "deepseek_v3"])
+@pytest.mark.thorough
 def test_a_model_of_the_general_path(build, tmp_path, model_type):
     (model := tiny_model(model_type)).save_pretrained(tmp_path / "source")
     weights = train_and_save(build, tmp_path / "source", model, tmp_path / "saved")
@@ -54,6 +55,7 @@ def test_mxfp4_is_trained_and_saved_dequantised(build, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("old_names", [False, True])
+@pytest.mark.thorough
 def test_gemma3_is_saved_whole_under_its_own_names(build, tiny, tmp_path, old_names):
     source, saved = tmp_path / "source", tmp_path / "saved"
     whole = save_gemma3_with_vision(tiny("gemma3", final_logit_softcapping=None), source, old_names)
