@@ -236,6 +236,8 @@ def test_a_stalled_engine_is_replaced(job, monkeypatch, caplog):
     job.in_engine(strike, "step", signal.SIGSTOP, 4)
     assert_undisturbed(job)
     assert "gave no answer in 8 s" in caplog.text
+    # Ray kills a frozen process after 5 s, and its replacement may have started sooner.
+    psutil.wait_procs([stalled], timeout=6)
     assert not stalled.is_running() or stalled.status() == psutil.STATUS_ZOMBIE
 
 
