@@ -11,7 +11,7 @@ from rollout.ops import fp8
 from rollout.weights.files import weight_files
 from rollout.weights.layout import Layout, Source
 from rollout.weights.stored import StoredWeights
-from rollout.weights.update import Coverage
+from rollout.weights.update import Coverage, untied
 
 VALUE_HEAD = ("score.weight", "score.bias")  # as transformers' classifiers name theirs
 
@@ -53,9 +53,13 @@ class SourceWeights:
             part: self._scales.get((source.name, source.first_row)) for part, source in parts.items()
         }
         scales = dict(self._stored.read(filter(None, scale_names.values())))
+        part_at: dict[int, str] = {}
         for part, values in self._stored.read(parts):
             if scale_name := scale_names[part]:
                 values = fp8.dequantise(values, fp8.scales_by_row(scales[scale_name], values.shape[-2]))
             values, first = values.reshape(-1, rows.shape[1]), parts[part].first_row
+            twin = part_at.setdefault(first, part)
+            if twin != part and not torch.equal(rows[first : first + len(values)], values.to(dtype)):
+                raise untied(part, twin)
             rows[first : first + len(values)] = values
         return tensor.view(()) if name in self._layout.scalars else tensor

@@ -143,7 +143,7 @@ class WeightUpdate:
             low, high = max(first, start), min(stop, end)
             overlap = shard.blocks(low, values[low - start : high - start]) if low < high else ()
             if not all(_same_bits(grid[place], block.to(grid)) for place, block in overlap):
-                raise _untied(name, list_some(twins))
+                raise untied(name, list_some(twins))
         for place, block in shard.blocks(start, values):
             grid[place].copy_(block)
 
@@ -160,10 +160,10 @@ def require_equal_where_tied(layout: Layout, pairs: Iterable[tuple[str, torch.Te
             if not is_same_memory and not _same_bits(
                 twin.to(layout.dtype), tensor.to(twin.device, layout.dtype)
             ):
-                raise _untied(name, twin_name)
+                raise untied(name, twin_name)
 
 
-def _untied(name: str, twins: str) -> RolloutError:
+def untied(name: str, twins: str) -> RolloutError:
     return RolloutError(
         f"{name} differs from {twins}, but the model's config ties them. "
         "Tie them in the trainer, or set tie_word_embeddings to false."

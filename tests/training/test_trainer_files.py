@@ -79,6 +79,20 @@ def test_a_missing_expert_is_named(build, tiny, tmp_path):
         build(f"model.path={folder}")
 
 
+def test_tied_tensors_that_are_both_stored_must_be_equal(build, tiny, tmp_path):
+    source = tiny("llama", tie_word_embeddings=True)
+    folder = shutil.copytree(source, tmp_path / "model")
+    weights = load_file(source / "model.safetensors")
+    head = weights["model.embed_tokens.weight"].clone()
+    save_file(weights | {"lm_head.weight": head}, folder / "model.safetensors")
+    assert_holds(build(f"model.path={folder}"), load_reference(source))
+
+    head[-1, -1] += 1
+    save_file(weights | {"lm_head.weight": head}, folder / "model.safetensors")
+    with pytest.raises(RolloutError, match="the model's config ties them"):
+        build(f"model.path={folder}")
+
+
 def bytes_in(path):
     return sum(tensor.nbytes for tensor in load_file(path).values())
 
