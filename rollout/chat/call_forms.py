@@ -22,7 +22,7 @@ from rollout.chat.python_calls import read_calls
 _NAME = r"(?P<name>[\w.-]++)"
 _SPACE = re.compile(r"\s*+")
 _GEMMA_STRING = r'<\|"\|>(?P<string>.*?)<\|"\|>'
-_GEMMA_OBJECT = re.compile(rf"(?:{_GEMMA_STRING}|[^<]++)*+", re.DOTALL)
+_GEMMA_OBJECT = re.compile(rf"(?>(?:{_GEMMA_STRING}|[^<]++)*)", re.DOTALL)
 _GEMMA_STRING_OR_KEY = re.compile(
     rf'{_GEMMA_STRING}|(?<=[{{,])\s*+(?P<key>[^{{}}\[\],:<"]++)(?=:)', re.DOTALL
 )

@@ -27,9 +27,9 @@ JSON_TYPES: dict[type, set[str]] = {
 }
 _CALL_TAG = re.compile(f"{CALL}|{END_CALL}")
 # Each skips what may hold a tag's spelling as data: a JSON string, or a parameter's value.
-_JSON_BODY = re.compile(r'\s*+\{(?:[^"<]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
+_JSON_BODY = re.compile(r'\s*+\{(?>(?:[^"<]++|"(?>(?:[^"\\]++|\\.)*)")*)', re.DOTALL)
 _TAGGED_BODY = re.compile(
-    r"\s*+<function=[^>\n]++>(?:\s*+<parameter=(?:(?!</?parameter[=>]).)*+</parameter>)*+", re.DOTALL
+    r"\s*+<function=[^>\n]++>(?>(?:\s*+<parameter=(?>(?:(?!</?parameter[=>]).)*)</parameter>)*)", re.DOTALL
 )
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
 _FIRST_KEY = re.compile(r'\s*+\{\s*+(?:"(\w*+)("|\Z)|\Z)')

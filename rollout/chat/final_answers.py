@@ -13,7 +13,7 @@ BOX = "\\boxed{"
 
 _BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*+\{)|\\.|[{}]")
 _BOX_WITHOUT_BRACES = re.compile(r"\\boxed ++([^\s${][^\s$]*+)")
-_HASHES = re.compile(r"(?<!#)#{4,}+\s*+((?:(?!####).)*+)")
+_HASHES = re.compile(r"(?<!#)#{4,}+\s*+((?>(?:(?!####).)*))")
 # Unlike a heading such as "#### Part 2" or "#### 2. Costs".
 _OPENS_WITH_VALUE = re.compile(r"[^\w\n]*+(?:\\[a-z]|\d(?!\d*+[.):][\s*]++[^\W\d]))")
 _LETTER = re.compile(r"[^\W\d_]")

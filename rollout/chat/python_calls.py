@@ -16,10 +16,10 @@ from rollout.chat.calls import DECODER, BrokenCall, Calls, ToolCall, as_bare_cal
 Item = TypeVar("Item")
 CONSTANTS = {"True": True, "False": False, "None": None, "true": True, "false": False, "null": None}
 
-_SPACE = re.compile(r"(?:\s++|#[^\n]*+)*+")
+_SPACE = re.compile(r"(?>(?:\s++|#[^\n]*+)*)")
 _NAME = re.compile(r"[^\W\d][\w.-]*+")
-_NUMBER = re.compile(r"[-+]?+\.?+\d[\d_.]*+(?:[eE][-+]?+\d++)?+")
-_STRING = re.compile(r"""[rR]?+("{3}|'{3}|"|')(?:\\.|(?!\1)[^\\])*+\1""", re.DOTALL)
+_NUMBER = re.compile(r"[-+]?+\.?+\d[\d_.]*+(?:[eE][-+]?+\d++)?")
+_STRING = re.compile(r"""[rR]?+("{3}|'{3}|"|')(?>(?:\\.|(?!\1)[^\\])*)\1""", re.DOTALL)
 
 
 def read_calls(text: str, start: int, until: str) -> tuple[Calls, int]:

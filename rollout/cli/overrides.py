@@ -26,7 +26,8 @@ from rollout.errors import RolloutError
 logger = logging.getLogger(__name__)
 _KEY_AND_VALUE = re.compile(rf"\+{{0,2}}({BY_SOURCE}\.[^=]+|[\w$-]+(?:\.[\w$-]+)*)=(.*)", re.DOTALL)
 _LIST_ITEM = re.compile(
-    r"""[ \t]*+("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|(?:\\.|\$\{[^${}]*\}|[^,])++)[ \t]*(?:,(?!\Z)|\Z)""",
+    r"""[ \t]*+("(?>(?:\\.|[^"\\])*)"|'(?>(?:\\.|[^'\\])*)'|(?>(?:\\.|\$\{[^${}]*\}|[^,])+))"""
+    r"[ \t]*(?:,(?!\Z)|\Z)",
     re.DOTALL,
 )
 _SET_NAME = re.compile(r"""\s*(["']?)([^:=,]*?)\1\s*[:=]""")

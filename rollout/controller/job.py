@@ -46,7 +46,7 @@ def start_job(
         agents = dialogue = None
         if config.episodes.agent:
             startup.wait_for("agent")
-            from rollout.controller.agents import start_agents  # imports FastAPI
+            from rollout.controller.agents import start_agents  # imports the server
 
             agents = cleanup.enter_context(start_agents(config, task))
         startup.wait_for("Ray")

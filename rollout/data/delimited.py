@@ -18,7 +18,7 @@ DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 30
 TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
 _NO_VALUE = r"nan|NaN|#N/A|#DIV/0!|#VALUE!|#REF!|#NAME\?|#NUM!"  # what pandas and spreadsheets leave in a gap
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
+_QUOTED_CELL = re.compile(r'"(?>(?:[^"]|"")*)"')
 _LINE = re.compile(r".*\n|.+")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
 IsColumn = Callable[[str], bool]

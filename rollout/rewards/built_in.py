@@ -21,7 +21,7 @@ _SCALE_IN_QUESTION = re.compile(
 )
 _BETWEEN_ITEMS = re.compile(r"(?:[,;]? (?:and|or) |;|,(?!\d{3}\b))(?![^(]{0,80}\))")  # outside brackets
 _TAG = re.compile(r"</?[\w-]+>")
-_GROUP_BRACKET = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|(?P<open>\()|(?P<close>\)(?P<repeats>[*+{])?)")
+_GROUP_BRACKET = re.compile(r"\\.|\[(?>(?:\\.|[^\]\\])*)\]|(?P<open>\()|(?P<close>\)(?P<repeats>[*+{])?)")
 
 
 def gsm8k(

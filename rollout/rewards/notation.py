@@ -55,7 +55,7 @@ _CHARACTERS = str.maketrans(
     | dict.fromkeys("✅✓✔∎", "")
 )
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
-_TEXT = re.compile(r"\\(?:text(?:rm|bf|it|normal)?|math(?:rm|it)|mbox)\s*+\{((?:[^{}]|\{[^{}]*+\})*+)\}")
+_TEXT = re.compile(r"\\(?:text(?:rm|bf|it|normal)?|math(?:rm|it)|mbox)\s*+\{((?>(?:[^{}]|\{[^{}]*+\})*))\}")
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -90,7 +90,7 @@ _GREEK = "\u0370-\u03ff"
 _TOKEN = re.compile(
     rf"(?P<text>{_TEXT.pattern})(?:\^\{{?-?\d\}}?)?|\\[a-zA-Z]++|\\.|(?P<brace>[{{}}])"
     r"|(?P<stop>(?:[.?]|(?<! ):)(?=\s|\Z)|(?<!\d)!|\n|\u2014)"
-    rf"|(?P<word>[^\W\d_{_GREEK}]++)(?:['\u2019][a-z]++|(?:/[a-z]++)*+(?:\^\{{?-?\d\}}?)?)"
+    rf"|(?P<word>[^\W\d_{_GREEK}]++)(?:['\u2019][a-z]++|(?>(?:/[a-z]++)*)(?:\^\{{?-?\d\}}?)?)"
 )
 _NEXT_IS_WORD = re.compile(r" [a-zA-Z]{2}")
 _NEXT_IS_NUMBER = re.compile(r"\.? \d")

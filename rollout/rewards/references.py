@@ -10,8 +10,8 @@ from rollout.data.examples import Example
 Reference = str | Sequence[str]
 """An answer as text, or several of which any one is right."""
 
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
-_LIST_OF_QUOTED = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[,\s]*+)++\]", re.DOTALL)
+_QUOTED = re.compile(r"""'(?>(?:[^'\\]|\\.)*)'|"(?>(?:[^"\\]|\\.)*)\"""", re.DOTALL)
+_LIST_OF_QUOTED = re.compile(rf"\[\s*+(?>(?:(?:{_QUOTED.pattern})[,\s]*+)+)\]", re.DOTALL)
 # As Search-R1 stores them, in JSON or as pandas writes them into a CSV file.
 _TARGETS = re.compile(
     rf"""\{{\s*+["']targets?["']:\s*+(?:array\()?(\[.*\]|{_QUOTED.pattern})(?:,\s*+dtype=\w++\))?\s*+\}}""",

@@ -21,7 +21,7 @@ _COMMAND = r"\\(?:begin|end|text|math[a-z]++|operatorname)\{[^{}]*+\}|\\[a-zA-Z]
 _GAMMA = re.compile(r"\\gamma(?![a-z_])")
 _NAME = re.compile(
     rf"{_COMMAND}|(?P<letter>[a-zA-Z])(?P<index>_\w|_\{{\w++\}})?"
-    r"(?P<primes>'++|\^\{(?: ?\\prime)++\}|\^\\prime)?"
+    r"(?P<primes>'++|\^\{(?>(?: ?\\prime)+)\}|\^\\prime)?"
 )
 
 

@@ -114,7 +114,7 @@ _COMPUTED_FURTHER = re.compile(
 )
 _GOES_ON_FROM_A_BOX = re.compile(rf"(?:\^\{{?\d|[-+*/] ?\d|\\times|(?:{'|'.join(SCALES)})\b)[^=\n]*+(?!=)")
 _COMPARED = re.compile(r"(?:more|less|fewer|greater|smaller|larger|higher|lower) than\b")
-_TOKEN = re.compile(r"\\[a-zA-Z]++|\d++(?:[.,]\d++)*+|[^\W\d_]++(?:['-][^\W\d_]++)*+|[^\s*_\"#{}\\]")
+_TOKEN = re.compile(r"\\[a-zA-Z]++|\d++(?>(?:[.,]\d++)*)|[^\W\d_]++(?>(?:['-][^\W\d_]++)*)|[^\s*_\"#{}\\]")
 _SENTENCE_END = re.compile(r"[.!?](?:\s|\Z)|\n")
 _STATES_IN_CHINESE = re.compile(r"(?<![不非没])(?:是|为|等于|有|共|要|了|剩下?|得到?|は)\Z")
 

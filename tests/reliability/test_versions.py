@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -95,3 +96,11 @@ def test_the_doctor_names_a_transformers_that_cannot_be_imported(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers.modeling_utils", None)
     [failure] = [finding for finding in check_versions() if finding.status == "FAILED"]
     assert "transformers cannot be imported" in failure.remedy
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Python before 3.11.5, such as Debian 12's, matches those wrongly. An atomic group means the same."""
+    sources = [path for package in ("rollout", "trainer_adapters") for path in (ROOT / package).rglob("*.py")]
+    possessive = re.compile(r"(?<!\\)\)(?:[*+?]|\{[\d,]+\})\+")
+    assert len(sources) > 100
+    assert [path for path in sources if possessive.search(path.read_text())] == []
