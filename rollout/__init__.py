@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rollout.errors import RolloutError
-from rollout.types import Group, Sample, SamplingParams
+from rollout.types import Group, Prompt, Sample, SamplingParams
 
 if TYPE_CHECKING:
     from rollout.engine.engine import Engine
@@ -20,6 +20,7 @@ __all__ = [
     "Group",
     "LossInputs",
     "Policy",
+    "Prompt",
     "RolloutError",
     "RolloutWorkers",
     "Sample",

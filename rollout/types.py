@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from rollout.errors import RolloutError, require_integer, require_number
 from rollout.grammar.check import MAX_GRAMMAR_LENGTH, require_compilable
 from rollout.grammar.lark import json_grammar
+from rollout.images.marks import require_few
+from rollout.images.stored import StoredImage
 
 if TYPE_CHECKING:
     import numpy as np
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+PlainPrompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length", "abort", "error"]
 Alternatives = dict[int, float]
 """The likeliest tokens at one position, with their log-probs."""
@@ -37,6 +39,29 @@ MAX_TOKENS = 4_194_304
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MIN_TEMPERATURE = 1e-6
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt with images."""
+
+    text: PlainPrompt
+    """Templated text, with the template's marker for each image; token ids; or chat messages."""
+    images: Sequence[Any] = ()
+    """PIL images, files' bytes, paths or data URLs, in the prompt's order."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "images", stored_images(self.images))
+
+
+AnyPrompt = PlainPrompt | Prompt
+
+
+def stored_images(images: Sequence[Any]) -> tuple[StoredImage, ...]:
+    if not isinstance(images, list | tuple):
+        raise RolloutError(f"images must be a list, not a {type(images).__name__}.")
+    require_few(len(images))
+    return tuple(map(StoredImage.of, images))
 
 
 class Filters(NamedTuple):
@@ -139,6 +164,8 @@ class Sample:
     """That of its log-probs, which is 1 if it was drawn greedily."""
     filters: Filters | None = field(default=None, compare=False, repr=False, kw_only=True)
     """Those that it was drawn with."""
+    images: tuple[StoredImage, ...] = field(default=(), compare=False, repr=False, kw_only=True)
+    """Its prompt's."""
     constrained_at: list[int] = field(default_factory=list, kw_only=True)
     """The places in `token_ids` at which a grammar ruled out more than 1% of the probability.
 

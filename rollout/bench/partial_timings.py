@@ -14,6 +14,7 @@ from rollout.data.prompts import Problem
 from rollout.engine.engine import Engine
 from rollout.engine.slices import SliceRunner, Submission
 from rollout.engine.step_loop import StepLoop
+from rollout.engine.text import EncodedPrompt
 from rollout.types import Group, Sample, SamplingParams
 
 STEPS = 10
@@ -37,7 +38,9 @@ class LocalWorker:
         begun: list[Sample] | None,
         affinity: Hashable,
     ) -> int:
-        self._queued.append(Submission(len(self._prompts), np.array(prompt), params, first_sample, begun))
+        self._queued.append(
+            Submission(len(self._prompts), EncodedPrompt(np.array(prompt)), params, first_sample, begun)
+        )
         self._prompts.append(prompt)
         return len(self._prompts) - 1
 

@@ -9,6 +9,7 @@ import torch
 from rollout.bench.workloads import Workload
 from rollout.engine.engine import Engine
 from rollout.engine.requests import hash_of, sample_key
+from rollout.engine.text import EncodedPrompt
 from rollout.ops import noise
 from rollout.ops.backend import SamplingRows
 
@@ -19,7 +20,7 @@ class Replay:
     def __init__(self, workload: Workload, seed: int) -> None:
         keys, tokens = [], []
         for prompt, samples in zip(workload.prompts, workload.samples, strict=True):
-            prompt_hash = hash_of(np.array(prompt, np.int32))
+            prompt_hash = hash_of(EncodedPrompt(np.array(prompt, np.int32)))
             for number, sample in enumerate(samples):
                 own_key = np.full(len(sample), sample_key(seed, prompt_hash, number), np.uint64)
                 halves = noise.step_keys(own_key, len(prompt) - 1 + np.arange(len(sample)))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollout.errors import RolloutError
+from rollout.images.marks import IMAGE_MARK, IMAGES, split_content
 
 Messages = list[dict[str, Any]]
 CALL_ROLE = "tool_call"  # in ms-swift and ShareGPT, a call is a message of its own
@@ -55,6 +56,7 @@ def as_chat(prompt: str | Messages, system: str | None) -> Messages:
 
 
 def read_messages(stored: list[Any]) -> Messages:
+    """Their images are still as they were stored."""
     messages: Messages = []
     for item in stored:
         for message in _messages_in(unflattened(item)):
@@ -108,27 +110,26 @@ def _read_message(stored: Any) -> dict[str, Any]:
     role = message["role"].strip().casefold()
     role = ROLE_OF.get(role, role)
     calls = _read_calls(message.pop("tool_calls", None) or message.pop("function_call", None))
-    content = _read_content(message.get("content"), is_data=role in ("tool", CALL_ROLE))
+    content, images = split_content(message.get("content"))
+    if listed := message.pop(IMAGES, None):  # as Ollama has them
+        if not (isinstance(listed, list) and isinstance(content, str)):
+            raise RolloutError(f"has a chat message whose {IMAGES} are not a list beside its text.")
+        content, images = IMAGE_MARK * len(listed) + content, listed + images
+    content = _read_content(content, is_data=role in ("tool", CALL_ROLE))
     if content is None and not calls:
         raise RolloutError(f"has a chat message without text: {reprlib.repr(stored)}.")
-    message |= {"role": role, "content": content or ""}
+    message |= {"role": role, "content": content or ""} | ({IMAGES: images} if images else {})
     return message | {"tool_calls": calls} if calls else message
 
 
 def _read_content(content: Any, is_data: bool) -> str | None:
     if content is None or isinstance(content, str):
         return content
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        return "".join(part["text"] for part in content)
     if is_data:
         return json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list):
-        raise RolloutError("has a message with a part that is not text, and only text is supported.")
+        raise RolloutError("has a message with a part that is neither text nor an image.")
     return None
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def _read_calls(stored: Any) -> list[dict[str, Any]]:

@@ -17,12 +17,13 @@ from rollout.chat.replies import THINK, Schemas
 from rollout.chat.turn_marks import TurnMarks
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
+from rollout.images.marks import images_in
+from rollout.images.stored import StoredImage
 
 Value = TypeVar("Value")
 _PROBE = "\ue000"  # a private-use character, which no template has
 _ANY_MODELS_MARK = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>")
 _CONTINUE = {"add_generation_prompt": False, "continue_final_message": True}
-_AS_IT_IS = {"chat_template": "{{ messages[0].content }}"}
 _THOUGHT_TAG_TOKENS = 32  # enough for a tag that is spelled in bytes, and some spaces
 _MOST_REMEMBERED, _LONGEST_KEY = 128, 2048
 _marks_of = lru_cache(maxsize=4)(TurnMarks)
@@ -67,7 +68,7 @@ class ChatFormat:
             self._require_shown(observations, is_first)
 
     def prompt_ids(self, messages: Messages, tools: Schemas = ()) -> np.ndarray:
-        return self.encode(self.prompt_text(messages, tools))
+        return self.encode(self.prompt_text(messages, tools), images_in(messages))
 
     def prompt_text(self, messages: Messages, tools: Schemas = (), begun: bool = False) -> str:
         """With `begun`, the last message is the start of the reply, and the model goes on from it."""
@@ -101,8 +102,8 @@ class ChatFormat:
             return bos + text
         return text
 
-    def encode(self, rendered: str) -> np.ndarray:
-        return self.codec.encode([{"role": "user", "content": rendered}], _AS_IT_IS)
+    def encode(self, rendered: str, images: Sequence[StoredImage] = ()) -> np.ndarray:
+        return self.codec.encode_rendered(self.codec.with_placeholders([rendered], images)[0])
 
     def unchecked_prompt_ids(self, messages: Messages, tools: Schemas) -> np.ndarray:
         return self.codec.encode(*self._for_template(messages, tools))
@@ -157,7 +158,9 @@ class ChatFormat:
         text = self.after_reply(shown, is_first)
         if ending is not None and not ending.endswith(text.replace(fence, "")):
             raise RolloutError("The model's chat template shows these messages otherwise in a whole chat.")
-        ids = self._ids_of_fenced(text.split(fence))
+        pieces = text.split(fence)
+        pieces[::2] = self.codec.with_placeholders(pieces[::2], images_in(observations))
+        ids = self._ids_of_fenced(pieces)
         # A drawn token cannot be replaced, so gpt-oss's <|return|> stands for the template's <|end|>.
         turn_ends = set(map(self.codec.token_id, self.reply_format.TURN_ENDS))
         if ids and {ids[0], last_token} <= turn_ends:

@@ -17,11 +17,8 @@ from rollout.config import TrainConfig
 from rollout.data.examples import Example, RowReader
 from rollout.data.prompts import PromptEncoder, prompt_encoder
 from rollout.data.splits import read_source, row_reader
-from rollout.engine.text import TextCodec
 from rollout.episodes.sources import find_episode_code, start_host, tool_schemas
 from rollout.errors import RolloutError
-from rollout.models.registry import read_config
-from rollout.weights.files import find_model, find_tokenizer
 
 
 def show_rows(source: str, config: TrainConfig, with_model: bool) -> None:
@@ -85,6 +82,5 @@ def _as_trained(encoder: PromptEncoder, example: Example) -> dict[str, Any]:
 
 def _encoder(config: TrainConfig, tools: Schemas) -> PromptEncoder:
     config = config.with_base_and_adapter()
-    folder = find_model(config.model.path, weights=False)
-    text = TextCodec(folder, read_config(folder), adapter=find_tokenizer(config.lora.path))
+    text = config.text_codec()
     return prompt_encoder(config, text, ChatFormat(text, config.data.chat_template_options), tools)

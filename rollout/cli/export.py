@@ -76,7 +76,7 @@ class _MergedWeights:
         if choice.adapter is None:
             return
         stored = read_adapter(choice.adapter, parameters.adaptable)
-        if stored.adapts_vision:
+        if stored.spec.adapts_vision:
             raise RolloutError("The export would lack that part. Merge it with peft's merge_and_unload.")
         choice.require_adapters_base("safetensors")
         self._spec = stored.spec

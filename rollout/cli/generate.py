@@ -11,15 +11,15 @@ from rollout.config import GenerateConfig, PromptFileConfig
 from rollout.controller.pinned_models import PinnedModels
 from rollout.data.formats import file_format
 from rollout.engine.requests import require_room
-from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import read_config
 from rollout.models.rotary import longest_context
 from rollout.tracking.terminal import printable
-from rollout.weights.files import find_model, find_tokenizer
+from rollout.weights.files import find_model
 from rollout.workers.standalone import open_engine
 
 logger = logging.getLogger(__name__)
+FOR_A_TRAINER = ("experts", "temperature", "filters", "images", "constrained_at")
 FILE_EXAMPLE = "rollout generate data.path=prompts.jsonl output=samples.jsonl"
 
 
@@ -39,9 +39,7 @@ def generate(config: GenerateConfig, prompts: list[str], *, raw: bool, as_json: 
 
 
 def _print_samples(config: GenerateConfig, prompts: list[str], raw: bool, as_json: bool) -> None:
-    folder = find_model(config.model.path, weights=False)
-    model_config = read_config(folder)
-    text = TextCodec(folder, model_config, adapter=find_tokenizer(config.lora.path))
+    model_config, text = read_config(find_model(config.model.path, weights=False)), config.text_codec()
     as_chat = not raw and text.tokenizer is not None and text.tokenizer.chat_template
     given = [[{"role": "user", "content": prompt}] if as_chat else prompt for prompt in prompts]
     ids = [text.encode(prompt).tolist() for prompt in given]
@@ -56,12 +54,7 @@ def _print_samples(config: GenerateConfig, prompts: list[str], raw: bool, as_jso
         if as_json:
             fields = asdict(group)
             for sample_fields in fields["samples"]:
-                for name in (
-                    "experts",
-                    "temperature",
-                    "filters",
-                    "constrained_at",
-                ):  # which are for a trainer
+                for name in FOR_A_TRAINER:
                     del sample_fields[name]
             print(json.dumps({"prompt": prompt, **fields}))
             continue

@@ -25,7 +25,6 @@ from rollout.data.prompts import Problem, PromptEncoder, PromptLimit
 from rollout.engine.requests import derive_key
 from rollout.engine.sizing import DEFAULT_BATCH_SIZE
 from rollout.engine.step_loop import StepLoop
-from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, Stopped, list_some
 from rollout.models.registry import read_config
 from rollout.models.rotary import context_length
@@ -38,8 +37,8 @@ from rollout.tracking.generations import (
 )
 from rollout.tracking.logs import Row
 from rollout.tracking.progress import ProgressDisplay
-from rollout.types import Group, SamplingParams
-from rollout.weights.files import find_model, find_tokenizer
+from rollout.types import Group, Prompt, SamplingParams
+from rollout.weights.files import find_model
 from rollout.workers.standalone import open_engine
 
 logger = logging.getLogger(__name__)
@@ -56,9 +55,7 @@ def generate_file(config: GenerateConfig, source: str, *, raw: bool, with_ids: b
     models.recall(upgrade(stored or {}, config))
     config = models.pin(config)
 
-    folder = find_model(config.model.path, weights=False)
-    model_config = read_config(folder)
-    text = TextCodec(folder, model_config, adapter=find_tokenizer(config.lora.path))
+    model_config, text = read_config(find_model(config.model.path, weights=False)), config.text_codec()
     if text.tokenizer is None:
         raise RolloutError(f"{config.model.path} has no tokenizer, which a data file needs. Add its files.")
     chat = ChatFormat(text, config.data.chat_template_options)
@@ -135,7 +132,7 @@ class _Job:
                 else:
                     # A seed for each row: the same wherever the job began, and another for a repeated prompt.
                     params = replace(self.params, seed=derive_key(self.params.seed or 0, row))
-                    result = loop.submit(problem.prompt_ids.tolist(), params)
+                    result = loop.submit(Prompt(problem.prompt_ids.tolist(), problem.example.images), params)
                     requests[result] = row, problem
                     result.add_done_callback(ended.append)
             loop.advance()

@@ -12,12 +12,13 @@ from rollout.config.learning import AdapterConfig, LoraConfig
 from rollout.config.section import PositiveInt, Section, one_of
 from rollout.engine.sizing import KV_DTYPES, choose_dtype
 from rollout.engine.speculation import read_speculation
+from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, prefixed_errors, require_integer
-from rollout.models.registry import IMPLEMENTATIONS, QUANTIZATIONS
+from rollout.models.registry import IMPLEMENTATIONS, QUANTIZATIONS, read_config
 from rollout.ops.selection import BACKENDS, PAGE_SIZES
 from rollout.types import SamplingParams
 from rollout.weights.adapter_base import choose_model
-from rollout.weights.files import LOAD_FORMATS, pin
+from rollout.weights.files import LOAD_FORMATS, find_model, find_tokenizer, pin
 
 
 @dataclass
@@ -27,6 +28,8 @@ class ModelConfig(Section):
     path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: str = "auto"  # bfloat16 on a GPU and float32 on a CPU; or name one of those, or float16
     load_format: Annotated[str, one_of(*LOAD_FORMATS)] = "safetensors"  # dummy: random, from config.json
+    # Settings of the image processor, such as {max_pixels: 1000000} or {do_image_splitting: false}.
+    image_options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_dtype(self.prefix, self.dtype)
@@ -52,6 +55,7 @@ class EngineConfig(Section):
     speculation: Any = "auto"  # or off, or a fixed number of draft tokens
     # auto is native where it can be; transformers is the general path over that library's modules.
     implementation: Annotated[str, one_of(*IMPLEMENTATIONS)] = "auto"
+    images: bool | None = None  # null: the vision tower is loaded, unless the job can meet no image
 
     def __post_init__(self) -> None:
         self.speculation = read_speculation(self.speculation, "engine.speculation") or "off"
@@ -99,10 +103,17 @@ class GenerationConfig(Section):
         return self.model.path if self.lora.path is None else f"{self.model.path} with {self.lora.path}"
 
     def engine_keywords(self, **changes: Any) -> dict[str, Any]:
-        model = {"dtype": self.model.dtype, "load_format": self.model.load_format}
+        model: dict[str, Any] = {"dtype": self.model.dtype, "load_format": self.model.load_format}
+        if self.model.image_options:
+            model["image_options"] = self.model.image_options
         if self.lora.path is not None:
             model |= {"adapter": self.lora.path, "tokenizer": self.lora.path}
         return {"device": self.device, "exact": self.exact, **model, **self.engine.keywords(), **changes}
+
+    def text_codec(self, most_tokens: int | None = None) -> TextCodec:
+        """The same as an engine with these settings has."""
+        folder, adapter = find_model(self.model.path, weights=False), find_tokenizer(self.lora.path)
+        return TextCodec(folder, read_config(folder), most_tokens, adapter, self.model.image_options)
 
     def with_base_and_adapter(self, pin: Callable[..., str] = pin) -> Self:
         """With model.path a base and lora.path its adapter, under names that hold in any process."""

@@ -12,7 +12,14 @@ KeyTypes = Mapping[str, Any]
 TEMPLATE_OPTIONS = "data.chat_template_options"
 BY_SOURCE = "reward_by_source"
 # The keys under these are the user's to choose.
-FREE_FORM = (TEMPLATE_OPTIONS, "algorithm.options", "episodes.options", "reward_options", BY_SOURCE)
+FREE_FORM = (
+    TEMPLATE_OPTIONS,
+    "model.image_options",
+    "algorithm.options",
+    "episodes.options",
+    "reward_options",
+    BY_SOURCE,
+)
 SET_KEYS = ("data.train", "data.val")
 PROSE_KEYS = ("data.system_prompt", "sampling.stop")
 

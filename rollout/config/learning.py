@@ -203,6 +203,7 @@ class TrainerConfig(Section):
     weight_decay: NonNegativeFloat = 0
     max_grad_norm: Annotated[float, Field(ge=1e-12)] = 1
     routing_replay: bool = False  # a mixture of experts is trained with the experts that the engine chose
+    freeze_vision_tower: bool = True  # false trains it too, with its projector
     # What an update plans to allocate at most. null: 90% of what is free.
     memory_gib: Annotated[float, Field(ge=0.001)] | None = None
 

@@ -14,6 +14,7 @@ from rollout.config.learning import (
     BUILT_IN_TRAINER,
     DEFAULT_LEARNING_RATE,
     LORA_RATE_FACTOR,
+    OTHER_MODELS,
     AlgorithmConfig,
     CriticConfig,
     LoraConfig,
@@ -77,6 +78,11 @@ class PolicyConfig(GenerationConfig):
         return default * LORA_RATE_FACTOR if self.lora.is_on else default
 
     @property
+    def other_models(self) -> dict[str, str]:
+        """The paths of those that have one, by section."""
+        return {name: path for name in OTHER_MODELS if (path := getattr(self, name).path)}
+
+    @property
     def runs_adapter(self) -> bool:
         """Whether the engines get the adapter unmerged. A user's trainer sends them whole weights."""
         return self.lora.is_on and self.trainer.class_path == BUILT_IN_TRAINER
@@ -102,6 +108,10 @@ class PolicyConfig(GenerationConfig):
             raise RolloutError("Nothing would read reference.path. Set algorithm.kl_coef, or leave it out.")
         if self.critic.path and not self.algorithm.has_critic:
             raise RolloutError("Nothing would read critic.path. Set algorithm=ppo, or leave it out.")
+        if not self.trainer.freeze_vision_tower and (self.lora.is_on or self.engine.images is False):
+            raise RolloutError(
+                "A vision tower can be trained neither with LoRA nor with engine.images=false."
+            )
         if self.exact:
             refuse_inexact(self._obstacles_to_exact_mode())
 

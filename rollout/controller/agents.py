@@ -8,25 +8,22 @@ from dataclasses import replace
 from rollout.config import TrainConfig
 from rollout.controller.task import Task
 from rollout.data.examples import Example
-from rollout.engine.text import TextCodec
 from rollout.episodes.dialogue import in_thread
 from rollout.episodes.episode import Episode
 from rollout.episodes.instance import row_of
 from rollout.episodes.processes import CallFailed, Host
 from rollout.episodes.sources import start_host
-from rollout.models.registry import read_config
 from rollout.server.call_queue import Draw
 from rollout.server.endpoint import Endpoint
 from rollout.server.recorder import Recorder
 from rollout.types import SamplingParams
-from rollout.weights.files import find_model, find_tokenizer
 
 
 @contextmanager
 def start_agents(config: TrainConfig, task: Task) -> Iterator["Agents"]:
     """Leaving it ends every episode that is still open."""
-    folder, context = find_model(config.model.path, weights=False), task.context_length
-    codec = TextCodec(folder, read_config(folder), context, find_tokenizer(config.lora.path))
+    context = task.context_length
+    codec = config.text_codec(most_tokens=context)
     codec.pin_time(task.started)
     with closing(Endpoint(config.model.path, codec, context)) as endpoint:
         host = start_host(config, task.episode_code, endpoint.at_import)

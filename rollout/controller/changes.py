@@ -55,6 +55,7 @@ FREE = (
 # A checkpoint means nothing without these.
 FIXED = (
     *("model.path", "model.weights", "model.load_format", "trainer.class_path"),
+    "trainer.freeze_vision_tower",
     *("lora.path", "lora.weights", "lora.rank", "lora.alpha", "lora.targets"),
     *("critic.path", "critic.weights"),
 )
@@ -71,6 +72,7 @@ SHAPE_SAMPLES = (
     "episodes.environment",
     "episodes.agent",
     "model.dtype",
+    "model.image_options",
 )
 # Validation metrics that were measured under other such settings cannot be compared.
 BASIS = (

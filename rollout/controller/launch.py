@@ -21,7 +21,6 @@ from rollout.controller.supervised import Supervised, describe_targets
 from rollout.controller.task import Task, load_task
 from rollout.controller.validation import describe_validation
 from rollout.engine.sizing import require_kv_tokens
-from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
 from rollout.models.registry import build_model, read_config
 from rollout.models.rotary import context_length
@@ -34,7 +33,7 @@ from rollout.tracking.dashboards import open_dashboards
 from rollout.tracking.progress import ProgressDisplay
 from rollout.tracking.startup import Startup
 from rollout.tracking.tracker import Tracker
-from rollout.weights.files import find_model, find_tokenizer, weight_files
+from rollout.weights.files import find_model, weight_files
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -128,8 +127,9 @@ def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config,
     ranks = TensorRanks(config.tensor_parallel)
     build_model(model_config, ranks, config.engine.quantization, config.engine.implementation)  # or refuses
     context = context_length(model_config, config.engine.max_model_len, "engine.max_model_len")
-    text = TextCodec(model_folder, model_config, adapter=find_tokenizer(config.lora.path))
+    text = config.text_codec()
     task = load_task(config, text, context, stored.started, stored.task_reader(config))
+    config = _with_images_settled(config, task)
     max_model_len = config.engine.max_model_len or task.context_length
     require_kv_tokens(config.engine.kv_cache_tokens, max_model_len)
     if not isinstance(config, EvalConfig):
@@ -144,3 +144,15 @@ def prepare(config: Config, models: PinnedModels | None = None) -> tuple[Config,
         sampling=replace(config.sampling, max_tokens=task.max_tokens),
         output_dir=str(output_dir),
     ), task
+
+
+def _with_images_settled(config: Config, task: Task) -> Config:
+    """A job that can meet no image loads no vision tower."""
+    images = config.engine.images
+    if task.has_images:
+        if images is False:
+            raise RolloutError("The data has images, and engine.images is false. Leave that out.")
+        images = True
+    elif images is None and not task.episode_code and config.trainer.freeze_vision_tower:
+        images = False
+    return replace(config, engine=replace(config.engine, images=images))

@@ -1,7 +1,8 @@
 """Scored groups, as metrics and as saved samples."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from statistics import fmean
 from typing import get_args
 
@@ -10,6 +11,9 @@ from rollout.controller.saved_columns import saved_columns
 from rollout.engine.scheduler.scheduler import Counters
 from rollout.episodes.calls import Call, by_sequence
 from rollout.episodes.episode import Ending, Score
+from rollout.images.marks import IMAGES
+from rollout.images.stored import StoredImage
+from rollout.images.thumbnails import thumbnail_of
 from rollout.rewards.passes import PassRule, pass_at_k, reported_ks
 from rollout.tracking.logs import Row
 from rollout.tracking.tracker import Tracker
@@ -110,7 +114,7 @@ def sample_rows(
     rows = []
     for group in groups:
         example = group.problem.example
-        columns = saved_columns(example.row)
+        columns, thumbnail = saved_columns(example.row), cache(thumbnail_of)
         for episode in group.episodes:
             if episode.score is None and split == "train" and not episode.is_agent:
                 continue
@@ -119,7 +123,7 @@ def sample_rows(
                 "step": step,
                 "split": split,
                 "origin": example.origin,
-                "prompt": episode.prompt or example.prompt,
+                "prompt": _with_thumbnails(episode.prompt or example.prompt, thumbnail),
                 "answer": example.answer,
                 "response": episode.text,
                 "tokens": episode.drawn_count,
@@ -138,11 +142,17 @@ def sample_rows(
             if pass_rule:
                 row["passed"] = pass_rule.passes(episode.score)
             if episode.is_multi_turn:
-                row |= {"messages": episode.messages, "ending": episode.ending}
+                row |= {"messages": _with_thumbnails(episode.messages, thumbnail), "ending": episode.ending}
             if episode.is_agent:
                 row["calls"] = list(map(_saved_call, episode.calls))
             rows.append(row)
     return rows
+
+
+def _with_thumbnails(messages: str | list[Row], thumbnail: Callable[[StoredImage], str]) -> str | list[Row]:
+    if isinstance(messages, str):
+        return messages
+    return [each | {IMAGES: [*map(thumbnail, each[IMAGES])]} if IMAGES in each else each for each in messages]
 
 
 def _saved_call(call: Call) -> Row:

@@ -52,7 +52,8 @@ LATER_KEYS: dict[str, Any] = {
     "reward_options": {},
     "reward_by_source": {},
     "data": {"shuffle": True, "drop_solved": False},
-    "engine": {"speculation": "auto", "implementation": "auto"},
+    "model": {"image_options": {}},
+    "engine": {"speculation": "auto", "implementation": "auto", "images": False},
     "episodes": {"options": {}, "max_open": 512, "agent": None, "max_calls": 256},
     "algorithm": {
         "loss": "clipped",
@@ -79,6 +80,7 @@ LATER_KEYS: dict[str, Any] = {
         "betas": [0.9, 0.999],
         "eps": 1e-8,
         "routing_replay": False,
+        "freeze_vision_tower": True,
     },
     "validation": {
         "at_start": True,

@@ -16,8 +16,9 @@ from rollout.engine.step_loop import StepLoop
 from rollout.episodes.dialogue import Dialogue, Response
 from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
+from rollout.images.marks import images_in
 from rollout.server.call_queue import CallQueue
-from rollout.types import Group, Sample, SamplingParams
+from rollout.types import Group, Prompt, Sample, SamplingParams
 
 if TYPE_CHECKING:
     from rollout.controller.agents import Agents
@@ -83,6 +84,7 @@ class OpenGroups:
         episodes = [
             Episode(
                 prompt_ids=prompt_ids,
+                prompt_images=() if is_agent else problem.example.images,
                 max_tokens=budget,
                 origin=problem.example.origin,
                 row=problem.example.row,
@@ -161,7 +163,9 @@ class OpenGroups:
             params = replace(group.params, n=1, max_tokens=episode.max_tokens - episode.turn_start)
             begun = [turn] if (turn := episode.begun_turn()) else None
             # A group stays with one replica, which has the KV of its prompt and earlier turns.
-            drawn = loop.submit(episode.context(), params, first_sample=index, begun=begun, affinity=number)
+            images = episode.images
+            prompt = Prompt(episode.context(), images) if images else episode.context()
+            drawn = loop.submit(prompt, params, first_sample=index, begun=begun, affinity=number)
             self._drawing[drawn] = key
             drawn.add_done_callback(self._drawn.append)
         elif self._dialogue:
@@ -245,7 +249,11 @@ def _after_reset(episode: Episode, response: Response, dialogue: Dialogue, probl
     if first is None:
         return begun
     return replace(
-        begun, prompt=first.prompt, prompt_ids=first.prompt_ids.tolist(), max_tokens=first.max_tokens
+        begun,
+        prompt=first.prompt,
+        prompt_images=images_in(first.prompt),
+        prompt_ids=first.prompt_ids.tolist(),
+        max_tokens=first.max_tokens,
     )
 
 

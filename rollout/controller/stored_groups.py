@@ -14,6 +14,7 @@ from rollout.controller.open_groups import EpisodeGroup, OpenGroups
 from rollout.data.prompts import Problem
 from rollout.episodes.episode import Episode
 from rollout.errors import RolloutError
+from rollout.images.marks import images_in
 from rollout.redaction.secret_values import mask
 from rollout.types import SamplingParams
 
@@ -35,11 +36,13 @@ PROGRESS = (
 
 
 def as_resumed(group: EpisodeGroup, version: int) -> EpisodeGroup:
-    """One whose episodes have a state starts again, with the weights of this version.
+    """One whose episodes have a state, or were shown images, starts again, with the weights of this version.
 
     Its ended episodes do too. To keep them, and draw only the slow ones again, would favour quick ones.
     """
-    if not any(episode.has_instance or episode.is_agent for episode in group.episodes):
+    if not any(
+        episode.has_instance or episode.is_agent or images_in(episode.messages) for episode in group.episodes
+    ):
         return group
     fresh = [Episode(max_tokens=group.params.max_tokens)] * len(group.episodes)
     return replace(group, first_version=version, episodes=fresh)

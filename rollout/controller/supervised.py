@@ -8,6 +8,7 @@ from rollout.controller.job import Job
 from rollout.controller.sampler import Sampler
 from rollout.controller.validation import validate
 from rollout.data.prompts import Problem
+from rollout.images.marks import images_in
 from rollout.policy.policy import Policy
 from rollout.tracking.tracker import Tracker
 from rollout.training.algorithm.losses import CROSS_ENTROPY
@@ -67,4 +68,7 @@ def describe_targets(problems: list[Problem], rows_trained: int) -> str:
 
 def _sequence(problem: Problem) -> TokenSequence:
     assert problem.tokens is not None
-    return TokenSequence(*problem.tokens, temperature=1.0, origin=problem.example.origin)
+    example = problem.example
+    return TokenSequence(
+        *problem.tokens, temperature=1.0, images=images_in(example.with_reference), origin=example.origin
+    )

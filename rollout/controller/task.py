@@ -25,6 +25,7 @@ from rollout.episodes.outline import Outline
 from rollout.episodes.sources import find_episode_code, start_host, tool_schemas
 from rollout.episodes.trial import try_episode
 from rollout.errors import RolloutError, prefixed_errors
+from rollout.images.marks import images_in
 from rollout.rewards.built_in import AGAINST_ANSWER, gsm8k
 from rollout.rewards.by_source import RewardsBySource, choose_by_source, find_all_rewards
 from rollout.rewards.code_tests import with_tests
@@ -65,6 +66,10 @@ class Task(ScoredTask):
         lengths += [len(each.tokens.token_ids) for each in self.train + self.val if each.tokens]
         return max(self.least_context, *lengths)
 
+    @cached_property
+    def has_images(self) -> bool:
+        return any(images_in(problem.example.with_reference) for problem in self.train + self.val)
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         readers = "environment", "judge", "code"
@@ -72,6 +77,8 @@ class Task(ScoredTask):
         for problems in (self.train, self.val):
             for problem in problems:
                 digest.update(json.dumps([problem.prompt_ids.tolist(), problem.example.answer]).encode())
+                for image in images_in(problem.example.with_reference):
+                    digest.update(image.digest.encode())
                 for array in problem.tokens or ():
                     digest.update(array.tobytes())
                 if reads_columns:
@@ -227,8 +234,8 @@ def _without_held_out_tokens(
     train: list[Problem], val: list[Problem], split: Split
 ) -> tuple[list[Problem], Split]:
     """Rows that are written differently can give the same tokens, as when one is already in the template."""
-    held_out = set() if split.by_columns else {problem.prompt_ids.tobytes() for problem in val}
-    twins = split.keys(problem.example for problem in train if problem.prompt_ids.tobytes() in held_out)
+    held_out = set() if split.by_columns else {problem.encoded.key() for problem in val}
+    twins = split.keys(problem.example for problem in train if problem.encoded.key() in held_out)
     twins |= split.keys(problem.example for problem in same_chats(train, val))
     if not (twins := twins - split.trained):
         return train, split

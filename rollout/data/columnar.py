@@ -15,7 +15,8 @@ from pyarrow import types
 from rollout.data.cells import RoundedNumber
 from rollout.errors import RolloutError
 
-BATCH_ROWS = 4096
+BATCH_ROWS, BATCH_ROWS_WITH_FILES = 4096, 32
+BUFFER_BYTES = 2**20  # without one, all of a row group's column is read at once
 _FEATHER_MAGIC = b"ARROW1"
 
 
@@ -40,12 +41,20 @@ def columnar_rows(path: Path, content: bytes | None, is_parquet: bool) -> Iterat
 
 def _batches(file: pyarrow.NativeFile, is_parquet: bool) -> Iterator[pyarrow.RecordBatch]:
     if is_parquet:
-        return pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS, use_threads=False)
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=BUFFER_BYTES, pre_buffer=False)
+        return table.iter_batches(_batch_rows(table.schema_arrow), use_threads=False)
     # Arrow's file and stream formats share an extension. pandas writes the first, `datasets` the second.
     is_feather = file.read(len(_FEATHER_MAGIC)) == _FEATHER_MAGIC
     file.seek(0)
     reader = pyarrow.ipc.open_file(file) if is_feather else pyarrow.ipc.open_stream(file)
-    return iter(reader.read_all().to_batches(BATCH_ROWS))
+    stored = map(reader.get_batch, range(reader.num_record_batches)) if is_feather else reader
+    size = _batch_rows(reader.schema)
+    return (batch.slice(first, size) for batch in stored for first in range(0, len(batch), size))
+
+
+def _batch_rows(schema: pyarrow.Schema) -> int:
+    has_files = any("binary" in str(field.type) or "image" in field.name.casefold() for field in schema)
+    return BATCH_ROWS_WITH_FILES if has_files else BATCH_ROWS
 
 
 def _partition_columns(path: Path) -> dict[str, Any]:

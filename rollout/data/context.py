@@ -10,7 +10,8 @@ from rollout.chat.conversations import RENDERING_OPTIONS, read_tools, unflattene
 from rollout.errors import RolloutError
 
 SYSTEM_KEYS = ("system", "system_prompt")
-MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
+IMAGE_KEYS, OTHER_MEDIA_KEYS = ("images", "image"), ("video", "videos", "audio", "audios")
+MEDIA_KEYS = (*IMAGE_KEYS, *OTHER_MEDIA_KEYS)
 CONTEXT_KEYS = frozenset([*SYSTEM_KEYS, *MEDIA_KEYS, "tools", "chat_template_kwargs"])
 _NAMES_MEDIA = re.compile(
     r"^(https?://|data:)|^[A-Za-z0-9+/=]{200,}$"
@@ -38,9 +39,9 @@ NO_CONTEXT = Context()
 
 
 def read_context(columns: Mapping[str, Any]) -> Context:
-    for key in MEDIA_KEYS:
-        if _is_media(columns.get(key)):
-            raise RolloutError(f"has {key}, and only text is supported. {_way_round(key)}")
+    for key in OTHER_MEDIA_KEYS:
+        if is_media(columns.get(key)):
+            raise RolloutError(f"has {key}, and only text and images are supported. {_way_round(key)}")
     try:
         tools = read_tools(columns.get("tools"))
     except RolloutError as error:
@@ -52,7 +53,8 @@ def refuse_media(name: str, value: Any) -> None:
     """For a column of any name, so only the data itself counts, and a file's name does not."""
     if _holds_media(value):
         raise RolloutError(
-            f"has a picture, sound or video in {name!r}, and only text is supported. {_way_round(repr(name))}"
+            f"has a picture, sound or video in {name!r}. Only a column named images or image is shown to the "
+            f"model. {_way_round(repr(name))}"
         )
 
 
@@ -77,11 +79,11 @@ def _way_round(key: str) -> str:
     return f"If that column is not meant for the model, set data.ignore_columns=[{key}]."
 
 
-def _is_media(value: Any) -> bool:
+def is_media(value: Any) -> bool:
     """As against text in a column of that name, such as a caption or a container's image."""
     value = unflattened(value)
     if isinstance(value, list):
-        return any(map(_is_media, value))
+        return any(map(is_media, value))
     if isinstance(value, dict):
         return any(value.values())
     if isinstance(value, str):

@@ -18,12 +18,15 @@ from rollout.data.columns import (
     plain_name,
     wanted_prompt_keys,
 )
-from rollout.data.context import NO_CONTEXT, Context, read_context, refuse_media
+from rollout.data.context import IMAGE_KEYS, NO_CONTEXT, Context, is_media, read_context, refuse_media
 from rollout.data.formats import file_format, read_rows
+from rollout.data.images import TAG, ImageReader, has_tags
 from rollout.data.questions import whole_question
 from rollout.data.references import REFERENCE_KEYS, chat_key, read_reference, whole_chat
 from rollout.data.sources import find_files
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, prefixed_errors
+from rollout.images.marks import images_in
+from rollout.images.stored import StoredImage
 
 logger = logging.getLogger(__name__)
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{""")
@@ -43,10 +46,16 @@ class Example:
     context: Context = NO_CONTEXT
     chat: Messages | None = None
     """For supervised training: the prompt as messages, and then the reference."""
+    is_illustrated_text: bool = False
+    """Whether the row has plain text, which became messages only to hold its images."""
 
     @property
     def tools(self) -> Sequence[Mapping[str, Any]]:
         return self.context.tools
+
+    @property
+    def images(self) -> tuple[StoredImage, ...]:
+        return images_in(self.prompt)
 
     @property
     def data_source(self) -> str | None:
@@ -79,6 +88,7 @@ class RowReader:
     """Whether choices, passages, final_answer and stray pictures are looked at."""
     reads_references: bool = False
     _named: set[str] = field(default_factory=set, compare=False)
+    _images: ImageReader = field(default_factory=ImageReader, compare=False)
 
     def read(self, source: str) -> Iterator[Example]:
         is_empty = True
@@ -98,7 +108,7 @@ class RowReader:
     def read_file(self, path: Path) -> Iterator[Example]:
         for origin, row, from_arrow in self.rows(path):
             try:
-                yield self.example(row, origin, from_arrow)
+                yield self.example(row, origin, from_arrow, path.parent)
             except RolloutError as error:
                 raise RolloutError(f"{origin} {error}") from None
 
@@ -114,7 +124,8 @@ class RowReader:
         )
         return ((origin, row, from_arrow) for origin, row in rows)
 
-    def example(self, row: Any, origin: str, from_arrow: bool) -> Example:
+    def example(self, row: Any, origin: str, from_arrow: bool, folder: Path = Path()) -> Example:
+        """`folder` is where the paths of its images start."""
         if not isinstance(row, dict):
             raise RolloutError("is not a JSON object. Give one JSON object per line.")
         wanted_key = self.prompt_key or (
@@ -141,6 +152,10 @@ class RowReader:
             raise RolloutError(
                 f"needs text or chat messages under {keys}, or data.prompt_key. Its keys are {list(row)}."
             )
+        is_text = isinstance(prompt, str)
+        if images_in(prompt) or any(key in columns.name_of for key in IMAGE_KEYS):
+            prompt, read = self._with_images(prompt, row, columns, folder)
+            row, added = row | read, [*added, *map(plain_name, read)]
         answer = answer_text(stored_answer)
         if self.answer_key and answer is None:
             raise RolloutError(
@@ -151,6 +166,8 @@ class RowReader:
             reference_key, reference = read_reference(
                 row, columns, stored_answer, bool(self.answer_key), from_arrow
             )
+            if images_in(reference):
+                raise RolloutError("has an image in its reference. Only a prompt can have one.")
             if answer is None and reference:
                 answer = answer_text(reference[-1]["content"])
             chat = whole_chat(prompt, reference, prompt_key)
@@ -170,7 +187,35 @@ class RowReader:
         if columns.unread and not self.has_reset:
             self._name_unread(row, origin, columns, [*added, *filter(None, [reference_key])])
         keeps_type = "reward_model" in columns.name_of or isinstance(stored_answer, (dict, list))
-        return Example(prompt, answer, origin, row, stored_answer if keeps_type else None, context, chat)
+        ground_truth, is_illustrated = (
+            stored_answer if keeps_type else None,
+            is_text and bool(images_in(prompt)),
+        )
+        return Example(prompt, answer, origin, row, ground_truth, context, chat, is_illustrated)
+
+    def _with_images(
+        self, prompt: str | Messages, row: Mapping[str, Any], columns: Columns, folder: Path
+    ) -> tuple[str | Messages, dict[str, Any]]:
+        """With what the row keeps in place of the columns that held them."""
+        names = [columns.name_of[key] for key in IMAGE_KEYS if key in columns.context_keys]
+        with prefixed_errors("has an image that cannot be used. "):
+            lists = {
+                name: self._images.read_column(row[name], folder) for name in names if is_media(row[name])
+            }
+            listed = next(iter(lists.values()), [])
+            if any(other != listed for other in lists.values()):
+                raise RolloutError("Its columns image and images differ. Keep one, or ignore the other.")
+            if not (listed or images_in(prompt)):
+                if names and has_tags(prompt):
+                    raise RolloutError(f"Its prompt has {TAG}, but {names[0]!r} holds none.")
+                return prompt, {}
+            messages = self._images.with_images(prompt, listed, folder)
+        read: dict[str, Any] = {
+            name: listed[0] if plain_name(name) == "image" and len(listed) == 1 else listed for name in lists
+        }
+        if not listed and (name := columns.name_of.get(columns.prompt_keys[0])):
+            read[name] = messages
+        return messages, read
 
     def _name_unread(self, row: Mapping[str, Any], origin: str, columns: Columns, added: list[str]) -> None:
         """Each column is named once, at the first row that has something in it."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from rollout.chat.accents import composed
 from rollout.data.examples import Example
 from rollout.errors import RolloutError
+from rollout.images.marks import images_in
 from rollout.models.registry import read_json
 
 logger = logging.getLogger(__name__)
@@ -135,7 +136,7 @@ def _count(prompts: int, val_size: int | None, source: str) -> int:
 
 def _question_key(example: Example) -> str:
     turns = [
-        [message["role"], _plain(message["content"]), message.get("tool_calls")]
+        [message["role"], _plain(message["content"]), message.get("tool_calls"), *images_in([message])]
         for message in example.messages
         if message["role"] != "system"
     ]

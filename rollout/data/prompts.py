@@ -14,8 +14,9 @@ from rollout.chat.templates import ChatFormat
 from rollout.config import RowsConfig, TrainConfig
 from rollout.data import arithmetic
 from rollout.data.examples import Example
-from rollout.engine.text import TextCodec
+from rollout.engine.text import EncodedPrompt, TextCodec
 from rollout.errors import RolloutError, prefixed_errors
+from rollout.images.marks import images_in
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,10 @@ class Problem:
     """For supervised training: the whole row, with its targets."""
     source_name: str | None = None
     """What the metrics call its row's `data_source`, if that has figures of its own."""
+
+    @property
+    def encoded(self) -> EncodedPrompt:
+        return EncodedPrompt(self.prompt_ids, self.example.images)
 
     @property
     def set_names(self) -> list[str]:
@@ -81,10 +86,15 @@ class PromptEncoder:
     def encode(self, example: Example) -> np.ndarray:
         if isinstance(example.prompt, str) and not self._text.tokenizer.chat_template:  # a base model
             return self.encode_without_template(example)
-        return self.chat.encode(self._prompt_text(example))
+        return self.chat.encode(self._prompt_text(example), example.images)
 
     def spans(self, example: Example) -> list[Span]:
         """The text of the row with its reference, for supervised training."""
+        spans = self._spans_with_markers(example)
+        texts = self._text.with_placeholders([span.text for span in spans], images_in(example.with_reference))
+        return [span._replace(text=text) for span, text in zip(spans, texts, strict=True)]
+
+    def _spans_with_markers(self, example: Example) -> list[Span]:
         chat, prompt = self._chat_for(example), as_chat(example.prompt, None)
         whole = example.with_reference
         if all(message["role"] != "assistant" for message in whole):

@@ -46,16 +46,18 @@ def supervised_problems(
 
 def same_chats(train: Sequence[Problem], val: Sequence[Problem]) -> list[Problem]:
     """Training rows that are a held-out chat with more turns or fewer, as when each turn has a row."""
-    held_out = [_starts(problem.tokens) for problem in val if problem.tokens]
+    held_out = [_starts(problem) for problem in val if problem.tokens]
     wholes, parts = {starts[-1] for starts in held_out}, {start for starts in held_out for start in starts}
-    rows = ((problem, _starts(problem.tokens)) for problem in train if problem.tokens)
+    rows = ((problem, _starts(problem)) for problem in train if problem.tokens)
     return [problem for problem, starts in rows if starts[-1] in parts or not wholes.isdisjoint(starts)]
 
 
-def _starts(tokens: Tokens) -> list[int]:
+def _starts(problem: Problem) -> list[int]:
     """A hash of the chat up to the end of each turn that is a target."""
+    tokens, images = problem.tokens, problem.example.images
+    assert tokens is not None
     ends = np.flatnonzero(tokens.loss_mask & ~np.append(tokens.loss_mask[1:], False)) + 1
-    return [hash(tokens.token_ids[:end].tobytes()) for end in ends]
+    return [hash((tokens.token_ids[:end].tobytes(), images)) for end in ends]
 
 
 def _tokenized(examples: Sequence[Example], encoder: PromptEncoder, context: int) -> Iterator[Tokens | None]:

@@ -39,16 +39,17 @@ from rollout.memory.checksums import checksums_of
 from rollout.memory.device_memory import DeviceMemory, Tag
 from rollout.memory.shared import MemoryHandle
 from rollout.models.adapter import AdapterSpec
-from rollout.models.parameters import ADAPTER, BASE
+from rollout.models.parameters import ADAPTER, BASE, TOWER
 from rollout.models.sharding import TensorRanks
 from rollout.ops.batches import DecodeBatch, PrefillBatch, TokenMasks
 from rollout.ops.selection import DEFAULT_PAGE_SIZE
 from rollout.ops.self_check import KernelResult
-from rollout.types import Group, Prompt, Sample, SamplingParams
+from rollout.types import AnyPrompt, Group, Sample, SamplingParams
 from rollout.weights.adapter_base import choose_model
 from rollout.weights.buffers import KeptBuffers
-from rollout.weights.files import LOAD_FORMATS, initial_tensors
+from rollout.weights.files import LOAD_FORMATS, initial_tensors, initial_tower
 from rollout.weights.hub import HubModel
+from rollout.weights.tower_state import TowerState
 from rollout.weights.update import CANCELLED, NamedTensors, WeightUpdate
 
 LOCK_POLL_SECONDS = 0.1  # how long Ctrl-C may wait while another thread has the engine
@@ -87,6 +88,8 @@ class Engine:
         adapter: str | os.PathLike[str] | AdapterSpec | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         shared_base: MemoryHandle | None = None,
+        images: bool | None = None,
+        image_options: Mapping[str, Any] | None = None,
     ) -> None:
         require_choice("load_format", load_format, LOAD_FORMATS)
         self.device = choose_device(device)
@@ -110,6 +113,8 @@ class Engine:
             adapter=adapter,
             tokenizer=tokenizer or source.adapter,
             record_experts=record_experts,
+            images=images,
+            image_options=image_options,
             max_model_len=max_model_len,
             gpu_memory_utilization=gpu_memory_utilization,
             kv_cache_tokens=kv_cache_tokens,
@@ -131,6 +136,8 @@ class Engine:
             tensors = initial_tensors(model, plan.config, load_format, self.layout, self.device)
         if self.layout.adapter:  # the checks at the start are of the base alone
             tensors = chain(tensors, self.layout.adapter.zeros())
+        if plan.tower:
+            tensors = chain(tensors, initial_tower(model, load_format, plan.tower.shapes))
         entropy = ranks.exchange(secrets.randbits(63), self.device)[0]
         commits = HubModel.named(model), HubModel.named(source.adapter)
         fingerprint = derive_key(repr((plan.limits, commits))) >> 1  # fits an int64
@@ -142,10 +149,13 @@ class Engine:
         self._lock = threading.RLock()
         self._closed = False
         self._scheduler = Scheduler(plan.limits, plan.step_cost)
-        self._requests = Requests(self.codec, self.max_model_len, entropy, plan.limits.recorded_experts)
+        self._requests = Requests(
+            self.codec, plan.images, self.max_model_len, entropy, plan.limits.recorded_experts
+        )
         self._pending: PendingTokens | None = None
         self._update: WeightUpdate | None = None
         self._weights_fault: str | None = "none were loaded"
+        self._tower = TowerState(self.layout)
         self._whole_buffers = {BASE} if shared_base else set()
         self._scheduler.weight_version = -1  # the first load commits version 0
         with self._own_modes(), ExitStack() as undo:
@@ -205,7 +215,7 @@ class Engine:
         return StepLoop(self)
 
     def generate(
-        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self, prompts: Iterable[AnyPrompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Group]:
         """One group for each prompt, in order. If any prompt is refused, none is run."""
         with self._working() as interrupts:
@@ -226,7 +236,7 @@ class Engine:
 
     def submit(
         self,
-        prompt: Prompt,
+        prompt: AnyPrompt,
         params: SamplingParams | None = None,
         *,
         first_sample: int = 0,
@@ -240,7 +250,9 @@ class Engine:
         try:
             with self._working():
                 self._require_ready()
-                request = self._requests.create(self.codec.encode(prompt), params, first_sample, begun)
+                request = self._requests.create(
+                    self.codec.encode_with_images(prompt), params, first_sample, begun
+                )
                 self._open(request)
             return request.id
         except BaseException:
@@ -289,7 +301,7 @@ class Engine:
     def sleep(self, level: Literal[1, 2] = 1) -> None:
         """Free the device. Level 1 keeps the weights on the host; level 2 discards them.
 
-        Under an adapter, level 2 discards only that. Unfinished requests go on after the wake.
+        Level 2 keeps an adapter's base, and a vision tower. Unfinished requests go on after the wake.
         """
         require_sleep_level(level)
         if not self._can_sleep:
@@ -299,10 +311,10 @@ class Engine:
             )
         with self._working():
             self._drop_kv()
-            self._update = None
+            self._cancel_update()
             if level == 2:
                 self._invalidate_weights(DISCARDED)
-            self._memory.back_up(self._whole_buffers)
+            self._memory.back_up({TOWER, *self._whole_buffers})
             self._memory.sleep()
 
     def wake_up(self, tags: Iterable[Tag] | None = None) -> None:
@@ -330,6 +342,7 @@ class Engine:
         """Start an update that can be fed piece by piece. It cancels any that is unfinished."""
         with self._working():
             require_weights_awake(self._memory.asleep)
+            self._cancel_update()
             self._update = WeightUpdate(
                 self.layout, self._parameters.targets, self._before_write, self._commit
             )
@@ -411,6 +424,8 @@ class Engine:
         require_ready(self._memory.asleep, self._weights_fault)
 
     def _open(self, request: Request) -> None:
+        if request.prompt.images and self._tower.obstacle:
+            raise RolloutError(self._tower.obstacle)
         self._requests.open[request.id] = request
         for sequence in request.sequences:
             self._scheduler.add(sequence)
@@ -462,6 +477,12 @@ class Engine:
     def _drop_kv(self) -> None:
         self._record_pending()
         self._scheduler.restart()
+        self._runner.forget_images()
+
+    def _cancel_update(self) -> None:
+        if self._update:
+            self._tower.abandon(self._update.written)
+        self._update = None
 
     def _require_no_kv(self, event: str) -> None:
         if not self._scheduler.space.is_empty:
@@ -490,6 +511,8 @@ class Engine:
             self._invalidate_weights(INCOMPLETE)
             if update.brings_base:
                 self._invalidate_buffer(BASE)
+            if update.brings_tower:
+                self._invalidate_buffer(TOWER)
 
     def _commit(self, update: WeightUpdate, version: int | None) -> int:
         with self._working():
@@ -497,10 +520,12 @@ class Engine:
             self._require_no_kv("a weight update")
             self._memory.synchronize()
             version = self.weight_version + 1 if version is None else version
+            are_dummy = self.load_format == "dummy" and version == 0
             if update.brings_base:
-                self._buffers.settle(update.written, are_dummy=self.load_format == "dummy" and version == 0)
+                self._buffers.settle(update.written, are_dummy)
             elif BASE not in self._whole_buffers:
                 raise RolloutError("An earlier update left the base half written. Send it with the adapter.")
+            self._tower.commit(update.written, are_dummy)
             self._parameters.clear_blanks()
             self._whole_buffers = {BASE, ADAPTER}
             self._update = self._weights_fault = None

@@ -9,6 +9,7 @@ from rollout.errors import RolloutError
 from rollout.models.description import SLIDING_ATTENTION, head_dim_of, layer_types_of
 from rollout.models.layers import GELU
 from rollout.models.registry import native_obstacle
+from rollout.models.vision.families import placeholder_ids_of
 from rollout.ops.card import AMPERE, card_of
 
 DENSE_MODELS = ("llama", "qwen2", "qwen3")
@@ -35,7 +36,11 @@ def obstacles_to_shared_kernels(config: Any, dtype: torch.dtype, device: torch.d
 def obstacles_to_exact_mode(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, bool]:
     """Equal bits also rest on the card's instructions, and have been shown on Hopper alone."""
     is_other_gpu = device.type == "cuda" and not card_of(device).is_hopper
-    return {"a GPU other than a Hopper": is_other_gpu} | obstacles_to_shared_kernels(config, dtype, device)
+    obstacles = {
+        "a GPU other than a Hopper": is_other_gpu,
+        "a model with vision": bool(placeholder_ids_of(config)),
+    }
+    return obstacles | obstacles_to_shared_kernels(config, dtype, device)
 
 
 def refuse_inexact(obstacles: Mapping[str, bool]) -> None:

@@ -8,12 +8,14 @@ import torch
 from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.decode_inputs import DecodeInputs
 from rollout.engine.scheduler.limits import Limits
+from rollout.images.layout import Span
 from rollout.memory.device_memory import DeviceMemory
 from rollout.models.interface import LayerCache, Step
 from rollout.ops.backend import Attend, DecodeShape, Runs, stage, upload
 from rollout.ops.batches import SCRATCH_PAGE, DecodeBatch, PrefillBatch
 from rollout.ops.drafts import WINDOW_PAGES
 from rollout.ops.recurrent import RecurrentState
+from rollout.ops.reference import ReferenceAttention
 from rollout.ops.selection import Backend
 
 BYTES_PER_COPY = 2**27  # bounds the temporary that copying pages needs
@@ -44,20 +46,22 @@ class KvCache:
             "decode blocks", [limits.max_batch_size, 1 + WINDOW_PAGES], torch.int32
         )
 
-    def prefill_step(self, batch: PrefillBatch) -> Step:
+    def prefill_step(self, batch: PrefillBatch, spans: list[Span]) -> Step:
         batches = [batch]
         if len(self._attentions) > 1:
             chunks = [replace(chunk, pages=chunk.window_pages) for chunk in batch.chunks]  # type: ignore[arg-type]
             batches.append(replace(batch, chunks=chunks))
         positions = [np.arange(chunk.start, chunk.end, dtype=np.int32) for chunk in batch.chunks]
         write_pages, attends = [], []
-        for attention, of_kind in zip(self._attentions, batches, strict=True):
+        for attention, shape, of_kind in zip(self._attentions, self._layout.shapes, batches, strict=True):
             pages = [
                 chunk.pages[run // self._page_size]
                 for chunk, run in zip(of_kind.chunks, positions, strict=True)
             ]
             write_pages.append(upload(np.concatenate(pages), self._device))
             attends.append(attention.plan_prefill(of_kind))
+            if spans:
+                attends[-1] = ReferenceAttention(shape, self._device).plan_spans(of_kind, spans, attends[-1])
         recur = self._states.plan_prefill(batch) if self._states else None
         caches = self._caches(write_pages, attends)
         return Step(self._ops, upload(np.concatenate(positions), self._device), caches, recur)

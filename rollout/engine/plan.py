@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.exactness import obstacles_to_exact_mode, refuse_inexact
+from rollout.engine.image_input import ImageInput
 from rollout.engine.runner import ModelRunner
 from rollout.engine.scheduler.limits import pages_for
 from rollout.engine.sizing import KV_DTYPES, choose_limits
@@ -26,6 +27,8 @@ from rollout.models.general.model import GeneralModel
 from rollout.models.registry import ARCHITECTURES, build_model, native_obstacle, read_config
 from rollout.models.rotary import context_length, require_fixed_rotation
 from rollout.models.sharding import TensorRanks
+from rollout.models.vision.families import placeholder_ids_of
+from rollout.models.vision.tower import WORKING_BYTES, Tower
 from rollout.ops.backend import DecodeLimits
 from rollout.ops.selection import choose_backend, create_backend
 from rollout.ops.self_check import KernelCheck
@@ -55,6 +58,8 @@ class EnginePlan:
         implementation: str = "auto",
         adapter: str | os.PathLike[str] | AdapterSpec | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        images: bool | None = None,
+        image_options: Mapping[str, Any] | None = None,
         **limits: Any,
     ) -> None:
         require_choice("kv_cache_dtype", kv_cache_dtype, KV_DTYPES)
@@ -71,6 +76,13 @@ class EnginePlan:
             adapter = self.stored_adapter.spec
         if adapter is not None:
             parameters.add_adapter(adapter)
+        self.text = TextCodec(folder, config, adapter=find_tokenizer(tokenizer), image_options=image_options)
+        self.images = ImageInput.choose(
+            images, self.text, self.decoder, adapter, limits["prefill_chunk_tokens"]
+        )
+        self.tower = Tower(self.images.processor, config, dtype) if self.images.processor else None
+        if self.tower:
+            parameters.add_tower(self.tower.shapes)
         self.layout = Layout.of(parameters, dtype)
         length = context_length(config, max_model_len)
         require_fixed_rotation(config, length)
@@ -88,7 +100,10 @@ class EnginePlan:
             }
             refuse_inexact(obstacles_to_exact_mode(config, dtype, device) | obstacles)
         self._backend = choose_backend(backend, device, self._cache.shapes, self.decoder.needs(), exact)
-        weights = parameters.byte_count(dtype), parameters.quantization is not None
+        weights = (
+            parameters.byte_count(dtype) + bool(self.tower) * WORKING_BYTES,
+            parameters.quantization is not None,
+        )
         self.limits = choose_limits(
             self.decoder.activation_sizes,
             self._cache,
@@ -104,7 +119,6 @@ class EnginePlan:
             self.limits = replace(self.limits, recorded_experts=recorded_experts_of(self.decoder))
         has_draft_budget = speculation == "auto" and self.limits.draft_tokens
         self.step_cost = step_cost_of(config, self.decoder, self._cache) if has_draft_budget else None
-        self.text = TextCodec(folder, config, adapter=find_tokenizer(tokenizer))
         if general:
             _announce(general, implementation, self._backend)
 
@@ -113,6 +127,8 @@ class EnginePlan:
         rows, length, vocab_limit = limits.max_batch_size, limits.max_model_len, self.text.vocab_limit
         shapes = self._cache.shapes
         self.decoder.allocate(memory, length)
+        if self.tower:
+            self.tower.bind(self.decoder.parameters.targets, memory.device)
         with _announcing_slow_start(self._backend):
             pages_per_row = pages_for(length, limits.page_size)
             drafts = limits.draft_tokens, limits.verified_tokens
@@ -129,7 +145,16 @@ class EnginePlan:
             if general:
                 require_same_as_plain(general, kernels.ops, memory.device, length)
                 memory.release_cached_blocks()
-            runner = ModelRunner(self.decoder, kernels, memory, self._cache, limits, vocab_limit=vocab_limit)
+            runner = ModelRunner(
+                self.decoder,
+                kernels,
+                memory,
+                self._cache,
+                limits,
+                vocab_limit=vocab_limit,
+                placeholder_ids=placeholder_ids_of(config),
+                tower=self.tower,
+            )
             runner.warm_up()
         return runner, check
 

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from rollout.engine.continuation import StopWatcher
+from rollout.engine.image_input import ImageInput
 from rollout.engine.scheduler.sequence import Sequence
-from rollout.engine.text import TextCodec
+from rollout.engine.text import EncodedPrompt, TextCodec
 from rollout.errors import PromptTooLong, RolloutError, require_integer
 from rollout.grammar.lark import json_grammar
 from rollout.ops.batches import PromptScores
-from rollout.types import Group, Prompt, Sample, SamplingParams
+from rollout.types import AnyPrompt, Group, Sample, SamplingParams
 
 
 @dataclass
@@ -29,6 +30,11 @@ class Request:
     seed: int
 
     @property
+    def prompt(self) -> EncodedPrompt:
+        first = self.sequences[0]
+        return EncodedPrompt(first.prompt, first.images.images if first.images else ())
+
+    @property
     def seeded(self) -> SamplingParams:
         params = self.sequences[0].params
         return replace(params, seed=self.seed) if params.seed is None else params
@@ -36,20 +42,25 @@ class Request:
 
 class Requests:
     def __init__(
-        self, text: TextCodec, max_model_len: int, entropy: int, recorded_experts: tuple[int, int] | None
+        self,
+        text: TextCodec,
+        images: ImageInput,
+        max_model_len: int,
+        entropy: int,
+        recorded_experts: tuple[int, int] | None,
     ) -> None:
         """Requests without a seed get one from `entropy`, which tensor-parallel ranks share."""
         self._entropy = entropy
         self._recorded_experts = recorded_experts
         self.open: dict[int, Request] = {}
         self.ended: dict[int, Group] = {}
-        self._text = text
+        self._text, self._images = text, images
         self._max_model_len = max_model_len
         self._ids = itertools.count()
         self._last_listed: tuple[np.ndarray, list[int]] = np.empty(0), []
 
     def create_all(
-        self, prompts: Iterable[Prompt], params: SamplingParams | abc.Sequence[SamplingParams] | None
+        self, prompts: Iterable[AnyPrompt], params: SamplingParams | abc.Sequence[SamplingParams] | None
     ) -> list[Request]:
         """A prompt that comes again goes on with the numbering of its samples."""
         prompts = list_prompts(prompts)
@@ -63,9 +74,9 @@ class Requests:
         for index, (prompt, setting) in enumerate(zip(prompts, settings, strict=True)):
             try:
                 if index == 0 or prompt is not prompts[index - 1]:  # trainers repeat a prompt for each sample
-                    ids = self._text.encode(prompt)
-                key = ids.tobytes()
-                requests.append(self.create(ids, setting, numbered[key]))
+                    encoded = self._text.encode_with_images(prompt)
+                key = encoded.key()
+                requests.append(self.create(encoded, setting, numbered[key]))
             except RolloutError as error:
                 raise RolloutError(f"prompts[{index}]: {error}") from None
             numbered[key] += len(requests[-1].sequences)
@@ -73,7 +84,7 @@ class Requests:
 
     def create(
         self,
-        prompt: np.ndarray,
+        encoded: EncodedPrompt,
         params: SamplingParams | None,
         first_sample: int,
         begun: list[Sample] | None = None,
@@ -84,11 +95,13 @@ class Requests:
         params = params or SamplingParams()
         require_integer("first_sample", first_sample, 0)
         first_sample = int(first_sample)  # a numpy integer would wrap around
+        prompt = encoded.token_ids
         require_room(len(prompt), self._max_model_len)
+        images = self._images.layout_of(encoded)
         for token in params.stop_token_ids:
             require_integer("Each of stop_token_ids", token, 0, self._text.vocab_size - 1)
         stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._text.eos_ids)
-        prompt_hash = hash_of(prompt)
+        prompt_hash = hash_of(encoded)
         prompt_key = int(prompt_hash[:8], 16) >> 1  # fits an int32
         request_id = next(self._ids)
         seed = derive_key(self._entropy, request_id) if params.seed is None else params.seed
@@ -109,6 +122,7 @@ class Requests:
                 hits_stop_text=StopWatcher(watched) if watched else None,
                 prompt_scores=scores,
                 matcher=None if compiled is None else compiled.new_matcher(),
+                images=images,
             )
             for index in range(first_sample, first_sample + params.n)
         ]
@@ -180,6 +194,7 @@ class Requests:
             experts=sequence.experts,
             temperature=sequence.params.temperature or 1.0,
             filters=sequence.params.filters,
+            images=sequence.images.images if sequence.images else (),
             constrained_at=sequence.constrained_at,
         )
 
@@ -208,8 +223,8 @@ def require_room(prompt_length: int, max_model_len: int) -> None:
         )
 
 
-def hash_of(prompt: np.ndarray) -> str:
-    return hashlib.sha256(prompt.tobytes()).hexdigest()
+def hash_of(prompt: EncodedPrompt) -> str:
+    return hashlib.sha256(prompt.key()).hexdigest()
 
 
 def sample_key(seed: int, prompt_hash: str, number: int) -> int:

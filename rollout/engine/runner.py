@@ -10,11 +10,15 @@ import torch
 from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.decode_inputs import DraftedInputs, PlainInputs
 from rollout.engine.graphs import DecodeGraphs
+from rollout.engine.image_steps import ImageSteps
 from rollout.engine.kv_cache import KvCache
+from rollout.engine.placeholders import sample_without
 from rollout.engine.redraw import ROWS_AT_ONCE, redraw
 from rollout.engine.scheduler.limits import Limits
+from rollout.images.layout import ImageRow
 from rollout.memory.device_memory import DeviceMemory
 from rollout.models.interface import Model
+from rollout.models.vision.tower import Tower
 from rollout.ops.backend import Attend, DecodeShape, SamplingRows, upload
 from rollout.ops.batches import (
     SAMPLING_FIELDS,
@@ -53,6 +57,8 @@ class ModelRunner:
         limits: Limits,
         *,
         vocab_limit: int,
+        placeholder_ids: list[int],
+        tower: Tower | None,
     ) -> None:
         self._model = model
         self._ops, self._graph_shapes = backend.ops, backend.attentions[0].graph_shapes
@@ -72,6 +78,11 @@ class ModelRunner:
         if limits.recorded_experts:
             size = [hidden_shape[0], *limits.recorded_experts]
             self._experts = memory.discarded("chosen experts", size, torch.int16)
+        self._images = ImageSteps(tower, memory, rows) if tower else None
+        self._placeholders = None
+        if placeholder_ids:
+            self._placeholders = torch.tensor(placeholder_ids, device=memory.device)
+            memory.resident(lambda: [self._placeholders])
         self._overrule: Overrule | None = None
         self._rescores = False
 
@@ -107,7 +118,7 @@ class ModelRunner:
     def decode(
         self, batch: DecodeBatch, find_masks: Callable[[DecodeBatch], TokenMasks | None]
     ) -> PendingTokens:
-        self._inputs.write(batch)
+        self._write(batch)
         shape, attends = self._cache.plan_decode(batch, None, self._inputs.runs)
         if self._graphs is None:
             self._decode_on_device(shape.tokens, attends)
@@ -138,14 +149,29 @@ class ModelRunner:
         results = self._with_alternatives(batch, wait())
         return PendingTokens(batch, lambda: results)
 
+    def forget_images(self) -> None:
+        """Their features are those of the present weights."""
+        if self._images:
+            self._images.forget_features()
+
     def close(self) -> None:
         if self._graphs is not None:
             self._graphs.close()
             self._graphs = None
 
+    def _write(self, batch: DecodeBatch) -> None:
+        self._inputs.write(batch)
+        if self._images:
+            self._images.write(batch)
+
     def _run_chunks(self, batch: PrefillBatch, experts: torch.Tensor | None) -> None:
         tokens = upload(np.concatenate([chunk.tokens for chunk in batch.chunks]), self._memory.device)
-        hidden = self._model(tokens, replace(self._cache.prefill_step(batch), experts=experts))
+        images = ImageRow.of([(chunk.images, range(chunk.start, chunk.end)) for chunk in batch.chunks])
+        step = replace(self._cache.prefill_step(batch, images.spans if images else []), experts=experts)
+        if images:
+            assert self._images is not None
+            step = self._images.prefill_step(step, images)
+        hidden = self._model(tokens, step)
         if any(chunk.scores for chunk in batch.chunks):
             lengths = [len(chunk.tokens) for chunk in batch.chunks]
             for chunk, part in zip(batch.chunks, hidden.split(lengths), strict=True):
@@ -207,13 +233,18 @@ class ModelRunner:
             step = self._cache.decode_step(self._inputs, tokens, attends)
             if self._experts is not None:
                 step = replace(step, experts=self._experts[:tokens])
+            if self._images:
+                step = self._images.decode_step(step, self._inputs.field("owners", tokens))
             hidden = self._model(token_ids, step)
             self._sample(self._model.logits(hidden, self._ops))
         self._hidden[:tokens] = hidden
 
     def _sample(self, logits: torch.Tensor) -> None:
         rows, (drawn, logprobs) = self._inputs.sampling(len(logits)), self._inputs.draws(len(logits))
-        self._ops.sample(logits, rows, self._vocab_limit, (drawn, logprobs))
+        if self._placeholders is None:
+            self._ops.sample(logits, rows, self._vocab_limit, (drawn, logprobs))
+        else:
+            sample_without(self._placeholders, self._ops, logits, rows, self._vocab_limit, (drawn, logprobs))
         if self._overrule:
             self._overrule(rows, drawn)
         if self._rescores:
@@ -232,8 +263,8 @@ class ModelRunner:
             resets_draft_table=True,
         )
         batch = DecodeBatch(
-            zero, zero, zero, zero, pages, zero, np.zeros(1, SAMPLING_FIELDS), drafting, pages
+            zero, zero, zero, zero, pages, zero, np.zeros(1, SAMPLING_FIELDS), drafting, pages, False, zero
         )
-        self._inputs.write(batch)
+        self._write(batch)
         _, attends = self._cache.plan_decode(batch, shape, self._inputs.runs)
         return partial(self._decode_on_device, shape.tokens, attends)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from rollout.engine.engine import Engine
 from rollout.engine.scheduler.scheduler import Counters
 from rollout.engine.scheduler.sequence import Drawn
-from rollout.types import Group, Sample, SamplingParams
+from rollout.engine.text import EncodedPrompt
+from rollout.images.stored import StoredImage
+from rollout.types import Group, Prompt, Sample, SamplingParams
 
 SLICE_STEPS = 16  # not a time, on which tensor-parallel ranks, or two runs, would not agree
 
@@ -16,7 +16,7 @@ SLICE_STEPS = 16  # not a time, on which tensor-parallel ranks, or two runs, wou
 @dataclass(frozen=True, eq=False)
 class Submission:
     request_id: int
-    prompt: np.ndarray
+    prompt: EncodedPrompt
     params: SamplingParams
     first_sample: int
     begun: list[Sample] | None
@@ -30,6 +30,12 @@ class SliceResult:
     counters: Counters
 
 
+def with_prompt(group: Group, prompt_ids: list[int], images: tuple[StoredImage, ...]) -> Group:
+    if images != group.samples[0].images:
+        group = replace(group, samples=[replace(sample, images=images) for sample in group.samples])
+    return replace(group, prompt_ids=prompt_ids)
+
+
 class SliceRunner:
     """Requests go by the driver's ids."""
 
@@ -40,7 +46,7 @@ class SliceRunner:
     def submit(self, submissions: Iterable[Submission]) -> None:
         for submission in submissions:
             own_id = self._engine.submit(
-                submission.prompt.tolist(),
+                Prompt(submission.prompt.token_ids.tolist(), submission.prompt.images),
                 submission.params,
                 first_sample=submission.first_sample,
                 begun=submission.begun,
@@ -78,6 +84,6 @@ class SliceRunner:
 
     def _step(self) -> dict[int, Group]:
         return {
-            self._driver_ids.pop(own_id): replace(group, prompt_ids=[])
+            self._driver_ids.pop(own_id): with_prompt(group, [], ())
             for own_id, group in self._engine.step().items()
         }

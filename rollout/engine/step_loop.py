@@ -10,7 +10,7 @@ from typing import Any
 
 from rollout.engine.scheduler.sequence import Drawn
 from rollout.errors import RolloutError
-from rollout.types import Group, Prompt, SamplingParams
+from rollout.types import AnyPrompt, Group, SamplingParams
 
 PROGRESS_SECONDS = 0.02
 
@@ -38,7 +38,7 @@ class StepLoop:
 
     def submit(
         self,
-        prompt: Prompt,
+        prompt: AnyPrompt,
         params: SamplingParams,
         *,
         on_progress: Callable[[list[Drawn]], None] | None = None,

@@ -7,19 +7,23 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rollout.engine.continuation import Continuation, TokenIds
-from rollout.engine.tokenizer_files import load_with_adapter
+from rollout.engine.tokenizer_files import load_with_adapter, processors_template
 from rollout.engine.turn_ends import find_turn_ends
 from rollout.engine.vocabulary import Vocabulary
 from rollout.errors import PromptTooLong, RolloutError
+from rollout.images.marks import IMAGE_MARK, as_parts, filled, split_messages
+from rollout.images.stored import StoredImage
 from rollout.models.registry import read_json
 from rollout.models.rotary import longest_context
-from rollout.types import Prompt
+from rollout.models.vision.families import placeholder_ids_of
+from rollout.models.vision.processor import ImageProcessor
+from rollout.types import AnyPrompt, PlainPrompt, Prompt, stored_images
 
 if TYPE_CHECKING:
     from rollout.engine.grammars import Grammars
@@ -29,9 +33,27 @@ CHARACTERS_PER_PIECE = 2**15
 _ASKS_THE_TIME = re.compile(r"""\bstrftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 
 
+class EncodedPrompt(NamedTuple):
+    token_ids: np.ndarray
+    images: tuple[StoredImage, ...] = ()
+
+    def key(self) -> bytes:
+        """Equal for prompts that the model cannot tell apart."""
+        return self.token_ids.tobytes() + "".join(image.digest for image in self.images).encode()
+
+
 class TextCodec:
+    _folder: Path | None = None
+    image_options: Mapping[str, Any] | None = None
+    _has_vision = _takes_only_parts = False
+
     def __init__(
-        self, folder: Path, config: Any, most_tokens: int | None = None, adapter: Path | None = None
+        self,
+        folder: Path,
+        config: Any,
+        most_tokens: int | None = None,
+        adapter: Path | None = None,
+        image_options: Mapping[str, Any] | None = None,
     ) -> None:
         """With `most_tokens`, a text that is far longer is refused before all of it is tokenized.
 
@@ -40,7 +62,11 @@ class TextCodec:
         self._most_tokens = most_tokens
         self._most_characters = longest_context(config) * MOST_CHARACTERS_PER_TOKEN
         eos_folder = adapter if adapter and (adapter / "generation_config.json").is_file() else folder
-        tokenizer = load_with_adapter(folder, adapter)
+        self.tokenizer = tokenizer = load_with_adapter(folder, adapter)
+        self._folder, self.image_options = folder, image_options
+        self._has_vision = bool(placeholder_ids_of(config))
+        if self._has_vision and tokenizer is not None:
+            self._settle_template(folder)
         self._set_tokenizer(tokenizer, config.vocab_size, eos_ids_of(eos_folder, config))
 
     @classmethod
@@ -67,6 +93,19 @@ class TextCodec:
             self._add_turn_ends()
             self.vocabulary = Vocabulary(self.tokenizer, self.turn_ends)
 
+    def _settle_template(self, folder: Path) -> None:
+        """Older models have a template for images beside the tokenizer's, and some take no plain text."""
+
+        def shows(content: str) -> bool:
+            shown, empty = (
+                self.try_render([{"role": "user", "content": text}], {}) for text in (content, "")
+            )
+            return bool(shown) and shown != empty and "'type'" not in shown
+
+        if not shows(IMAGE_MARK):
+            self.tokenizer.chat_template = processors_template(folder) or self.tokenizer.chat_template
+        self._takes_only_parts = not shows("probe")
+
     def _add_turn_ends(self) -> None:
         def render(messages: Sequence[Any], starts_reply: bool) -> str:
             return self.try_render(messages, {"add_generation_prompt": starts_reply})
@@ -92,6 +131,13 @@ class TextCodec:
 
         return Grammars(self._require_tokenizer("Structured output"), self.eos_ids)
 
+    @cached_property
+    def image_processor(self) -> ImageProcessor:
+        """It refuses a model that takes no images."""
+        if self._folder is None:
+            raise RolloutError("Images need the model's processor, and only its tokenizer was given.")
+        return ImageProcessor(self._folder, self.image_options)
+
     def token_id(self, spelling: str) -> int | None:
         """None unless the vocabulary has it as one token."""
         token = self.tokenizer.convert_tokens_to_ids(spelling)
@@ -99,7 +145,37 @@ class TextCodec:
             return None
         return token
 
-    def encode(self, prompt: Prompt, template_options: Mapping[str, Any] | None = None) -> np.ndarray:
+    def encode_with_images(self, prompt: AnyPrompt) -> EncodedPrompt:
+        given: Any
+        given, images = (prompt.text, prompt.images) if isinstance(prompt, Prompt) else (prompt, ())
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+            given, sources = split_messages(given)
+            if images := stored_images(filled(sources, images)):
+                [text] = self.with_placeholders([self.render(given, {})], images)
+                return EncodedPrompt(self.encode_rendered(text), images)
+        if not images:
+            return EncodedPrompt(self.encode(given))
+        if isinstance(given, str):
+            return EncodedPrompt(self.encode(self.with_placeholders([given], images)[0]), tuple(images))
+        return EncodedPrompt(
+            self.image_processor.with_placeholders(self.encode(given), images), tuple(images)
+        )
+
+    def with_placeholders(self, texts: Sequence[str], images: Sequence[StoredImage]) -> list[str]:
+        """In the pieces of a templated text, each image's marker becomes the text of all its tokens."""
+        if not images:
+            return list(texts)
+        processor, tokenizer = self.image_processor, self._require_tokenizer("A text prompt")
+        marker = tokenizer.convert_ids_to_tokens(processor.marker_id)
+        if (count := sum(text.count(marker) for text in texts)) != len(images):
+            raise RolloutError(
+                f"The prompt has {len(images)} images, and its text has the model's marker for one, "
+                f"{marker}, {count} times."
+            )
+        expansions = (self.vocabulary.decode(processor.expansion(each).token_ids.tolist()) for each in images)
+        return [re.sub(re.escape(marker), lambda _: next(expansions), text) for text in texts]
+
+    def encode(self, prompt: PlainPrompt, template_options: Mapping[str, Any] | None = None) -> np.ndarray:
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
         _require_prompt(given)
         if isinstance(given, str):
@@ -114,6 +190,10 @@ class TextCodec:
         if ids is None or len(ids) == 0 or ids.min() < 0 or ids.max() >= self.vocab_size:
             raise RolloutError(f"A prompt needs token ids that are integers from 0 to {self.vocab_size - 1}.")
         return ids
+
+    def encode_rendered(self, text: str) -> np.ndarray:
+        """The template has written its own BOS."""
+        return self.encode(self._tokenize(text, add_special_tokens=False))
 
     def decode(self, token_ids: list[int], stop: Sequence[str] = (), prompt_ids: TokenIds = ()) -> str:
         """What the tokens add to the prompt, up to the first stop string. Empty without a tokenizer."""
@@ -175,12 +255,20 @@ class TextCodec:
                 raise RolloutError(
                     f"A chat message's content must be text, unlike {message.get('content')!r}."
                 )
+        if self._has_vision:
+            messages = [self._with_parts(message) for message in messages]
         try:
             return tokenizer.apply_chat_template(
                 list(messages), tokenize=False, **{"add_generation_prompt": True, **options}
             )
         except Exception as error:  # a template can raise anything
             raise RolloutError(f"The model's chat template refused these messages: {error}") from error
+
+    def _with_parts(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        content = message.get("content")
+        if isinstance(content, str) and (self._takes_only_parts or IMAGE_MARK in content):
+            return {**message, "content": as_parts(content)}
+        return message
 
     def try_render(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
         """For probes: empty if there is no template, or it refuses them."""

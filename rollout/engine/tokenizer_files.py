@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.errors import RolloutError
+from rollout.models.registry import read_json
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TEMPLATE_FILE = "chat_template.jinja"
@@ -23,6 +24,11 @@ def load_with_adapter(folder: Path, adapter: Path | None) -> Any:
     if adapter and tokenizer is not None and (adapter / TEMPLATE_FILE).is_file():
         tokenizer.chat_template = (adapter / TEMPLATE_FILE).read_text(encoding="utf-8")
     return tokenizer
+
+
+def processors_template(folder: Path) -> str | None:
+    path = folder / "chat_template.json"
+    return read_json(path).get("chat_template") if path.is_file() else None
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -10,10 +10,11 @@ from typing import Any
 
 from rollout.episodes.access import Access
 from rollout.episodes.event_loop import EventLoop
-from rollout.episodes.observations import Observation, as_messages, as_observation
+from rollout.episodes.observations import Message, Observation, as_content, as_messages
 from rollout.episodes.outline import Loaded, Outline
 from rollout.episodes.processes import BrokenContract
 from rollout.episodes.state import public_state
+from rollout.images.marks import IMAGE_MARK, IMAGES
 from rollout.user_code import Parameters, place_of
 
 
@@ -38,8 +39,8 @@ class Child:
         tool_class = self._loaded.get(self._outline.class_name or "")
         return [_schema(name, self._tool(name, tool_class)) for name in self._outline.tools]
 
-    def call(self, name: str, arguments: dict[str, Any]) -> str:
-        return self._observation(self.loop.call(partial(self._tool(name, self._instance), **arguments)))
+    def call(self, name: str, arguments: dict[str, Any]) -> Message:
+        return self._cut(as_content(self.loop.call(partial(self._tool(name, self._instance), **arguments))))
 
     def create(self, row: dict[str, Any]) -> None:
         assert self._outline.class_name
@@ -60,7 +61,10 @@ class Child:
         # It is not cut, since it is the question.
         if messages := as_messages(observation):
             return [each | {"content": _encodable(each["content"])} for each in messages]
-        return None if observation is None else _encodable(as_observation(observation))
+        if observation is None:
+            return None
+        content = as_content(observation)
+        return _as_plain_observation(content | {"content": _encodable(content["content"])})
 
     def step(self, text: str) -> tuple[Observation, float, bool]:
         match result := self._hook(self._instance.step, "(text)", [text], {}):
@@ -102,16 +106,21 @@ class Child:
 
     def _step_observation(self, value: Any) -> Observation:
         if not (messages := as_messages(value)):
-            return self._observation("" if value is None else value)
+            return _as_plain_observation(self._cut(as_content("" if value is None else value)))
         if any(each["role"] == "assistant" for each in messages):
             raise BrokenContract("returned a message of the assistant. Return only the new messages")
-        return [each | {"content": self._observation(each["content"])} for each in messages]
+        return list(map(self._cut, messages))
 
-    def _observation(self, value: Any) -> str:
-        text = as_observation(value)
+    def _cut(self, message: Message) -> Message:
+        text = message["content"]
         if (excess := len(text) - self._most_characters) > 0:
             text = f"{text[: self._most_characters]}\n[{excess} more characters were cut]"
-        return _encodable(text)
+        shown = {IMAGES: message[IMAGES][: text.count(IMAGE_MARK)]} if IMAGES in message else {}
+        return message | {"content": _encodable(text)} | shown
+
+
+def _as_plain_observation(content: Message) -> Observation:
+    return [{"role": "user", **content}] if IMAGES in content else content["content"]
 
 
 def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:

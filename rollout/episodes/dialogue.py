@@ -18,7 +18,7 @@ from rollout.data.prompts import prompt_encoder
 from rollout.episodes.episode import Ending
 from rollout.episodes.first_prompts import FirstPrompt, first_prompt
 from rollout.episodes.instance import Instance
-from rollout.episodes.observations import Observation
+from rollout.episodes.observations import Message, Observation, as_content
 from rollout.episodes.processes import CallFailed, CallLost, Host, Process
 from rollout.episodes.sources import BUILT_IN_ENVIRONMENTS, start_host
 from rollout.user_code import UserCode
@@ -29,7 +29,7 @@ MOST_CALLS_PER_TURN = 16
 
 @dataclass(frozen=True)
 class Response:
-    observations: list[dict[str, str]] = field(default_factory=list)
+    observations: list[Message] = field(default_factory=list)
     ending: Ending | None = None
     reward: float = 0.0
     tool_errors: int = 0
@@ -146,15 +146,15 @@ class Dialogue:
             except CallFailed as error:
                 if isinstance(error, CallLost) and self._is_method(call):
                     return replace(Response.of_failure(error), tool_errors=errors + 1)
-                content, errors = f"Error: {error}".encode(errors="replace").decode(), errors + 1
+                content, errors = as_content(f"Error: {error}".encode(errors="replace").decode()), errors + 1
             fields = self.chat.reply_format.result_fields(call, turn, index)
-            observations.append({"role": "tool", "content": content, **fields})
+            observations.append({"role": "tool", **content, **fields})
         return Response(observations, tool_errors=errors)
 
     def _is_method(self, call: ToolCall | BrokenCall) -> bool:
         return isinstance(call, ToolCall) and call.name in self._host.outline.methods
 
-    def _call(self, episode: object, call: ToolCall | BrokenCall) -> str:
+    def _call(self, episode: object, call: ToolCall | BrokenCall) -> Message:
         if isinstance(call, BrokenCall):
             raise CallFailed(call.problem)
         if call.name not in self._names:
@@ -164,7 +164,7 @@ class Dialogue:
         with self._function_calls, closing(self._host.fork()) as process:
             return self._call_in(process, call)
 
-    def _call_in(self, process: Process, call: ToolCall) -> str:
+    def _call_in(self, process: Process, call: ToolCall) -> Message:
         try:
             return process.ask(self._config.timeout_s, "call", call.name, call.arguments)
         except RecursionError:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from rollout.episodes.calls import Call, Message, by_sequence, next_call, token_ids_of
+from rollout.images.marks import images_in
+from rollout.images.stored import StoredImage
 from rollout.types import FinishReason, Sample
 
 if TYPE_CHECKING:
@@ -53,6 +55,7 @@ class Episode:
     """A plain sample is an episode of one turn. Its lists are never changed in place."""
 
     prompt_ids: list[int] = field(default_factory=list)
+    prompt_images: tuple[StoredImage, ...] = ()
     max_tokens: int = 0
     origin: str = ""
     """The row's file and line, for messages."""
@@ -78,7 +81,7 @@ class Episode:
     turn_start: int = 0
     text: str = ""
     """Of the latest turn."""
-    messages: list[dict[str, str]] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
     awaits_response: bool = False
     environment_reward: float = 0.0
     tool_errors: int = 0
@@ -117,9 +120,15 @@ class Episode:
             logprobs=np.array(self.logprobs, np.float32)[is_drawn],
             weight_versions=versions[is_drawn],
             experts=self.experts,
+            images=self.images,
             origin=self.origin,
         )
         return [sequence.without_targets((is_drawn.cumsum() - 1)[self.constrained_at].tolist())]
+
+    @property
+    def images(self) -> tuple[StoredImage, ...]:
+        """The prompt's, and then the observations'."""
+        return self.prompt_images + images_in(self.messages)
 
     @property
     def reward(self) -> float:
@@ -206,7 +215,7 @@ class Episode:
             return replace(drawn, awaits_response=True)
         return replace(drawn, ending="finished")
 
-    def after_observing(self, messages: list[dict[str, str]], token_ids: list[int]) -> Self:
+    def after_observing(self, messages: list[Message], token_ids: list[int]) -> Self:
         length = self.token_count + len(token_ids)
         if length >= self.max_tokens:
             return replace(self, ending="length")
@@ -251,7 +260,16 @@ class Episode:
 
     def for_rewards(self) -> Self:
         """Without the large fields that no reward reads, as it is sent to other processes."""
-        return replace(self, row={}, prompt_ids=[], logprobs=[], weight_versions=[], experts=None, calls=())
+        return replace(
+            self,
+            row={},
+            prompt_ids=[],
+            prompt_images=(),
+            logprobs=[],
+            weight_versions=[],
+            experts=None,
+            calls=(),
+        )
 
 
 def _sequence_of(calls: Sequence[Call], numbers: list[int], origin: str) -> "TokenSequence":

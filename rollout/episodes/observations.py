@@ -1,8 +1,9 @@
-"""Turns what a tool or an environment returns into the text or messages that the model reads."""
+"""Turns what a tool or an environment returns into the text, images or messages that the model reads."""
 
 import dataclasses
 import json
 import math
+import sys
 from collections.abc import Iterable, Mapping, Set
 from datetime import date, time
 from decimal import Decimal
@@ -10,20 +11,64 @@ from enum import Enum
 from numbers import Real
 from typing import Any
 
-Observation = str | list[dict[str, str]]
+from rollout.images.marks import IMAGE_MARK, IMAGES, is_image_part, source_in
+from rollout.images.stored import StoredImage
+
+Message = dict[str, Any]
+Observation = str | list[Message]
 
 
-def as_messages(value: Any) -> list[dict[str, str]] | None:
+def as_messages(value: Any) -> list[Message] | None:
     """None unless it is a chat message, or a list of them."""
-    plain = _plain(value) if isinstance(value, list | tuple | Mapping) else None
-    items: list[Any] = plain if isinstance(plain, list) else [plain]
-    if not (items and all(_is_message(item) for item in items)):
+    if not isinstance(value, list | tuple | Mapping):
         return None
-    return [
-        {key: item[key] for key in ("role", "name", "tool_call_id") if isinstance(item.get(key), str)}
-        | {"content": _text_of(item["content"])}
-        for item in items
-    ]
+    messages = []
+    for given in [value] if isinstance(value, Mapping) else value:
+        images: list[StoredImage] = []
+        if not _is_message(item := _plain(_with_marks(given, images))):
+            return None
+        fields = {
+            key: item[key] for key in ("role", "name", "tool_call_id") if isinstance(item.get(key), str)
+        }
+        messages.append(fields | _content(_text_of(item["content"]), images))
+    return messages or None
+
+
+def as_content(value: Any) -> Message:
+    """A message's content, and its images if it has any."""
+    images: list[StoredImage] = []
+    return _content(as_observation(_with_marks(value, images)), images)
+
+
+def _content(text: str, images: list[StoredImage]) -> Message:
+    return {"content": text} | ({IMAGES: images} if images else {})
+
+
+def _with_marks(value: Any, images: list[StoredImage]) -> Any:
+    """With a mark in place of each image, which is added to `images`. Text that spells one stays text."""
+    if isinstance(value, str):
+        return value.replace(IMAGE_MARK, "<image>") if IMAGE_MARK in value else value
+    if _is_image(value):
+        images.append(StoredImage.of(source_in(value) if isinstance(value, Mapping) else value))
+        return IMAGE_MARK
+    if isinstance(value, Mapping):
+        return {key: _with_marks(item, images) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    items = [_with_marks(item, images) for item in value]
+    texts = [item.get("text") if isinstance(item, dict) else item for item in items]
+    is_parts = any(map(_is_image, value)) and all(isinstance(text, str) for text in texts)
+    return "".join(map(str, texts)) if is_parts else items
+
+
+def _is_image(value: Any) -> bool:
+    """A path or a web address is only data, as from a search."""
+    if is_image_part(value) and "type" in value:
+        value = source_in(value)
+        if isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:")):
+            return True
+    pillow = sys.modules.get("PIL.Image")  # without it, nothing can be one of its images
+    return isinstance(value, StoredImage) or (pillow is not None and isinstance(value, pillow.Image))
 
 
 def _is_message(item: Any) -> bool:

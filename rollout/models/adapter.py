@@ -44,6 +44,8 @@ class AdapterSpec:
 
     targets: Mapping[str, Target]
     """By the name of a linear module, or of the parameter that holds a matrix for each expert."""
+    adapts_vision: bool = False
+    """Whether it also changes parts that text never reaches, which `targets` leave out."""
 
     def layer_name(self, target: str) -> str:
         """That of peft's layer, whose parameters are `lora_A.weight` and `lora_B.weight`."""

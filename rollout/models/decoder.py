@@ -92,6 +92,7 @@ class Decoder:
             quantization=self.parameters.quantization,
             adapter_rank=self.parameters.adapter_rank,
             sinks=any(layer.has_sinks for layer in self.attention_layers),
+            rotary_rows=bool(self.parameters.tower),
             recurrent=self.recurrent,
         )
 
@@ -108,11 +109,15 @@ class Decoder:
         residual = self._embed(tokens)
         if self._embedding_scale:  # rounded first, as the model was trained
             residual *= torch.tensor(self._embedding_scale, dtype=residual.dtype, device="cpu").item()
+        if step.images:
+            residual = step.images.spliced(residual)
         hidden = step.ops.rms_norm(residual, self.norms[0].tensor, *self.norm_settings)
         for number, block in enumerate(self.blocks):
             output = self.ranks.sum(block(hidden, step))
             if self._output_norms:
                 output = step.ops.rms_norm(output, self._output_norms[number].tensor, *self.norm_settings)
+            if step.images and number % 2:
+                output = step.images.after_layer(number // 2, output)
             hidden = step.ops.add_rms_norm(
                 output, residual, self.norms[number + 1].tensor, *self.norm_settings
             )

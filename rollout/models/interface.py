@@ -42,6 +42,30 @@ class LayerCache(NamedTuple):
     attend: Attend
 
 
+class ImageInputs(NamedTuple):
+    """Of a row of tokens, some of which are an image's, or come after one."""
+
+    places: torch.Tensor
+    features: torch.Tensor | None
+    """[places, levels, hidden size]: the embedding, then what is added after each of the first layers."""
+    rotary_table: torch.Tensor | None
+    """With a row for each token, if the model's rotation has three axes."""
+
+    def spliced(self, embedded: torch.Tensor) -> torch.Tensor:
+        if self.features is None:
+            return embedded
+        return embedded.index_copy(-2, self.places, self._level(0, embedded))
+
+    def after_layer(self, layer: int, hidden: torch.Tensor) -> torch.Tensor:
+        if self.features is None or layer + 1 >= self.features.shape[1]:
+            return hidden
+        return hidden.index_add(-2, self.places, self._level(layer + 1, hidden))
+
+    def _level(self, level: int, like: torch.Tensor) -> torch.Tensor:
+        assert self.features is not None
+        return self.features[:, level].to(like.dtype).view(*like.shape[:-2], len(self.places), -1)
+
+
 @dataclass(frozen=True)
 class Step:
     """All that a forward pass needs besides its tokens, which are in one row."""
@@ -53,6 +77,9 @@ class Step:
     recur: Recur | None
     experts: torch.Tensor | None = None
     """Where to record each token's experts: [tokens, layers with experts, chosen]."""
+    images: ImageInputs | None = None
+    rotary_rows: torch.Tensor | None = None
+    """Each token's row of the rotary table, where images have made that differ from its position."""
 
 
 class Model(Protocol):

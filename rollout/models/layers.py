@@ -110,7 +110,9 @@ class SelfAttention:
         norms = None
         if self.norms:
             norms = HeadNorms(self.norms[0].tensor, self.norms[1].tensor, *self.norm_settings)
-        token_positions = TokenPositions(step.positions, cache.write_pages, self.rotary_table)
+        own_table = step.images.rotary_table if step.images else None
+        table = self.rotary_table if own_table is None else own_table
+        token_positions = TokenPositions(step.positions, cache.write_pages, table, step.rotary_rows)
         scoring = AttentionScoring(self.description.scale, sinks=self.sinks.tensor if self.sinks else None)
         output = cache.attend(
             step.ops.rotate_and_store(qkv, norms, token_positions, cache.kv), cache.kv, scoring

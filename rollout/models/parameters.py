@@ -1,4 +1,4 @@
-"""A model's weights: declared by their Hugging Face names, in one buffer, and its adapter's in another."""
+"""A model's weights, declared by their Hugging Face names. An adapter and a tower have their own buffers."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ ALIGNMENT = 256  # bytes; keeps every matrix on a boundary that the fast kernels
 SCALES = "_scale_inv"  # follows a weight's name
 DOWN, UP = ".adapter_down", ".adapter_up"  # follow the name of an adapter's target
 LEAST_RANK = 16  # what a product on tensor cores needs
-BASE, ADAPTER = "weights", "adapter"  # the two buffers
+BASE, ADAPTER, TOWER = "weights", "adapter", "vision tower"  # the buffers
 
 
 class Weight:
@@ -86,6 +86,7 @@ class Parameters:
         self.routers: dict[str, MatrixShape] = {}
         """More targets, which peft's `all-linear` includes and our own trainer leaves frozen."""
         self.adapter: AdapterSpec | None = None
+        self.tower: dict[str, Weight] = {}
         self._offered: list[tuple[Weight, dict[str, Shard]]] = []
         self._factors: list[Weight] = []
         self._blanks: set[str] = set()
@@ -137,9 +138,13 @@ class Parameters:
                     name + part for name in shards.keys() - targets.keys() for part in (DOWN, UP)
                 }
 
+    def add_tower(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Every tensor-parallel rank holds all of it."""
+        self.tower = {name: Weight({name: Shard(shape)}, None) for name, shape in shapes.items()}
+
     @property
     def shards(self) -> dict[str, Shard]:
-        parts = (part for weight in self.weights + self._factors for part in weight.parts.items())
+        parts = (part for weight in self._all for part in weight.parts.items())
         return {name: shard for name, shard in parts if name not in self._blanks}
 
     @property
@@ -151,7 +156,7 @@ class Parameters:
         return sum(weight.byte_count(dtype) for weight in self.weights)
 
     def byte_count(self, dtype: torch.dtype) -> int:
-        return self.base_bytes(dtype) + sum(weight.byte_count(dtype) for weight in self._factors)
+        return sum(weight.byte_count(dtype) for weight in self._all)
 
     def allocate(self, memory: DeviceMemory, dtype: torch.dtype, base: torch.Tensor | None = None) -> None:
         """A `base` that is given has its values, and belongs to another process."""
@@ -159,9 +164,9 @@ class Parameters:
             base = memory.backed_up(BASE, [self.base_bytes(dtype)], torch.uint8)
         else:
             memory.resident(lambda: [base])
-        if self._factors:
-            size = self.byte_count(dtype) - self.base_bytes(dtype)
-            _lay_out(self._factors, memory.backed_up(ADAPTER, [size], torch.uint8), dtype)
+        for name, weights in ((ADAPTER, self._factors), (TOWER, list(self.tower.values()))):
+            if size := sum(weight.byte_count(dtype) for weight in weights):
+                _lay_out(weights, memory.backed_up(name, [size], torch.uint8), dtype)
         self.place(base, dtype)
 
     def place(self, base: torch.Tensor, dtype: torch.dtype) -> None:
@@ -170,7 +175,7 @@ class Parameters:
 
     def in_use(self) -> dict[str, torch.Tensor]:
         """Each checkpoint tensor, as cut from what the layers compute with at this moment."""
-        views = _views(self.weights + self._factors)
+        views = _views(self._all)
         return {name: view for name, view in views.items() if name not in self._blanks}
 
     def clear_blanks(self) -> None:
@@ -178,6 +183,10 @@ class Parameters:
             views = _views(self._factors)
             for name in self._blanks:
                 views[name].zero_()
+
+    @property
+    def _all(self) -> list[Weight]:
+        return [*self.weights, *self._factors, *self.tower.values()]
 
 
 def _lay_out(weights: list[Weight], storage: torch.Tensor, dtype: torch.dtype) -> None:

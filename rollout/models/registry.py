@@ -13,6 +13,7 @@ from rollout.models.general.transformers_internals import causal_lm_class
 from rollout.models.parameters import Parameters
 from rollout.models.sharding import TensorRanks
 from rollout.models.versions import require_working_transformers
+from rollout.models.vision.families import text_config_of
 from rollout.ops import fp8
 from rollout.ops.quantization import FORMATS
 
@@ -28,8 +29,6 @@ ARCHITECTURES = {
     "qwen3_5_text": hybrids.QWEN3_5,
     "qwen3_5_moe_text": hybrids.QWEN3_5,
 }
-WITH_VISION = ("qwen3_5", "qwen3_5_moe", "gemma3")
-"""Of these, the text model is run."""
 CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 QUANTIZATIONS = (None, *FORMATS)
 IMPLEMENTATIONS = ("auto", "native", "transformers")
@@ -62,7 +61,7 @@ def read_config(folder: Path, as_critic: bool = False) -> Any:
             "gpt-oss in MXFP4. Use its unquantized weights."
         )
     whole = _parse_config(path, raw)
-    config = _text_config(whole)
+    config = text_config_of(whole)
     endings = ("ForCausalLM",) if config is whole else ("ForCausalLM", "ForConditionalGeneration")
     if as_critic and classes and all(str(name).endswith(CLASSIFIERS) for name in classes):
         if whole.num_labels != 1:
@@ -82,6 +81,11 @@ def read_config(folder: Path, as_critic: bool = False) -> Any:
         config.eos_token_id = None
     build_model(config)  # it refuses what it cannot compute, and allocates nothing
     return config
+
+
+def read_whole_config(folder: Path) -> Any:
+    """With the parts for images too."""
+    return _parse_config(folder / "config.json", read_json(folder / "config.json"))
 
 
 def build_model(
@@ -156,20 +160,6 @@ def _parse_config(path: Path, raw: dict[str, Any]) -> Any:
     raise RolloutError(
         f"Unsupported architecture {raw.get('model_type')!r} in {path}: transformers lacks it. {remedy}"
     )
-
-
-def _text_config(whole: Any) -> Any:
-    """Of a causal language model that also sees or hears, only the text model is run."""
-    text = getattr(whole, "text_config", None)
-    if text is None:
-        return whole
-    if whole.model_type not in WITH_VISION and not (causal_lm_class(whole) and causal_lm_class(text)):
-        return whole
-    if hasattr(whole, "tie_word_embeddings"):
-        text.tie_word_embeddings = whole.tie_word_embeddings
-    if getattr(whole, "eos_token_id", None) is not None:
-        text.eos_token_id = whole.eos_token_id
-    return text
 
 
 def _causal_class_name(config: Any) -> str | None:

@@ -36,8 +36,10 @@ class Rotation(NamedTuple):
         self.table_at(torch.arange(len(table), device=table.device), out=table)
 
     def table_at(self, positions: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """`positions` has one for each token, or a row with one for each frequency."""
+        columns = positions if positions.ndim == 2 else positions[:, None]
         # In fp32, as in training: more precise angles would differ from the trainer's far into a sequence.
-        angles = positions.float()[:, None] * upload(np.array(self.frequencies, np.float32), positions.device)
+        angles = columns.float() * upload(np.array(self.frequencies, np.float32), positions.device)
         return torch.cat([angles.cos(), angles.sin()], dim=1, out=out).mul_(self.gain)
 
 

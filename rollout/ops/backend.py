@@ -96,6 +96,7 @@ class ModelNeeds:
     adapter_rank: int = 0
     soft_cap: float | None = None
     sinks: bool = False
+    rotary_rows: bool = False
     recurrent: RecurrentShape | None = None
 
 
@@ -187,6 +188,8 @@ class TokenPositions(NamedTuple):
     write_pages: torch.Tensor
     rotary_table: torch.Tensor
     """[max positions, rotated dimensions] in fp32: the cosines, then the sines."""
+    rotary_rows: torch.Tensor | None = None
+    """Each token's row of that, if it is not its position."""
 
 
 class SamplingRows(NamedTuple):

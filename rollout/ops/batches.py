@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rollout.images.layout import ImageLayout
 from rollout.types import Alternatives
 
 # Never given to a sequence: the padding rows of a CUDA graph read and write here.
@@ -51,6 +52,8 @@ class PrefillChunk:
     scores: tuple[PromptScores, ...] = ()
     window_pages: np.ndarray | None = None
     """The sliding layers' pages, if the model has full layers too."""
+    images: ImageLayout | None = None
+    """Those of its whole sequence."""
 
     @property
     def end(self) -> int:
@@ -112,6 +115,8 @@ class DecodeBatch:
     blocks: np.ndarray | None = None
     """Like `pages`, for the sliding layers of a model with full ones too. Or one column of states."""
     has_grammars: bool = False
+    rotary_shifts: np.ndarray | None = None
+    """What its images add to each row's rotary position."""
 
     def __len__(self) -> int:
         return len(self.slots)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from rollout.images.layout import Span
 from rollout.ops import fp8, noise
 from rollout.ops.backend import (
     NORM_EPS,
@@ -145,7 +146,10 @@ class ReferenceOps:
         if norms is not None:
             query = self.rms_norm(query, norms.query, norms.eps, norms.offset)
             key = self.rms_norm(key, norms.key, norms.eps, norms.offset)
-        cos, sin = token_positions.rotary_table[token_positions.positions, None].chunk(2, dim=-1)
+        rows = (
+            token_positions.positions if token_positions.rotary_rows is None else token_positions.rotary_rows
+        )
+        cos, sin = token_positions.rotary_table[rows, None].chunk(2, dim=-1)
 
         def rotate(vectors: torch.Tensor) -> torch.Tensor:
             first, second, rest = vectors.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
@@ -212,6 +216,23 @@ class ReferenceAttention:
         ]
         return _concatenated(runs, [len(chunk.tokens) for chunk in batch.chunks])
 
+    def plan_spans(self, batch: PrefillBatch, spans: list[Span], causal: Attend) -> Attend:
+        """As `causal`, but for the tokens of `spans`, each of which sees all of its own."""
+        runs = [
+            self._plan_run(batch.chunks[span.part].pages[None], np.array([span.positions]), is_causal=False)
+            for span in spans
+        ]
+
+        def attend(
+            query: torch.Tensor, kv: torch.Tensor, scoring: AttentionScoring = PLAIN_SCORING
+        ) -> torch.Tensor:
+            output = causal(query, kv, scoring)
+            for span, run in zip(spans, runs, strict=True):
+                output[span.rows] = run(query[span.rows], kv, scoring)
+            return output
+
+        return attend
+
     def plan_decode(
         self, batch: DecodeBatch, shape: DecodeShape | None = None, runs: Runs | None = None
     ) -> tuple[DecodeShape, Attend]:
@@ -235,8 +256,8 @@ class ReferenceAttention:
         runs = [self._plan_run(pages[span], positions[span, None]) for span in spans]
         return _concatenated(runs, [len(positions[span]) for span in spans])
 
-    def _plan_run(self, pages: np.ndarray, query_positions: np.ndarray) -> Attend:
-        """Causal attention for [sequences, queries] positions, over [sequences, pages] of KV."""
+    def _plan_run(self, pages: np.ndarray, query_positions: np.ndarray, is_causal: bool = True) -> Attend:
+        """Attention for [sequences, queries] positions, over [sequences, pages] of KV."""
         window = self._window or int(query_positions.max()) + 1
         firsts, lasts = np.maximum(query_positions[:, :1] - window + 1, 0), query_positions[:, -1:]
         key_positions = firsts + np.arange((lasts - firsts).max() + 1)
@@ -247,7 +268,7 @@ class ReferenceAttention:
             upload(part.astype(np.int64), self._device) for part in (page_ids, written % self._page_size)
         ]
         ages = query_positions[:, None, :, None] - key_positions[:, None, None, :]
-        visible = upload((ages >= 0) & (ages < window), self._device)
+        visible = upload(((ages >= 0) | (not is_causal)) & (ages < window), self._device)
 
         def attend(
             query: torch.Tensor, kv: torch.Tensor, scoring: AttentionScoring = PLAIN_SCORING

@@ -173,6 +173,9 @@ class KernelCheck:
             norms = HeadNorms(gains[0], gains[1], 1e-6, self.needs.norm_offset)
             kv = kv.to(fp8.FP8) if shape.in_fp8 else kv
             queries = [ops.rotate_and_store(qkv, each, TokenPositions(*places), kv) for each in (None, norms)]
+            if self.needs.rotary_rows:
+                shifted = TokenPositions(*places)._replace(rotary_rows=places[0].flip(0))
+                queries.append(ops.rotate_and_store(qkv, norms, shifted, kv))
             return [*queries, kv]
 
         qkv = random(3, (shape.query_heads + 2 * shape.kv_heads) * shape.head_dim)

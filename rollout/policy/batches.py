@@ -37,12 +37,13 @@ def deal_out(sequences: Sequence[TokenSequence], ranks: int) -> list[list[int]]:
     episodes = by_episode(sequences)
     by_prompt: defaultdict[bytes, list[list[int]]] = defaultdict(list)
     for episode in episodes:
-        by_prompt[sequences[episode[0]].prompt_ids.tobytes()].append(episode)
+        first = sequences[episode[0]]
+        by_prompt[first.content_keys[: len(first.prompt_ids)].tobytes()].append(episode)
     most = -(-len(episodes) // ranks)  # or one large group would leave the other ranks idle
     groups = [
-        [place for episode in group[first : first + most] for place in episode]
+        [place for episode in group[start : start + most] for place in episode]
         for group in by_prompt.values()
-        for first in range(0, len(group), most)
+        for start in range(0, len(group), most)
     ]
     costs = [sum(sequences[place].input_length for place in group) for group in groups]
     return [[place for index in part for place in groups[index]] for part in balance(costs, [0] * ranks)]

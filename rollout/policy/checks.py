@@ -5,7 +5,6 @@ from typing import Any
 
 from rollout.config import PolicyConfig
 from rollout.config.keys import flattened
-from rollout.config.learning import OTHER_MODELS
 from rollout.engine.exactness import refuse_inexact
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, list_some, prefixed_errors
@@ -13,13 +12,14 @@ from rollout.models.description import chosen_share_of
 from rollout.models.registry import build_model, native_obstacle, read_config
 from rollout.models.rotary import longest_context
 from rollout.models.sharding import TensorRanks
+from rollout.policy.images import trainers_processor
 from rollout.training.adapter_choice import first_adapter
 from rollout.training.building import new_adapter_settings
 from rollout.training.filters import require_filter_support
 from rollout.training.interface import load_trainer_class
 from rollout.training.trainer import NativeTrainer
 from rollout.weights.adapter_base import require_same_base
-from rollout.weights.files import find_adapter, find_model, find_tokenizer, weight_files
+from rollout.weights.files import find_adapter, find_model, weight_files
 
 LOOP_SETTINGS = (
     "advantage",
@@ -51,9 +51,8 @@ def check_policy(config: PolicyConfig) -> None:
     model_config, engine = read_config(folder), config.engine
     build_model(model_config, TensorRanks(config.tensor_parallel), engine.quantization, engine.implementation)
     check_trainer(config, model_config)
-    if other_models(config):
-        text = TextCodec(folder, model_config, adapter=find_tokenizer(config.lora.path))
-        check_other_models(config, text, engine.max_model_len or 0)
+    if config.other_models:
+        check_other_models(config, config.text_codec(), engine.max_model_len or 0)
     if config.model.load_format != "dummy":
         weight_files(find_model(config.model.path, weights=True))
     check_adapter(config, model_config)
@@ -73,6 +72,8 @@ def check_trainer(config: PolicyConfig, model_config: Any) -> None:
     trainer_class, kind = load_trainer_class(config.trainer.class_path), model_config.model_type
     if config.exact:
         refuse_inexact({setting: not trainer_class.supports_exact})
+    if config.engine.images or not config.trainer.freeze_vision_tower:
+        trainers_processor(config)
     if config.engine.quantization == "int4" and not config.runs_adapter:
         raise RolloutError(
             "engine.quantization=int4 needs LoRA on the built-in trainer, which then computes with the same "
@@ -106,15 +107,10 @@ def check_trainer(config: PolicyConfig, model_config: Any) -> None:
         raise RolloutError(f"For trainer.routing_replay, {setting} needs supports_routing_replay = True.")
 
 
-def other_models(config: PolicyConfig) -> dict[str, str]:
-    """The paths of those that have one, by section."""
-    return {name: path for name in OTHER_MODELS if (path := getattr(config, name).path)}
-
-
 def check_other_models(config: PolicyConfig, text: TextCodec, context_length: int) -> dict[str, TextCodec]:
     """`text` is the policy's. Returns theirs, by section."""
     codecs = {}
-    for name, path in other_models(config).items():
+    for name, path in config.other_models.items():
         with prefixed_errors(f"{name}.path={path} cannot be used. "):
             folder = find_model(path, weights=False)
             model_config = read_config(folder, as_critic=name == "critic")

@@ -12,11 +12,14 @@ from rollout.engine.cache_layout import CacheLayout
 from rollout.engine.exactness import obstacles_to_shared_kernels
 from rollout.engine.sizing import DEFAULT_BATCH_SIZE, DEFAULT_PREFILL_TOKENS, EngineSizing, choose_dtype
 from rollout.engine.speculation import choose_draft_tokens, read_speculation
+from rollout.errors import RolloutError
 from rollout.models.adapter import AdapterSpec
 from rollout.models.decoder import Decoder
 from rollout.models.registry import build_model, read_config
 from rollout.models.rotary import context_length
 from rollout.models.sharding import TensorRanks
+from rollout.models.vision.processor import ImageProcessor
+from rollout.models.vision.tower import WORKING_BYTES, Tower
 from rollout.training.adapter_choice import first_adapter
 from rollout.training.building import new_adapter_settings
 from rollout.training.memory_plan import PassCosts, update_bytes
@@ -40,6 +43,9 @@ class GpuNeeds:
         )
         self._is_quantised = built.parameters.quantization is not None
         base_bytes, trained = built.parameters.base_bytes(dtype), _parameter_count(model)
+        tower = _tower_shapes(config, model)
+        built.parameters.add_tower(tower)
+        self._tower_size = sum(map(math.prod, tower.values()))
         if config.runs_adapter:
             adapter, _ = first_adapter(config.lora, built.parameters.adaptable)
             built.parameters.add_adapter(adapter)
@@ -55,6 +61,7 @@ class GpuNeeds:
             self.has_own_trainer
             or not (is_fused and isinstance(built, Decoder))
             or engine.backend == "reference"
+            or bool(tower)
         )
         """Whether it runs code whose temporaries are not known."""
         self.pass_costs = PassCosts(
@@ -87,7 +94,7 @@ class GpuNeeds:
         largest = EngineSizing(
             built.activation_sizes,
             CacheLayout.of(built, dtype, engine.page_size, engine.kv_cache_dtype == "fp8", length),
-            built.parameters.byte_count(dtype),
+            built.parameters.byte_count(dtype) + bool(self._tower_size) * WORKING_BYTES,
             self._is_quantised,
             max_model_len=length,
             kv_cache_tokens=engine.kv_cache_tokens,
@@ -137,7 +144,19 @@ class GpuNeeds:
             networks.append((trained - head) * MASTER_BYTES // shards)
             has_own_base = config.runs_adapter and whole_base is None
             self.state[CRITIC] = 3 * networks[1] + has_own_base * frozen
+        if self._tower_size:
+            networks[0] += self._count_towers(shards)
         self.update_bytes = update_bytes(networks, self._is_sharded)
+
+    def _count_towers(self, shards: int) -> int:
+        """Each model has its own. Returns the bytes that are trained."""
+        config = self._config
+        trained = (not config.trainer.freeze_vision_tower) * self._tower_size * MASTER_BYTES // shards
+        frozen = config.trainer.freeze_vision_tower + sum(
+            bool(self.state.get(each)) for each in (REFERENCE, CRITIC)
+        )
+        self.state["Vision towers"] = 3 * trained + frozen * self._tower_size * self._dtype.itemsize
+        return trained
 
     def _count_other_critic(self, path: str) -> int:
         """Returns the bytes that are trained."""
@@ -150,6 +169,16 @@ class GpuNeeds:
         self.state[CRITIC] = 3 * trained_bytes + frozen * self._dtype.itemsize // self._config.workers
         self.other_pass_costs[CRITIC] = self._pass_costs_of(model, is_frozen=lora.rank > 0)
         return trained_bytes
+
+
+def _tower_shapes(config: PolicyConfig, model: Any) -> dict[str, tuple[int, ...]]:
+    if config.engine.images is False:
+        return {}
+    try:
+        processor = ImageProcessor(find_model(config.model.path, weights=False))
+    except RolloutError:  # then no tower is loaded
+        return {}
+    return Tower(processor, model, torch.float32).shapes
 
 
 def _adapter_size(adapter: AdapterSpec) -> int:

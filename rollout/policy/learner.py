@@ -19,10 +19,11 @@ from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_choice, require_integer, require_number
 from rollout.models.registry import read_config
 from rollout.models.rotary import longest_context
+from rollout.models.vision.families import placeholder_ids_of
 from rollout.policy.accumulation import Accumulation, Call
 from rollout.policy.batches import checked, deal_out
-from rollout.policy.checks import other_models
 from rollout.policy.custom_loss import CustomLoss, differentiate
+from rollout.policy.images import TrainerImages
 from rollout.policy.saves import saved_version, saving
 from rollout.training.algorithm.hooks import HookSource, find_hook_code
 from rollout.training.algorithm.losses import CROSS_ENTROPY, LOSSES, VALUE
@@ -63,6 +64,7 @@ class Learner:
         self._model_config = read_config(self._model_folder)
         dtype = choose_dtype(config.model.dtype, ranks.device_type)
         self._gap_limit = gap_limit(config, self._model_config, dtype)
+        self._images = TrainerImages(config)
         self._revision = 0
         """Counts the changes that were kept. Unlike the version, a load never turns it back."""
         self._in_transaction = self._has_failed = False
@@ -74,7 +76,7 @@ class Learner:
 
     @cached_property
     def _codec(self) -> TextCodec:
-        return TextCodec(self._model_folder, self._model_config, adapter=self._adapter_folder)
+        return self.config.text_codec()
 
     @property
     def tokenizer(self) -> Any:
@@ -354,9 +356,15 @@ class Learner:
 
     def _checked(self, sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
         # Another model need score only the ids that can be drawn, and filters choose among those.
-        only_drawable = other_models(self.config) or self.config.sampling.params().filters
+        only_drawable = self.config.other_models or self.config.sampling.params().filters
         vocab_size = self._codec.vocab_limit if only_drawable else self._model_config.vocab_size
-        return checked(sequences, vocab_size, longest_context(self._model_config))
+        listed = checked(sequences, vocab_size, longest_context(self._model_config))
+        if not (placeholder_ids_of(self._model_config) or any(each.images for each in listed)):
+            return listed
+        return [
+            self._images.with_layout(each, each.origin or f"Sequence {place}")
+            for place, each in enumerate(listed)
+        ]
 
     def _require_model(self, role: Role) -> None:
         config = self.config

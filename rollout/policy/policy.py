@@ -11,12 +11,12 @@ from typing import Any, Self
 from rollout.config import PolicyConfig, from_settings
 from rollout.engine.requests import derive_key, list_prompts
 from rollout.errors import RolloutError, prefixed_errors
-from rollout.policy.checks import check_policy, other_models, refuse_loop_settings
+from rollout.policy.checks import check_policy, refuse_loop_settings
 from rollout.policy.colocation import Colocation
 from rollout.policy.learner import Learner, Result
 from rollout.policy.trainers import TrainerActor
 from rollout.training.rank import TrainingRank
-from rollout.types import Group, Prompt, SamplingParams
+from rollout.types import AnyPrompt, Group, SamplingParams
 from rollout.weights.files import pin, pin_model
 from rollout.workers.connection import callers_or_private_ray
 from rollout.workers.placement import reserve
@@ -53,7 +53,7 @@ class Policy(Learner):
         self._draws = (self._revision, count())
 
     def generate(
-        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self, prompts: Iterable[AnyPrompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Group]:
         """As `Engine.generate`, with the present weights. `params` default to the `sampling` settings."""
         prompts = list_prompts(prompts)
@@ -110,7 +110,7 @@ def _read_settings(model: str | os.PathLike[str], settings: Mapping[str, Any]) -
     refuse_loop_settings(settings)
     config = from_settings(PolicyConfig, {**settings, "model.path": pin(model)}).with_base_and_adapter()
     pinned: dict[str, Any] = {}
-    for name, path in other_models(config).items():
+    for name, path in config.other_models.items():
         with prefixed_errors(f"{name}.path={path} cannot be used. "):
             pinned[name] = replace(getattr(config, name), path=pin_model(path))
     return replace(config, **pinned)

@@ -66,5 +66,6 @@ def _likely_forms(signature: Signature, example: Example, completions: str) -> l
         return [completions == "messages"]
     names, row = signature.parameters.names, example.row
     is_trl = "prompts" in names or not ("messages" in names or {"messages", "reward_model"} & row.keys())
-    likely = is_trl and not isinstance(example.prompt, str) and not signature.is_class
+    is_text = isinstance(example.prompt, str) or example.is_illustrated_text
+    likely = is_trl and not is_text and not signature.is_class
     return [likely, not likely]

@@ -49,7 +49,7 @@ class JudgeReward(ModelReward[tuple[int, ...]]):
         self._config = config
         self._template = _compile(TEMPLATE if config.template is None else config.template)
         with prefixed_errors("judge.path: "):
-            _, model, text, _ = read_model(config.path, config.tensor_parallel, {})
+            _, model, text, *_ = read_model(config.path, config.tensor_parallel, {"images": False})
         if text.tokenizer is None or not text.tokenizer.chat_template:
             raise RolloutError(f"The judge {config.path} has no chat template. Use a chat model.")
         self._context = context_length(model, config.max_model_len, "judge.max_model_len")

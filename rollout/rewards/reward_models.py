@@ -81,5 +81,6 @@ def _start_judges(config: TrainConfig, bundles: Bundles, supervisor: Supervisor)
         device=config.device,
         dtype=judge.dtype,
         max_model_len=judge.max_model_len,
+        images=False,
         **{name: value for name, value in config.engine.keywords().items() if name in shared},
     )

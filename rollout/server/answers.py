@@ -33,7 +33,7 @@ class Runner(Protocol):
     """The `Service`, or the recorder of an agent's episode."""
 
     def running(
-        self, prompts: list[list[int]], params: list[SamplingParams], streams: bool
+        self, prompts: list[Any], params: list[SamplingParams], streams: bool
     ) -> AbstractAsyncContextManager[Job]: ...
 
 
@@ -104,7 +104,7 @@ class Answer(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, writer = self._request, self._writer
         try:
-            async with self._service.running(request.prompts, request.params, request.streams) as job:
+            async with self._service.running(request.engine_prompts, request.params, request.streams) as job:
                 if not request.streams:
                     await self._send_whole(send, await writer.whole(self._parts(job)))
                     return self._report_answer()

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from rollout.chat.conversations import read_tools
 from rollout.server.chat_calls import ChatCall, Json, ToolChoice, template_messages
 from rollout.server.errors import ApiError
+from rollout.server.images import content_of
 from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS, require_few_entries
 from rollout.types import MAX_STOPS, MAX_TOP_LOGPROBS
 
@@ -132,6 +133,19 @@ class TextPart(Lenient):
     text: str
 
 
+class ImageUrl(Lenient):
+    url: str
+
+
+class ImagePart(Lenient):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    @property
+    def url(self) -> str:
+        return self.image_url.url
+
+
 class CalledFunction(Lenient):
     name: str
     arguments: str
@@ -145,7 +159,7 @@ class PastCall(Lenient):
 
 class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] | None = None
+    content: str | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
@@ -155,6 +169,8 @@ class Message(Lenient):
 
     def as_stored(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True)
+        if isinstance(self.content, list):
+            message["content"] = content_of(self.content, self.role)
         if self.role == "assistant":
             message.setdefault("content", "")
         return message

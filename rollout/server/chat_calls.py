@@ -9,6 +9,7 @@ from rollout.chat.conversations import read_messages
 from rollout.chat.reply_grammars import ReplyRules
 from rollout.chat.templates import ChatFormat
 from rollout.errors import RolloutError, prefixed_errors
+from rollout.images.marks import images_in
 from rollout.server.errors import ApiError
 from rollout.server.limits import MAX_MESSAGES, require_few_values
 
@@ -47,7 +48,8 @@ class ChatCall:
     """What the client's API calls these fields, where it differs."""
 
     def prompt_ids(self, chat: ChatFormat) -> list[int]:
-        return chat.encode(chat.prompt_text(self.messages, self.tools, self.has_prefill)).tolist()
+        text = chat.prompt_text(self.messages, self.tools, self.has_prefill)
+        return chat.encode(text, images_in(self.messages)).tolist()
 
     def reply_rules(self) -> ReplyRules | None:
         """None if the model may write anything."""

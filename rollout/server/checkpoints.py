@@ -18,7 +18,7 @@ from rollout.weights.adapter_base import choose_model
 from rollout.weights.adapters import differing_targets, read_adapter
 from rollout.weights.files import find_adapter, find_model, has_own_weights, is_adapter, weight_files
 from rollout.weights.layout import Layout
-from rollout.weights.stored import StoredWeights
+from rollout.weights.stored import StoredWeights, stored_tower
 from rollout.weights.update import Coverage
 from rollout.workers.standalone import AnyEngine
 
@@ -48,6 +48,7 @@ def read_checkpoint(path: Path, engine: AnyEngine) -> list[tuple[str, torch.Tens
         _require_same_computation(config, served_config)
         _require_same_tokens(folder, config, codec)
         tensors = list(StoredWeights(weight_files(folder), config).read())
+        tensors += stored_tower(weight_files(folder)) if engine.layout.tower else ()
     except RolloutError:
         raise
     except Exception as error:  # the files may hold anything, and their readers' errors have no common base
@@ -67,6 +68,8 @@ def _read_adapter(path: Path, engine: AnyEngine) -> list[tuple[str, torch.Tensor
     stored = read_adapter(folder, build_model(engine.model_config).parameters.adaptable)
     if other := differing_targets(served, stored.spec):
         raise RolloutError(f"The adapter's targets, rank or alpha differ in {list_some(other)}. {REMEDY}")
+    if stored.spec.adapts_vision and engine.layout.tower:
+        raise RolloutError(f"The adapter also changes the vision tower. {REMEDY}")
     choice = choose_model(engine.source.base, path)
     if is_adapter(path) and has_own_weights(str(path)) and choice.adapter != choice.base:
         raise RolloutError(f"{path} holds a base of its own beside its adapter. {REMEDY}")

@@ -8,14 +8,11 @@ import uvicorn
 from starlette.applications import Starlette
 
 from rollout.config import ServeConfig
-from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
-from rollout.models.registry import read_config
 from rollout.server.access import is_loopback
 from rollout.server.connections import Connection, Connections, room_for_connections
 from rollout.server.routes import Routes
 from rollout.server.service import Service
-from rollout.weights.files import find_model, find_tokenizer
 
 SHUTDOWN_SECONDS = 5
 
@@ -37,13 +34,7 @@ def listen(config: ServeConfig) -> socket.socket:
 
 
 def create_server(config: ServeConfig, service: Service) -> uvicorn.Server:
-    folder = find_model(config.model.path, weights=False)
-    codec = TextCodec(
-        folder,
-        read_config(folder),
-        most_tokens=service.engine.max_model_len,
-        adapter=find_tokenizer(config.lora.path),
-    )
+    codec = config.text_codec(most_tokens=service.engine.max_model_len)
     return http_server(Routes(config, service, codec).app(), config)
 
 

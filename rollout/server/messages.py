@@ -10,6 +10,7 @@ from rollout.server.blocks import CARRIED, Block, BlockWriter, add_message, carr
 from rollout.server.bodies import Effort, Items, Lenient, Strict, TextPart, given
 from rollout.server.chat_calls import ChatCall, Json, ToolChoice, template_messages
 from rollout.server.errors import ApiError
+from rollout.server.images import content_of
 from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS
 from rollout.server.request_builder import GenerationRequest
 
@@ -23,8 +24,22 @@ PARAMETER_NAMES = {
 }
 
 
-def _joined(content: str | list[TextPart] | None) -> str:
-    return "\n\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+def _joined(content: str | list[Any] | None, role: str) -> Any:
+    return content_of(content, role, "\n\n") if isinstance(content, list) else content or ""
+
+
+class ImageSource(Lenient):
+    type: Literal["base64"]
+    data: str
+
+
+class ImageBlock(Lenient):
+    type: Literal["image"]
+    source: ImageSource
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.source.data}"
 
 
 class ThinkingBlock(Lenient):
@@ -51,21 +66,29 @@ class ToolUse(Lenient):
 class ToolResult(Lenient):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[TextPart] | None = None
+    content: str | Items[Annotated[TextPart | ImageBlock, Field(discriminator="type")]] | None = None
     is_error: bool | None = None
     status: Literal["completed", "failed"] | None = None
 
     def as_message(self) -> Json:
-        text = _joined(self.content)
-        if (self.is_error or self.status == "failed") and not text.lower().startswith("error"):
-            text = f"Error: {text}"  # templates have no other place for it
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+        content = _joined(self.content, "tool")
+        if self.is_error or self.status == "failed":  # templates have no other place for it
+            if isinstance(content, list):
+                content = [{"type": "text", "text": "Error: "}, *content]
+            elif not content.lower().startswith("error"):
+                content = f"Error: {content}"
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
 class Turn(Lenient):
     role: Literal["user", "assistant", "system"]
     content: (
-        str | Items[Annotated[TextPart | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]]
+        str
+        | Items[
+            Annotated[
+                TextPart | ImageBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")
+            ]
+        ]
     )
 
     def as_messages(self) -> Iterator[Json]:
@@ -73,10 +96,11 @@ class Turn(Lenient):
         if isinstance(self.content, str):
             yield {"role": self.role, "content": self.content}
             return
-        texts = [block.text for block in self.content if isinstance(block, TextPart)]
-        yield from (block.as_message() for block in self.content if not isinstance(block, TextPart))
-        if texts or not self.content:
-            yield {"role": self.role, "content": ("" if self.role == "assistant" else "\n\n").join(texts)}
+        parts = [block for block in self.content if isinstance(block, TextPart | ImageBlock)]
+        yield from (each.as_message() for each in self.content if not isinstance(each, TextPart | ImageBlock))
+        if parts or not self.content:
+            separator = "" if self.role == "assistant" else "\n\n"
+            yield {"role": self.role, "content": content_of(parts, self.role, separator)}
 
 
 class Tool(Strict):
@@ -180,7 +204,7 @@ class CountBody(Strict):
         system = self.system
         if isinstance(system, list):
             system = [part for part in system if not part.text.startswith(BILLING_HEADER)]
-        messages = [{"role": "system", "content": _joined(system)}] if system else []
+        messages = [{"role": "system", "content": _joined(system, "system")}] if system else []
         for turn in self.messages:
             for message in turn.as_messages():
                 add_message(messages, message)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from rollout.chat.histories import REASONING_KEYS, completed
@@ -14,6 +15,7 @@ from rollout.chat.templates import ChatFormat
 from rollout.episodes.calls import conversations, token_ids_of
 from rollout.episodes.episode import Ending, Episode
 from rollout.errors import RolloutError
+from rollout.images.marks import images_in
 from rollout.server.call_queue import Draw
 from rollout.server.callers import Caller
 from rollout.server.chat_calls import ChatCall, ChatReply, Json
@@ -90,6 +92,8 @@ class Recorder(Caller):
 
     def adapt(self, call: ChatCall) -> ChatCall:
         """Its own stop strings stay, since an agent's parser may need them."""
+        if images_in(call.messages):
+            raise call.refusal("messages", "An agent's calls cannot have images in training.")
         stop = call.sampling.get("stop") or []
         sampling = call.sampling | {name: getattr(self._params, name) for name in RUNS_SAMPLING}
         sampling["stop"] = [*self._params.stop, *([stop] if isinstance(stop, str) else stop)]
@@ -115,7 +119,7 @@ class Recorder(Caller):
 
     @asynccontextmanager
     async def running(
-        self, prompts: list[list[int]], params: list[SamplingParams], streams: bool
+        self, prompts: list[Any], params: list[SamplingParams], streams: bool
     ) -> AsyncIterator[_Job]:
         """As `Service.running`. Noise is keyed by the prompt, and not by the order of concurrent calls."""
         [prompt_ids], [asked] = prompts, params

@@ -12,14 +12,17 @@ from rollout.config import ServeConfig
 from rollout.engine.requests import derive_key, require_room
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError
+from rollout.images.marks import images_in
+from rollout.images.stored import StoredImage
 from rollout.server.bodies import CompletionBody, TokensBody
 from rollout.server.callers import Caller
 from rollout.server.chat_calls import ChatCall
 from rollout.server.choices import ChatChoice, Choice, CompletionChoice, Echo, TokensChoice
 from rollout.server.errors import ApiError
+from rollout.server.images import with_stored_images
 from rollout.server.limits import AnswerSize
 from rollout.server.reasoning import Reasoning
-from rollout.types import SamplingParams
+from rollout.types import Prompt, SamplingParams
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 RESERVED_OPTIONS = RENDERING_OPTIONS | {"documents"}
@@ -36,6 +39,12 @@ class GenerationRequest:
     drawn_tokens: int = 0
     fills_context: bool = False
     """A chat's reply that runs to its max_tokens has reached the context's end."""
+    images: tuple[StoredImage, ...] = ()
+    """A chat's."""
+
+    @property
+    def engine_prompts(self) -> list[Any]:
+        return [Prompt(ids, self.images) for ids in self.prompts] if self.images else self.prompts
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,8 @@ class RequestBuilder:
         for name in call.unsupported:
             raise call.refusal(name, "This server has only its default.")
         request, chat = GenerationRequest(call.stream, call.with_ids, call), self._format(call)
-        ids = caller.prompt_ids(call, chat)
+        call = self._with_images(call)
+        ids, request.images = caller.prompt_ids(call, chat), images_in(call.messages)
         size, sampling = AnswerSize(self.config.max_logprobs), call.sampling
         longest = size.most_tokens(
             sampling.get("n") or self.config.sampling.n, sampling.get("top_logprobs", 0)
@@ -118,7 +128,13 @@ class RequestBuilder:
         return request
 
     def count_tokens(self, call: ChatCall) -> int:
-        return len(call.prompt_ids(self._format(call)))
+        return len(self._with_images(call).prompt_ids(self._format(call)))
+
+    def _with_images(self, call: ChatCall) -> ChatCall:
+        if not images_in(call.messages):
+            return call
+        _ = self.codec.image_processor  # which refuses a model without vision before any image is decoded
+        return replace(call, messages=with_stored_images(call.messages))
 
     def _format(self, call: ChatCall) -> ChatFormat:
         options = call.template_options

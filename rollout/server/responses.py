@@ -21,6 +21,7 @@ from rollout.server.bodies import (
 )
 from rollout.server.chat_calls import ChatCall, Json, ToolChoice, template_messages
 from rollout.server.errors import ApiError
+from rollout.server.images import content_of
 from rollout.server.limits import MAX_MESSAGES, MAX_TOOLS
 from rollout.server.request_builder import GenerationRequest
 from rollout.server.stored_responses import StoredResponses
@@ -41,16 +42,25 @@ class TextPart(Lenient):
     text: str
 
 
-def _joined(content: str | list[TextPart] | None) -> str:
-    return "".join(part.text for part in content) if isinstance(content, list) else content or ""
+class ImagePart(Lenient):
+    type: Literal["input_image"]
+    url: str = Field(alias="image_url")
+
+
+Parts = Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+
+
+def _joined(content: str | list[Any] | None, role: str = "assistant") -> Any:
+    return content_of(content, role) if isinstance(content, list) else content or ""
 
 
 class MessageItem(Lenient):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[TextPart]
+    content: str | Parts
 
     def as_message(self) -> Json:
-        return {"role": "system" if self.role == "developer" else self.role, "content": _joined(self.content)}
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": _joined(self.content, role)}
 
 
 class ReasoningItem(Lenient):
@@ -75,10 +85,10 @@ class CallItem(Lenient):
 
 class ResultItem(Lenient):
     call_id: str
-    output: str | Items[TextPart]
+    output: str | Parts
 
     def as_message(self) -> Json:
-        return {"role": "tool", "tool_call_id": self.call_id, "content": _joined(self.output)}
+        return {"role": "tool", "tool_call_id": self.call_id, "content": _joined(self.output, "tool")}
 
 
 def _type_of(item: Any) -> str | None:

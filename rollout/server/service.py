@@ -13,7 +13,7 @@ from rollout.engine.scheduler.sequence import Drawn
 from rollout.errors import require_choice
 from rollout.server.checkpoints import read_checkpoint
 from rollout.server.errors import ApiError
-from rollout.types import Group, SamplingParams
+from rollout.types import AnyPrompt, Group, SamplingParams
 from rollout.workers.standalone import AnyEngine
 from rollout.workers.threaded import EngineThread
 
@@ -26,7 +26,7 @@ class Job:
     def __init__(
         self,
         thread: EngineThread,
-        prompts: list[list[int]],
+        prompts: list[AnyPrompt],
         params: list[SamplingParams],
         streams: bool,
         on_finished: Callable[[], None],
@@ -95,7 +95,7 @@ class Service:
 
     @asynccontextmanager
     async def running(
-        self, prompts: list[list[int]], params: list[SamplingParams], streams: bool
+        self, prompts: list[AnyPrompt], params: list[SamplingParams], streams: bool
     ) -> AsyncIterator[Job]:
         """The job's places are free once the engine has finished it, however slowly its client reads.
 

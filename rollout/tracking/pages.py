@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from rollout.tracking.conversation import branches_of
+from rollout.tracking.conversation import branches_of, thumbnails_in
 from rollout.tracking.logs import replace_file
 from rollout.tracking.terminal import as_json, as_text, printable
 
@@ -28,4 +28,5 @@ def _templates() -> Environment:
     environment.filters["text"] = lambda value: printable(as_text(value))
     environment.filters["json"] = lambda value: printable(as_json(value))
     environment.filters["branches"] = branches_of
+    environment.filters["thumbnails"] = thumbnails_in
     return environment

@@ -1,5 +1,6 @@
 """Causal attention over samples that are packed into one row, where a prompt's samples share its tokens."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from rollout.errors import RolloutError
+from rollout.images.layout import Span
 from rollout.ops.backend import AttentionScoring
+from rollout.ops.reference import dense_attention
 from rollout.training.block_attention import attend_in_blocks
 from rollout.training.flash_attention import flash_attention, suits_flash_attention
 from rollout.training.packing import Packing
@@ -27,6 +30,7 @@ def packed_attention(
     attention_mask: None = None,
     *,
     packing: Packing,
+    spans: Sequence[Span] = (),
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -42,18 +46,45 @@ def packed_attention(
         sliding_window = None
     scale = query.shape[2] ** -0.5 if scaling is None else scaling
     scoring = AttentionScoring(scale, softcap, s_aux)
+    output = _causal(query, key, value, packing, scoring, sliding_window)
+    for span in spans:
+        keys = slice(first := sum(packing.key_lengths[: span.part]), first + span.positions.stop)
+        own = _both_ways(query[span.rows], key[keys], value[keys], scoring, sliding_window)
+        output = output.slice_scatter(own, 0, span.rows.start, span.rows.stop)
+    return output[None], None
+
+
+def _causal(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    packing: Packing,
+    scoring: AttentionScoring,
+    window: int | None,
+) -> torch.Tensor:
     if suits_flash_attention(query, value, packing, scoring):
-        return flash_attention(query, key, value, packing, scoring, sliding_window)[None], None
+        return flash_attention(query, key, value, packing, scoring, window)
     runs = zip(
         query.split(packing.query_lengths),
         key.split(packing.key_lengths),
         value.split(packing.key_lengths),
         strict=True,
     )
-    if sliding_window is not None or softcap is not None or s_aux is not None:
-        return torch.cat([attend_in_blocks(*run, scoring, sliding_window) for run in runs])[None], None
+    if window is not None or scoring.soft_cap is not None or scoring.sinks is not None:
+        return torch.cat([attend_in_blocks(*run, scoring, window) for run in runs])
     with sdpa_kernel(BACKENDS):
-        return torch.cat([_attend(*run, scale) for run in runs], 1), None
+        return torch.cat([_attend(*run, scoring.scale) for run in runs], 1)[0]
+
+
+def _both_ways(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: AttentionScoring, window: int | None
+) -> torch.Tensor:
+    """The queries are those of the last keys, and see all of those."""
+    visible = query.new_ones(len(query), len(key), dtype=torch.bool)
+    visible.triu_(len(key) - len(query) - (window or len(key)) + 1)
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    with sdpa_kernel(BACKENDS):
+        return dense_attention(query, key, value, visible, scoring)[0].transpose(0, 1)
 
 
 def _refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
@@ -67,7 +98,9 @@ def _refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
             )
 
 
-def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scaling: float) -> torch.Tensor:
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scaling: float | None
+) -> torch.Tensor:
     borrowed = len(key) - len(query)
     mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril_(borrowed) if borrowed else None
     query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))

@@ -76,7 +76,7 @@ def write_adapter(
     write_one_file(writer, folder / ADAPTER_FILE, tensors.items(), **metadata)
     with failing_together():
         if dist.get_rank() == 0:
-            settings = base_settings(base.folder) | settings_of(spec, base.names.has_vision)
+            settings = base_settings(base.folder) | settings_of(spec, base.names.text_module)
             settings["fan_in_fan_out"] = any(isinstance(module, Conv1D) for module in model.modules())
             (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
             base.copy_files(folder)

@@ -23,6 +23,8 @@ class Trainer(ABC):
     supports_exact = False
     supports_routing_replay = False
     """Whether it sends each token to the sequence's `experts`."""
+    supports_images = False
+    """Whether it shows the model each sequence's `images`."""
     supports_filters = False
     """Whether its loss gets log-probs over the tokens that a sequence's `filters` keep, if it has any.
 

@@ -7,6 +7,7 @@ from itertools import groupby, repeat
 import numpy as np
 import torch
 
+from rollout.images.layout import ImageLayout, ImageRow
 from rollout.training.packing import Packing
 from rollout.training.prefixes import sharing_order
 from rollout.training.routing import Replay
@@ -29,6 +30,7 @@ class MicroBatch:
     """The first so many keep only their input for the backward pass."""
     keeps_logits: bool = False
     filters: Filters | None = None
+    images: ImageRow | None = None
 
 
 def pack(
@@ -73,6 +75,7 @@ def collate(
     runs = [] if sequences else [(nothing, range(1))]
     predicting = [nothing] * len(sequences)
     experts: list[np.ndarray] = []
+    parts: list[tuple[ImageLayout | None, range]] = []
     context, row_length = nothing, 0  # the places in the row of the latest sequence's tokens
     for place, start in sharing_order(sequences, range(len(sequences)), is_fused):
         sequence = sequences[place]
@@ -84,6 +87,7 @@ def collate(
             experts.append(sequence.experts[start:end])
         if own_places:
             runs.append((context[:start], own_places))
+            parts.append((sequence.image_layout, range(start, end)))
         context = np.concatenate([context[:start], np.arange(own_places.start, own_places.stop)])
         predicting[place] = context[sequence.target_places - 1]
         row_length = own_places.stop
@@ -101,4 +105,5 @@ def collate(
         temperature=sequences[0].temperature if sequences else None,
         replay=Replay.of(experts, device) if experts else None,
         filters=sequences[0].filters if sequences else None,
+        images=ImageRow.of(parts),
     )

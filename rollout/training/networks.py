@@ -12,15 +12,15 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from rollout.config import PolicyConfig
 from rollout.engine.sizing import choose_dtype
-from rollout.engine.text import TextCodec
-from rollout.models.registry import read_config
+from rollout.errors import RolloutError
+from rollout.models.interface import ImageInputs
 from rollout.training.building import BuiltModel, build_model, with_other_model
 from rollout.training.head import Head, TargetScores
 from rollout.training.layer_choice import choose_layers
 from rollout.training.micro_batches import MicroBatch
 from rollout.training.plain_backbone import PlainBackbone
 from rollout.training.source_weights import SourceWeights
-from rollout.weights.files import find_tokenizer
+from rollout.training.vision import attach, load_tower, with_zero_gradients
 from rollout.weights.frozen_base import FrozenBase
 
 
@@ -28,7 +28,13 @@ class Network(torch.nn.Module):
     model: Any
 
     def __init__(
-        self, built: BuiltModel, config: PolicyConfig, device: torch.device, trainable: bool, replays: bool
+        self,
+        built: BuiltModel,
+        config: PolicyConfig,
+        device: torch.device,
+        trainable: bool,
+        replays: bool,
+        trains_tower: bool = False,
     ) -> None:
         super().__init__()
         self.dtype = dtype = choose_dtype(config.model.dtype, device.type)
@@ -37,8 +43,9 @@ class Network(torch.nn.Module):
         self.adapter, self.base = built.adapter, built.base
         self.is_sharded = self.base is None and _needs_fsdp(self.is_fused)
         self.matrices = None
-        self.hidden_states: Callable[[MicroBatch], torch.Tensor]
-        """What the head is given, before each target."""
+        self.tower = load_tower(config, built.model.config, dtype, device, trains_tower)
+        self._trains_tower = trains_tower
+        self._backbone: Callable[[MicroBatch, ImageInputs | None], torch.Tensor]
         if self.is_fused:
             # Imported late, as a CPU install has no Triton.
             from rollout.training.fused.backbone import FusedBackbone
@@ -52,14 +59,34 @@ class Network(torch.nn.Module):
                 adapter=self.adapter,
                 frozen_stacks={tuple(weight.parts): weight.matrix for weight in stacks},
             )
-            self.hidden_states = FusedBackbone(built.model.model, self.matrices)
+            self._backbone = FusedBackbone(built.model.model, self.matrices)
         else:
-            self.hidden_states = PlainBackbone(built.model, built.structure, device, dtype, replays)
+            self._backbone = plain = PlainBackbone(built.model, built.structure, device, dtype, replays)
+            if self.tower:
+                plain.take_images(built.structure.layers)
+        if self.tower and trains_tower:
+            attach(self.tower, built.model)
+
+    @property
+    def frozen_tower(self) -> dict[str, torch.Tensor]:
+        """It is none of this module's parameters."""
+        return dict(self.tower.module.named_parameters()) if self.tower and not self._trains_tower else {}
+
+    def hidden_states(self, batch: MicroBatch) -> torch.Tensor:
+        """What the head is given, before each target."""
+        if not self.tower:
+            if batch.images:
+                raise RolloutError("The sequences have images, and the model's files have no vision tower.")
+            return self._backbone(batch, None)
+        hidden = self._backbone(batch, self.tower.inputs(batch.images) if batch.images else None)
+        return with_zero_gradients(hidden, self.tower) if self._trains_tower else hidden
 
     def forget_copies(self) -> None:
         """For when the weights have changed, or the device is wanted for something else."""
         if self.matrices:
             self.matrices.forget_copies()
+        if self.tower:
+            self.tower.features = {}
 
 
 class LanguageModel(Network):
@@ -71,9 +98,8 @@ class LanguageModel(Network):
         trainable: bool,
         drawable_ids: int | None,
     ) -> None:
-        super().__init__(
-            built, config, device, trainable, replays=trainable and config.trainer.routing_replay
-        )
+        replays, trains_tower = config.trainer.routing_replay, not config.trainer.freeze_vision_tower
+        super().__init__(built, config, device, trainable, trainable and replays, trainable and trains_tower)
         self.model = built.model
         self._head = built.structure.head
         self._default_temperature = config.sampling.temperature
@@ -176,8 +202,7 @@ def _needs_fsdp(is_fused: bool) -> bool:
 
 
 def _vocab_limit(config: PolicyConfig) -> int:
-    folder = Path(config.model.path)
-    return TextCodec(folder, read_config(folder), adapter=find_tokenizer(config.lora.path)).vocab_limit
+    return config.text_codec().vocab_limit
 
 
 def _place(network: Network, built: BuiltModel, device: torch.device) -> Network:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rollout.models.general import transformers_internals as internals
 from rollout.models.general.replacements import Norm
+from rollout.models.interface import ImageInputs
 from rollout.models.registry import ARCHITECTURES
 from rollout.training.attention import packed_attention
 from rollout.training.delta_net import Sequences, packed_delta_net
@@ -27,6 +28,7 @@ class _Pass:
 
     batch: MicroBatch
     sequences: Sequences | None
+    images: ImageInputs | None
     attentions_done: int = 0
 
 
@@ -58,17 +60,37 @@ class PlainBackbone:
         if device.type == "cuda":
             _fuse_norms(model, structure)
 
-    def __call__(self, batch: MicroBatch) -> torch.Tensor:
+    def __call__(self, batch: MicroBatch, images: ImageInputs | None) -> torch.Tensor:
         sequences = None
         if self._delta_nets:
             sequences = Sequences(batch.packing, self._delta_nets[0].conv_kernel_size, self._uses_fla)
-        self._pass = _Pass(batch, sequences)
+        self._pass = _Pass(batch, sequences, images)
         try:
             self._model(input_ids=batch.input_ids[None], position_ids=batch.positions[None], use_cache=False)
             [hidden] = self._hidden
         finally:
             self._hidden.clear()
+            self._pass = replace(self._pass, images=None)
         return hidden.squeeze(0).index_select(0, batch.predicting)
+
+    def take_images(self, layers: torch.nn.ModuleList) -> None:
+        """The text model then does with them what its whole model would."""
+        self._model.get_input_embeddings().register_forward_hook(self._spliced)
+        if rotation := getattr(self._model.base_model, "rotary_emb", None):
+            rotation.register_forward_hook(self._turned_by_axes)
+        for number, layer in enumerate(layers):
+            layer.register_forward_hook(partial(self._after_layer, number))
+
+    def _spliced(self, _module: Any, _inputs: Any, embedded: torch.Tensor) -> torch.Tensor:
+        return self._pass.images.spliced(embedded) if self._pass.images else embedded
+
+    def _turned_by_axes(self, _module: Any, _inputs: Any, cos_and_sin: Any) -> Any:
+        if not self._pass.images or (table := self._pass.images.rotary_table) is None:
+            return cos_and_sin
+        return tuple(half.repeat(1, 2)[None].to(cos_and_sin[0].dtype) for half in table.chunk(2, dim=1))
+
+    def _after_layer(self, number: int, _module: Any, _inputs: Any, hidden: Any) -> Any:
+        return self._pass.images.after_layer(number, hidden) if self._pass.images else hidden
 
     def _keep_hidden(self, hidden: torch.Tensor) -> torch.Tensor:
         """The model is left no logits to work on, as they are made in slices, and only for targets."""
@@ -79,7 +101,9 @@ class PlainBackbone:
         if self._analysis:  # the mask decides, as in the engine, and some models give their window only there
             options["sliding_window"] = self._analysis.attention_layers[self._pass.attentions_done].window
             self._pass.attentions_done += 1
-        return packed_attention(*arguments, packing=self._pass.batch.packing, **options)
+        batch = self._pass.batch
+        spans = batch.images.spans if batch.images else ()
+        return packed_attention(*arguments, packing=batch.packing, spans=spans, **options)
 
     def _recomputable(self, forward: Forward, number: int) -> Forward:
         def run_from(start: _Pass, *arguments: Any, **options: Any) -> Any:

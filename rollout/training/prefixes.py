@@ -62,13 +62,13 @@ class _Trunk:
 
 
 def _inputs(sequence: TokenSequence) -> np.ndarray:
-    return sequence.token_ids[: sequence.input_length]
+    return sequence.content_keys[: sequence.input_length]
 
 
 def _shared_length(first: TokenSequence, second: TokenSequence) -> int:
     """How many tokens one pass serves both with."""
     shorter = min(first.input_length, second.input_length)
-    differs = first.token_ids[:shorter] != second.token_ids[:shorter]
+    differs = first.content_keys[:shorter] != second.content_keys[:shorter]
     if first.experts is not None and second.experts is not None:
         differs |= (first.experts[:shorter] != second.experts[:shorter]).any(axis=(1, 2))
     elif first.experts is not second.experts:

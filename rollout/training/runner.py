@@ -51,8 +51,9 @@ class Runner:
         if network.base:  # of which they are views
             frozen = [network.base.bytes] if owns_base else []
         is_shared = network.base is not None and network.base.handle is not None
-        self._frozen = HostCopy([] if is_shared else frozen, device)
-        self.state_bytes = bytes_of(frozen)
+        tower = list(network.frozen_tower.values())
+        self._frozen = HostCopy(tower + ([] if is_shared else frozen), device)
+        self.state_bytes = bytes_of(tower + frozen)
         self._replays: list[Replay] = []
         self._can_run = True
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from rollout.chat.targets import tokenize_messages
 from rollout.errors import RolloutError, require_integer, require_number
-from rollout.types import MIN_TEMPERATURE, Filters, Sample
+from rollout.images.layout import ImageLayout
+from rollout.types import MIN_TEMPERATURE, Filters, Sample, stored_images
 
 TARGET_COLUMNS = {
     "advantages": np.float32,
@@ -24,7 +25,8 @@ TARGET_COLUMNS = {
     "returns": np.float32,
 }
 _DTYPES = {"token_ids": np.int64, "loss_mask": np.bool_, **TARGET_COLUMNS}
-SAMPLERS_FIELDS = ("logprobs", "weight_versions", "temperature", "filters", "experts")
+_DERIVED = ("target_places", "content_keys")
+SAMPLERS_FIELDS = ("logprobs", "weight_versions", "temperature", "filters", "experts", "images")
 FINITE_COLUMNS = ("advantages", "weights", "logprobs", "returns")
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -60,6 +62,10 @@ class TokenSequence:
     """The sampler's, as `SamplingParams.filters` gives them. None is those of the `sampling` settings."""
     experts: np.ndarray | None = None
     """For routing replay, the sampler's: [all tokens but the last, layers with experts, chosen]."""
+    images: Sequence[Any] = ()
+    """Those whose placeholders are among the ids, in that order. They are given as a `Prompt`'s are."""
+    image_layout: ImageLayout | None = None
+    """Set by the policy, for its trainers."""
     old_logprobs: Any = None
     """The policy's, before the first of several updates on this sequence."""
     reference_logprobs: Any = None
@@ -85,6 +91,7 @@ class TokenSequence:
             raise self._refusal("loss_mask[0] must be false, as nothing predicts the first token")
         for name in TARGET_COLUMNS:
             self._set_column(name, getattr(self, name))
+        object.__setattr__(self, "images", stored_images(self.images))
         if self.temperature is not None:
             require_number("A TokenSequence's temperature", self.temperature, MIN_TEMPERATURE, 1e6)
         if self.multiplicity != 1:
@@ -147,6 +154,11 @@ class TokenSequence:
     def target_places(self) -> np.ndarray:
         return self.loss_mask.nonzero()[0]
 
+    @cached_property
+    def content_keys(self) -> np.ndarray:
+        """Sequences share a pass over their first tokens as far as these are equal."""
+        return self.image_layout.content_keys(self.token_ids) if self.image_layout else self.token_ids
+
     @property
     def target_count(self) -> int:
         return len(self.target_places)
@@ -163,7 +175,7 @@ class TokenSequence:
 
     def __getstate__(self) -> dict[str, Any]:
         """A step's sequences hold thousands of small arrays, which pickle several times faster as bytes."""
-        state = {name: value for name, value in vars(self).items() if name != "target_places"}
+        state = {name: value for name, value in vars(self).items() if name not in _DERIVED}
         return state | {name: state[name].tobytes() for name in _DTYPES if state[name] is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -17,14 +17,15 @@ from rollout.engine.tokenizer_files import has_tokenizer
 from rollout.errors import RolloutError
 from rollout.models.general.transformers_internals import stored_buffers
 from rollout.models.parameters import SCALES
-from rollout.models.registry import WITH_VISION, read_json
+from rollout.models.registry import read_json
+from rollout.models.vision.families import FAMILIES, Family
 from rollout.ops import fp8
 from rollout.training.saved_names import SavedNames
 from rollout.weights.adapter_base import fingerprint
 from rollout.weights.file_names import TEMPLATE_FILES, is_accompanying
 from rollout.weights.files import weight_files
 from rollout.weights.stored import require_intact, stored_checksums
-from rollout.weights.tensor_names import is_unused
+from rollout.weights.tensor_names import is_unused, name_in_tower
 
 logger = logging.getLogger(__name__)
 RANDOM_SPREAD = 0.02
@@ -55,7 +56,8 @@ class SourceModel:
         self.folder = folder
         self._model = model
         self._config = read_json(folder / "config.json")
-        has_vision = self._config["model_type"] in WITH_VISION or "text_config" in self._config
+        has_vision = self._config["model_type"] in FAMILIES or "text_config" in self._config
+        text_module = FAMILIES.get(self._config["model_type"], Family()).text_module if has_vision else None
         text_class = type(model).__name__
         if not self._config.get("architectures"):
             whole_class = text_class.replace("ForCausalLM", "ForConditionalGeneration")
@@ -65,14 +67,17 @@ class SourceModel:
         )
         """Whether AutoModelForCausalLM builds only the text model."""
         file_of = _files_by_tensor(folder)
-        self.names = replace(SavedNames.among(file_of), has_vision=has_vision)
+        self.names = replace(SavedNames.among(file_of), text_module=text_module)
         self._random_config = None
         if has_vision and not file_of:
             self._random_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         writes = not dist.is_initialized() or dist.get_rank() == 0
         self._files = _read_files(folder, adapter) if writes else {}
+        self._trains_tower = any(name_in_tower(name) for name, _ in model.named_parameters())
         self._unused = {
-            name: _read(path, name) for name, path in file_of.items() if writes and merges and is_unused(name)
+            name: _read(path, name)
+            for name, path in file_of.items()
+            if writes and merges and self._is_kept(name)
         }
         self.fingerprint = fingerprint(folder) if writes and file_of and not merges else {}
 
@@ -105,6 +110,9 @@ class SourceModel:
             (destination / name).parent.mkdir(exist_ok=True)
             (destination / name).write_bytes(content)
 
+    def _is_kept(self, name: str) -> bool:
+        return is_unused(name) and not (self._trains_tower and name_in_tower(name))
+
     def _random_vision_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         with torch.device("meta"):
             whole = AutoModel.from_config(
@@ -112,7 +120,7 @@ class SourceModel:
             )
         generator = torch.Generator().manual_seed(0)
         for name, tensor in whole.state_dict(prefix="model.").items():
-            if is_unused(name):
+            if self._is_kept(name):
                 yield name, torch.randn(tensor.shape, generator=generator) * RANDOM_SPREAD
 
 

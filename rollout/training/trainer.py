@@ -183,6 +183,7 @@ class NetworkTrainer(Runner):
 class NativeTrainer(NetworkTrainer, Trainer):
     supports_exact = True
     supports_routing_replay = True
+    supports_images = True
     supports_filters = True
     name, rate_setting = "policy", "trainer.learning_rate"
 
@@ -204,6 +205,8 @@ class NativeTrainer(NetworkTrainer, Trainer):
         tensors = adapter_parameters(model)
         if not self.network.adapter:
             tensors = chain(model.named_parameters(), stored_buffers(model).items())
+        if self._config.model.load_format == "dummy":  # no engine could read it
+            tensors = chain(tensors, self.network.frozen_tower.items())
         return ((name, whole(tensor)) for name, tensor in tensors)
 
     def save_weights(self, folder: Path) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from rollout.weights.adapter_layout import INNER, factor_of
 from rollout.weights.file_names import ADAPTER_CONFIG, ADAPTER_FILE, adapter_folder
 from rollout.weights.files import find_adapter
 from rollout.weights.stored import require_intact, stored_checksums
-from rollout.weights.tensor_names import beside_vision, is_unused
+from rollout.weights.tensor_names import beside_vision, is_unused, text_module_in
 
 logger = logging.getLogger(__name__)
 # Any other setting that is switched on is refused, so a variant that peft adds later is never run as plain.
@@ -49,8 +49,6 @@ class StoredAdapter:
     spec: AdapterSpec
     tensors: dict[str, torch.Tensor]
     """Under peft's names."""
-    adapts_vision: bool = False
-    """Whether it also changes parts that text never reaches, which `spec` and `tensors` leave out."""
 
 
 def read_adapter(adapter: str | os.PathLike[str], adaptable: Mapping[str, MatrixShape]) -> StoredAdapter:
@@ -65,19 +63,19 @@ def read_adapter(adapter: str | os.PathLike[str], adaptable: Mapping[str, Matrix
     adapts_vision = any(".lora_A." not in name and tensor.any() for name, tensor in unused.items())
     if adapts_vision:
         logger.warning("Of %s, only the text model's part is used and saved, not that for images.", adapter)
-    return StoredAdapter(spec, tensors, adapts_vision)
+    return StoredAdapter(replace(spec, adapts_vision=adapts_vision), tensors)
 
 
 def spec_of(settings: Mapping[str, Any], shapes: Shapes, adaptable: Mapping[str, MatrixShape]) -> AdapterSpec:
     """From peft's config and the shapes of the adapter's tensors, for a model with these matrices."""
     require_plain_lora(settings)
     layers = _factors_by_layer(shapes)
-    is_beside_vision = any("language_model." in name for name in shapes)
+    text_module = text_module_in(shapes)
     targets = {}
     for layer, factors in layers.items():
         name = _target_name(layer, layers, adaptable)
         # Patterns are matched against the names in the whole model that peft wrapped.
-        rank, scale = _rank_and_scale(beside_vision(name) if is_beside_vision else name, settings)
+        rank, scale = _rank_and_scale(beside_vision(name, text_module), settings)
         targets[name] = Target(adaptable[name], rank, scale)
         _require_fit(name, targets[name], (factors["A"], factors["B"]))
     experts = [target.shape for target in targets.values() if target.shape.experts]
@@ -89,7 +87,7 @@ def spec_of(settings: Mapping[str, Any], shapes: Shapes, adaptable: Mapping[str,
     return AdapterSpec(targets)
 
 
-def settings_of(spec: AdapterSpec, has_vision: bool) -> dict[str, Any]:
+def settings_of(spec: AdapterSpec, text_module: str | None) -> dict[str, Any]:
     """The config from which peft builds this adapter, without the name of its base."""
     [((rank, scale), _)] = Counter((each.rank, each.scale) for each in spec.targets.values()).most_common(1)
     modules: list[str] = []
@@ -98,7 +96,7 @@ def settings_of(spec: AdapterSpec, has_vision: bool) -> dict[str, Any]:
     for name, target in spec.targets.items():
         # Whole names, since peft takes an MLP's short ones to mean a mixture's experts. A model with vision
         # can be loaded with it or without.
-        for spelling in (beside_vision(name), name) if has_vision else (name,):
+        for spelling in dict.fromkeys((beside_vision(name, text_module), name)):
             (parameters if target.shape.experts else modules).append(spelling)
             if (target.rank, target.scale) != (rank, scale):
                 ranks[re.escape(spelling)] = target.rank

@@ -20,7 +20,7 @@ from rollout.weights.file_names import (
 )
 from rollout.weights.hub import HubModel
 from rollout.weights.layout import Layout
-from rollout.weights.stored import StoredWeights
+from rollout.weights.stored import StoredWeights, stored_tower
 
 LOAD_FORMATS = ("safetensors", "dummy")
 DESCRIPTION_FILES = ("*.json", *TEMPLATE_FILES, "merges.txt", "tokenizer.model")
@@ -134,6 +134,18 @@ def initial_tensors(
     if load_format == "dummy":
         return random_tensors(layout, device)
     return StoredWeights(weight_files(find_model(model, weights=True)), config).read()
+
+
+def initial_tower(
+    model: str | os.PathLike[str], load_format: str, shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    if load_format != "dummy":
+        yield from stored_tower(weight_files(find_model(model, weights=True)))
+        return
+    generator = torch.Generator().manual_seed(0)
+    for name, shape in shapes.items():
+        is_gain = len(shape) == 1 and name.endswith("weight")
+        yield name, torch.empty(shape).normal_(float(is_gain), 0.02, generator=generator)
 
 
 def random_tensors(layout: Layout, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:

@@ -15,7 +15,7 @@ from rollout.models.sharding import Shard
 from rollout.ops import fp8
 from rollout.ops.quantization import FORMATS, VALUES_PER_QUANTISATION, WeightFormat
 from rollout.weights.adapter_layout import AdapterLayout
-from rollout.weights.tensor_names import checkpoint_name, is_unused
+from rollout.weights.tensor_names import checkpoint_name, is_unused, name_in_tower
 
 SOURCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]*)\.(gate|up|down)_proj\.weight")
@@ -43,16 +43,19 @@ class Layout:
     scalars: frozenset[str] = frozenset()
     adapter: AdapterLayout | None = None
     quantization: str | None = None
+    tower: frozenset[str] = frozenset()
+    """An update may leave out any of these, which then keeps its value."""
 
     @classmethod
     def of(cls, parameters: Parameters, dtype: torch.dtype) -> Self:
         buffers, scalars = frozenset(parameters.buffers), frozenset(parameters.scalars)
         shards = parameters.shards
         adapter = AdapterLayout(parameters.adapter, shards) if parameters.adapter else None
-        return cls(shards, parameters.tied, dtype, buffers, scalars, adapter, parameters.quantization)
+        tower = frozenset(parameters.tower)
+        return cls(shards, parameters.tied, dtype, buffers, scalars, adapter, parameters.quantization, tower)
 
     def is_base(self, name: str) -> bool:
-        return not self.adapter or name not in self.adapter.shapes
+        return name not in self.tower and (not self.adapter or name not in self.adapter.shapes)
 
     def held_form(self, given: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
         """Every whole tensor passes through this before it is located."""
@@ -60,7 +63,9 @@ class Layout:
 
     def checksums_after(self, before: dict[str, int], sent: dict[str, int]) -> dict[str, int]:
         """An update that brings only the adapter leaves the base as it was."""
-        return sent if any(map(self.is_base, sent)) else before | sent
+        if any(map(self.is_base, sent)):
+            before = {name: checksum for name, checksum in before.items() if name in self.tower}
+        return before | sent
 
     def held_name(self, name: str) -> str:
         return self.tied.get(name, name)
@@ -78,9 +83,10 @@ class Layout:
 
     def locate(self, given: str, shape: Sequence[int], dtype: torch.dtype) -> Source | None:
         """None for a tensor that the engine has no use for."""
-        if is_unused(given):
+        in_tower = name_in_tower(given) if self.tower else None
+        if not in_tower and is_unused(given):
             return None
-        name = checkpoint_name(given)
+        name = in_tower or checkpoint_name(given)
         is_scales = name.endswith(SCALES)
         found = self._find(name.removesuffix(SCALES))
         takes_fp8 = found is not None and self.format_of(found.name) is FORMATS["fp8"]
@@ -139,6 +145,8 @@ class Layout:
         return held_as.scale_dtype if name.endswith(SCALES) else held_as.dtype
 
     def _remedy_for(self, unknown: str) -> str:
+        if name_in_tower(unknown):
+            return "The vision tower takes its plain, merged weights. For text alone, set images to false."
         if unknown.endswith(SCALES) and self.quantization != "fp8":
             return "Only an engine in FP8 takes FP8 weights. Send unquantized ones."
         if "lora_" not in unknown:

@@ -16,7 +16,7 @@ from rollout.memory.checksums import checksums_of
 from rollout.models.general.transformers_internals import Conversions, empty_model
 from rollout.models.registry import ARCHITECTURES
 from rollout.weights import mxfp4
-from rollout.weights.tensor_names import checkpoint_name, is_unused
+from rollout.weights.tensor_names import checkpoint_name, is_unused, name_in_tower
 
 
 class Recipe(NamedTuple):
@@ -69,6 +69,17 @@ class StoredWeights:
                 sources, make = self._recipe_of[name]
                 made = make([read_source(source) for source in sources])
             yield name, made.pop(name)
+
+
+def stored_tower(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The vision tower's tensors, under the names that it is held by."""
+    for path in files:
+        with safe_open(path, "pt") as file:
+            checksums = stored_checksums(file)
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                if held := name_in_tower(name):
+                    require_intact(name, tensor := file.get_tensor(name), checksums, path)
+                    yield held, tensor
 
 
 def stored_checksums(file: Any) -> dict[str, int]:

@@ -51,9 +51,10 @@ class Coverage:
     def require_all(self) -> None:
         """Under an adapter, the base may be left out altogether."""
         layout = self._layout
-        needed = set(layout.shards)
+        needed = set(layout.shards) - layout.tower
         if layout.adapter and not any(map(layout.is_base, self.spans)):
             needed = set(layout.adapter.shapes)
+        needed |= layout.tower & self.spans.keys()
         complete = {
             layout.held_name(name)
             for name, spans in self.spans.items()
@@ -79,7 +80,7 @@ class WeightUpdate:
         self._on_commit = on_commit
         self._arrived = Coverage(layout)
         self._failure: str | None = None
-        self.brings_base = False
+        self.brings_base = self.brings_tower = False
 
     @property
     def written(self) -> Collection[str]:
@@ -136,6 +137,7 @@ class WeightUpdate:
         end, held_as, shard = start + len(values), self._layout.held_name(name), self._layout.shard_of(name)
         self._arrived.add(name, start, end)
         self.brings_base |= self._layout.is_base(name)
+        self.brings_tower |= name in self._layout.tower
         self._before_write(self)
         grid = shard.as_grid(self._targets[held_as])
         twins = {held_as, *(alias for alias, of in self._layout.tied.items() if of == held_as)} - {name}

@@ -10,7 +10,7 @@ import ray
 
 from rollout.engine.scheduler.scheduler import Counters
 from rollout.engine.scheduler.sequence import Drawn
-from rollout.engine.slices import SliceResult, Submission
+from rollout.engine.slices import SliceResult, Submission, with_prompt
 from rollout.errors import RolloutError
 from rollout.types import Group, Sample
 from rollout.workers.balance import balance
@@ -154,7 +154,7 @@ class Dispatcher:
         routes, loads = dict(self.routes), [0] * len(self._queues)
         new: defaultdict[Hashable, list[OpenRequest]] = defaultdict(list)
         for request in self.open.values():
-            key = request.submission.prompt.tobytes() if request.affinity is None else request.affinity
+            key = request.submission.prompt.key() if request.affinity is None else request.affinity
             if request.replica is None:
                 new[key].append(request)
             else:
@@ -162,7 +162,8 @@ class Dispatcher:
                 loads[request.replica] += request.cost
         unrouted = [key for key in new if key not in routes]
         costs = [
-            len(new[key][0].submission.prompt) + sum(request.cost for request in new[key]) for key in unrouted
+            len(new[key][0].submission.prompt.token_ids) + sum(request.cost for request in new[key])
+            for key in unrouted
         ]
         for replica, indices in enumerate(balance(costs, loads)):
             routes |= {unrouted[index]: replica for index in indices}
@@ -209,7 +210,7 @@ class Dispatcher:
         for request_id, group in result.ended.items():
             if request_id in queue.running:
                 request = self._close(request_id)
-                self.ended[request_id] = replace(group, prompt_ids=request.submission.prompt.tolist())
+                self.ended[request_id] = _as_answer(group, request.submission)
                 if any(sample.finish_reason == "abort" for sample in group.samples):
                     del request.batch[request_id]
         for request_id, gains in result.gains.items():
@@ -221,7 +222,7 @@ class Dispatcher:
         request.batch.pop(request_id, None)
         submission = request.submission
         samples = submission.begun or [Sample([], [], [], "", "abort") for _ in range(submission.params.n)]
-        self.ended[request_id] = Group(submission.prompt.tolist(), samples)
+        self.ended[request_id] = _as_answer(Group([], samples), submission)
 
     def _close(self, request_id: int) -> OpenRequest:
         request = self.open.pop(request_id)
@@ -230,3 +231,7 @@ class Dispatcher:
             self._queues[request.replica].queued.pop(request_id, None)
             self._queues[request.replica].running.pop(request_id, None)
         return request
+
+
+def _as_answer(group: Group, submission: Submission) -> Group:
+    return with_prompt(group, submission.prompt.token_ids.tolist(), submission.prompt.images)

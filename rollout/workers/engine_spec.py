@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.engine.engine import Engine
+from rollout.engine.image_input import ImageInput
+from rollout.engine.sizing import DEFAULT_PREFILL_TOKENS
 from rollout.engine.text import TextCodec
 from rollout.errors import RolloutError, require_choice
 from rollout.memory.shared import MemoryHandle
@@ -39,15 +41,15 @@ class EngineSpec:
         return self.keywords.get("load_format", "safetensors")
 
     def for_replacement(self) -> "EngineSpec":
-        """It is sent its weights before it generates, so it reads no files unless for an adapter's base."""
-        if self.keywords.get("adapter") and not self.shared_bases:
+        """It is sent its weights before it generates, so it reads files only for what may be frozen."""
+        if self.keywords["images"] or (self.keywords.get("adapter") and not self.shared_bases):
             return self
         return replace(self, keywords=self.keywords | {"load_format": "dummy"})
 
 
 def read_model(
     model: str | os.PathLike[str], tensor_parallel: int, keywords: dict[str, Any]
-) -> tuple[EngineSpec, Any, TextCodec, StoredAdapter | None]:
+) -> tuple[EngineSpec, Any, TextCodec, ImageInput, StoredAdapter | None]:
     """With the model's config, tokenizer and adapter. It refuses all that it can before Ray starts."""
     inspect.signature(Engine).bind(model, **keywords)
     if "tensor_parallel_group" in keywords:
@@ -72,4 +74,10 @@ def read_model(
     if spec.load_format != "dummy":
         files.weight_files(files.find_model(source.base, weights=True))
     source.require_adapters_base(spec.load_format)
-    return spec, config, TextCodec(folder, config, adapter=with_text), stored
+    codec = TextCodec(folder, config, adapter=with_text, image_options=keywords.get("image_options"))
+    chunk_tokens = keywords.get("prefill_chunk_tokens", DEFAULT_PREFILL_TOKENS)
+    images = ImageInput.choose(
+        keywords.get("images"), codec, built, spec.keywords.get("adapter"), chunk_tokens
+    )
+    spec = replace(spec, keywords=spec.keywords | {"images": images.processor is not None})
+    return spec, config, codec, images, stored

@@ -24,7 +24,7 @@ from rollout.engine.step_loop import StepLoop
 from rollout.errors import RolloutError, require_integer, require_number
 from rollout.memory.device_memory import Tag
 from rollout.memory.shared import MemoryHandle
-from rollout.types import Group, Prompt, Sample, SamplingParams
+from rollout.types import AnyPrompt, Group, Sample, SamplingParams
 from rollout.weights.update import CANCELLED, NamedTensors
 from rollout.workers.calls import Deadline
 from rollout.workers.connection import callers_or_private_ray
@@ -69,7 +69,9 @@ class RolloutWorkers:
             require_integer("restarts", restarts, 0)
             restarts = Supervisor(restarts)
         self._supervisor = restarts
-        spec, self.model_config, self.codec, adapter = read_model(model, tensor_parallel, engine_keywords)
+        spec, self.model_config, self.codec, images, adapter = read_model(
+            model, tensor_parallel, engine_keywords
+        )
         self.source, self.load_format = spec.source, spec.load_format
         self._lock = threading.RLock()
         self._closed = False
@@ -109,7 +111,9 @@ class RolloutWorkers:
         self.device, self.dtype = torch.device(replicas.device_type), self.layout.dtype
         self.max_model_len = min(facts.max_model_len for facts in replicas.facts.values())
         self.kv_cache_tokens = sum(replicas.facts[ranks[0]].kv_cache_tokens for ranks in replicas.members)
-        self._requests = Requests(self.codec, self.max_model_len, secrets.randbits(63), spec.recorded_experts)
+        self._requests = Requests(
+            self.codec, images, self.max_model_len, secrets.randbits(63), spec.recorded_experts
+        )
 
     @property
     def is_sleeping(self) -> bool:
@@ -139,7 +143,7 @@ class RolloutWorkers:
         return StepLoop(self)
 
     def generate(
-        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self, prompts: Iterable[AnyPrompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Group]:
         """One group for each prompt, in order. If any prompt is refused, none is run."""
         with self._lock:
@@ -147,7 +151,7 @@ class RolloutWorkers:
         return [groups[index] for index in range(len(groups))]
 
     def stream(
-        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self, prompts: Iterable[AnyPrompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> Iterator[tuple[int, Group]]:
         """Each prompt's index and group, as it ends. Closing the iterator drops those that have not."""
         with self._working() as interrupts:
@@ -157,7 +161,7 @@ class RolloutWorkers:
 
     def submit(
         self,
-        prompt: Prompt,
+        prompt: AnyPrompt,
         params: SamplingParams | None = None,
         *,
         first_sample: int = 0,
@@ -167,7 +171,9 @@ class RolloutWorkers:
         """As `Engine.submit`. Requests of one `affinity` go to one replica, while it has their KV."""
         with self._working():
             self._require_ready()
-            request = self._requests.create(self.codec.encode(prompt), params, first_sample, begun)
+            request = self._requests.create(
+                self.codec.encode_with_images(prompt), params, first_sample, begun
+            )
             hash(affinity)  # refused now, or it would break a step for every request
             self._dispatcher.add(_as_submission(request, begun), affinity)
             return request.id
@@ -388,4 +394,4 @@ class RolloutWorkers:
 
 def _as_submission(request: Request, begun: list[Sample] | None = None) -> Submission:
     """With its seed settled, so that any worker draws the same, and a replacement too."""
-    return Submission(request.id, request.sequences[0].prompt, request.seeded, request.first_sample, begun)
+    return Submission(request.id, request.prompt, request.seeded, request.first_sample, begun)

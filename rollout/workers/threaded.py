@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from rollout.engine.scheduler.sequence import Drawn
 from rollout.engine.step_loop import running_future
-from rollout.types import Group, SamplingParams
+from rollout.types import AnyPrompt, Group, SamplingParams
 from rollout.workers.standalone import AnyEngine
 
 Result = TypeVar("Result")
@@ -32,7 +32,7 @@ class EngineThread:
 
     def generate(
         self,
-        prompt: list[int],
+        prompt: AnyPrompt,
         params: SamplingParams,
         on_progress: Callable[[list[Drawn]], None] | None = None,
     ) -> Future[Group]:

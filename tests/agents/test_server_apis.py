@@ -250,7 +250,7 @@ def test_what_cannot_be_done_is_refused_by_name(server):
             respond(server, False, **{"input": "hi"} | changes)
         assert named in refusal.value.response.text
     for changes, status, named in (
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "'image'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "image.source"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "tools.0.type"),
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, 400, "thinking: "),
         ({"container": "c"}, 400, "container"),

@@ -24,6 +24,7 @@ from tests.trainers.common import (
 from tests.trainers.launches import assert_all_distinct, free_port, read_reports, torchrun
 from tests.trainers.lora_checks import *  # noqa: F403
 from tests.trainers.lora_checks import DORA, EXPERTS, with_adapters
+from tests.vision.families import data_url, picture, save_tiny_vision_model, shun_placeholders
 
 GAP = "rollout_correction/log_ppl_abs_diff"
 
@@ -110,6 +111,18 @@ def test_the_mismatch_stays_level_in_training_and_validation(
     assert all(logged(result, tmp_path, "grad_norm"))
     [syncs] = syncs_by_process(tmp_path)
     assert (syncs == base_once(len(syncs))) == ("lora" in arguments)
+
+
+def test_a_vision_model(rlhf, tmp_path):
+    model = shun_placeholders(save_tiny_vision_model(tmp_path / "model", "llava", padded=False))
+    rows = [
+        {"messages": messages("<image>Which?"), "images": [data_url(picture(32, 40, n))]} for n in range(16)
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = rlhf(f"--model {model} --model_type llava1_5_hf --template llava1_5_hf --eval_strategy no")
+    gaps = logged(result, tmp_path, GAP)
+    assert len(gaps) == 4
+    assert max(gaps) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 
 from rollout import RolloutError, SamplingParams
 from rollout.models import versions
+from rollout.models.vision.names import tower_name
 from rollout.weights.layout import SentChecksums
 from tests.jobs import run
 from tests.models import EOS, TOKENIZER_SIZE, load_reference, random_prompts
@@ -42,6 +43,7 @@ from tests.trainers.launches import assert_all_distinct, free_port, read_reports
 from tests.trainers.lora_checks import *  # noqa: F403
 from tests.trainers.template_checks import *  # noqa: F403
 from tests.trainers.trl_formulas import *  # noqa: F403
+from tests.vision.families import picture, save_tiny_vision_model, whole_processor
 from trainer_adapters.trl import use_rollout_engine
 from trainer_adapters.trl.generation import RolloutGeneration
 
@@ -54,7 +56,9 @@ def reward(completions, **_):
 
 @pytest.fixture
 def build(tiny, tmp_path):
-    def trainer(device="cpu", peft_config=None, architecture="qwen3", model=None, **changes):
+    def trainer(
+        device="cpu", peft_config=None, architecture="qwen3", model=None, rows=None, processor=None, **changes
+    ):
         use_rollout_engine(poison_on_wake=True)
         settings = {
             "use_vllm": True,
@@ -73,10 +77,10 @@ def build(tiny, tmp_path):
             "save_strategy": "no",
             "report_to": "none",
         }
-        rows = Dataset.from_list([{"prompt": messages(question)} for question in QUESTIONS])
+        rows = rows or Dataset.from_list([{"prompt": messages(question)} for question in QUESTIONS])
         config = GRPOConfig(tmp_path, **settings | changes)
         model = model or str(model_folder(tiny, architecture))
-        return GRPOTrainer(model, reward, config, rows, peft_config=peft_config)
+        return GRPOTrainer(model, reward, config, rows, processing_class=processor, peft_config=peft_config)
 
     return trainer
 
@@ -361,7 +365,7 @@ def test_torchrun_with_ddp(tiny, tmp_path):
         assert first["drawn"][:3] == again["drawn"]
 
     for refusals in results["refusals"]:
-        assert "without images" in refusals["image"]
+        assert "PIL images" in refusals["image"]
         assert "A prompt of 600 tokens" in refusals["long"]
         assert "engine 1 does not hold the trainer's weights" in refusals["weights"]
         assert "vllm_tensor_parallel_size=3 does not divide" in refusals["size"]
@@ -413,8 +417,20 @@ def test_an_engine_without_the_trainers_weights_does_not_generate(build):
         rollout.generate([[1]], [SamplingParams()])
 
 
-def test_images_and_unknown_options_are_refused(build):
-    with pytest.raises(RolloutError, match="without images"):
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_a_vision_model_trains_with_its_tower(build, tmp_path, family):
+    folder = save_tiny_vision_model(tmp_path / "model", family, padded=False)
+    images = [picture(16 + 8 * (seed % 4), 40, seed) for seed in range(16)]
+    images[1].putalpha(100)
+    rows = Dataset.from_list([{"prompt": messages("Which?"), "image": image} for image in images])
+    trainer = build(model=str(folder), rows=rows, processor=whole_processor(folder), learning_rate=1e-3)
+    tower = {name: each.clone() for name, each in trainer.model.named_parameters() if tower_name(name)}
+    assert max(gaps_of(trainer)) < 1e-4
+    assert any(not each.equal(trainer.model.get_parameter(name)) for name, each in tower.items())
+
+
+def test_paths_of_images_and_unknown_options_are_refused(build):
+    with pytest.raises(RolloutError, match="PIL images"):
         build().vllm_generation.generate([[1]], [["an image"]], 1)
     with pytest.raises(RolloutError, match="page_sise"):
         use_rollout_engine(page_sise=16)

@@ -27,6 +27,7 @@ from tests.models import load_reference
 from tests.trainers import common
 from tests.trainers.lora_checks import DORA, with_adapters
 from tests.trainers.verl_formulas import *  # noqa: F403
+from tests.vision.families import file_of, picture, save_tiny_vision_model, shun_placeholders
 from trainer_adapters.verl import settings
 from trainer_adapters.verl.internals import set_server
 from trainer_adapters.verl.placement import locate
@@ -136,6 +137,18 @@ def test_the_mismatch_stays_at_its_first_level(main_ppo, device, strategy, tmp_p
     assert gaps[0] < (0.005 if device == "cuda" else 1e-6)
     assert max(gaps) < 10 * gaps[0]  # it is a difference of probabilities, and so grows as they sharpen
     assert all(row["actor/grad_norm"] > 0 for row in rows if GAP in row)
+
+
+def test_a_vision_model(main_ppo, tmp_path, record_property):
+    model = shun_placeholders(save_tiny_vision_model(tmp_path / "model", "qwen3_vl", padded=False))
+    rows = pandas.read_parquet(tmp_path / "rows.parquet")
+    rows["prompt"] = [common.messages("<image>Which?")] * len(rows)
+    rows["images"] = [[{"bytes": file_of(picture(32, 40, seed))}] for seed in range(len(rows))]
+    rows.to_parquet(tmp_path / "rows.parquet")
+    rows = main_ppo(f"actor_rollout_ref.model.path={model}", WITHOUT_TORCHVISION="1")
+    record_property("gaps", gaps := gaps_of(rows))
+    assert len(gaps) == 4
+    assert max(gaps) < 1e-6
 
 
 def test_tensor_parallel_with_merged_lora(main_ppo, record_property):
@@ -248,8 +261,8 @@ def test_abort_returns_what_was_drawn_and_holds_new_requests_until_resume(tiny):
 
         await server.abort_all_requests(reject_request=True)
         assert (await request()).stop_reason == "aborted"
-        with pytest.raises(RolloutError, match="without image_data"):
-            await server.generate("id", [1], {}, image_data=["an image"])
+        with pytest.raises(RolloutError, match="without video_data"):
+            await server.generate("id", [1], {}, video_data=["a video"])
 
     with ray_connection(None, workers=1):
         asyncio.run(scenario())

@@ -94,6 +94,22 @@ def alter_sent_tensors(alter):
     SentChecksums.passing = lambda self, tensors: passing(self, alter(tensors))
 
 
+def do_without_torchvision():
+    """Qwen's processor needs it for videos, and qwen-vl-utils to import."""
+    from transformers import AutoProcessor
+    from verl.utils.dataset.rl_dataset import RLHFDataset
+
+    from tests.vision.families import images_of, whole_processor
+
+    def as_they_are(messages, **_):
+        return images_of([each for each in messages if isinstance(each["content"], list)]), None, None
+
+    AutoProcessor.from_pretrained = lambda folder, **_: whole_processor(folder)
+    RLHFDataset._process_multi_modal_info = staticmethod(as_they_are)
+
+
+if os.environ.get("WITHOUT_TORCHVISION"):
+    do_without_torchvision()
 if folder := os.environ.get("SYNC_REPORTS"):
     from rollout.weights.layout import SentChecksums
 

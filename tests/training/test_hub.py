@@ -101,7 +101,7 @@ def test_only_the_files_that_transformers_takes_are_fetched(hub, tiny, tmp_path)
     Engine(NAME, device="cpu", load_format="dummy", max_model_len=32, max_batch_size=2).close()
     assert not any("safetensors" in name for name in hub.downloads)
     assert_generates_as(NAME, load_reference(folder))
-    spec, _, text, _ = read_model(NAME, 1, {})
+    spec, _, text, *_ = read_model(NAME, 1, {})
     ours = list(hub.downloads)
     shutil.rmtree(tmp_path / "cache")
     assert read_model(NAME, 1, {})[2].template_source == text.template_source  # fetched again
@@ -141,7 +141,7 @@ def test_the_cache_that_transformers_filled_is_enough(hub, tiny, tmp_path, monke
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
     monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waited for the hub"))
     assert_generates_as(NAME, reference)
-    spec, _, text, _ = read_model(NAME, 1, {})
+    spec, _, text, *_ = read_model(NAME, 1, {})
     assert (spec.model, text.tokenizer.chat_template) == (f"{NAME}@{commit}", tokenizer.chat_template)
 
 

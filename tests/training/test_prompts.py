@@ -200,7 +200,7 @@ def test_a_rows_system_text_wins_over_the_setting(show, tokenizer):
         ({"prompt": "q", "system": 7}, "7 as its system, not text", "system"),
         ({"prompt": "q", "tools": ["saw"]}, "a tool that is not a JSON schema", "tools"),
         ({"prompt": "q", "tools": '[{"name": "a"'}, "a tool that is not a JSON schema", "tools"),
-        ({"prompt": "q", "image": "cat.PNG"}, "has image, and only text", "image"),
+        ({"prompt": "q", "image": "cat.PNG"}, "Cannot read the image", "image"),
         ({"prompt": "q", "audio": {"path": "a"}}, "has audio, and only text", "audio"),
         ({"query": "q", "history": [1, 2]}, "a history that is neither", "history"),
         ({"prompt": RENDERED, "system": "Be brief."}, "system text cannot be added", "system"),

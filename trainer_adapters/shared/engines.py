@@ -8,28 +8,59 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
+from transformers.image_transforms import convert_to_rgb
 
-from rollout import Engine, RolloutError, Sample, SamplingParams
+from rollout import Engine, Prompt, RolloutError, Sample, SamplingParams
 from rollout.engine.requests import derive_key
+from rollout.images.stored import StoredImage
+from rollout.models.vision.families import FAMILIES
+from rollout.types import AnyPrompt
 from rollout.weights.tensor_names import checkpoint_name
 from rollout.workers.sync import CheckedSync
 from trainer_adapters.shared.processes import failing_together, gather
+from trainer_adapters.shared.support import refuse_unsupported
 
 
-def save_description(config: Any, generation_config: Any, tokenizer: Any, folder: Path) -> None:
+def save_description(
+    config: Any, generation_config: Any, tokenizer: Any, processor: Any, folder: Path
+) -> None:
     """From the trainer's own objects, which may differ from its files: added tokens, say, or another EOS."""
     config.save_pretrained(folder)
+    if (family := FAMILIES.get(config.model_type)) and hasattr(processor, "image_processor"):
+        # Of Qwen's only this part is read, and veRL adds things to the whole that cannot be saved.
+        (processor.image_processor if family.sections else processor).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if generation_config is not None and generation_config.eos_token_id is not None:
         type(generation_config)(eos_token_id=generation_config.eos_token_id).save_pretrained(folder)
 
 
-def start_engine(config: Any, generation_config: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Engine:
+def start_engine(
+    config: Any, generation_config: Any, tokenizer: Any, processor: Any, keywords: Mapping[str, Any]
+) -> Engine:
     """It is awake, and holds random weights as version 0."""
     with tempfile.TemporaryDirectory() as folder:
-        save_description(config, generation_config, tokenizer, Path(folder))
+        save_description(config, generation_config, tokenizer, processor, Path(folder))
         return Engine(folder, load_format="dummy", **keywords)
+
+
+def with_images(prompts: Sequence[list[int]], images: Sequence[Any] | None) -> list[AnyPrompt]:
+    """`images` has a list or None for each prompt. Each sample may have its own copy of its group's."""
+    held: dict[StoredImage, StoredImage] = {}
+    found: list[AnyPrompt] = []
+    for prompt, own in zip(prompts, images or [None] * len(prompts), strict=True):
+        stored = [held.setdefault(image, image) for image in map(_as_the_trainer_sees, own or ())]
+        found.append(Prompt(prompt, stored) if stored else prompt)
+    return found
+
+
+def _as_the_trainer_sees(image: Any) -> StoredImage:
+    """Its processor turns no photo upright, and releases of transformers differ on transparency."""
+    refuse_unsupported({"images that are PIL images": isinstance(image, Image.Image)})
+    is_plain = image.mode == "RGB" and not image.has_transparency_data
+    return StoredImage.of(Image.fromarray(np.asarray(image if is_plain else convert_to_rgb(image))))
 
 
 def compute_dtype(model: Any, accelerator: Any) -> torch.dtype:
@@ -81,12 +112,12 @@ class InProcessEngine:
                 self._sync.write(pair for pair in buffers if self._is_buffer(pair[0]))
             self._sync.commit()
 
-    def generate(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[Sample]:
+    def generate(self, prompts: Sequence[AnyPrompt], params: Sequence[SamplingParams]) -> list[Sample]:
         """One sample for each of this process's own prompts, of which there may be none."""
         return self._generate_for_group(prompts, params)[self._rank_in_group]
 
     def generate_gathered(
-        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+        self, prompts: Sequence[AnyPrompt], params: Sequence[SamplingParams]
     ) -> list[Sample]:
         """For a trainer that has given the whole group's prompts to each member. The first's copy is run."""
         if self._rank_in_group > 0:
@@ -97,7 +128,7 @@ class InProcessEngine:
         return checkpoint_name(name) in self._buffer_names
 
     def _generate_for_group(
-        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+        self, prompts: Sequence[AnyPrompt], params: Sequence[SamplingParams]
     ) -> list[list[Sample]]:
         """The samples of each member. All run all the prompts, with the seeds that their owners chose."""
         with failing_together(self.group):

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from rollout.memory.checksums import checksums_of
 from rollout.models.adapter import AdapterSpec, MatrixShape
 from rollout.models.registry import build_model, read_config
 from rollout.weights.adapters import MERGE_ADVICE, require_plain_lora, spec_of
-from rollout.weights.tensor_names import checkpoint_name, is_unused
+from rollout.weights.tensor_names import checkpoint_name, is_unused, name_in_tower
 from rollout.weights.update import unsharded
 from trainer_adapters.shared import peft_internals
 from trainer_adapters.shared.engines import InProcessEngine
@@ -50,7 +51,8 @@ def unmerged_spec(model: Any, options: Mapping[str, Any]) -> AdapterSpec:
                 f"It is not plain LoRA on a linear layer in {list_some(map(checkpoint_name, others))}."
             )
         shapes = {name: (factor.out_features, factor.in_features) for name, factor, _ in _factors(model)}
-        return spec_of(settings, shapes, adaptable)
+        adapts_vision = any(name_in_tower(f"{name}.weight") for name in peft_internals.adapter_layers(model))
+        return replace(spec_of(settings, shapes, adaptable), adapts_vision=adapts_vision)
     except RolloutError as error:
         raise NeedsMerging(str(error).removesuffix(MERGE_ADVICE).strip()) from error
 
@@ -62,7 +64,9 @@ class UnmergedLora:
         self._model, self._zero3_gather = model, zero3_gather
         self._base_checksums: dict[str, int] | None = None
         # A program may change peft's scales as it trains, so each sync applies them itself.
-        self.spec = AdapterSpec({name: target._replace(scale=1.0) for name, target in spec.targets.items()})
+        self.spec = replace(
+            spec, targets={name: each._replace(scale=1.0) for name, each in spec.targets.items()}
+        )
 
     def send_to(self, rollout: InProcessEngine) -> None:
         reshard(self._model)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from swift.infer_engine.protocol import ChatCompletionResponse, ChatCompletionResponseChoice, ChatMessage
 
-from rollout import RolloutError, Sample, SamplingParams
-from trainer_adapters.shared.engines import InProcessEngine, start_engine
+from rollout import Prompt, RolloutError, Sample, SamplingParams
+from trainer_adapters.shared.engines import InProcessEngine, start_engine, with_images
 from trainer_adapters.shared.lora import choose_unmerged
 from trainer_adapters.shared.merging import FrozenBase
 from trainer_adapters.shared.processes import failing_together, require_nccl_can_sleep
@@ -44,7 +44,7 @@ class Lifecycle:
         self._rollout.engine.reset_prefix_cache()
 
     def reset_mm_cache(self) -> None:
-        """There are no images, so nothing is cached."""
+        """No image's features outlive an update."""
 
     reset_encoder_cache = reset_mm_cache
 
@@ -67,16 +67,18 @@ class SwiftEngine(BaseEngine):
         else:
             check_merging(trainer)
             self._base = FrozenBase(model)
-        engine = start_engine(model.config, model.generation_config, self.tokenizer, keywords)
+        engine = start_engine(
+            model.config, model.generation_config, self.tokenizer, template.processor, keywords
+        )
         self.max_model_len = engine.max_model_len
         self.rollout = InProcessEngine(engine, trainer.accelerator.process_index, group, model)
         self.engine = self.inner_model = self.inner_model_executor = Lifecycle(self.rollout)
 
     def infer(self, infer_requests: list[Any], request_config: Any, **_: Any) -> list[Any]:
         with failing_together(self.rollout.group):
-            has_media = any(request.images or request.audios or request.videos for request in infer_requests)
+            has_media = any(request.audios or request.videos for request in infer_requests)
             refuse_unsupported(
-                {"prompts without images, audio or video": not has_media, "n=1": request_config.n == 1}
+                {"prompts without audio or video": not has_media, "n=1": request_config.n == 1}
             )
             self.template.set_mode("vllm")
             encoded = [
@@ -84,7 +86,11 @@ class SwiftEngine(BaseEngine):
             ]
             stops = self._stops([*request_config.stop, *self.template.template_meta.stop_words])
             params = [self._params(copy(request_config), inputs, stops) for inputs in encoded]
-        samples = self.rollout.generate_gathered([inputs["input_ids"] for inputs in encoded], params)
+            prompts = with_images(*([each.get(key) for each in encoded] for key in ("input_ids", "images")))
+            for prompt, inputs in zip(prompts, encoded, strict=True):
+                if isinstance(prompt, Prompt):
+                    self._require_same_processing(prompt, inputs.get("mm_processor_kwargs") or {})
+        samples = self.rollout.generate_gathered(prompts, params)
         return [
             self._response(request, inputs, sample)
             for request, inputs, sample in zip(infer_requests, encoded, samples, strict=True)
@@ -94,6 +100,13 @@ class SwiftEngine(BaseEngine):
         raise RolloutError(
             "The rollout engine has no asynchronous calls in ms-swift. Use --async_generate false."
         )
+
+    def _require_same_processing(self, prompt: Prompt, options: dict[str, Any]) -> None:
+        """Its prompts have only a marker for each image, so no count of tokens would show a difference."""
+        refuse_unsupported({f"no {key} for images": key == "do_resize" for key in options})
+        if not options.get("do_resize", True):
+            for image in prompt.images:
+                self.rollout.engine.codec.image_processor.require_unscaled(image)
 
     def _stops(self, stop_words: list[Any]) -> dict[str, Any]:
         # A special token is always drawn whole, so its text need not be watched for at every step.

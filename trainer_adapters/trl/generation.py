@@ -8,7 +8,7 @@ import torch.distributed as dist
 from accelerate.utils import is_peft_model
 
 from rollout import Engine, SamplingParams
-from trainer_adapters.shared.engines import InProcessEngine, compute_dtype, start_engine
+from trainer_adapters.shared.engines import InProcessEngine, compute_dtype, start_engine, with_images
 from trainer_adapters.shared.lora import choose_unmerged
 from trainer_adapters.shared.merging import refuse_adapters_on_tied_weights
 from trainer_adapters.shared.processes import (
@@ -33,6 +33,12 @@ class RolloutGeneration(Generation):
     options: ClassVar[dict[str, Any]] = {}
 
     def start(self) -> Engine:
+        self._tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
+        # TRL keeps vLLM from drawing an image's placeholder, which the engine never does.
+        ban = "logit_bias", {getattr(self.model.config, "image_token_id", None): -100}
+        self.generation_kwargs: dict[str, Any] = dict(
+            each for each in self.generation_kwargs.items() if each != ban
+        )
         self._check_settings()
         group = dist.new_subgroups(self.tensor_parallel_size)[0] if self.tensor_parallel_size > 1 else None
         if self.enable_sleep_mode:
@@ -54,7 +60,11 @@ class RolloutGeneration(Generation):
             "adapter": self._lora.spec if self._lora else None,
         }
         engine = start_engine(
-            model.config, model.generation_config, self.processing_class, keywords | self.options
+            model.config,
+            model.generation_config,
+            self._tokenizer,
+            self.processing_class,
+            keywords | self.options,
         )
         self.rollout = InProcessEngine(engine, self.accelerator.process_index, group, model)
         if self.enable_sleep_mode:
@@ -80,10 +90,10 @@ class RolloutGeneration(Generation):
         if self._needs_weights:
             self.sync_weights()
         with failing_together(self.rollout.group):
-            refuse_unsupported({"prompts without images": not any(images or ())})
+            requests = with_images(prompts, images)
         self.rollout.engine.wake_up()
         with profiler or nullcontext():
-            samples = self.rollout.generate(prompts, [self._params] * len(prompts))
+            samples = self.rollout.generate(requests, [self._params] * len(prompts))
         # Each token has a list of candidates, of which the first is the one drawn.
         logprobs = [[[logprob] for logprob in sample.logprobs] for sample in samples]
         candidates = [[[token] for token in sample.token_ids] for sample in samples]
@@ -102,9 +112,6 @@ class RolloutGeneration(Generation):
                 "vllm_mode='colocate'": self.mode == "colocate",
                 "vllm_structured_outputs_regex=None": self.structured_outputs_regex is None,
                 "repetition_penalty=1.0": self.repetition_penalty == 1,
-                "a tokenizer as processing_class (no images)": not hasattr(
-                    self.processing_class, "tokenizer"
-                ),
                 # The ranks that split the trainer's model need equal samples, and each draws its own.
                 "parallelism_config.tp_size=1": parallelism is None or parallelism.tp_size == 1,
                 # FSDP1 hides an adapter in flat parameters, and TRL does not merge it there.
@@ -133,5 +140,5 @@ class RolloutGeneration(Generation):
             return params
         # TRL passes the end tokens as `stop_token_ids`, where they would stop a sample all the same.
         declared = self.model.generation_config.eos_token_id
-        ends = {self.processing_class.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
+        ends = {self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
         return replace(params, stop_token_ids=[token for token in params.stop_token_ids if token not in ends])

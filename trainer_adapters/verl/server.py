@@ -17,7 +17,7 @@ from rollout.models.rotary import longest_context
 from rollout.workers.ray_internals import expect_blocking_calls
 from rollout.workers.threaded import EngineThread
 from rollout.workers.weight_links import Receipt, WeightLink
-from trainer_adapters.shared.engines import require_sound, save_description
+from trainer_adapters.shared.engines import require_sound, save_description, with_images
 from trainer_adapters.shared.support import refuse_unsupported
 from trainer_adapters.verl import settings
 from trainer_adapters.verl.placement import BesideTrainers, TrainerPlace
@@ -39,7 +39,9 @@ class Server:
         keywords = settings.engine_keywords(config, longest_context(model.hf_config.get_text_config()))
         device = keywords.get("device", "auto").partition(":")[0]
         with tempfile.TemporaryDirectory() as folder:
-            save_description(model.hf_config, model.generation_config, model.tokenizer, Path(folder))
+            save_description(
+                model.hf_config, model.generation_config, model.tokenizer, model.processor, Path(folder)
+            )
             self.engine = await asyncio.to_thread(
                 RolloutWorkers,
                 folder,
@@ -67,9 +69,17 @@ class Server:
         await self.wake_up()
 
     async def generate(
-        self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **extras: Any
+        self,
+        request_id: str,
+        prompt_ids: list[int],
+        sampling_params: dict[str, Any],
+        image_data: list[Any] | None = None,
+        **extras: Any,
     ) -> Any:
         refuse_unsupported({f"requests without {name}": not value for name, value in extras.items()})
+        [prompt] = (
+            await asyncio.to_thread(with_images, [prompt_ids], [image_data]) if image_data else [prompt_ids]
+        )
         while not self._accepting.is_set():
             if self._rejecting:
                 return self._output([], [] if sampling_params.get("logprobs") else None, [], "aborted")
@@ -79,7 +89,7 @@ class Server:
             self._config.seed, self._rank, self.engine.weight_version, next(self._request_numbers)
         )
         params = settings.request_params(self._config, sampling_params, len(prompt_ids), seed)
-        group = await asyncio.wrap_future(self._thread.generate(prompt_ids, params))
+        group = await asyncio.wrap_future(self._thread.generate(prompt, params))
         sample = require_sound(group.samples[0])
         logprobs = sample.logprobs if sampling_params.get("logprobs") else None
         reason = "aborted" if sample.finish_reason == "abort" else "completed"

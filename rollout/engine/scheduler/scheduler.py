@@ -15,6 +15,7 @@ from rollout.engine.scheduler.pages import CacheSpace
 from rollout.engine.scheduler.sequence import Drawn, Sequence
 from rollout.engine.scheduler.slots import SlotTable
 from rollout.engine.scheduler.tables import PREFILL_ROW, PageTable, StateTable
+from rollout.images.layout import ImageLayout
 from rollout.ops.batches import (
     DecodeBatch,
     DecodeResults,
@@ -38,13 +39,21 @@ class Counters:
 
 @dataclass
 class _Prefill:
-    """Sequences with equal tokens, whose KV is being computed once for all of them."""
+    """Sequences with equal content, whose KV is being computed once for all of them."""
 
     tokens: np.ndarray
+    keys: np.ndarray
+    images: ImageLayout | None
     sequences: list[Sequence]
     done: int
     snapshot_at: list[int]
     scores: tuple[PromptScores, ...]
+
+    def chunk_end(self, budget: int) -> int:
+        """Never among tokens that see one another."""
+        end = min(len(self.tokens) - 1, self.done + budget, *self.snapshot_at)
+        spans = self.images.spans if self.images else ()
+        return next((max(span.start, self.done) for span in spans if end in span), end)
 
 
 class Scheduler:
@@ -120,7 +129,7 @@ class Scheduler:
                     self._release(PREFILL_ROW)
                     self._prefill = None
             else:
-                self._dequeue(sequence.all_tokens().tobytes(), [sequence])
+                self._dequeue(sequence.content_keys().tobytes(), [sequence])
             self._finish(sequence, "abort")
 
     def forget_prefixes(self) -> None:
@@ -154,7 +163,7 @@ class Scheduler:
             limits.max_batch_size, limits.max_model_len, limits.page_size, limits.draft_tokens
         )
         self._forget_drafts()
-        # Keyed by tokens, which regroups the samples of a prompt that arrive as separate requests.
+        # Keyed by content, which regroups the samples of a prompt that arrive as separate requests.
         self._waiting: OrderedDict[bytes, dict[Sequence, None]] = OrderedDict()
         self._prefill = None
 
@@ -165,7 +174,7 @@ class Scheduler:
         self._resets_draft_table = True
 
     def _enqueue(self, sequence: Sequence, first: bool = False) -> None:
-        key = sequence.all_tokens().tobytes()
+        key = sequence.content_keys().tobytes()
         self._waiting.setdefault(key, {})[sequence] = None
         if first:
             self._waiting.move_to_end(key, last=False)
@@ -180,23 +189,25 @@ class Scheduler:
         batch = PrefillBatch([], [])
         budget = self.limits.prefill_chunk_tokens
         while budget > 0 and (prefill := self._prefill or self._admit()):
-            end = min(len(prefill.tokens) - 1, prefill.done + budget, *prefill.snapshot_at)
+            end = prefill.chunk_end(budget)
             if end > prefill.done:
                 budget -= end - prefill.done
                 batch.chunks.append(self._take_chunk(prefill, end))
+            elif end < len(prefill.tokens) - 1:  # its next image needs more than the budget's rest
+                budget = 0
             self._prefill = prefill if end < len(prefill.tokens) - 1 else None
             if self._prefill is None:
                 self._fork(prefill, batch)
         return batch
 
     def _take_chunk(self, prefill: _Prefill, end: int) -> PrefillChunk:
-        tokens = prefill.tokens[:end]
-        pages = self._pages.extend_prefill(tokens)
-        chunk = PrefillChunk(tokens[prefill.done :], prefill.done, pages, scores=prefill.scores)
+        keys, tokens = prefill.keys[:end], prefill.tokens[prefill.done : end]
+        pages = self._pages.extend_prefill(keys)
+        chunk = PrefillChunk(tokens, prefill.done, pages, scores=prefill.scores, images=prefill.images)
         if isinstance(self._blocks, PageTable):
-            chunk = replace(chunk, window_pages=self._blocks.extend_prefill(tokens))
+            chunk = replace(chunk, window_pages=self._blocks.extend_prefill(keys))
         elif self._blocks:
-            source, destination = self._blocks.advance_prefill(tokens, end in prefill.snapshot_at)
+            source, destination = self._blocks.advance_prefill(keys, end in prefill.snapshot_at)
             chunk = replace(chunk, state_source=source, state_destination=destination)
             prefill.snapshot_at = [edge for edge in prefill.snapshot_at if edge > end]
         self.counters.prefilled_tokens += end - prefill.done
@@ -215,11 +226,12 @@ class Scheduler:
         count = min(len(group), self._slots.size)
         if running + count > self._slots.size:
             return None
-        tokens = np.frombuffer(key, np.int32)
+        first = next(iter(group))
+        tokens, keys = first.all_tokens(), first.content_keys()
         asked = (each.prompt_scores for each in itertools.islice(group, count))
         scores = tuple({each: None for each in asked if each and not each.is_complete})
         # Scoring needs the hidden state of every token, which no cache has.
-        cached, snapshot_at = self._reuse(tokens[: 0 if scores else -1])
+        cached, snapshot_at = self._reuse(keys[: 0 if scores else -1])
 
         def lacks_room(samples: int) -> bool:
             needs = (table.needed_to_admit(len(tokens) - 1, samples, running) for table in self._tables)
@@ -239,7 +251,7 @@ class Scheduler:
         sequences = list(group)[: max(1, count)]
         self._dequeue(key, sequences)
         self.counters.cached_tokens += cached
-        return _Prefill(tokens, sequences, cached, snapshot_at, scores)
+        return _Prefill(tokens, keys, first.images, sequences, cached, snapshot_at, scores)
 
     def _reuse(self, tokens: np.ndarray) -> tuple[int, list[int]]:
         """Takes hold of the longest cached prefix. Returns its length, and where to take new snapshots."""
@@ -294,7 +306,7 @@ class Scheduler:
         sequence = self._free_slot(slot)
         if publish:
             for table in self._tables:
-                table.publish(slot, sequence.all_tokens()[:-1])
+                table.publish(slot, sequence.content_keys()[:-1])
         self._release(slot)
         return sequence
 

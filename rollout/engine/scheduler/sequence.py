@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rollout.images.layout import ImageLayout
 from rollout.ops.batches import PromptScores
 from rollout.types import Alternatives, FinishReason, SamplingParams
 
@@ -49,6 +50,7 @@ class Sequence:
     stop_tokens: frozenset[int]
     hits_stop_text: Callable[[int], bool] | None = None
     matcher: "Matcher | None" = None
+    images: ImageLayout | None = None
     constrained_at: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -65,3 +67,7 @@ class Sequence:
 
     def all_tokens(self) -> np.ndarray:
         return np.concatenate([self.prompt, np.array(self.token_ids, np.int32)])
+
+    def content_keys(self) -> np.ndarray:
+        """What its KV is known by."""
+        return self.images.content_keys(self.all_tokens()) if self.images else self.all_tokens()

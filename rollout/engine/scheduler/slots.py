@@ -46,6 +46,7 @@ class SlotTable:
         self._inputs = np.zeros(size, np.int32)
         self._sampling = np.zeros(size, SAMPLING_FIELDS)
         self._prompt_pages = np.zeros(size, np.int32)
+        self._rotary_shifts = np.zeros(size, np.int32)
         self._recorded = np.zeros(size, np.int32)
         self._budgets = np.zeros(size, np.int32)
         self._tokens = np.zeros((size, max_length), np.int32)
@@ -67,6 +68,7 @@ class SlotTable:
         filters = params.top_p, params.min_p, params.top_k, params.filtered_logprobs, params.top_logprobs
         self._sampling[slot] = (sequence.key, params.temperature, *filters)
         self._prompt_pages[slot] = (len(sequence.prompt) - 1) // self._page_size
+        self._rotary_shifts[slot] = sequence.images.shift if sequence.images else 0
         self._watches_text[slot] = sequence.hits_stop_text is not None
         self._stop_tokens.update(sequence.stop_tokens)
         if sequence.matcher:
@@ -135,6 +137,7 @@ class SlotTable:
             drafting=self._drafting(slots, budget, resets_draft_table) if self._draft_tokens else None,
             blocks=blocks,
             has_grammars=bool(self._matchers),
+            rotary_shifts=self._rotary_shifts[slots],
         )
         self._positions[slots] += 1
         self._pending_drafts[slots] += self._depth(budget)

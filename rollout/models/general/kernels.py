@@ -32,6 +32,7 @@ class ModulesOnKernels:
         self._model, self._heads, self._layers = model, heads, layers
         self._weights, self._tables, self._head_size = weights, tables, analysis.heads.size
         internals.route_attention(model, internals.UNMASKED, self._attend_for_module)
+        model.get_input_embeddings().register_forward_hook(self._with_images)
         replacements = analysis.replacements
         for name, module in model.named_modules():
             if name == analysis.head.module:
@@ -57,6 +58,9 @@ class ModulesOnKernels:
             return self._hidden[0]
         finally:  # nothing of a step may outlast it
             del self._step, self._hidden
+
+    def _with_images(self, _module: Any, _inputs: Any, embedded: torch.Tensor) -> torch.Tensor:
+        return self._step.images.spliced(embedded) if self._step.images else embedded
 
     def _can_fuse(self, attention: Attention) -> bool:
         """A head's norm would count the padding."""

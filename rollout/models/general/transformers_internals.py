@@ -55,6 +55,30 @@ def empty_model(config: Any, dtype: torch.dtype) -> Any:
     options = {"attn_implementation": EAGER, "experts_implementation": EAGER, "trust_remote_code": False}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **options)
+    return _with_computed_buffers(model)
+
+
+def empty_tower(config: Any, dtype: torch.dtype, text_module: str) -> Any:
+    """Likewise, all of a model with vision but its text model and its head."""
+    from transformers import AutoModel
+
+    options = {"attn_implementation": "sdpa", "trust_remote_code": False}
+    with torch.device("meta"):
+        model = AutoModel.from_config(copy.deepcopy(config), dtype=dtype, **options)
+    delattr(model, text_module)
+    return _with_computed_buffers(model)
+
+
+def grid_of(image_processor: Any, width: int, height: int) -> tuple[int, int]:
+    """The rows and columns of tokens that Qwen's processor makes of an image of this size."""
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    side, bounds = image_processor.patch_size * image_processor.merge_size, image_processor.size
+    height, width = smart_resize(height, width, side, bounds["shortest_edge"], bounds["longest_edge"])
+    return height // side, width // side
+
+
+def _with_computed_buffers(model: Any) -> Any:
     stored = model.state_dict(keep_vars=True)
     for tensor in stored.values():
         tensor._is_hf_initialized = True

@@ -51,6 +51,7 @@ def _rotate_and_store(
     positions,
     write_pages,
     rotary_table,
+    rotary_rows,
     query_norm,
     key_norm,
     eps,
@@ -77,7 +78,8 @@ def _rotate_and_store(
 
     position = tl.load(positions + token).to(tl.int64)
     page = tl.load(write_pages + token).to(tl.int64)
-    angles = rotary_table + position * 2 * ROTATED + column
+    row = position if rotary_rows is None else tl.load(rotary_rows + token).to(tl.int64)
+    angles = rotary_table + row * 2 * ROTATED + column
     if ROTATED == HALF:
         cos, sin = tl.load(angles), tl.load(angles + ROTATED)
         partner = HALF

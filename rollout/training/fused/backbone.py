@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from rollout.models.interface import ImageInputs
 from rollout.models.rotary import rotation_of
 from rollout.ops.kernels import norm, training_norm
 from rollout.training.fused.layer import FusedLayer
@@ -21,11 +22,13 @@ class FusedBackbone:
         for number, layer in enumerate(backbone.layers):
             layer.forward = FusedLayer(layer, number, config, matrices)  # so FSDP's hooks still surround it
 
-    def __call__(self, batch: MicroBatch) -> torch.Tensor:
-        backbone, row = self._backbone, Row(batch, self._rotation)
+    def __call__(self, batch: MicroBatch, images: ImageInputs | None = None) -> torch.Tensor:
+        backbone, row = self._backbone, Row(batch, self._rotation, images.rotary_table if images else None)
         hidden = backbone.embed_tokens(batch.input_ids).to(self._matrices.dtype)
-        for layer in backbone.layers:
+        hidden = images.spliced(hidden) if images else hidden
+        for number, layer in enumerate(backbone.layers):
             hidden = layer(hidden, row)
+            hidden = images.after_layer(number, hidden) if images else hidden
         hidden = _FinalNorm.apply(hidden, backbone.norm.weight, backbone.config.rms_norm_eps)
         return hidden.index_select(0, batch.predicting)
 

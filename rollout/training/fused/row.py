@@ -12,12 +12,15 @@ from rollout.training.packing import Packing
 
 
 class Row:
-    def __init__(self, batch: MicroBatch, rotation: Rotation) -> None:
+    def __init__(self, batch: MicroBatch, rotation: Rotation, own_table: torch.Tensor | None = None) -> None:
+        """`own_table` has each token's row of the rotary table, where its position does not give that."""
         device, packing = batch.positions.device, batch.packing
-        table = torch.empty(max(packing.key_lengths), rotation.dimensions, device=device)
-        rotation.fill_table(table)
         pages = torch.arange(len(batch.positions), device=device)  # of one token each
-        self.token_positions = TokenPositions(batch.positions, pages, table)
+        if own_table is None:
+            table = rotation.table_at(torch.arange(max(packing.key_lengths), device=device))
+            self.token_positions = TokenPositions(batch.positions, pages, table)
+        else:
+            self.token_positions = TokenPositions(pages, pages, own_table)
         self.query_tiles, self.key_tiles = tiles_of(packing, device)
         self.recomputed_layers = batch.recomputed_layers
 
