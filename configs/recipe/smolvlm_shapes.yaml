@@ -11,6 +11,7 @@ model:
 sampling:
   n: 16
   max_tokens: 3
+  stop: ["."]
 
 trainer:
   learning_rate: 5.0e-6

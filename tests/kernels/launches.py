@@ -171,6 +171,8 @@ def rotation(kv_dtype):
         norms, kv = HeadNorms(half(head_dim), half(head_dim), 1e-6), empty(kv_dtype, 2, 4, 16, 8, head_dim)
         token_positions = TokenPositions(integers(ROWS), integers(ROWS), single(64, rotated))
         GpuOps.rotate_and_store(half(ROWS, 48 * head_dim), norms, token_positions, kv)
+    after_images = token_positions._replace(rotary_rows=integers(ROWS))
+    GpuOps.rotate_and_store(half(ROWS, 48 * head_dim), norms, after_images, kv)
 
 
 def engine_rest():

@@ -143,7 +143,10 @@ def test_a_vision_model(main_ppo, tmp_path, record_property):
     model = shun_placeholders(save_tiny_vision_model(tmp_path / "model", "qwen3_vl", padded=False))
     rows = pandas.read_parquet(tmp_path / "rows.parquet")
     rows["prompt"] = [common.messages("<image>Which?")] * len(rows)
-    rows["images"] = [[{"bytes": file_of(picture(32, 40, seed))}] for seed in range(len(rows))]
+    rows["images"] = [
+        [{"bytes": file_of(picture(16 + 8 * (seed % 4), 16 + 8 * (seed // 4), seed))}]
+        for seed in range(len(rows))
+    ]
     rows.to_parquet(tmp_path / "rows.parquet")
     rows = main_ppo(f"actor_rollout_ref.model.path={model}", WITHOUT_TORCHVISION="1")
     record_property("gaps", gaps := gaps_of(rows))

@@ -202,6 +202,8 @@ class Reference:
         with fla_hidden():
             self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
         self.processor, self._image_options = whole_processor(folder), image_options
+        if "image_seq_len" in image_options:  # which a call cannot set
+            self.processor.image_seq_len = image_options.pop("image_seq_len")
 
     def inputs(self, messages):
         images = images_of(messages)
@@ -219,7 +221,7 @@ class Reference:
         inputs["input_ids"] = torch.cat([inputs["input_ids"], more], 1)
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
             inputs[name] = torch.cat([inputs[name], more * 0], 1)
-        return self.model(**inputs, use_cache=False).logits[0, -len(token_ids) :]
+        return self.model(**inputs, use_cache=False).logits[0, -len(token_ids) :].float()
 
     def logprobs(self, messages, token_ids, temperature=1.0):
         logprobs = (self.logits(messages, token_ids) / temperature).log_softmax(-1)

@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from rollout import Engine, Prompt, RolloutError, SamplingParams
 from rollout.models.vision.tower import Tower
+from rollout.ops.reference import ReferenceOps
 from tests.models import drawn, leaked_pages, run_to_end, tokens_of
 from tests.vision.families import (
     CHATS,
@@ -30,13 +31,8 @@ PARAMS = SamplingParams(n=2, max_tokens=6, ignore_eos=True, seed=0)
 
 
 @pytest.fixture
-def start(device):
-    return partial(Engine, device=device, dtype="float32", max_batch_size=16, poison_on_wake=True)
-
-
-@pytest.fixture
-def device():
-    return "cpu"
+def start():
+    return partial(Engine, device="cpu", max_batch_size=16, poison_on_wake=True)
 
 
 @pytest.fixture
@@ -139,6 +135,15 @@ def test_speculation_and_preemption_change_no_token(start, seeing, reference, fa
     assert engine.counters.accepted_tokens > 0
     assert engine.counters.preemptions > 0
     reference(family).assert_drew(CHATS, groups, temperature=0.3, tolerance=4e-4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="kernels are interpreted only without a GPU")
+def test_the_rotary_kernel_turns_by_three_axes(start, seeing, reference, monkeypatch):
+    from rollout.ops.kernels import rotary
+
+    monkeypatch.setattr(ReferenceOps, "rotate_and_store", staticmethod(rotary.rotate_and_store))
+    groups = start(seeing("qwen3_5"), prefill_chunk_tokens=16).generate(CHATS[:2], PARAMS)
+    reference("qwen3_5").assert_drew(CHATS[:2], groups)
 
 
 def test_samples_go_on_after_a_sleep(start, seeing, reference):
