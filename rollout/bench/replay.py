@@ -17,12 +17,14 @@ from rollout.ops.backend import SamplingRows
 class Replay:
     """It knows a draw by its noise key, which stands for a sample and a position."""
 
-    def __init__(self, workload: Workload, seed: int) -> None:
+    def __init__(self, workload: Workload, seed: int, sent_apart: bool = False) -> None:
+        """With `sent_apart`, each sample is a call of its own, whose seed is `seed` plus its number."""
         keys, tokens = [], []
         for prompt, samples in zip(workload.prompts, workload.samples, strict=True):
             prompt_hash = hash_of(EncodedPrompt(np.array(prompt, np.int32)))
             for number, sample in enumerate(samples):
-                own_key = np.full(len(sample), sample_key(seed, prompt_hash, number), np.uint64)
+                own_seed, own_number = (seed + number, 0) if sent_apart else (seed, number)
+                own_key = np.full(len(sample), sample_key(own_seed, prompt_hash, own_number), np.uint64)
                 halves = noise.step_keys(own_key, len(prompt) - 1 + np.arange(len(sample)))
                 keys.append(np.column_stack(halves).view(np.int64)[:, 0])
                 tokens += sample

@@ -4,7 +4,9 @@ import gc
 import multiprocessing
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -28,7 +30,6 @@ def time_updates(
     config: TrainConfig, workload: Workload, vocab_size: int, memory_limits: list[float | None]
 ) -> list[dict[str, float]]:
     """One result for each limit. In a process of its own, which takes its group and its memory with it."""
-    config = replace(config, algorithm=replace(config.algorithm, importance_cap=None))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_time_each, config, workload, vocab_size, memory_limits).result()
 
@@ -36,35 +37,48 @@ def time_updates(
 def _time_each(
     config: TrainConfig, workload: Workload, vocab_size: int, memory_limits: list[float | None]
 ) -> list[dict[str, float]]:
-    device = choose_device(config.device)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    warm_up, step = (_step(each, vocab_size) for each in (workload.cut(**WARM_UP), workload))
     results = []
-    for limit in memory_limits:
-        limited = replace(config, trainer=replace(config.trainer, memory_gib=limit))
-        results.append(_time_one(limited, device, warm_up, step))
-        gc.collect()  # the trainer's modules refer to one another
-    dist.destroy_process_group()
+    with only_rank(choose_device(config.device)):
+        for limit in memory_limits:
+            limited = replace(config, trainer=replace(config.trainer, memory_gib=limit))
+            results.append(UpdateTimer(limited, workload, vocab_size).time(workload))
+            gc.collect()  # the trainer's modules refer to one another
     return results
 
 
-def _time_one(config: TrainConfig, device: torch.device, warm_up: Step, step: Step) -> dict[str, float]:
-    ranks = InProcess(config, device)
-    learner = Learner(config, ranks)
-    learn(learner, *warm_up)
-    learner.logprobs(warm_up[0][0][:1])  # so that the step is committed
-    ranks.rank.offload()  # as around a generation; the step's figure has these
-    ranks.rank.reload()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    started = time.perf_counter()
-    metrics = learn(learner, *step)
-    figures = {"seconds": time.perf_counter() - started, "grad_norm": metrics["train/grad_norm"]}
-    if device.type == "cuda":
-        figures["peak_allocated_gib"] = torch.cuda.max_memory_allocated() / 2**30
-    return figures
+@contextmanager
+def only_rank(device: torch.device) -> Iterator[None]:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+class UpdateTimer:
+    """A trainer in this process, inside `only_rank`. It warms up on a cut of `workload`."""
+
+    def __init__(self, config: TrainConfig, workload: Workload, vocab_size: int) -> None:
+        config = replace(config, algorithm=replace(config.algorithm, importance_cap=None))
+        self._vocab_size = vocab_size
+        self._ranks = InProcess(config, choose_device(config.device))
+        self._learner = Learner(config, self._ranks)
+        learn(self._learner, *_step(workload.cut(**WARM_UP), vocab_size))
+
+    def time(self, workload: Workload) -> dict[str, float]:
+        minibatches, rewards = _step(workload, self._vocab_size)
+        self._learner.logprobs(minibatches[0][:1])  # so that the last step is committed
+        self._ranks.rank.offload()  # as around a generation; the step's figure has these
+        self._ranks.rank.reload()
+        is_on_gpu = self._ranks.device_type == "cuda"
+        if is_on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        started = time.perf_counter()
+        metrics = learn(self._learner, minibatches, rewards)
+        figures = {"seconds": time.perf_counter() - started, "grad_norm": metrics["train/grad_norm"]}
+        if is_on_gpu:
+            figures["peak_allocated_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        return figures
 
 
 def _step(workload: Workload, vocab_size: int) -> Step:
