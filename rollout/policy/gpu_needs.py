@@ -46,6 +46,8 @@ class GpuNeeds:
         tower = _tower_shapes(config, model)
         built.parameters.add_tower(tower)
         self._tower_size = sum(map(math.prod, tower.values()))
+        self.engine_tower = self._tower_size * dtype.itemsize + WORKING_BYTES if tower else 0
+        """With the allowance for its activations."""
         if config.runs_adapter:
             adapter, _ = first_adapter(config.lora, built.parameters.adaptable)
             built.parameters.add_adapter(adapter)
@@ -155,7 +157,7 @@ class GpuNeeds:
         frozen = config.trainer.freeze_vision_tower + sum(
             bool(self.state.get(each)) for each in (REFERENCE, CRITIC)
         )
-        self.state["Vision towers"] = 3 * trained + frozen * self._tower_size * self._dtype.itemsize
+        self.state["Trainer's vision towers"] = 3 * trained + frozen * self._tower_size * self._dtype.itemsize
         return trained
 
     def _count_other_critic(self, path: str) -> int:

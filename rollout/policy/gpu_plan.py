@@ -191,8 +191,12 @@ class GpuPlan:
         return _joined(self._always, state, self._engine_weights(sizing), own)
 
     def _engine_weights(self, sizing: EngineSizing) -> Parts:
-        name = "Engine's adapter" if self.needs.mapped_base else "Engine's weights"
-        return {name: sizing.weight_bytes - self.needs.mapped_base}
+        name, tower = (
+            "Engine's adapter" if self.needs.mapped_base else "Engine's weights",
+            self.needs.engine_tower,
+        )
+        own = {name: sizing.weight_bytes - self.needs.mapped_base - tower}
+        return own | {"Engine's vision tower": tower} if tower else own
 
     def _plan_training(self) -> None:
         config, needs = self.use.config, self.needs

@@ -141,12 +141,21 @@ def test_supervised_training(job, reference, tmp_path):
     assert rows[-1]["val/loss"] < rows[0]["val/loss"]
 
 
+def test_the_dry_run_counts_the_towers(job, capsys):
+    for images, rows in (("true", 2), ("false", 0)):
+        assert main(["train", "--dry-run", *job, "gpu_memory_gib=20", f"engine.images={images}"]) == 0
+        assert capsys.readouterr().out.count("vision tower") == rows
+
+
 @pytest.mark.thorough
-def test_a_run_with_a_trained_tower_is_resumed_and_evaluated(job, tmp_path):
+def test_partial_rollouts_with_a_trained_tower_are_resumed_and_evaluated(job, tmp_path):
     settings = [*job, f"reward={tmp_path}/code.py:brightness", "trainer.freeze_vision_tower=false"]
-    train(tmp_path / "run", *settings, "steps=1")
+    settings += ["partial.extra_prompts=2", "sampling.max_tokens=60", "sampling.stop=[a,b,c,d,e,f]"]
+    train(tmp_path / "run", *settings, "checkpoint.every=1")
+    shutil.rmtree(tmp_path / "run/checkpoints/step-2")
     rows = train(tmp_path / "run", *settings)
     assert_learns_on_what_was_drawn(tmp_path / "run")
+    assert rows[-1]["partial/stale_fraction"] > 0
     run(
         [
             *ROLLOUT,
