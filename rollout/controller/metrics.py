@@ -1,8 +1,7 @@
 """Scored groups, as metrics and as saved samples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from statistics import fmean
 from typing import get_args
 
@@ -11,9 +10,7 @@ from rollout.controller.saved_columns import saved_columns
 from rollout.engine.scheduler.scheduler import Counters
 from rollout.episodes.calls import Call, by_sequence
 from rollout.episodes.episode import Ending, Score
-from rollout.images.marks import IMAGES
-from rollout.images.stored import StoredImage
-from rollout.images.thumbnails import thumbnail_of
+from rollout.images.thumbnails import as_saved
 from rollout.rewards.passes import PassRule, pass_at_k, reported_ks
 from rollout.tracking.logs import Row
 from rollout.tracking.tracker import Tracker
@@ -114,7 +111,7 @@ def sample_rows(
     rows = []
     for group in groups:
         example = group.problem.example
-        columns, thumbnail = saved_columns(example.row), cache(thumbnail_of)
+        columns = saved_columns(example.row)
         for episode in group.episodes:
             if episode.score is None and split == "train" and not episode.is_agent:
                 continue
@@ -123,7 +120,7 @@ def sample_rows(
                 "step": step,
                 "split": split,
                 "origin": example.origin,
-                "prompt": _with_thumbnails(episode.prompt or example.prompt, thumbnail),
+                "prompt": episode.prompt or example.prompt,
                 "answer": example.answer,
                 "response": episode.text,
                 "tokens": episode.drawn_count,
@@ -142,17 +139,11 @@ def sample_rows(
             if pass_rule:
                 row["passed"] = pass_rule.passes(episode.score)
             if episode.is_multi_turn:
-                row |= {"messages": _with_thumbnails(episode.messages, thumbnail), "ending": episode.ending}
+                row |= {"messages": episode.messages, "ending": episode.ending}
             if episode.is_agent:
                 row["calls"] = list(map(_saved_call, episode.calls))
             rows.append(row)
-    return rows
-
-
-def _with_thumbnails(messages: str | list[Row], thumbnail: Callable[[StoredImage], str]) -> str | list[Row]:
-    if isinstance(messages, str):
-        return messages
-    return [each | {IMAGES: [*map(thumbnail, each[IMAGES])]} if IMAGES in each else each for each in messages]
+    return as_saved(rows)
 
 
 def _saved_call(call: Call) -> Row:

@@ -1,10 +1,8 @@
 """A saved episode as the report shows it: a conversation, with the branches that an agent took."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from rollout.images.marks import IMAGES
-from rollout.images.thumbnails import is_thumbnail
+from rollout.images.marks import images_in
 from rollout.tracking.logs import Row
 from rollout.tracking.terminal import message_text
 
@@ -17,7 +15,7 @@ class Line:
     """Its place in the conversation that the model saw, from 1."""
     role: str
     text: str
-    images: list[str]
+    images: tuple[str, ...]
     call: Row | None = None
     """If the model drew it here, and it is not only repeated."""
     forks: list[int] = field(default_factory=list)
@@ -45,14 +43,8 @@ class Branch:
     def add(self, messages: list[Row]) -> None:
         for message in messages:
             self.lines.append(
-                Line(self.length + 1, message["role"], message_text(message), thumbnails_in([message]))
+                Line(self.length + 1, message["role"], message_text(message), images_in([message]))
             )
-
-
-def thumbnails_in(messages: Any) -> list[str]:
-    """Nothing else that a saved sample holds there is shown, as it may be any text."""
-    listed = [each.get(IMAGES) for each in messages] if isinstance(messages, list) else []
-    return [image for images in listed if isinstance(images, list) for image in images if is_thumbnail(image)]
 
 
 def branches_of(row: Row) -> list[Branch]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from rollout.tracking.conversation import branches_of, thumbnails_in
+from rollout.images.marks import images_in
+from rollout.tracking.conversation import branches_of
 from rollout.tracking.logs import replace_file
 from rollout.tracking.terminal import as_json, as_text, printable
 
@@ -28,5 +29,5 @@ def _templates() -> Environment:
     environment.filters["text"] = lambda value: printable(as_text(value))
     environment.filters["json"] = lambda value: printable(as_json(value))
     environment.filters["branches"] = branches_of
-    environment.filters["thumbnails"] = thumbnails_in
+    environment.filters["images_in"] = images_in
     return environment

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from rollout.errors import RolloutError
+from rollout.images.thumbnails import as_shown
 from rollout.tracking.charts import Chart, draw, line_chart, points_of
 from rollout.tracking.health import ONE_REWARD, Health, RunWarning, with_signal_share
 from rollout.tracking.logs import Row, RunLogs
@@ -107,7 +108,7 @@ def _timeline(rows: dict[int, Row]) -> dict[str, Any]:
 
 
 def _batch(logs: RunLogs, split: str, step: int) -> dict[str, Any]:
-    rows = logs.samples.read(split, step)
+    rows = as_shown(logs.samples.read(split, step))
     whole = [row for row in rows if not row["failure"]]
     ranked = sorted((row for row in whole if row["rewards"]), key=lambda row: -row["reward"])
     # A run may have no rewards.

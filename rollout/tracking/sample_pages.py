@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from rollout.errors import RolloutError
+from rollout.images.thumbnails import as_shown
 from rollout.tracking.logs import SPLITS, Row, RunLogs
 from rollout.tracking.pages import write_page
 
@@ -31,7 +32,7 @@ def update_sample_pages(logs: RunLogs, report: Path) -> dict[str, dict[int, Path
                 if not found.startswith(STAMP_START):
                     raise RolloutError(f"{page} is not one of the report's pages. Move it.")
                 if found != stamp:
-                    values = _page_values(logs.samples.read(split, step))
+                    values = _page_values(as_shown(logs.samples.read(split, step)))
                     values |= {"stamp": stamp, "split": split, "step": step, "file": source.name}
                     write_page(page, "samples.html.jinja", name=run.name, **values)
         for page, stamp in stamps.items():

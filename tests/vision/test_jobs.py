@@ -14,6 +14,7 @@ from rollout import Engine, SamplingParams
 from rollout.cli.main import main
 from rollout.episodes.observations import as_content
 from rollout.images.stored import StoredImage
+from rollout.images.thumbnails import as_shown
 from tests.agents.playing import episodes_of, play, tool_call
 from tests.jobs import ROLLOUT, read_metrics, run, train
 from tests.training.local_run import local_run
@@ -82,6 +83,12 @@ def test_ppo_with_a_reference_and_a_reward_that_reads_the_image(job, tmp_path):
         controller.run()
     assert_learns_on_what_was_drawn(folder)
     assert thumbnail_sizes(folder) == {(16, 24), (24, 24), (32, 24)}
+    assert (folder / "samples/train-000001.jsonl").read_text().count("data:image/jpeg") == 3
+
+
+def test_only_a_thumbnail_is_shown_as_an_image():
+    row = {"prompt": [{"images": ["a", "b"]}], "thumbnails": {"a": "http://127.0.0.1:9/a.jpg"}}
+    assert as_shown([row])[0]["prompt"] == [{"images": ["", ""]}]
 
 
 @pytest.mark.thorough
