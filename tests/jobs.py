@@ -10,13 +10,13 @@ ROLLOUT = [sys.executable, "-m", "rollout"]
 TIMEOUT_S = 900
 
 
-def run(command, **options):
+def run(command, timeout=TIMEOUT_S, **options):
     result = subprocess.run(
         [*map(str, command)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=TIMEOUT_S,
+        timeout=timeout,
         **options,
     )
     assert result.returncode == 0, result.stdout

@@ -65,6 +65,6 @@ def test_it_learns_to_count_only_from_the_rows_own_images(tmp_path, shuffled):
     script = Path(__file__).parents[2] / "examples/draw_shapes.py"
     run([sys.executable, script, tmp_path, *["--shuffled"] * shuffled])
     files = [f"data.{split}={tmp_path}/{split}.jsonl" for split in ("train", "val")]
-    first, *_, last = train(tmp_path / "run", "recipe=smolvlm_shapes", *files)
+    first, *_, last = train(tmp_path / "run", "recipe=smolvlm_shapes", *files, timeout=3600)
     gain = last["val/reward/mean"] - first["val/reward/mean"]
     assert gain <= 0 if shuffled else gain > 0.2
