@@ -25,6 +25,7 @@ from tests.models import EOS, load_reference, reference_logprobs
 from tests.programs import assert_ends, lingering
 from tests.reliability.live import live_job, strike
 
+CACHED = "episode/cached_prompt_fraction"
 CODE = '''
 import asyncio, os, re, signal, time
 
@@ -104,7 +105,7 @@ def test_turn_two_starts_with_turn_ones_ids_and_reuses_their_kv(scripted, start)
     engine, groups, submitted = Engine(scripted, device="cpu"), OpenGroups(dialogue), []
     submit = engine.submit
     engine.submit = lambda prompt, *rest, **options: (
-        submitted.append(prompt) or submit(prompt, *rest, **options)
+        submitted.append(prompt.text) or submit(prompt, *rest, **options)
     )
     groups.add(0, problem, config.sampling.params(n=1, top_k=1), version=0)
     groups.run(StepLoop(LocalWorker(engine)), 1, -1)
@@ -132,7 +133,9 @@ def test_the_trainer_agrees_on_every_drawn_token_and_a_lost_engine_changes_nothi
         assert (expected["reward/mean"], expected["episode/turns_mean"]) == (1, 2)
         job.rewind()
         job.in_engine(strike, "step", 9, len(CALL) + 5)  # in the second turn
-        assert job.step() == pytest.approx(expected, abs=1e-4)
+        found = job.step()
+        assert found.pop(CACHED) < expected.pop(CACHED)  # the cache was lost with the engine
+        assert found == pytest.approx(expected, abs=1e-4)
         assert "time/recover" in job.folder.logs.metrics.rows()[2]
 
 

@@ -119,7 +119,9 @@ def test_a_vision_model(rlhf, tmp_path):
         {"messages": messages("<image>Which?"), "images": [data_url(picture(32, 40, n))]} for n in range(16)
     ]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    result = rlhf(f"--model {model} --model_type llava1_5_hf --template llava1_5_hf --eval_strategy no")
+    # A higher rate could bring the placeholder back.
+    settings = "--model_type llava1_5_hf --template llava1_5_hf --eval_strategy no --learning_rate 2e-4"
+    result = rlhf(f"--model {model} {settings}")
     gaps = logged(result, tmp_path, GAP)
     assert len(gaps) == 4
     assert max(gaps) < 1e-4

@@ -27,7 +27,7 @@ from tests.models import load_reference
 from tests.trainers import common
 from tests.trainers.lora_checks import DORA, with_adapters
 from tests.trainers.verl_formulas import *  # noqa: F403
-from tests.vision.families import file_of, picture, save_tiny_vision_model, shun_placeholders
+from tests.vision.families import file_of, picture, save_tiny_vision_model
 from trainer_adapters.verl import settings
 from trainer_adapters.verl.internals import set_server
 from trainer_adapters.verl.placement import locate
@@ -140,7 +140,7 @@ def test_the_mismatch_stays_at_its_first_level(main_ppo, device, strategy, tmp_p
 
 
 def test_a_vision_model(main_ppo, tmp_path, record_property):
-    model = shun_placeholders(save_tiny_vision_model(tmp_path / "model", "qwen3_vl", padded=False))
+    model = save_tiny_vision_model(tmp_path / "model", "qwen3_vl", padded=False)
     rows = pandas.read_parquet(tmp_path / "rows.parquet")
     rows["prompt"] = [common.messages("<image>Which?")] * len(rows)
     rows["images"] = [
@@ -148,7 +148,9 @@ def test_a_vision_model(main_ppo, tmp_path, record_property):
         for seed in range(len(rows))
     ]
     rows.to_parquet(tmp_path / "rows.parquet")
-    rows = main_ppo(f"actor_rollout_ref.model.path={model}", WITHOUT_TORCHVISION="1")
+    # Processed log-probs leave out the placeholders, to which a random model gives some of its mass.
+    raw = "actor_rollout_ref.rollout.logprobs_mode=raw_logprobs actor_rollout_ref.rollout.temperature=1"
+    rows = main_ppo(f"actor_rollout_ref.model.path={model} {raw} data.seed=0", WITHOUT_TORCHVISION="1")
     record_property("gaps", gaps := gaps_of(rows))
     assert len(gaps) == 4
     assert max(gaps) < 1e-6

@@ -80,7 +80,7 @@ def test_overrides_win_over_a_file_and_a_file_over_a_recipe(recipe, tmp_path):
     config = load_config("train", TrainConfig, overrides, tmp_path / "mine.yaml")
     assert (config.steps, config.seed, config.data.train) == (7, 8, "rows.jsonl")
     assert config.data.chat_template_options["style"] == "terse"
-    if not recipe.startswith("smollm2"):
+    if not recipe.startswith("smol"):
         assert config.model.path == "Qwen/Qwen3-1.7B"
         assert config.data.chat_template_options["enable_thinking"] == ("thinking" in recipe)
 

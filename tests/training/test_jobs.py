@@ -169,7 +169,7 @@ def test_ray_job_submit_on_two_nodes_with_a_users_loss_equals_a_local_run(job, o
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout_trains(job, tmp_path, source):
     project = tmp_path / "project"
-    for name in ("rollout", "trainer_adapters", "configs"):
+    for name in ("rollout", "trainer_adapters", "configs", "docs"):
         shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, project)

@@ -35,6 +35,7 @@ def test_the_table_has_every_preset():
 @pytest.mark.parametrize("paper", ROWS)
 def test_a_row_trains(run, tiny, tmp_path, paper):
     command = ROWS[paper].replace("TEACHER", str(tiny("llama", seed=1, tokenizer=True)))
+    command = command.replace("REWARD_MODEL", str(tiny(seed=1, tokenizer=True)))
     command = command.replace("20480", "8").replace("4096", "2")
     rows = read_metrics(run(tmp_path, *shlex.split(command)))
     assert [row["step"] for row in rows] == [0, 1, 2]

@@ -109,11 +109,8 @@ def test_the_reference_sees_the_images_with_its_own_tower(build, seeing, referen
     other = seeing("qwen3_vl", 1)
     policy = build(f"model.path={seeing()}", "algorithm.kl_coef=0.1", f"reference.path={other}")
     found = policy.logprobs(sequences_of(reference()), "reference")
-    drawable = len(policy.tokenizer)
-    for logprobs, (chat, reply) in zip(found, PAIRS, strict=True):
-        logits = reference("qwen3_vl", 1).logits(chat, reply).detach()[:, :drawable]
-        expected = logits.log_softmax(-1)[range(len(reply)), reply]
-        torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+    expected = [reference("qwen3_vl", 1).logprobs(*pair).detach() for pair in PAIRS]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 def test_sequences_that_do_not_fit_their_images_are_refused(build, seeing, reference, tiny):
