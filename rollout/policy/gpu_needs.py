@@ -43,9 +43,9 @@ class GpuNeeds:
         )
         self._is_quantised = built.parameters.quantization is not None
         base_bytes, trained = built.parameters.base_bytes(dtype), _parameter_count(model)
-        tower = _tower_shapes(config, model)
+        tower = _tower_shapes(config, config.model.path, model)
         built.parameters.add_tower(tower)
-        self._tower_size = sum(map(math.prod, tower.values()))
+        self._tower_size = _size(tower)
         self.engine_tower = self._tower_size * dtype.itemsize + WORKING_BYTES if tower else 0
         """With the allowance for its activations."""
         if config.runs_adapter:
@@ -120,7 +120,11 @@ class GpuNeeds:
         """A teacher's or a reference's weights, and what its passes take."""
         model = read_config(find_model(path, weights=False))
         weights = _parameter_count(model) * self._dtype.itemsize // self._config.workers
-        return weights, self._pass_costs_of(model, is_frozen=True)
+        return weights + self._frozen_tower(path, model), self._pass_costs_of(model, is_frozen=True)
+
+    def _frozen_tower(self, path: str, model: Any) -> int:
+        """It is whole on every rank."""
+        return _size(_tower_shapes(self._config, path, model)) * self._dtype.itemsize
 
     def _pass_costs_of(self, model: Any, is_frozen: bool) -> PassCosts:
         is_fused = _is_fused(model, self._dtype)
@@ -151,12 +155,11 @@ class GpuNeeds:
         self.update_bytes = update_bytes(networks, self._is_sharded)
 
     def _count_towers(self, shards: int) -> int:
-        """Each model has its own. Returns the bytes that are trained."""
+        """That of the policy, and of each copy of it. Returns the bytes that are trained."""
         config = self._config
         trained = (not config.trainer.freeze_vision_tower) * self._tower_size * MASTER_BYTES // shards
-        frozen = config.trainer.freeze_vision_tower + sum(
-            bool(self.state.get(each)) for each in (REFERENCE, CRITIC)
-        )
+        copies = [name for name in (REFERENCE, CRITIC) if name not in self.other_pass_costs]
+        frozen = config.trainer.freeze_vision_tower + sum(bool(self.state.get(name)) for name in copies)
         self.state["Trainer's vision towers"] = 3 * trained + frozen * self._tower_size * self._dtype.itemsize
         return trained
 
@@ -169,18 +172,23 @@ class GpuNeeds:
             trained, frozen = _adapter_size(adapter), trained
         trained_bytes = trained * MASTER_BYTES // self._config.workers
         self.state[CRITIC] = 3 * trained_bytes + frozen * self._dtype.itemsize // self._config.workers
+        self.state[CRITIC] += self._frozen_tower(path, model)
         self.other_pass_costs[CRITIC] = self._pass_costs_of(model, is_frozen=lora.rank > 0)
         return trained_bytes
 
 
-def _tower_shapes(config: PolicyConfig, model: Any) -> dict[str, tuple[int, ...]]:
+def _tower_shapes(config: PolicyConfig, path: str, model: Any) -> dict[str, tuple[int, ...]]:
     if config.engine.images is False:
         return {}
     try:
-        processor = ImageProcessor(find_model(config.model.path, weights=False))
+        processor = ImageProcessor(find_model(path, weights=False))
     except RolloutError:  # then no tower is loaded
         return {}
     return Tower(processor, model, torch.float32).shapes
+
+
+def _size(shapes: dict[str, tuple[int, ...]]) -> int:
+    return sum(map(math.prod, shapes.values()))
 
 
 def _adapter_size(adapter: AdapterSpec) -> int:

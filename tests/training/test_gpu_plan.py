@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from rollout import Engine
 from rollout.cli.bench import SHAPES
@@ -13,8 +14,9 @@ from rollout.cli.settings import load_config
 from rollout.config import TrainConfig
 from rollout.engine import sizing
 from rollout.models.registry import build_model
-from rollout.policy.gpu_plan import GENERATING, GIB, KV, SYNCING, TRAINING, Gpu, GpuPlan, PolicyUse
+from rollout.policy.gpu_plan import GENERATING, GIB, KV, SYNCING, TEACHING, TRAINING, Gpu, GpuPlan, PolicyUse
 from rollout.training.adapter_choice import first_adapter
+from tests.vision.families import save_tiny_vision_model
 
 H100 = int(79.2 * GIB)
 
@@ -165,3 +167,22 @@ def test_each_remedy_of_a_dry_run_that_fails_fits(capsys):
 def test_a_dry_run_without_a_gpu_asks_for_the_size(capsys):
     assert dry_run("qwen3-1.7b") == 2
     assert "gpu_memory_gib=" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("role", "algorithm", "phase"),
+    [
+        ("teacher", "algorithm=distillation", TEACHING),
+        ("reference", "algorithm.kl_coef=0.1", TRAINING),
+        ("critic", "algorithm=ppo", TRAINING),
+    ],
+)
+def test_another_model_is_counted_with_its_own_tower(tmp_path, role, algorithm, phase):
+    policy, other = (save_tiny_vision_model(tmp_path / each, each) for each in ("llava", "qwen3_vl"))
+    stored = load_file(other / "model.safetensors")
+    tower_bytes = 2 * sum(each.numel() for name, each in stored.items() if "visual" in name)
+    settings = [algorithm, f"{role}.path={other}", "model.dtype=bfloat16", "engine.max_model_len=128"]
+    seeing, blind = (plan_of(policy, *settings, f"engine.images={each}") for each in ("true", "false"))
+    assert seeing.phases[phase][role.title()] - blind.phases[phase][role.title()] == tower_bytes > 0
+    towers = "Trainer's vision towers"
+    assert seeing.phases[phase][towers] == plan_of(policy, *settings[2:]).phases[TRAINING][towers]
