@@ -1,5 +1,6 @@
 """The worker actors. A replica is those that share one copy of the model, and is replaced whole."""
 
+import logging
 from collections.abc import Callable, Sequence
 
 import ray
@@ -8,10 +9,12 @@ from rollout.workers.actors import COLLECTIVE_MARGIN_S
 from rollout.workers.calls import Actors, Deadline, silent_ranks
 from rollout.workers.engine_spec import EngineSpec
 from rollout.workers.placement import Placement
+from rollout.workers.processes import ActorProcess, process_of, wait_for_ends
 from rollout.workers.rendezvous import meeting_point
 from rollout.workers.worker import Worker, WorkerFacts
 
-LEAVE_TIMEOUT_S = 5.0
+logger = logging.getLogger(__name__)
+LEAVE_TIMEOUT_S, END_TIMEOUT_S = 5.0, 30.0
 
 
 class WorkersLost(Exception):
@@ -39,6 +42,7 @@ class Replicas(Actors[Worker]):
         self.check_for_stop: Callable[[], None] = lambda: None
         self._spec = spec
         self._placement = placement
+        self._processes: dict[int, ActorProcess] = {}
 
     @property
     def cause(self) -> str:
@@ -69,6 +73,9 @@ class Replicas(Actors[Worker]):
             self.failed(rank, "did not go to sleep")
         for rank in self.lost:
             ray.kill(self.handles[rank])
+        killed = {rank: self._processes.pop(rank) for rank in self.lost if rank in self._processes}
+        for rank in wait_for_ends(killed, END_TIMEOUT_S):
+            logger.warning("Engine %d was killed, but may still hold its memory: %s.", rank, killed[rank])
 
     def replace_lost(self) -> None:
         """After `leave_device`. Ends with every engine in a level 2 sleep; until then the lost stay lost."""
@@ -91,5 +98,7 @@ class Replicas(Actors[Worker]):
                 )
         self.wait(joining, self.start_deadline)
         ranks = [rank for replica in replicas for rank in replica]
+        locating = {rank: self.begin(rank, process_of) for rank in ranks}
+        self._processes |= self.wait(locating, self.start_deadline)
         starting = {rank: self.begin(rank, Worker.start, spec, rank, has_peers=size > 1) for rank in ranks}
         self.facts |= self.wait(starting, self.start_deadline)

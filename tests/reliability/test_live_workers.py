@@ -236,9 +236,17 @@ def test_a_stalled_engine_is_replaced(job, monkeypatch, caplog):
     job.in_engine(strike, "step", signal.SIGSTOP, 4)
     assert_undisturbed(job)
     assert "gave no answer in 8 s" in caplog.text
-    # Ray kills a frozen process after 5 s, and its replacement may have started sooner.
-    psutil.wait_procs([stalled], timeout=6)
-    assert not stalled.is_running() or stalled.status() == psutil.STATUS_ZOMBIE
+    assert not stalled.is_running()
+
+
+def test_a_frozen_engine_has_ended_before_the_trainers_take_its_memory(job, caplog):
+    job.policy.engines()
+    frozen = psutil.Process(job.in_engine(lambda _: os.getpid()))
+    frozen.suspend()
+    job.colocation.give_to_trainers_after_failure()
+    assert not frozen.is_running()
+    assert "may still hold" not in caplog.text
+    assert_undisturbed(job)
 
 
 def pause_after_a_pass(actor, announce):
