@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,7 +46,7 @@ class GpuNeeds:
         base_bytes, trained = built.parameters.base_bytes(dtype), _parameter_count(model)
         tower = _tower_shapes(config, config.model.path, model)
         built.parameters.add_tower(tower)
-        self._tower_size = _size(tower)
+        self._tower_size = _size(tower.values())
         self.engine_tower = self._tower_size * dtype.itemsize + WORKING_BYTES if tower else 0
         """With the allowance for its activations."""
         if config.runs_adapter:
@@ -124,7 +125,7 @@ class GpuNeeds:
 
     def _frozen_tower(self, path: str, model: Any) -> int:
         """It is whole on every rank."""
-        return _size(_tower_shapes(self._config, path, model)) * self._dtype.itemsize
+        return _size(_tower_shapes(self._config, path, model).values()) * self._dtype.itemsize
 
     def _pass_costs_of(self, model: Any, is_frozen: bool) -> PassCosts:
         is_fused = _is_fused(model, self._dtype)
@@ -187,12 +188,12 @@ def _tower_shapes(config: PolicyConfig, path: str, model: Any) -> dict[str, tupl
     return Tower(processor, model, torch.float32).shapes
 
 
-def _size(shapes: dict[str, tuple[int, ...]]) -> int:
-    return sum(map(math.prod, shapes.values()))
+def _size(shapes: Iterable[Sequence[int]]) -> int:
+    return sum(map(math.prod, shapes))
 
 
 def _adapter_size(adapter: AdapterSpec) -> int:
-    return sum(math.prod(shape) for target in adapter.targets.values() for shape in target.factor_shapes)
+    return _size(shape for target in adapter.targets.values() for shape in target.factor_shapes)
 
 
 def _untied_head_size(model: Any) -> int:
@@ -202,7 +203,7 @@ def _untied_head_size(model: Any) -> int:
 def _parameter_count(model: Any) -> int:
     unquantised = copy.copy(model)
     vars(unquantised).pop("quantization_config", None)
-    return sum(math.prod(weight.shape) for weight in build_model(unquantised).parameters.weights)
+    return _size(weight.shape for weight in build_model(unquantised).parameters.weights)
 
 
 def _is_fused(model: Any, dtype: torch.dtype) -> bool:
