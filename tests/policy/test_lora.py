@@ -1,6 +1,7 @@
 """LoRA on real Ray actors, and on real SmolLM2."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import ray
@@ -9,6 +10,7 @@ from peft import PeftModel
 
 from rollout import Engine, Policy, SamplingParams, TokenSequence
 from rollout.bench.workloads import RECORDED_FILE
+from rollout.training.rank import TrainingRank
 from rollout.weights.files import find_model
 from tests.models import load_reference, logprob_errors, random_prompts, reference_logprobs
 
@@ -55,6 +57,27 @@ def test_a_step_is_pefts_and_a_lost_engine_is_replaced(
     trained = PeftModel.from_pretrained(load_reference(base), tmp_path / "after")
     assert logprob_errors(trained, groups).mean() < tolerance
     assert logprob_errors(load_reference(base), groups).mean() > 0.3
+
+
+@pytest.mark.gpu
+def test_each_side_holds_a_base_where_the_driver_refuses_to_share_it(one_ray, tiny, tmp_path, monkeypatch):
+    def unknown_to_the_driver(rank, shared_base=TrainingRank.shared_base):
+        handle = shared_base(rank)
+        return replace(handle, cuda_ipc=bytes(len(handle.cuda_ipc)))
+
+    monkeypatch.setattr(TrainingRank, "shared_base", unknown_to_the_driver)
+    settings = {"lora.rank": 4, "engine.poison_on_wake": True, "engine.kv_cache_tokens": 1024}
+    with Policy(tiny(), settings | {"engine.max_model_len": 64}) as policy:
+        groups = policy.generate(PROMPTS, PARAMS)
+        pairs = [(group.prompt_ids, sample) for group in groups for sample in group.samples]
+        policy.forward_backward([TokenSequence.from_sample(*pair) for pair in pairs], "cross_entropy")
+        policy.optim_step(0.02)
+        policy.save(tmp_path / "after")
+        groups = policy.generate(PROMPTS, PARAMS)
+        assert any("the CUDA driver refuses IPC" in each for each in policy.colocation.notes)
+    trained = PeftModel.from_pretrained(load_reference(tiny()), tmp_path / "after")
+    assert logprob_errors(trained, groups).mean() < 0.1
+    assert logprob_errors(load_reference(tiny()), groups).mean() > 0.3
 
 
 @pytest.mark.gpu
