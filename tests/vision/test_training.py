@@ -9,8 +9,13 @@ import torch
 from peft import PeftModel
 
 from rollout import Engine, Policy, RolloutError, SamplingParams, TokenSequence
+from rollout.cli.settings import load_config
+from rollout.config import TrainConfig
+from rollout.images.stored import StoredImage
+from rollout.models.registry import read_config
 from rollout.models.vision.names import tower_name
 from rollout.models.vision.tower import Tower
+from rollout.training.vision import load_tower
 from tests.models import random_prompts
 from tests.policy.plain import EPS, SETTINGS
 from tests.vision.families import CHATS, FAMILIES, IMAGE, NAMED, WIDE, Reference, images_of
@@ -145,3 +150,20 @@ def test_a_step_on_two_workers_reaches_their_engines(
         drawn = [TokenSequence.from_sample(each.prompt_ids, each.samples[0]) for each in groups]
         expected = [torch.tensor(each.logprobs) for each in drawn]
         torch.testing.assert_close(policy.logprobs(drawn), expected, atol=4e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tower_of_fp32_masters_has_the_engines_bits(seeing, family):
+    """Some releases' Idefics3 finds a patch's position in the dtype of its weights."""
+    config = load_config("train", TrainConfig, [f"model.path={seeing(family)}"])
+    frozen, trained = (
+        load_tower(config, read_config(seeing(family)), torch.bfloat16, torch.device("cpu"), is_trained)
+        for is_trained in (False, True)
+    )
+    pixels = frozen.processor.pixels(StoredImage.of(WIDE))
+    features = trained._encode(pixels)
+    assert torch.equal(features, frozen._encode(pixels))
+    features.float().square().sum().backward()
+    assert {each.grad.dtype for each in trained.module.parameters() if each.grad is not None} == {
+        torch.float32
+    }

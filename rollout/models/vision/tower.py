@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from rollout.errors import RolloutError
@@ -27,6 +28,7 @@ class Tower:
         self.processor, self.dtype = processor, dtype
         config, family = processor.config, processor.family
         self.module = internals.empty_tower(config, self.dtype, family.text_module)
+        self.module.forward = self.module.get_image_features  # as it has no text model
         self._names = {tower_name(name) or name: name for name, _ in self.module.named_parameters()}
         self.shapes = {
             held: tuple(self.module.get_parameter(name).shape) for held, name in self._names.items()
@@ -70,11 +72,12 @@ class Tower:
 
     def _encode(self, pixels: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """[tokens, the embedding and then what is added after each of the first layers, hidden size]."""
-        held_in = next(self.module.parameters()).dtype  # a trainer's masters are not rounded
         inputs = {name: tensor.to(self._device) for name, tensor in pixels.items()}
-        inputs["pixel_values"] = inputs["pixel_values"].to(held_in)
-        with torch.autocast(self._device.type, self.dtype, enabled=held_in != self.dtype):
-            output = self.module.get_image_features(**inputs, return_dict=True)
+        inputs["pixel_values"] = inputs["pixel_values"].to(self.dtype)
+        # Under autocast, a trainer's fp32 masters would give some towers other positions than the engine's.
+        weights = self.module.named_parameters()
+        rounded = {name: weight.to(self.dtype) for name, weight in weights if weight.dtype != self.dtype}
+        output = functional_call(self.module, rounded, kwargs=inputs | {"return_dict": True})
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack([_rows(level) for level in levels], dim=1).to(self.dtype)
 
