@@ -43,8 +43,8 @@ class Pending:
 
     origin: str
     sample_count: int
-    cases: list[tuple[Case, Future[list[Verdict]] | None]]
-    """Each with its result to come, or None if it is scored on the spot."""
+    cases: list[tuple[Case, Future[list[Verdict]] | list[Verdict]]]
+    """Each with its verdicts to come, or with those that it got on the spot."""
     model_inputs: dict[int, list[Any]]
     """For each reward that is a model, by its index."""
 
@@ -124,7 +124,7 @@ class Scoring:
         return bool(self._model_rewards)
 
     def begin(self, example: Example, samples: list[Episode], step: int) -> Pending:
-        """Returns at once."""
+        """It waits for no scorer. Instant rewards are given here, while other groups are still drawn."""
         openings = [self._opening(example, sample) for sample in samples]
         slim = [sample.for_rewards() for sample in samples]
         singly = [slice(place, place + 1) for place in range(len(samples))]
@@ -157,8 +157,8 @@ class Scoring:
             columns: list[list[Verdict]] = [[] for _ in self._sources]
             for index, verdicts in from_models.items():
                 columns[index] = verdicts[place]
-            for case, future in group.cases:
-                columns[case.reward] += self._verdicts(case, future, while_waiting)
+            for case, verdicts_or_future in group.cases:
+                columns[case.reward] += _awaited(verdicts_or_future, while_waiting)
             columns = [column or [Verdict()] * group.sample_count for column in columns]  # for other rows
             named = (dict(zip(self._weights, row, strict=True)) for row in zip(*columns, strict=True))
             scores.append([score_of(verdicts, self._weights) for verdicts in named])
@@ -215,27 +215,29 @@ class Scoring:
             return why_too_long(answer, lambda text: len(chat.tokenize(text)), self._max_tokens)
         return reason
 
-    def _submit(self, case: Case) -> Future[list[Verdict]] | None:
-        if self._calls is None or self._sources[case.reward].setting in INSTANT:
-            return None
-        return self._calls.submit(case)
-
-    def _verdicts(
-        self, case: Case, future: Future[list[Verdict]] | None, while_waiting: Callable[[], None]
-    ) -> list[Verdict]:
-        if self._sources[case.reward].setting == "environment":
+    def _submit(self, case: Case) -> Future[list[Verdict]] | list[Verdict]:
+        setting = self._sources[case.reward].setting
+        if setting == "environment":
             return [_environments_verdict(episode) for episode in case.samples]
-        if future is None:
-            return against_answer(self._sources[case.reward].setting, case)
-        while not wait([future], timeout=0.2).done:
-            while_waiting()
-        return future.result()
+        if self._calls is None or setting in INSTANT:
+            return against_answer(setting, case)
+        return self._calls.submit(case)
 
     def _stop_if_too_many(self, failures: list[str], total: int) -> None:
         if failures and self._config.on_failure == "stop":
             raise RewardsFailed(f"{failures[0]}. The run stops, as scoring.on_failure=stop.")
         if len(failures) > self._config.max_failed_fraction * total:
             raise _too_many(failures, total)
+
+
+def _awaited(
+    verdicts: Future[list[Verdict]] | list[Verdict], while_waiting: Callable[[], None]
+) -> list[Verdict]:
+    if not isinstance(verdicts, Future):
+        return verdicts
+    while not wait([verdicts], timeout=0.2).done:
+        while_waiting()
+    return verdicts.result()
 
 
 def _environments_verdict(episode: Episode) -> Verdict:
