@@ -24,6 +24,7 @@ import psutil
 from openai import OpenAI
 
 TURNS = 8
+CACHED = "episode/cached_prompt_fraction"
 SETTINGS = [
     f"episodes.agent={__file__}:agent",
     *("data.train=seeds:10000", "data.val_size=1", "steps=6", "prompts_per_step=64", "sampling.n=8"),
@@ -71,7 +72,12 @@ def train(settings: list[str]) -> float:
     steps = range(2, len(rows) - 1) or range(1, len(rows))
     seconds = sum(rows[step]["time/step"] for step in steps)
     speed = sum(rows[step]["train/tokens"] for step in steps) / seconds
-    cached = fmean(rows[step]["episode/cached_prompt_fraction"] for step in steps)
+    # A step whose episodes had all ended before it has no such figure.
+    cached = fmean(rows[step][CACHED] for step in steps if CACHED in rows[step])
+    phases = {
+        name: fmean(rows[step][f"time/{name}"] for step in steps) for name in ("step", "generate", "train")
+    }
+    print("seconds:", ", ".join(f"{name} {each:.1f}" for name, each in phases.items()))
     print(f"{speed:,.0f} trained tokens a second, and {cached:.1%} of prompt tokens found in the cache")
     print(f"host memory at most: {whole / 2**30:.1f} GiB, of which agents have {agents / 2**30:.1f}")
     return speed

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from rollout import Engine, RolloutError, SamplingParams
-from rollout.ops import fp8
+from rollout.ops import fp8, selection
 from tests.engine.buckets import send_through_buckets
 from tests.jobs import tiny_job, train
 from tests.models import (
@@ -94,6 +94,8 @@ def test_a_training_step_with_fp8_rollouts_from_a_bf16_trainer(tiny, device, tmp
         "model.dtype=bfloat16",
         "sync.bucket_mib=0.1",
     ]
+    if device == "cuda":  # the fixture's choice does not reach another process
+        job += [f"engine.backend={selection.DEFAULT_GPU_BACKEND}"]
     rows = train(tmp_path / "run", *job, f"device={device}", "steps=2")
     assert all(0.01 < row["mismatch/logprob_abs_mean"] < 0.3 for row in rows[1:])
     assert rows[1]["train/grad_norm"] > 0

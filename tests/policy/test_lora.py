@@ -87,12 +87,13 @@ def test_the_effect_of_a_five_step_adapter_shows_in_bfloat16(
 ):
     """As the slope of the change in each log-prob on the change that peft computes in fp32."""
     folder = find_model(smollm2, weights=True)
-    rows = map(json.loads, RECORDED_FILE.read_text().splitlines())
-    pairs = [(row["prompt_ids"], row["samples"][0][:200]) for row in rows][:40]
+    rows = list(map(json.loads, RECORDED_FILE.read_text().splitlines()))
+    pairs = [(row["prompt_ids"], row["samples"][0][:200]) for row in rows[:10]]
+    pairs += [(row["prompt_ids"], sample[:200]) for row in rows[10:] for sample in row["samples"]]
     sequences = [
         TokenSequence(prompt + reply, [False] * len(prompt) + [True] * len(reply)) for prompt, reply in pairs
     ]
-    settings = [f"model.path={folder}", "lora.rank=16", "trainer.micro_batch_tokens=2048"]
+    settings = [f"model.path={folder}", "lora.rank=16", "trainer.micro_batch_tokens=16384"]
     trainer = build(*settings, "model.dtype=auto")
     for step in range(5):
         trainer.forward_backward(sequences[2 * step : 2 * step + 2], "cross_entropy")
@@ -120,7 +121,7 @@ def test_the_effect_of_a_five_step_adapter_shows_in_bfloat16(
     def share_in(scores):
         """Rounding moves a log-prob far more than the adapter does, but anew at each scale."""
         shares = []
-        for scale in torch.linspace(0.85, 1.15, 24).tolist():
+        for scale in torch.linspace(0.85, 1.15, 12).tolist():
             sides = []
             for sign in (1, -1):
                 for name, values in trained.items():
@@ -129,7 +130,7 @@ def test_the_effect_of_a_five_step_adapter_shows_in_bfloat16(
             shares.append(torch.sub(*sides) @ effect / (2 * scale * effect @ effect))
         return torch.stack(shares)
 
-    options = {"device": device, "dtype": "bfloat16", "max_model_len": 1024, "kv_cache_tokens": 16_384}
+    options = {"device": device, "dtype": "bfloat16", "max_model_len": 1024, "kv_cache_tokens": 65_536}
     with Engine(folder, adapter=tmp_path, max_batch_size=32, **options) as engine:
         shares = {"engine": share_in(lambda: by_engine(engine))}
     shares["trainer"] = share_in(lambda: torch.cat(trainer.logprobs(sequences)))
