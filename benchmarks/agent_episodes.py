@@ -27,8 +27,13 @@ TURNS = 8
 CACHED = "episode/cached_prompt_fraction"
 SETTINGS = [
     f"episodes.agent={__file__}:agent",
-    *("data.train=seeds:10000", "data.val_size=1", "steps=6", "prompts_per_step=64", "sampling.n=8"),
-    *("sampling.max_tokens=64", "engine.max_model_len=2048"),
+    *("data.train=seeds:10000", "data.val_size=1", "steps=5", "prompts_per_step=64", "sampling.n=8"),
+    *(
+        "sampling.max_tokens=64",
+        "engine.max_model_len=2048",
+        "validation.at_start=false",
+        "validation.every=0",
+    ),
 ]
 if __name__ != "__main__":  # imported as the agent's file
     client = OpenAI()
@@ -53,23 +58,42 @@ def memory_of(process: psutil.Process) -> int:
     return 0
 
 
-def train(settings: list[str]) -> float:
-    """Trained tokens a second. The first step warms up, and the last starts no extra groups."""
+def last_value(key: str, settings: list[str]) -> int:
+    return int([each for each in settings if each.startswith(f"{key}=")][-1].partition("=")[2])
+
+
+def run_job(settings: list[str]) -> list[dict[str, float]]:
+    """Its metrics. It is ended before its last step, which starts no extra groups and waits for a save."""
+    steps, agents, whole = last_value("steps", settings), 0, 0
     with tempfile.TemporaryDirectory() as folder:
-        job = psutil.Popen([sys.executable, "-m", "rollout", "train", *settings, f"output_dir={folder}"])
-        agents = whole = 0
-        while job.poll() is None:
-            time.sleep(5)
+        metrics, command = (
+            Path(folder, "metrics.jsonl"),
+            [sys.executable, "-m", "rollout", "train", *settings],
+        )
+        job = psutil.Popen([*command, f"steps={steps + 2}", f"output_dir={folder}"])
+        while not metrics.exists() or metrics.read_text().count("\n") <= steps:
+            if job.poll() is not None:
+                raise subprocess.CalledProcessError(job.returncode, job.args)
+            time.sleep(2)
             with suppress(psutil.Error):
                 sizes = {each: memory_of(each) for each in [job, *job.children(recursive=True)]}
                 whole = max(whole, sum(sizes.values()))
                 hosts = [each for each in job.children() if "rollout.episodes.host" in each.cmdline()]
                 own = [each for host in hosts for each in [host, *host.children(recursive=True)]]
                 agents = max(agents, sum(sizes.get(each, 0) for each in own))
-        if job.returncode:
-            raise subprocess.CalledProcessError(job.returncode, job.args)
-        rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    steps = range(2, len(rows) - 1) or range(1, len(rows))
+        processes = [job, *job.children(recursive=True)]
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes, timeout=5)  # the next job measures the GPU's free memory
+        print(f"host memory at most: {whole / 2**30:.1f} GiB, of which agents have {agents / 2**30:.1f}")
+        return [json.loads(line) for line in metrics.read_text().splitlines()[: steps + 1]]
+
+
+def train(settings: list[str]) -> float:
+    """Trained tokens a second. The first step warms up."""
+    rows = run_job(settings)
+    steps = range(2, len(rows)) or range(1, len(rows))
     seconds = sum(rows[step]["time/step"] for step in steps)
     speed = sum(rows[step]["train/tokens"] for step in steps) / seconds
     # A step whose episodes had all ended before it has no such figure.
@@ -79,12 +103,11 @@ def train(settings: list[str]) -> float:
     }
     print("seconds:", ", ".join(f"{name} {each:.1f}" for name, each in phases.items()))
     print(f"{speed:,.0f} trained tokens a second, and {cached:.1%} of prompt tokens found in the cache")
-    print(f"host memory at most: {whole / 2**30:.1f} GiB, of which agents have {agents / 2**30:.1f}")
     return speed
 
 
 def compare_training(settings: list[str]) -> None:
-    prompts = int([each for each in settings if each.startswith("prompts_per_step=")][-1].partition("=")[2])
+    prompts = last_value("prompts_per_step", settings)
     print("Each step waits for its episodes:")
     waiting = train(settings)
     print("Episodes outlive updates:")

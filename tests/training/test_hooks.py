@@ -34,6 +34,7 @@ def weights_of(trainer):
 def test_a_copy_of_the_built_in_loss_gives_the_same_weights(build, tiny):
     groups = groups_from(load_reference(tiny()))
     settings = [*EPOCHS, "algorithm.kl_coef=0.1", "algorithm.entropy_coef=0.01"]
+    settings += ["trainer.eps=1e-6"]  # or Adam makes a step of the rounding in a gradient near zero
     built_in = build(*settings, "algorithm.clip_low=0.1", "algorithm.clip_high=0.1")
     own = build(*settings, f"algorithm.loss={EXAMPLE}:clipped", "algorithm.options.clip=0.1")
     expected, found = built_in.train(groups), own.train(groups)
