@@ -108,8 +108,7 @@ class ModelRunner:
         """If experts are recorded, waits for those of the chunks' tokens."""
         experts = None
         if self._experts is not None:
-            tokens = sum(len(chunk.tokens) for chunk in batch.chunks)
-            experts = self._experts.new_empty(tokens, *self._experts.shape[1:])
+            experts = self._experts.new_empty(batch.token_count, *self._experts.shape[1:])
         if batch.chunks:
             self._run_chunks(batch, experts)
         self._cache.copy(batch)

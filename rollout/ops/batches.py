@@ -70,6 +70,10 @@ class PrefillBatch:
     block_copies: list[tuple[int, int]] = field(default_factory=list)
     """Likewise for the sliding layers' page, or for the recurrent state after the prompt."""
 
+    @property
+    def token_count(self) -> int:
+        return sum(len(chunk.tokens) for chunk in self.chunks)
+
 
 @dataclass(frozen=True)
 class NewSequences:

@@ -93,6 +93,27 @@ def test_a_request_joins_a_running_batch(engine):
     assert list(run_to_end(engine)) == [late, 0]
 
 
+def test_requests_that_trickle_in_are_admitted_together_and_starve_no_other(engine):
+    prompts, params = random_prompts([5] * 36), SamplingParams(max_tokens=16, ignore_eos=True, seed=0)
+    ended = {}
+    for prompt in prompts:
+        engine.submit(prompt, params)
+        ended |= engine.step()
+    assert engine.counters.decode_steps == 32  # and four prefills
+    assert len(ended) >= 10
+    ended |= run_to_end(engine)
+    assert tokens_of([ended[number] for number in sorted(ended)]) == tokens_of(
+        engine.generate(prompts, params)
+    )
+
+
+@pytest.mark.parametrize("max_batch_size", [4, 64])
+def test_a_batch_waits_only_for_room_and_for_its_prefill(tiny, max_batch_size):
+    engine = Engine(tiny(), device="cpu", prefill_chunk_tokens=16, max_batch_size=max_batch_size)
+    engine.generate(random_prompts([9, 30, 5, 17] * 2), SamplingParams(max_tokens=3, ignore_eos=True))
+    assert engine.counters.decode_steps == (3 if max_batch_size == 64 else 6)
+
+
 @pytest.mark.parametrize(
     ("steps", "drawn"), [(0, 0), (1, 0), (8, 3)], ids=["waiting", "prefilling", "running"]
 )

@@ -1,4 +1,4 @@
-"""Decides what each step runs: prefill while anything can be admitted, otherwise decode."""
+"""Decides what each step runs: prefill of all that can be admitted, and then decode."""
 
 import bisect
 import itertools
@@ -25,6 +25,9 @@ from rollout.ops.batches import (
     TokenMasks,
 )
 from rollout.types import FinishReason
+
+# Even the shortest prefill takes a step, so requests that trickle in would keep all the others from decoding.
+DECODE_STEPS_BETWEEN_ADMISSIONS = 8
 
 
 @dataclass
@@ -77,7 +80,12 @@ class Scheduler:
     def next_batch(self) -> PrefillBatch | DecodeBatch | None:
         if self.limits.window or self.limits.blocks:
             self._slide()
+        if self._steps_until_admission and (decode := self._next_decode()) is not None:
+            self._steps_until_admission -= 1
+            return decode
         prefill = self._next_prefill()
+        has_admitted_all = 0 < prefill.token_count < self.limits.prefill_chunk_tokens and not self._prefill
+        self._steps_until_admission = DECODE_STEPS_BETWEEN_ADMISSIONS if has_admitted_all else 0
         return prefill if prefill.chunks or prefill.block_copies else self._next_decode()
 
     def record(self, batch: DecodeBatch, results: DecodeResults) -> None:
@@ -166,6 +174,7 @@ class Scheduler:
         # Keyed by content, which regroups the samples of a prompt that arrive as separate requests.
         self._waiting: OrderedDict[bytes, dict[Sequence, None]] = OrderedDict()
         self._prefill = None
+        self._steps_until_admission = 0
 
     def _forget_drafts(self) -> None:
         self._draft_budget = DraftBudget(
