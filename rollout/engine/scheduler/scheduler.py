@@ -69,6 +69,7 @@ class Scheduler:
         self.unfinished: dict[Sequence, None] = {}  # in order of arrival
         self._finished: list[Sequence] = []
         self._prefill: _Prefill | None
+        self._steps_until_admission: int
         self._clear()
 
     def add(self, sequence: Sequence) -> None:
