@@ -28,12 +28,8 @@ CACHED = "episode/cached_prompt_fraction"
 SETTINGS = [
     f"episodes.agent={__file__}:agent",
     *("data.train=seeds:10000", "data.val_size=1", "steps=5", "prompts_per_step=64", "sampling.n=8"),
-    *(
-        "sampling.max_tokens=64",
-        "engine.max_model_len=2048",
-        "validation.at_start=false",
-        "validation.every=0",
-    ),
+    *("sampling.max_tokens=64", "engine.max_model_len=2048"),
+    *("validation.at_start=false", "validation.every=0"),
 ]
 if __name__ != "__main__":  # imported as the agent's file
     client = OpenAI()
@@ -66,10 +62,8 @@ def run_job(settings: list[str]) -> list[dict[str, float]]:
     """Its metrics. It is ended before its last step, which starts no extra groups and waits for a save."""
     steps, agents, whole = last_value("steps", settings), 0, 0
     with tempfile.TemporaryDirectory() as folder:
-        metrics, command = (
-            Path(folder, "metrics.jsonl"),
-            [sys.executable, "-m", "rollout", "train", *settings],
-        )
+        metrics = Path(folder, "metrics.jsonl")
+        command = [sys.executable, "-m", "rollout", "train", *settings]
         job = psutil.Popen([*command, f"steps={steps + 2}", f"output_dir={folder}"])
         while not metrics.exists() or metrics.read_text().count("\n") <= steps:
             if job.poll() is not None:
