@@ -7,6 +7,7 @@ Further KEY=VALUE settings are those of `rollout train`. A step has 512 episodes
 prompts_per_step=640.
 """
 
+import gc
 import json
 import random
 import subprocess
@@ -124,6 +125,7 @@ def compare_endpoint(settings: list[str]) -> None:
     count, params = config.prompts_per_step, config.sampling.params(seed=0)
     with start_job(config, task) as job, start_workers(config, job.bundles, Supervisor(0)) as workers:
         loop, open_turns = workers.step_loop, set()
+        gc.freeze()  # as `rollout train` does
 
         def take_turn(number: int, ids: list[int], calls: tuple[Any, ...]) -> None:
             """As many tokens as the agent's call added and drew."""

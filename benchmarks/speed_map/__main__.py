@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import time
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -69,6 +70,7 @@ def read_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--list", action="store_true", help="show the cells and their cost, and run nothing")
     parser.add_argument("--tiny", action="store_true", help="tiny models and sizes on the CPU, as a trial")
+    parser.add_argument("--repeats", type=int, help=f"timed runs of a cell ({REAL.repeats} by default)")
     parser.add_argument("--output", type=Path, default=Path("speed_map.json"))
     parser.add_argument("--folder", type=Path, default=Path("outputs/speed_map"), help="for models and logs")
     parser.add_argument("--timeout", type=float, default=540, help="seconds for one process")
@@ -106,7 +108,9 @@ def main() -> int:
     os.environ.update(OFFLINE)
     folder = arguments.folder.resolve() / ("tiny" if arguments.tiny else "real")
     folder.mkdir(parents=True, exist_ok=True)
-    bench = partial(Bench, TINY if arguments.tiny else REAL, folder, interpreters, wanted)
+    scale = TINY if arguments.tiny else REAL
+    scale = replace(scale, repeats=arguments.repeats or scale.repeats)
+    bench = partial(Bench, scale, folder, interpreters, wanted)
     results = Results(arguments.output, cells, arguments.tiny)
     unnamed = {"problem": "not run: no interpreter was named for it"}
     results.add("figures", {cell: unnamed for cell in cells if cell in absent})

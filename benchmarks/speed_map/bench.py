@@ -39,7 +39,7 @@ class Bench:
 
     @property
     def is_tiny(self) -> bool:
-        return self.scale == TINY
+        return self.scale.device == TINY.device
 
     def model(self, name: str) -> Path:
         return self.folder / "models" / name

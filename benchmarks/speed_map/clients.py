@@ -1,4 +1,4 @@
-"""Sends each JSON body on stdin to /v1/completions at a loopback port, all at once, each on a connection.
+"""Sends each JSON body on stdin to a route at a loopback port, all at once, each on a connection.
 
 While the clock runs it only moves bytes: an HTTP library would cost more than the server does.
 """
@@ -11,8 +11,8 @@ import time
 from typing import Any
 
 
-async def send_all(port: int, bodies: list[Any]) -> dict[str, float]:
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
+async def send_all(port: int, bodies: list[Any], route: str = "/v1/completions") -> dict[str, float]:
+    head = f"POST {route} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n".encode()
     head += b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
     contents = [json.dumps(body).encode() for body in bodies]
     connections = [await asyncio.open_connection("127.0.0.1", port) for _ in bodies]

@@ -1,5 +1,6 @@
 """`Engine`, the server and `RolloutWorkers` on the recorded workload, and `Engine` on the scripted one."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def _serving(bench: Bench, engine: Engine) -> Iterator[int]:
     config = ServeConfig(model=ModelConfig(path=str(bench.model(SHAPE))), port=0, model_name=SHAPE)
     with listen(config) as listener, closing(Service(engine, config.max_queued_samples)) as service:
         server = create_server(config, service)
+        gc.freeze()
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -5,7 +5,8 @@ import platform
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
-PACKAGES = "torch triton transformers flashinfer-python fla-core ray uvicorn math-verify trl verl ms-swift"
+PACKAGES = """torch triton transformers flashinfer-python fla-core ray uvicorn math-verify
+    trl liger-kernel verl ms-swift vllm"""
 
 
 def versions() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """`rollout serve`: starts the engine and serves it."""
 
+import gc
 from contextlib import closing, nullcontext
 from dataclasses import replace
 
@@ -24,4 +25,5 @@ def serve(config: ServeConfig) -> None:
             host, port = listener.getsockname()[:2]
             address = f"[{host}]" if ":" in host else host
             print(printable(f"Serving {config.model_name} at http://{address}:{port}"), flush=True)
+            gc.freeze()  # a full collection over torch and transformers would hold up every request
             server.run([listener])

@@ -48,6 +48,7 @@ class TrainerActor(Actor):
         return torch.cuda.max_memory_allocated() if self.device.type == "cuda" else 0
 
     def start(self, config: PolicyConfig, rank: int, rendezvous: Rendezvous, stop: ClusterFlag) -> list[str]:
+        self.freeze_imports()
         timeout_s = config.recovery.trainer_timeout_s + COLLECTIVE_MARGIN_S
         self.join_group(rendezvous, rank, config.workers, self.device, timeout_s)
         self.rank = TrainingRank(config, self.device, stop.is_set)

@@ -1,5 +1,7 @@
 """What the engine's and the trainer's actors share. Each is built in a method, so errors arrive whole."""
 
+import gc
+
 import ray
 import torch
 from huggingface_hub.utils import disable_progress_bars
@@ -20,6 +22,13 @@ class Actor(GroupMember):
     @property
     def device(self) -> torch.device:
         return choose_device(self._device_type)
+
+    def freeze_imports(self) -> None:
+        """A full collection over torch and transformers would leave the GPU idle for a third of a second.
+
+        Call it before anything is on the device, as what is frozen is never collected.
+        """
+        gc.freeze()
 
 
 def location(_actor: object, device_type: str) -> str:

@@ -40,6 +40,7 @@ class Worker(Actor):
         self.join_group(rendezvous, rank, size, self.device, timeout_s)
 
     def start(self, spec: EngineSpec, rank: int, has_peers: bool) -> WorkerFacts:
+        self.freeze_imports()
         group = torch.distributed.group.WORLD if has_peers else None
         keywords: dict[str, Any] = spec.keywords | {"device": self.device, "tensor_parallel_group": group}
         if spec.shared_bases:
