@@ -116,8 +116,9 @@ class OpenGroups:
             (number, index) for number in waiting for index in range(len(self.groups[number].episodes))
         ]
         self._drawing, self._drawn = {}, deque()  # a run that failed has left its own
-        # A later turn must join soon, and a pause must fall on the same step in every run.
-        run_ahead = not (self._dialogue or self._agents) and wanted >= len(self.groups)
+        # A later turn must join soon, and a pause must fall on the same step in every run. Agents' calls come
+        # at no fixed step anyway, and their endpoint keeps this thread waiting for the interpreter.
+        run_ahead = self._agents is not None or (not self._dialogue and wanted >= len(self.groups))
         try:
             while True:
                 for key in changed:
