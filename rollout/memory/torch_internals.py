@@ -1,5 +1,7 @@
 """Every private name of PyTorch that we rely on."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,19 @@ def cuda_allocator(allocate_address: int, free_address: int) -> Any:
 def use_expandable_segments() -> None:
     """From now on. The public way is an environment variable, which is read only as CUDA starts."""
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
+@contextmanager
+def parameters_replaced(tensors: Mapping[tuple[Any, str], torch.Tensor]) -> Iterator[None]:
+    """Each by its module and name. The public `functional_call` cannot be used inside a module's own call."""
+    originals = {(module, name): module._parameters[name] for module, name in tensors}
+    try:
+        for (module, name), tensor in tensors.items():
+            module._parameters[name] = tensor
+        yield
+    finally:
+        for (module, name), original in originals.items():
+            module._parameters[name] = original
 
 
 def causal_flash_attention(

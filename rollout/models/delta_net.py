@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from rollout.errors import require_choice
 from rollout.models.description import LINEAR_ATTENTION, layer_types_of
 from rollout.models.interface import Step
 from rollout.models.layers import Linear
@@ -54,6 +55,7 @@ def by_channel(config: Any, ranks: TensorRanks, *rest: int) -> Shard:
 
 class GatedDeltaNet:
     def __init__(self, parameters: Parameters, config: Any, layer: int, project: Project) -> None:
+        require_choice("The model's hidden_act", config.hidden_act, ("silu",))
         name, ranks = f"model.layers.{layer}.linear_attn", parameters.ranks
         self.project = project
         self.state_layer = layer_types_of(config)[:layer].count(LINEAR_ATTENTION)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from rollout.models.rotary import context_length
 from rollout.models.sharding import TensorRanks
 from rollout.models.vision.processor import ImageProcessor
 from rollout.models.vision.tower import WORKING_BYTES, Tower
+from rollout.ops.requirements import has_triton_for_fla
 from rollout.training.adapter_choice import first_adapter
 from rollout.training.building import new_adapter_settings
 from rollout.training.memory_plan import PassCosts, update_bytes
@@ -58,7 +60,8 @@ class GpuNeeds:
             _is_fused(model, dtype),
             config.runs_adapter and config.tensor_parallel == 1,
         )
-        self._is_sharded = not holds_whole_base and (config.workers > 1 or not is_fused)
+        self._is_sharded = not holds_whole_base and config.workers > 1
+        self._keeps_copies = is_fused and not self._is_sharded
         self.has_own_trainer = config.trainer.class_path != BUILT_IN_TRAINER
         self.is_rough = (
             self.has_own_trainer
@@ -74,6 +77,8 @@ class GpuNeeds:
             is_sharded=self._is_sharded,
             is_frozen=config.runs_adapter,
             is_quantised=holds_whole_base and self._is_quantised,
+            uses_fla=_uses_fla(dtype),
+            masters=0 if self._is_sharded or config.runs_adapter else trained,
         )
 
         is_exported = config.runs_adapter and not config.obstacle_to_sharing
@@ -128,9 +133,16 @@ class GpuNeeds:
         return _size(_tower_shapes(self._config, path, model).values()) * self._dtype.itemsize
 
     def _pass_costs_of(self, model: Any, is_frozen: bool) -> PassCosts:
-        is_fused = _is_fused(model, self._dtype)
-        is_sharded = self._config.workers > 1 or not is_fused
-        return PassCosts(model, self._dtype, is_fused=is_fused, is_sharded=is_sharded, is_frozen=is_frozen)
+        is_sharded = self._config.workers > 1
+        return PassCosts(
+            model,
+            self._dtype,
+            is_fused=_is_fused(model, self._dtype),
+            is_sharded=is_sharded,
+            is_frozen=is_frozen,
+            uses_fla=_uses_fla(self._dtype),
+            masters=0 if is_sharded or is_frozen else _parameter_count(model),
+        )
 
     def _count_state(self, trained: int, whole_base: int | None) -> None:
         config, model = self._config, self.model
@@ -153,7 +165,7 @@ class GpuNeeds:
             self.state[CRITIC] = 3 * networks[1] + has_own_base * frozen
         if self._tower_size:
             networks[0] += self._count_towers(shards)
-        self.update_bytes = update_bytes(networks, self._is_sharded)
+        self.update_bytes = update_bytes(networks, self._keeps_copies)
 
     def _count_towers(self, shards: int) -> int:
         """That of the policy, and of each copy of it. Returns the bytes that are trained."""
@@ -204,6 +216,11 @@ def _parameter_count(model: Any) -> int:
     unquantised = copy.copy(model)
     vars(unquantised).pop("quantization_config", None)
     return _size(weight.shape for weight in build_model(unquantised).parameters.weights)
+
+
+def _uses_fla(dtype: torch.dtype) -> bool:
+    """On a GPU of any age, with the Triton that is installed here."""
+    return dtype != torch.float32 and find_spec("triton") is not None and has_triton_for_fla()
 
 
 def _is_fused(model: Any, dtype: torch.dtype) -> bool:

@@ -6,42 +6,32 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from transformers.activations import ACT2FN
 
 from rollout.ops.backend import upload
 from rollout.training.chunked_delta_rule import Chunks, chunked_delta_rule
 from rollout.training.packing import Packing
 
 
-class Sequences:
+class TorchSequences:
     """A row's runs, each after its prefix. A shared prefix is projected once, and read for each sample."""
 
-    def __init__(self, packing: Packing, taps: int, uses_fla: bool) -> None:
+    def __init__(self, packing: Packing, taps: int) -> None:
         self._packing = packing
         self._taps = taps
-        self._uses_fla = uses_fla
+        self._chunks = Chunks(packing)
 
-    def convolve(self, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """Causally, along the tokens of [tokens, channels]."""
+    def convolve(self, inputs: torch.Tensor, weight: torch.Tensor, repeats: int) -> torch.Tensor:
+        """Causally along the tokens of [tokens, heads, size], and then SiLU. Each head is repeated."""
         sources, results = self._convolution_places
-        spaced = F.pad(inputs, (0, 0, 0, 1)).index_select(0, sources)
-        outputs = F.conv1d(spaced.T[None], weight, groups=len(weight))
-        return outputs[0].T.index_select(0, results)
+        spaced = F.pad(inputs.flatten(1), (0, 0, 0, 1)).index_select(0, sources)
+        outputs = F.conv1d(spaced.T[None], weight[:, None], groups=len(weight))[0].T.index_select(0, results)
+        return F.silu(outputs).view(inputs.shape).repeat_interleave(repeats, 1)
 
-    def delta_rule(self, *inputs: torch.Tensor) -> torch.Tensor:
-        """Of the queries, keys, values, log decays and betas."""
-        if not self._uses_fla:
-            query, key, value, log_decay, beta = inputs
-            return chunked_delta_rule(query, key, value, log_decay, beta, self._chunks)
-        from rollout.ops.kernels.training_delta_rule import delta_rule  # a CPU install has no Triton
-
-        places, starts, results = self._whole_sequences
-        query, key, value, log_decay, beta = (tensor.index_select(0, places) for tensor in inputs)
-        return delta_rule(query, key, value, log_decay, beta, starts).index_select(0, results)
-
-    @cached_property
-    def _chunks(self) -> Chunks:
-        return Chunks(self._packing)
+    def delta_rule(
+        self, convolved: list[torch.Tensor], log_decay: torch.Tensor, beta: torch.Tensor
+    ) -> torch.Tensor:
+        query, key, value = convolved
+        return chunked_delta_rule(query, key, value, log_decay, beta, self._chunks)
 
     @cached_property
     def _convolution_places(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -56,31 +46,52 @@ class Sequences:
             np.concatenate(results), packing.device
         )
 
-    @cached_property
-    def _whole_sequences(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Their places in the row, their starts when laid end to end, and where the row's tokens then are."""
-        packing = self._packing
+
+class KernelSequences:
+    """The same, with fla's rule. Between the two calls, the whole sequences lie end to end."""
+
+    def __init__(self, packing: Packing) -> None:
         ends = np.cumsum(packing.key_lengths)
-        results = [np.arange(end - own, end) for end, own in zip(ends, packing.query_lengths, strict=True)]
-        return (
-            upload(np.concatenate(packing.contexts), packing.device),
-            packing.key_starts.long(),
-            upload(np.concatenate(results), packing.device),
+        own = [np.arange(end - length, end) for end, length in zip(ends, packing.query_lengths, strict=True)]
+        self._places, self._positions, self._own_tokens = (
+            upload(np.concatenate(parts), packing.device)
+            for parts in (packing.contexts, [*map(np.arange, packing.key_lengths)], own)
         )
+        self._starts = packing.key_starts.long()
+
+    def convolve(self, inputs: torch.Tensor, weight: torch.Tensor, repeats: int) -> torch.Tensor:
+        from rollout.ops.kernels.training_convolution import Convolution  # a CPU install has no Triton
+
+        return Convolution.apply(inputs, weight, self._places, self._positions, repeats)
+
+    def delta_rule(
+        self, convolved: list[torch.Tensor], log_decay: torch.Tensor, beta: torch.Tensor
+    ) -> torch.Tensor:
+        from rollout.ops.kernels.training_delta_rule import delta_rule
+
+        query, key, value = convolved
+        log_decay, beta = (tensor.index_select(0, self._places) for tensor in (log_decay, beta))
+        return delta_rule(query, key, value, log_decay, beta, self._starts).index_select(0, self._own_tokens)
+
+
+Sequences = TorchSequences | KernelSequences
 
 
 def packed_delta_net(block: Any, hidden: torch.Tensor, sequences: Sequences) -> torch.Tensor:
     """In place of the `forward` of transformers' block, with its parameters. `hidden` is [tokens, size]."""
     mixed, gate, beta, rate = _project(block, hidden)
-    mixed = ACT2FN[block.activation](sequences.convolve(mixed, block.conv1d.weight))
-    query, key, value = mixed.split([block.key_dim, block.key_dim, block.value_dim], -1)
-    repeats = block.num_v_heads // block.num_k_heads
-    query, key = (
-        states.unflatten(1, (-1, block.head_k_dim)).repeat_interleave(repeats, 1) for states in (query, key)
-    )
+    widths, heads = [block.key_dim, block.key_dim, block.value_dim], block.num_v_heads
+    convolved = [
+        sequences.convolve(inputs.unflatten(1, (count, -1)), weight, heads // count)
+        for inputs, weight, count in zip(
+            mixed.split(widths, -1),
+            block.conv1d.weight.squeeze(1).split(widths),
+            (block.num_k_heads, block.num_k_heads, heads),
+            strict=True,
+        )
+    ]
     log_decay = -block.A_log.float().exp() * F.softplus(rate.float() + block.dt_bias)
-    value = value.unflatten(1, (-1, block.head_v_dim))
-    output = sequences.delta_rule(query, key, value, log_decay, beta.sigmoid())
+    output = sequences.delta_rule(convolved, log_decay, beta.sigmoid())
     normed = block.norm(output.reshape(-1, block.head_v_dim), gate.reshape(-1, block.head_v_dim))
     return block.out_proj(normed.reshape(len(hidden), -1))
 

@@ -3,16 +3,14 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import logsigmoid
 
 from rollout.training.filters import lowest_kept_logits
+from rollout.training.matrices import Gradients, Matrices, add_product
 from rollout.types import Filters
-
-if TYPE_CHECKING:
-    from rollout.training.fused.projections import Gradients, Matrices
 
 LOGITS_PER_SLICE = 2**28
 TILE_ROWS = 256  # slices are whole tiles of the product
@@ -40,8 +38,8 @@ class Head:
     cap: float | None = None
     drawable_ids: int | None = None
     """If given, the distribution is over that many ids, and not over the whole head."""
-    matrices: "Matrices | None" = None
-    """Those of the fused layers."""
+    matrices: Matrices | None = None
+    is_fused: bool = False
     exact_vocab_limit: int | None = None
     """In exact mode, the engine's limit. Log-probs are then summed in the engine's order."""
     filters: Filters | None = None
@@ -49,12 +47,12 @@ class Head:
     def __call__(
         self, hidden: torch.Tensor, targets: torch.Tensor, keeps_logits: bool = False
     ) -> TargetScores:
-        """With `keeps_logits`, the backward pass of the fused layers need not compute them again."""
-        keeps = keeps_logits and self.matrices is not None and torch.is_grad_enabled()
+        """With `keeps_logits`, the backward pass of a bare product need not compute them again."""
+        is_bare = self.cap is None and self.linear.bias is None
+        keeps = keeps_logits and is_bare and self._uses_kernels(hidden) and torch.is_grad_enabled()
         hidden = hidden.to(self.weight.dtype)
-        return TargetScores(
-            *_HeadNode.apply(self, targets, keeps, hidden, self.linear.weight, self.linear.bias)
-        )
+        bias = None if self.linear.bias is None else self.linear.bias.to(hidden.dtype)
+        return TargetScores(*_HeadNode.apply(self, targets, keeps, hidden, self.linear.weight, bias))
 
     @property
     def weight(self) -> torch.Tensor:
@@ -91,7 +89,7 @@ class Head:
         return lowest.minimum(logits.gather(1, targets[:, None])[:, 0])
 
     def operations(self, hidden: torch.Tensor) -> Any:
-        if not (hidden.is_cuda or self.matrices):
+        if not self._uses_kernels(hidden):
             return _TorchOperations
         from rollout.ops.kernels import training_logits  # a CPU install has no Triton
 
@@ -111,6 +109,9 @@ class Head:
 
         temperatures = products.new_full((len(products),), self.temperature)
         return sampling.logprobs_of(products, targets, temperatures, self.exact_vocab_limit)
+
+    def _uses_kernels(self, hidden: torch.Tensor) -> bool:
+        return hidden.is_cuda or self.is_fused
 
 
 class _Distribution(NamedTuple):
@@ -185,7 +186,8 @@ class _HeadNode(torch.autograd.Function):
             weight_total = gradients[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
         if kept is not None and len(kept) and entropy_scales is None:
             # The scales go onto the narrow side of each product.
-            _add_product(weight_total, kept.T, (hidden * scales[:, None]).to(hidden.dtype))
+            if weight_total is not None:
+                add_product(weight_total, kept.T, (hidden * scales[:, None]).to(hidden.dtype))
             hidden_grad = _product(kept, weight).mul_(scales[:, None]).to(hidden.dtype)
             return None, None, None, hidden_grad, gradients.get(parameter), None
 
@@ -211,7 +213,8 @@ class _HeadNode(torch.autograd.Function):
             if head.cap is not None:  # tanh's derivative is 1 - tanh squared
                 logits_grad *= logits.div_(head.cap / head.temperature).square_().neg_().add_(1)
             hidden_grad[rows] += _product(logits_grad, weight)
-            _add_product(weight_total, logits_grad.T, hidden[rows])
+            if weight_total is not None:
+                add_product(weight_total, logits_grad.T, hidden[rows])
             if bias_grad is not None:
                 bias_grad += logits_grad.sum(0, dtype=torch.float32)
             del logits, logits_grad
@@ -227,13 +230,6 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if left.is_cuda and left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
     return (left @ right).float()
-
-
-def _add_product(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> None:
-    if total is not None and left.is_cuda and left.dtype != torch.float32:
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    elif total is not None:
-        total += left @ right
 
 
 class _TorchOperations:

@@ -14,7 +14,7 @@ from rollout.training.chunked_delta_rule import CHUNK
 from rollout.training.head import LOGITS_PER_SLICE
 from rollout.training.micro_batches import MicroBatch, pack
 from rollout.training.sequences import TokenSequence
-from rollout.training.structure import general_analysis
+from rollout.training.structure import general_analysis, has_clamped_experts
 from rollout.training.tensor_files import local_part
 
 # Longest first. Down to 4,096 tokens, a shorter row is preferred to recomputing layers.
@@ -23,8 +23,8 @@ RECOMPUTING_ROW_TOKENS = (8192, 4096, 2048)
 USABLE_SHARE = 0.9  # of the card; the allocator's blocks do not fit together perfectly
 WORKSPACE_BYTES = 2**28
 GATHERED_BYTES_PER_PARAMETER = 14  # FSDP's whole weights and their gradients, with its buffers
-# transformers' layers keep more than their shapes suggest, and recurrent ones far more.
-HYBRID_FACTOR = 8
+TORCH_DELTA_RULE_FACTOR = 8  # on PyTorch's ops, a recurrent layer keeps far more than its shapes suggest
+FLA_VALUES_KEPT = 8  # times a token's values in the delta rule
 GATHERED_KEYS_SHARE = 0.25  # keys and values are less than this of what such a layer keeps
 
 
@@ -52,6 +52,21 @@ def _widest_mlp(config: Any) -> int:
     )
 
 
+def _has_gate_kernel(config: Any, is_frozen: bool) -> bool:
+    """Whether its widest MLPs run on ours, which keeps less. Experts under an adapter do not."""
+    analysis = general_analysis(config)
+    if not _width_in_experts(config):
+        return not analysis or bool(analysis.replacements.mlps)
+    return not is_frozen and (
+        bool(analysis.replacements.experts) if analysis else not has_clamped_experts(config)
+    )
+
+
+def _kept_by_delta_rule(config: Any) -> int:
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    return 2 * keys + FLA_VALUES_KEPT * config.linear_num_value_heads * config.linear_value_head_dim
+
+
 class PassCosts:
     """The bytes that one pass forward and backward takes."""
 
@@ -64,8 +79,13 @@ class PassCosts:
         is_sharded: bool,
         is_frozen: bool = False,
         is_quantised: bool = False,
+        uses_fla: bool = False,
+        masters: int = 0,
     ) -> None:
-        """The last two are of the model's own matrices, whatever adapter they have."""
+        """`is_frozen` and `is_quantised` are of the model's own matrices, whatever adapter they have.
+
+        `masters` counts the parameters that it rounds itself.
+        """
         hidden, (heads, inner) = config.hidden_size, _widths(config)
         queries = heads.query * heads.size
         qkv = queries + 2 * heads.kv * heads.size
@@ -77,7 +97,9 @@ class PassCosts:
         if is_fused:
             kept = 4 * hidden + qkv * (2 if config.model_type == "qwen3" else 1) + queries + 2 * inner
         else:
-            kept = (6 * hidden + 3 * qkv + 5 * inner) * (HYBRID_FACTOR if self.is_hybrid else 1)
+            mixer = max(3 * qkv, _kept_by_delta_rule(config) if self.is_hybrid and uses_fla else 0)
+            kept = 6 * hidden + mixer + (3 if _has_gate_kernel(config, is_frozen) else 5) * inner
+            kept *= TORCH_DELTA_RULE_FACTOR if self.is_hybrid and not uses_fla else 1
         self._layer, self._residual = kept * dtype.itemsize, hidden * dtype.itemsize
         self._logits = config.vocab_size * dtype.itemsize
         self._slice_rows = LOGITS_PER_SLICE // config.vocab_size
@@ -85,16 +107,22 @@ class PassCosts:
         tables = config.vocab_size * hidden * (1 if getattr(config, "tie_word_embeddings", False) else 2)
         self._embedding_gradient = (not is_frozen) * config.vocab_size * hidden * torch.float32.itemsize
         self._gathered = is_sharded * tables * GATHERED_BYTES_PER_PARAMETER
+        # transformers' layers round theirs on use. The fused layers' copies are in `update_bytes`.
+        rounded = 0 if is_fused else masters * dtype.itemsize
+        self._rounded_tables = min(rounded, tables * dtype.itemsize)
+        self._rounded_layer = (rounded - self._rounded_tables) // self.layers
         self._widened = hidden * max(qkv, 2 * _widest_mlp(config)) * dtype.itemsize if is_quantised else 0
 
     def peak(self, tokens: int, recomputed_layers: int = 0, keeps_logits: bool = False) -> int:
         kept = (self.layers - recomputed_layers) * self._layer + recomputed_layers * self._residual
-        return tokens * (kept + keeps_logits * self._logits) + self.working(tokens)
+        weights = (self.layers - recomputed_layers) * self._rounded_layer
+        return tokens * (kept + keeps_logits * self._logits) + weights + self.working(tokens)
 
     def working(self, tokens: int) -> int:
         """Without what is kept for the backward pass."""
         head = min(tokens, self._slice_rows) * self._slice_row
-        return max(head, self._embedding_gradient, 2 * tokens * self._layer + self._widened) + self._gathered
+        layer = 2 * (tokens * self._layer + self._rounded_layer) + self._widened
+        return max(head, self._embedding_gradient, layer) + self._gathered + self._rounded_tables
 
 
 class MemoryPlan:
@@ -144,9 +172,9 @@ def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(local_part(tensor).nbytes for tensor in tensors)
 
 
-def update_bytes(trained_bytes: Sequence[int], is_sharded: bool) -> int:
+def update_bytes(trained_bytes: Sequence[int], keeps_copies: bool) -> int:
     """What an update adds to networks of these sizes: one's gradients at a time, and any rounded copies."""
-    return max(trained_bytes, default=0) + (0 if is_sharded else sum(trained_bytes) // 2)
+    return max(trained_bytes, default=0) + keeps_copies * (sum(trained_bytes) // 2)
 
 
 def room_for_passes(config: TrainerConfig, device: torch.device, held: int, coming: int) -> float:

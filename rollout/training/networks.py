@@ -17,8 +17,10 @@ from rollout.models.interface import ImageInputs
 from rollout.training.building import BuiltModel, build_model, with_other_model
 from rollout.training.head import Head, TargetScores
 from rollout.training.layer_choice import choose_layers
+from rollout.training.matrices import Matrices
 from rollout.training.micro_batches import MicroBatch
 from rollout.training.plain_backbone import PlainBackbone
+from rollout.training.rounding import round_on_use
 from rollout.training.source_weights import SourceWeights
 from rollout.training.vision import attach, load_tower, with_zero_gradients
 from rollout.weights.frozen_base import FrozenBase
@@ -41,31 +43,37 @@ class Network(torch.nn.Module):
         self.replays = replays
         self.is_fused, self.layers_description = choose_layers(built.model.config, config, dtype, device)
         self.adapter, self.base = built.adapter, built.base
-        self.is_sharded = self.base is None and _needs_fsdp(self.is_fused)
-        self.matrices = None
+        self.is_sharded = self.base is None and _needs_fsdp()
         self.tower = load_tower(config, built.model.config, dtype, device, trains_tower)
         self._trains_tower = trains_tower
+        self.has_masters = trainable and not (self.is_sharded or self.adapter)
+        """Whether it must round its weights itself."""
+        stacks = self.base.parameters.weights if self.base and self.is_fused else ()
+        self.matrices = Matrices(
+            dtype,
+            are_masters=self.has_masters,
+            exact=config.exact,
+            adapter=self.adapter,
+            frozen_stacks={tuple(weight.parts): weight.matrix for weight in stacks},
+        )
         self._backbone: Callable[[MicroBatch, ImageInputs | None], torch.Tensor]
         if self.is_fused:
-            # Imported late, as a CPU install has no Triton.
-            from rollout.training.fused.backbone import FusedBackbone
-            from rollout.training.fused.projections import Matrices
+            from rollout.training.fused.backbone import FusedBackbone  # a CPU install has no Triton
 
-            stacks = self.base.parameters.weights if self.base else ()
-            self.matrices = Matrices(
-                dtype,
-                are_masters=trainable and not (self.is_sharded or self.adapter),
-                exact=config.exact,
-                adapter=self.adapter,
-                frozen_stacks={tuple(weight.parts): weight.matrix for weight in stacks},
-            )
             self._backbone = FusedBackbone(built.model.model, self.matrices)
         else:
+            if self.has_masters and dtype != torch.float32:  # first, so that recomputing does it again
+                round_on_use(built.model, built.structure.layers, self.matrices)
             self._backbone = plain = PlainBackbone(built.model, built.structure, device, dtype, replays)
             if self.tower:
                 plain.take_images(built.structure.layers)
         if self.tower and trains_tower:
             attach(self.tower, built.model)
+
+    @property
+    def keeps_copies(self) -> bool:
+        """Whether all its rounded weights outlast a pass."""
+        return self.is_fused and not self.is_sharded
 
     @property
     def frozen_tower(self) -> dict[str, torch.Tensor]:
@@ -83,8 +91,7 @@ class Network(torch.nn.Module):
 
     def forget_copies(self) -> None:
         """For when the weights have changed, or the device is wanted for something else."""
-        if self.matrices:
-            self.matrices.forget_copies()
+        self.matrices.forget_copies()
         if self.tower:
             self.tower.features = {}
 
@@ -118,6 +125,7 @@ class LanguageModel(Network):
             cap=self._head.soft_cap,
             drawable_ids=self._engines_vocab_limit if batch.filters else self._drawable_ids,
             matrices=self.matrices,
+            is_fused=self.is_fused,
             exact_vocab_limit=self._engines_vocab_limit if self._config.exact else None,
             filters=batch.filters,
         )
@@ -196,9 +204,8 @@ def recover(network: Network) -> bool:
     return True
 
 
-def _needs_fsdp(is_fused: bool) -> bool:
-    """transformers' layers need it even on one rank, to round their weights."""
-    return dist.get_world_size() > 1 or not is_fused
+def _needs_fsdp() -> bool:
+    return dist.get_world_size() > 1
 
 
 def _vocab_limit(config: PolicyConfig) -> int:

@@ -9,11 +9,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from rollout.models.general import transformers_internals as internals
-from rollout.models.general.replacements import Norm
 from rollout.models.interface import ImageInputs
-from rollout.models.registry import ARCHITECTURES
 from rollout.training.attention import packed_attention
-from rollout.training.delta_net import Sequences, packed_delta_net
+from rollout.training.delta_net import KernelSequences, Sequences, TorchSequences, packed_delta_net
 from rollout.training.delta_rule import fla_is_sound
 from rollout.training.micro_batches import MicroBatch
 from rollout.training.routing import route_as_recorded, routers_of
@@ -57,13 +55,17 @@ class PlainBackbone:
         if replays:
             for number, router in enumerate(routers_of(model)):
                 router.forward = self._replaying(router, number)
-        if device.type == "cuda":
-            _fuse_norms(model, structure)
+        if _has_kernels(device):
+            from rollout.training.module_kernels import use_kernels  # a CPU install has no Triton
+
+            use_kernels(model, structure)
 
     def __call__(self, batch: MicroBatch, images: ImageInputs | None) -> torch.Tensor:
-        sequences = None
-        if self._delta_nets:
-            sequences = Sequences(batch.packing, self._delta_nets[0].conv_kernel_size, self._uses_fla)
+        sequences: Sequences | None = None
+        if self._uses_fla:
+            sequences = KernelSequences(batch.packing)
+        elif self._delta_nets:
+            sequences = TorchSequences(batch.packing, self._delta_nets[0].conv_kernel_size)
         self._pass = _Pass(batch, sequences, images)
         try:
             self._model(input_ids=batch.input_ids[None], position_ids=batch.positions[None], use_cache=False)
@@ -136,21 +138,5 @@ class PlainBackbone:
         return run
 
 
-def _fuse_norms(model: Any, structure: Structure) -> None:
-    from rollout.ops.kernels.training_norm import RmsNorm  # a CPU install has no Triton
-
-    def fused(module: Any, norm: Norm, hidden: torch.Tensor) -> torch.Tensor:
-        if hidden.dtype != module.weight.dtype:  # modules differ in the result's dtype
-            return type(module).forward(module, hidden)
-        return RmsNorm.apply(hidden, module.weight, norm.eps, norm.offset)
-
-    if structure.analysis:
-        norms = structure.analysis.replacements.norms
-    else:
-        norm = Norm(model.config.rms_norm_eps, ARCHITECTURES[model.config.model_type].norm_offset)
-        norms = {
-            name: norm for name, module in model.named_modules() if type(module).__name__.endswith("RMSNorm")
-        }
-    for name, norm in norms.items():
-        module = model.get_submodule(name)
-        module.forward = partial(fused, module, norm)
+def _has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"

@@ -214,7 +214,7 @@ class TrainingRank:
     def _plan_memory(self) -> None:
         trainers = self._built_in_trainers
         gradients = [bytes_of(trainer.optimizer.parameters.values()) for trainer in trainers]
-        coming = update_bytes(gradients, all(trainer.network.is_sharded for trainer in trainers))
+        coming = update_bytes(gradients, any(trainer.network.keeps_copies for trainer in trainers))
         held = sum(model.state_bytes for model in self._resident if isinstance(model, Runner))
         room = room_for_passes(self._config.trainer, self._device, held, coming)
         for model in self._built_in:

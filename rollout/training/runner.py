@@ -9,6 +9,7 @@ import torch
 
 from rollout.config import PolicyConfig
 from rollout.errors import RolloutError
+from rollout.training.delta_rule import fla_is_sound
 from rollout.training.failures import failing_together
 from rollout.training.memory_plan import MemoryPlan, PassCosts, bytes_of
 from rollout.training.micro_batches import MicroBatch, collate
@@ -44,6 +45,8 @@ class Runner:
             is_frozen=network.adapter is not None,
             is_quantised=network.base is not None
             and any(weight.scales for weight in network.base.parameters.weights),
+            uses_fla=fla_is_sound(device.type, network.dtype),
+            masters=network.has_masters * sum(parameter.numel() for parameter in network.parameters()),
         )
         frozen: list[torch.Tensor] = [
             parameter for parameter in network.parameters() if not parameter.requires_grad

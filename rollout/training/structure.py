@@ -16,6 +16,11 @@ def general_analysis(config: Any) -> ModelAnalysis | None:
     return analysis_of(config) if native_obstacle(config) else None
 
 
+def has_clamped_experts(config: Any) -> bool:
+    """Of the native families, only this one has a gate that is not a plain SiLU or GELU."""
+    return bool(config.model_type == "gpt_oss")
+
+
 @dataclass(frozen=True)
 class Structure:
     layers: torch.nn.ModuleList

@@ -35,6 +35,8 @@ from rollout.ops.kernels import (
     linear,
     low_rank,
     tiled,
+    training_convolution,
+    training_gate,
     training_logits,
     training_norm,
     training_rotary,
@@ -95,6 +97,17 @@ def trainer_attention(head_dim, exact=False):
     query, kv, tiles = half(ROWS, 32, head_dim), half(2, ROWS, 1, 8, head_dim), integers(2, 5)
     results = causal.attend(query, kv, tiles, None, exact=exact)
     causal_gradient.gradient(query, kv, results, query, query_tiles=tiles, key_tiles=integers(2, 3))
+
+
+def trainer_modules():
+    def both_ways(function, *arguments):
+        output = function.apply(*arguments)
+        output.backward(output)
+
+    for inner, gelu in (INNER, True), (128, False):
+        both_ways(training_gate.Gate, half(ROWS, inner).requires_grad_(), half(ROWS, inner), gelu)
+    inputs, places = half(ROWS, 16, 128).requires_grad_(), empty(torch.int64, ROWS)
+    both_ways(training_convolution.Convolution, inputs, half(2048, 4), places, places, 2)
 
 
 def trainer_rest():
@@ -203,6 +216,7 @@ def launches_for(card):
     launches |= {
         "trainer_attention_64": partial(trainer_attention, 64),
         "trainer_attention_128": partial(trainer_attention, 128),
+        "trainer_modules": trainer_modules,
         "trainer_rest": trainer_rest,
         "small_products": small_products,
         "experts": partial(experts, Matrix(half(128, 1536, 2048)), Matrix(half(128, 2048, 768)), 8),

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from rollout import RolloutError
-from rollout.ops.kernels import causal, causal_gradient, training_logits, training_norm
+from rollout.ops.kernels import causal, causal_gradient, training_gate, training_logits, training_norm
 from rollout.training import attention, block_attention, flash_attention
 from rollout.training.attention import packed_attention
-from rollout.training.delta_net import Sequences
+from rollout.training.delta_net import KernelSequences, TorchSequences
 from rollout.training.delta_rule import fla_is_sound
 from rollout.training.fused import row
 from rollout.training.packing import Packing
@@ -33,6 +33,17 @@ def test_the_norm_and_its_gradients(shape, offset, monkeypatch):
     exact = F.rms_norm(inputs[0], shape[-1:], inputs[1] + offset, 1e-6)
     torch.testing.assert_close(found, exact)
     torch.testing.assert_close(*(torch.autograd.grad(each, inputs, upstream) for each in (found, exact)))
+
+
+@pytest.mark.parametrize(("shape", "gelu"), [((1, 37, 2, 100), False), ((3, 2, 1100), True)])
+def test_the_gate_and_its_gradients(shape, gelu):
+    product = (3 * torch.randn(shape, device=DEVICE)).requires_grad_()
+    gates, ups = product.unbind(-2)
+    found = training_gate.Gate.apply(gates, ups.contiguous(), gelu)
+    exact = (F.gelu(gates, approximate="tanh") if gelu else F.silu(gates)) * ups
+    upstream = torch.randn_like(exact)
+    torch.testing.assert_close(found, exact)
+    torch.testing.assert_close(*(torch.autograd.grad(each, product, upstream) for each in (found, exact)))
 
 
 def test_logits_and_their_gradient():
@@ -167,7 +178,7 @@ def delta_rule_by_token(query, key, value, log_decay, beta):
 
 
 @pytest.mark.parametrize("uses_fla", [False, True])
-def test_the_delta_rule_restarts_at_each_sample(device, uses_fla, monkeypatch):
+def test_the_convolution_and_the_delta_rule_restart_at_each_sample(device, uses_fla, monkeypatch):
     is_real_fla = uses_fla and device == "cuda"
     if is_real_fla and not fla_is_sound(device, torch.bfloat16):
         pytest.skip("this Triton miscompiles fla's backward pass on this GPU")
@@ -180,15 +191,21 @@ def test_the_delta_rule_restarts_at_each_sample(device, uses_fla, monkeypatch):
         stand_in = SimpleNamespace(delta_rule=one_by_one)
         monkeypatch.setitem(sys.modules, "rollout.ops.kernels.training_delta_rule", stand_in)
     dtype = torch.bfloat16 if is_real_fla else torch.float32
-    inputs = [*torch.randn(3, 333, 2, 64).to(dtype), -torch.rand(333, 2) / 10, torch.rand(333, 2).to(dtype)]
-    inputs = [tensor.to(device).clone().requires_grad_() for tensor in inputs]
-    found = Sequences(Packing(RUNS, torch.device(device)), taps=4, uses_fla=uses_fla).delta_rule(*inputs)
-    exact = torch.cat(
-        [
-            delta_rule_by_token(*(tensor[[*borrowed, *own]].double() for tensor in inputs))[len(borrowed) :]
-            for borrowed, own in RUNS
-        ]
-    )
+    inputs = [torch.randn(333, 4, 64).to(dtype), torch.randn(256, 4).to(dtype)]
+    inputs += [-torch.rand(333, 2) / 10, torch.rand(333, 2).to(dtype)]
+    inputs = mixed, weight, log_decay, beta = [tensor.to(device).requires_grad_() for tensor in inputs]
+    packing, heads = Packing(RUNS, torch.device(device)), [1, 1, 2]
+    sequences = KernelSequences(packing) if uses_fla else TorchSequences(packing, taps=4)
+    parts = zip(mixed.split(heads, 1), weight.split([64, 64, 128]), [2, 2, 1], strict=True)
+    found = sequences.delta_rule([sequences.convolve(*part) for part in parts], log_decay, beta)
+
+    def alone(places):
+        channels = F.pad(mixed[places].double().flatten(1).T, (3, 0))
+        convolved = F.silu(F.conv1d(channels, weight.double()[:, None], groups=256)).T.unflatten(1, (4, 64))
+        query, key, value = (part.expand(-1, 2, -1) for part in convolved.split(heads, 1))
+        return delta_rule_by_token(query, key, value, log_decay[places].double(), beta[places].double())
+
+    exact = torch.cat([alone([*borrowed, *own])[len(borrowed) :] for borrowed, own in RUNS])
     upstream = torch.randn_like(found)
     results = [(each, *torch.autograd.grad(each, inputs, upstream.to(each))) for each in (found, exact)]
     for ours, theirs in zip(*results, strict=True):

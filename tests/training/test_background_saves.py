@@ -54,12 +54,11 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "case", ["algorithm=ppo", "algorithm=ppo lora.rank=2", "model.dtype=float16", "unsharded", "experts"]
+    "case", ["algorithm=ppo", "algorithm=ppo lora.rank=2", "model.dtype=float16", "sharded", "experts"]
 )
 def test_it_equals_a_blocking_save_though_training_went_on(build, tiny, tmp_path, gate, monkeypatch, case):
     set_spare_memory(monkeypatch, lambda: 2**40)
-    if case == "unsharded":  # as on one GPU
-        monkeypatch.setattr(networks, "_needs_fsdp", lambda *_: False)
+    monkeypatch.setattr(networks, "_needs_fsdp", lambda: case in ("sharded", "experts"))
     model = tiny("qwen3_moe") if case == "experts" else tiny()
     settings = case.split() if "=" in case else []
     policy = build(f"model.path={model}", "guard.logprob_gap=100", "trainer.offload=false", *settings)

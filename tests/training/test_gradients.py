@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from rollout import Sample
 from rollout.policy import learner
-from rollout.training import memory_plan, networks
+from rollout.training import memory_plan, networks, plain_backbone
 from rollout.training.batch_loss import BatchLoss
 from rollout.training.tensor_files import whole
 from tests.models import ARCHITECTURES, load_reference, random_prompts, reference_logprobs
@@ -151,11 +151,32 @@ def test_each_family_in_one_row_with_shared_prompts(build, tiny, monkeypatch, ar
     torch.testing.assert_close(found, plain_gradients(eager_reference(folder), groups), rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize("architecture", ["mistral", "gemma3", "gpt_oss", "qwen3_next", "qwen3_5"])
-def test_each_family_in_bfloat16_is_as_accurate_as_transformers(build, tiny, device, architecture):
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_5_moe"])
+@pytest.mark.thorough
+def test_transformers_modules_on_our_kernels(build, tiny, monkeypatch, architecture):
+    monkeypatch.setattr(plain_backbone, "_has_kernels", lambda _: True)
+    folder = tiny(architecture)
+    trainer = build(f"model.path={folder}", *SETTINGS)
+    assert "forward" in vars(trainer.trainer.network.model.model.layers[0].input_layernorm)
+    groups = uneven_groups(eager_reference(folder), short=True)
+    _, found = train_and_keep_gradients(trainer, groups)
+    torch.testing.assert_close(found, plain_gradients(eager_reference(folder), groups), rtol=1e-3, atol=1e-6)
+
+
+ROUNDED = [("mistral", 0), ("gemma3", 1), ("qwen3_moe", 0), ("qwen3_5", 1), ("gpt_oss", 1), ("qwen3_next", 0)]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("device", "architecture", "recomputed_layers"),
+    [("cpu", *case) for case in ROUNDED[:4]]
+    + [pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in ROUNDED],
+)
+def test_each_family_in_bfloat16_is_as_accurate_as_transformers(
+    build, tiny, device, monkeypatch, architecture, recomputed_layers
+):
     """Every token goes to all the experts, so that rounding cannot send it to others."""
+    set_passes(monkeypatch, recomputed_layers=recomputed_layers, keeps_logits=not recomputed_layers)
     has_experts = "num_experts_per_tok" in ARCHITECTURES[architecture]
     folder = tiny(architecture, **({"num_experts_per_tok": 8} if has_experts else {}))
     trainer = build(f"model.path={folder}", "model.dtype=bfloat16", *SETTINGS)

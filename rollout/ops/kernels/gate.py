@@ -9,6 +9,7 @@ import triton.language as tl
 from rollout.ops.kernels.overlap import launch_options, release_next, wait_for_previous
 
 BLOCK = 1024
+GELU_CUBE = tl.constexpr(0.044715)
 GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # as (1 + tanh x) / 2 is the sigmoid of 2x
 
 
@@ -32,10 +33,24 @@ def gradient_in_place(product: torch.Tensor, upstream: torch.Tensor) -> tuple[to
 
 
 @triton.jit
+def _opening(wide, GELU: tl.constexpr):
+    return tl.sigmoid((wide + wide * GELU_CUBE * wide * wide) * GELU_SLOPE if GELU else wide)
+
+
+@triton.jit
 def gate_times(gates, ups, GELU: tl.constexpr = False):
     wide = gates.to(tl.float32)
-    argument = GELU_SLOPE * (wide + 0.044715 * wide * wide * wide) if GELU else wide
-    return (wide * tl.sigmoid(argument) * ups.to(tl.float32)).to(gates.dtype)
+    return (wide * _opening(wide, GELU) * ups.to(tl.float32)).to(gates.dtype)
+
+
+@triton.jit
+def gate_gradients(gates, ups, upstream, GELU: tl.constexpr = False):
+    """By `gates` and by `ups`."""
+    wide, output_grad = gates.to(tl.float32), upstream.to(tl.float32)
+    opening = _opening(wide, GELU)
+    steepness = (wide + wide * GELU_CUBE * wide * wide * 3) * GELU_SLOPE if GELU else wide
+    gates_grad = output_grad * ups.to(tl.float32) * opening * (1 + steepness * (1 - opening))
+    return gates_grad.to(gates.dtype), (output_grad * wide * opening).to(ups.dtype)
 
 
 @triton.jit
@@ -61,10 +76,7 @@ def _gate(
 def _gradient(product, upstream, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     source, place, exists = _places(WIDTH, BLOCK)
     gates, ups = tl.load(product + source, mask=exists), tl.load(product + source + WIDTH, mask=exists)
-    output_grad = tl.load(upstream + place, mask=exists).to(tl.float32)
-    wide = gates.to(tl.float32)
-    opening = tl.sigmoid(wide)
-    gates_grad = output_grad * ups.to(tl.float32) * opening * (1 + wide * (1 - opening))
-    tl.store(product + source, gates_grad.to(gates.dtype), mask=exists)
-    tl.store(product + source + WIDTH, (output_grad * wide * opening).to(gates.dtype), mask=exists)
+    gates_grad, ups_grad = gate_gradients(gates, ups, tl.load(upstream + place, mask=exists))
+    tl.store(product + source, gates_grad, mask=exists)
+    tl.store(product + source + WIDTH, ups_grad, mask=exists)
     tl.store(upstream + place, gate_times(gates, ups), mask=exists)

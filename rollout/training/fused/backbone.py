@@ -8,8 +8,8 @@ from rollout.models.interface import ImageInputs
 from rollout.models.rotary import rotation_of
 from rollout.ops.kernels import norm, training_norm
 from rollout.training.fused.layer import FusedLayer
-from rollout.training.fused.projections import Matrices
 from rollout.training.fused.row import Row
+from rollout.training.matrices import Matrices
 from rollout.training.micro_batches import MicroBatch
 
 

@@ -12,8 +12,8 @@ import torch
 from rollout.models.general.transformers_internals import empty_model
 from rollout.ops.self_check import KernelResult
 from rollout.training.fused.backbone import FusedBackbone
-from rollout.training.fused.projections import Matrices
 from rollout.training.head import Head
+from rollout.training.matrices import Matrices
 from rollout.training.micro_batches import collate
 from rollout.training.sequences import TokenSequence
 
@@ -84,7 +84,9 @@ def _on_fused_layers(
 ) -> dict[str, torch.Tensor]:
     batch = collate(sequences, model.device)
     hidden = FusedBackbone(model.model, matrices)(batch)
-    logprobs, *_ = Head(model.lm_head, temperature=1.0, matrices=matrices)(hidden, batch.targets)
+    logprobs, *_ = Head(model.lm_head, temperature=1.0, matrices=matrices, is_fused=True)(
+        hidden, batch.targets
+    )
     return _with_gradients(model, logprobs)
 
 

@@ -6,8 +6,9 @@ import torch
 
 from rollout.ops.backend import HeadNorms
 from rollout.ops.kernels import causal, causal_gradient, gate, norm, rotary, training_norm, training_rotary
-from rollout.training.fused.projections import Gradients, Matrices, Projection
+from rollout.training.fused.projections import Projection, projection_of
 from rollout.training.fused.row import Row
+from rollout.training.matrices import Gradients, Matrices
 
 
 class Activations(NamedTuple):
@@ -33,9 +34,8 @@ class FusedLayer:
 
         def projection(block: str, *kinds: str) -> Projection:
             names = [f"{block}.{kind}_proj" for kind in kinds]
-            return matrices.projection(
-                {f"model.layers.{number}.{name}": module.get_submodule(name) for name in names}
-            )
+            modules = {f"model.layers.{number}.{name}": module.get_submodule(name) for name in names}
+            return projection_of(modules, matrices)
 
         self._module = module
         self._number = number

@@ -1,4 +1,4 @@
-"""A model's matrices as the engine holds them: stacked by their input, and in its dtype."""
+"""A layer's products as the engine makes them: one for all the linear modules of an input."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,13 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from rollout.ops import exact_products
-from rollout.ops.backend import Matrix
 from rollout.ops.quantization import widen
 from rollout.training.frozen_layers import BETA, RANK_MULTIPLE
 from rollout.training.lora import Adapter, Factors
+from rollout.training.matrices import Gradients, Matrices, add_product
 
-Gradients = dict[torch.Tensor, torch.Tensor]
-"""By parameter, for autograd to add up."""
 AddGradients = Callable[[Gradients, torch.Tensor], None]
 """Adds those of a product's parameters, once it is given the product's input."""
 
@@ -21,7 +19,7 @@ AddGradients = Callable[[Gradients, torch.Tensor], None]
 class Projection:
     """The linear modules of one input, as a single product."""
 
-    def __init__(self, modules: Mapping[str, torch.nn.Linear], matrices: "Matrices") -> None:
+    def __init__(self, modules: Mapping[str, torch.nn.Linear], matrices: Matrices) -> None:
         self._names, self._modules = list(modules), list(modules.values())
         self._matrices = matrices
 
@@ -47,8 +45,7 @@ class Projection:
     def _add_gradients(self, upstream: torch.Tensor, gradients: Gradients, hidden: torch.Tensor) -> None:
         parts = upstream.split([module.out_features for module in self._modules], dim=1)
         for module, part in zip(self._modules, parts, strict=True):
-            total = self._matrices.gradient_of(module.weight, gradients)
-            torch.addmm(total, part.T, hidden, out_dtype=torch.float32, out=total)
+            add_product(self._matrices.gradient_of(module.weight, gradients), part.T, hidden)
             if module.bias is not None:
                 gradients[module.bias] = part.sum(0, dtype=torch.float32)
 
@@ -56,9 +53,7 @@ class Projection:
 class FrozenProjection(Projection):
     """Only its adapter gets gradients. That one's share is the first term of the product's fp32 sums."""
 
-    def __init__(
-        self, modules: Mapping[str, torch.nn.Linear], matrices: "Matrices", adapter: Adapter
-    ) -> None:
+    def __init__(self, modules: Mapping[str, torch.nn.Linear], matrices: Matrices, adapter: Adapter) -> None:
         super().__init__(modules, matrices)
         self._adapter = adapter
         self._stack = matrices.frozen_stacks.get(tuple(f"{name}.weight" for name in modules))
@@ -115,47 +110,6 @@ class FrozenProjection(Projection):
         return down, up
 
 
-class Matrices:
-    def __init__(
-        self,
-        dtype: torch.dtype,
-        *,
-        are_masters: bool,
-        exact: bool,
-        adapter: Adapter | None = None,
-        frozen_stacks: Mapping[tuple[str, ...], Matrix] | None = None,
-    ) -> None:
-        """Without FSDP, a trained network's parameters are its fp32 masters, and we do the rounding.
-
-        `frozen_stacks` has those that lie stacked already, by their parts' names.
-        """
-        self.dtype = dtype
-        self.exact = exact
-        self.frozen_stacks = frozen_stacks or {}
-        self._are_masters = are_masters
-        self._adapter = adapter
-        self._copies: dict[torch.Tensor, torch.Tensor] = {}
-
-    def projection(self, modules: Mapping[str, torch.nn.Linear]) -> Projection:
-        return FrozenProjection(modules, self, self._adapter) if self._adapter else Projection(modules, self)
-
-    def stacked(self, parameters: list[torch.Tensor]) -> torch.Tensor:
-        if not self._are_masters:
-            return parameters[0] if len(parameters) == 1 else torch.cat(parameters)
-        if parameters[0] not in self._copies:
-            self._copies[parameters[0]] = torch.cat([each.detach().to(self.dtype) for each in parameters])
-        return self._copies[parameters[0]]
-
-    def forget_copies(self) -> None:
-        """They are out of date once the optimizer has stepped."""
-        self._copies.clear()
-
-    def gradient_of(self, parameter: torch.Tensor, gradients: Gradients) -> torch.Tensor:
-        """The fp32 sum to add to. A master's is its own `grad`, which saves autograd a pass over it."""
-        if self._are_masters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            return parameter.grad
-        if parameter not in gradients:
-            gradients[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
-        return gradients[parameter]
+def projection_of(modules: Mapping[str, torch.nn.Linear], matrices: Matrices) -> Projection:
+    adapter = matrices.adapter
+    return FrozenProjection(modules, matrices, adapter) if adapter else Projection(modules, matrices)
