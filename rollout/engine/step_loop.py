@@ -13,6 +13,8 @@ from rollout.errors import RolloutError
 from rollout.types import AnyPrompt, Group, SamplingParams
 
 PROGRESS_SECONDS = 0.02
+# Past this many, reports come less often. Writing one takes the interpreter from the engine for 0.1 ms.
+SAMPLES_AT_FULL_RATE = 24
 
 
 @dataclass
@@ -99,7 +101,8 @@ class StepLoop:
                 stream.on_progress(gains)
             except Exception as error:
                 failures[request_id] = error
-        self._progress_due = time.monotonic() + PROGRESS_SECONDS
+        samples = sum(len(stream.reported) for stream in self._streams.values())
+        self._progress_due = time.monotonic() + PROGRESS_SECONDS * max(1, samples / SAMPLES_AT_FULL_RATE)
         return [(self._drop(request_id), error) for request_id, error in failures.items()]
 
     def _drop(self, request_id: int) -> Future[Group]:
