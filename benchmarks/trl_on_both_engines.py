@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that warms up")
     parser.add_argument("--memory", type=float, default=0.6, help="the engine's share of the GPU")
     arguments = parser.parse_args()
-    os.environ.update(ON_THIS_MACHINE, MASTER_ADDR=HOST)
+    os.environ.update(ON_THIS_MACHINE, MASTER_ADDR=HOST, USE_HUB_KERNELS="0")  # Liger has their place
     print(versions(), flush=True)
 
     from datasets import Dataset

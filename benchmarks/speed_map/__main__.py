@@ -25,6 +25,7 @@ from rollout.tracking.terminal import printable
 
 CELLS = {f"{name}/{size}": f"{over}/{size}" for name, over in OVER.items() for size in SIZES}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
+OFFLINE |= {"USE_HUB_KERNELS": "0"}  # or transformers would fetch some for TRL and ms-swift
 
 
 class Results:
