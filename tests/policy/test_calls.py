@@ -100,8 +100,11 @@ def test_a_second_step_on_the_same_samples_is_clipped_against_their_sampler(buil
     assert clipped[0] == 0 and clipped[1] > 0.5
 
 
-@pytest.mark.parametrize("failure", ["loss", "backward"])
-def test_a_call_that_fails_midway_leaves_the_earlier_gradient(build, tiny, tmp_path, sequences, failure):
+@pytest.mark.parametrize(("failure", "is_sharded"), [("loss", True), ("backward", True), ("backward", False)])
+def test_a_call_that_fails_midway_leaves_the_earlier_gradient(
+    build, tiny, tmp_path, monkeypatch, sequences, failure, is_sharded
+):
+    monkeypatch.setattr("rollout.training.networks._needs_fsdp", lambda: is_sharded)
     policy, passes = build(*PLAIN_STEP), []
 
     def fail_later(*_):
@@ -114,9 +117,10 @@ def test_a_call_that_fails_midway_leaves_the_earlier_gradient(build, tiny, tmp_p
 
     policy.forward_backward(sequences[:4], "clipped")
     if failure == "backward":
-        if not hasattr(policy.trainer.network, "reset_iter_state"):
+        network = policy.trainer.network
+        if is_sharded and not hasattr(network, "reset_iter_state"):
             pytest.skip("this torch's FSDP cannot go on after a failed pass")
-        policy.trainer.network.model.model.layers[0].mlp.register_full_backward_hook(fail_later)
+        network.model.model.layers[0].mlp.register_full_backward_hook(fail_later)
     with pytest.raises(RolloutError, match="NaN or infinity" if failure == "loss" else "out of GPU memory"):
         policy.forward_backward(sequences, failing_loss if failure == "loss" else "cross_entropy")
     policy.forward_backward(sequences[4:], "clipped")

@@ -95,7 +95,7 @@ def test_without_spare_memory_training_waits_for_the_disk(
 
     def no_memory():
         asked.append(True)
-        if len(asked) == 4:  # it has to wait by now
+        if len(asked) == 3:  # it has to wait now, or with the next block
             threading.Timer(0.2, gate.set).start()
         return 0
 

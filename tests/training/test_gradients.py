@@ -141,6 +141,7 @@ FAMILIES = {
 def test_each_family_in_one_row_with_shared_prompts(build, tiny, monkeypatch, architecture):
     """The windows end inside the longest prompt for some tokens, and after it for others."""
     folder = tiny(architecture, **FAMILIES[architecture])
+    monkeypatch.setattr(networks, "_needs_fsdp", lambda: architecture in ("gemma3", "qwen3_5_moe"))
     set_passes(monkeypatch, recomputed_layers=1)
     trainer, rows = build(f"model.path={folder}", *SETTINGS, "trainer.micro_batch_tokens=999"), []
     trainer.trainer.network.register_forward_pre_hook(lambda *_: rows.append(torch.is_grad_enabled()))
@@ -163,22 +164,26 @@ def test_transformers_modules_on_our_kernels(build, tiny, monkeypatch, architect
     torch.testing.assert_close(found, plain_gradients(eager_reference(folder), groups), rtol=1e-3, atol=1e-6)
 
 
-ROUNDED = [("mistral", 0), ("gemma3", 1), ("qwen3_moe", 0), ("qwen3_5", 1), ("gpt_oss", 1), ("qwen3_next", 0)]
+ROUNDED = [("mistral", 0), ("gemma3", 1), ("qwen3_moe", 0), ("qwen3_5", 1), ("qwen3_next", 0), ("gpt_oss", 1)]
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("device", "architecture", "recomputed_layers"),
-    [("cpu", *case) for case in ROUNDED[:4]]
+    [("cpu", *case) for case in ROUNDED[:-1]]
     + [pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in ROUNDED],
 )
 def test_each_family_in_bfloat16_is_as_accurate_as_transformers(
     build, tiny, device, monkeypatch, architecture, recomputed_layers
 ):
-    """Every token goes to all the experts, so that rounding cannot send it to others."""
+    """Every token goes to all the experts, so that rounding cannot send it to others.
+
+    A first token's delta rule can give nearly zero. With a small eps, the norm after it would magnify that
+    one value's rounding until it was most of the gradient.
+    """
     set_passes(monkeypatch, recomputed_layers=recomputed_layers, keeps_logits=not recomputed_layers)
     has_experts = "num_experts_per_tok" in ARCHITECTURES[architecture]
-    folder = tiny(architecture, **({"num_experts_per_tok": 8} if has_experts else {}))
+    folder = tiny(architecture, rms_norm_eps=1e-3, **({"num_experts_per_tok": 8} if has_experts else {}))
     trainer = build(f"model.path={folder}", "model.dtype=bfloat16", *SETTINGS)
     groups = uneven_groups(eager_reference(folder))
     _, found = train_and_keep_gradients(trainer, groups)

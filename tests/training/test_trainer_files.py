@@ -29,6 +29,7 @@ def assert_holds(trainer, model):
 
 @pytest.fixture
 def saved_in_parts(build, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(networks, "_needs_fsdp", lambda: True)
     monkeypatch.setattr(tensor_files, "FILE_BYTES", FILE_BYTES)
     monkeypatch.setattr(sharded_state, "SHARD_FILE_BYTES", FILE_BYTES)
     trainer = build("algorithm=ppo")
