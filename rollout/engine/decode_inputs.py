@@ -177,6 +177,10 @@ class DraftedInputs(DecodeInputs):
         text = drafter.accept(state, drafts, rows, runs, self.draws(tokens)[0], outcomes)
         drafter.learn(state.table, text, rows[:, ROW_FIELDS.index("prompt_key")])
 
+    def accepted_drafts(self, tokens: int) -> torch.Tensor:
+        """For each row, after `step`. A right draft that the step did not run is left out."""
+        return self._outcomes[:tokens, 0].minimum(self.runs.table[:tokens, 1] - 1).clamp_(min=0)
+
     def read(self, batch: DecodeBatch, results: np.ndarray) -> DecodeResults:
         offers, runs, outcomes = np.split(results[2 * self._width :], np.cumsum(self._report_sizes[:-1]))
         firsts, counts, _ = runs.reshape(-1, 3)[: len(batch)].T

@@ -11,10 +11,10 @@ from rollout.engine.scheduler.limits import Limits
 from rollout.images.layout import Span
 from rollout.memory.device_memory import DeviceMemory
 from rollout.models.interface import LayerCache, Step
-from rollout.ops.backend import Attend, DecodeShape, Runs, stage, upload
+from rollout.ops.backend import Attend, DecodeShape, Recur, Runs, stage, upload
 from rollout.ops.batches import SCRATCH_PAGE, DecodeBatch, PrefillBatch
 from rollout.ops.drafts import WINDOW_PAGES
-from rollout.ops.recurrent import RecurrentState
+from rollout.ops.recurrent import RecurrentState, Verification
 from rollout.ops.reference import ReferenceAttention
 from rollout.ops.selection import Backend
 
@@ -84,11 +84,15 @@ class KvCache:
                 attends.append(attention.plan_decode(sliding, shape._replace(grouped=False), runs)[1])
         return shape, attends
 
-    def decode_step(self, inputs: DecodeInputs, tokens: int, attends: list[Attend]) -> Step:
+    def decode_step(self, inputs: DecodeInputs, shape: DecodeShape, attends: list[Attend]) -> Step:
         """Reads only fixed buffers, once the device has filled in `inputs`."""
+        tokens = shape.tokens
         positions, pages = inputs.field("positions", tokens), inputs.field("write_pages", tokens)
-        write_pages, recur = [pages], None
-        if self._layout.pages_per_block:
+        write_pages = [pages]
+        recur: Recur | None = None
+        if self._states and inputs.runs and shape.verifies:
+            recur = Verification(self._states, self._row_blocks[:tokens, 1], inputs.runs.table[:tokens])
+        elif self._layout.pages_per_block:
             rows = self._row_blocks[inputs.field("owners", tokens)]
             columns = (positions // self._page_size - rows[:, 0]).clamp_(0, WINDOW_PAGES - 1)
             blocks = rows[:, 1:].gather(1, columns[:, None].long())[:, 0]

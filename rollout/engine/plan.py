@@ -111,7 +111,7 @@ class EnginePlan:
             *weights,
             max_model_len=length,
             tensor_parallel=ranks.count,
-            draft_tokens=choose_draft_tokens(speculation, self._backend, self.decoder.recurrent is not None),
+            draft_tokens=choose_draft_tokens(speculation, self._backend),
             budgets_drafts=speculation == "auto",
             **limits,
         )

@@ -32,6 +32,7 @@ from rollout.ops.batches import (
     PromptScores,
     TokenMasks,
 )
+from rollout.ops.recurrent import Verification
 from rollout.ops.selection import Backend
 from rollout.types import Alternatives
 
@@ -120,7 +121,7 @@ class ModelRunner:
         self._write(batch)
         shape, attends = self._cache.plan_decode(batch, None, self._inputs.runs)
         if self._graphs is None:
-            self._decode_on_device(shape.tokens, attends)
+            self._decode_on_device(shape, attends)
         else:
             self._graphs.replay(shape)
         masks = find_masks(batch) if batch.has_grammars else None
@@ -226,16 +227,20 @@ class ModelRunner:
         rows = zip(tokens.tolist(), values.tolist(), counts, strict=True)
         return [dict(zip(ids[:count], each, strict=False)) for ids, each, count in rows]
 
-    def _decode_on_device(self, tokens: int, attends: list[Attend]) -> None:
+    def _decode_on_device(self, shape: DecodeShape, attends: list[Attend]) -> None:
         """Reads and writes only fixed buffers, which lets a graph replay it."""
+        tokens = shape.tokens
         with self._inputs.step(tokens) as token_ids:
-            step = self._cache.decode_step(self._inputs, tokens, attends)
+            step = self._cache.decode_step(self._inputs, shape, attends)
             if self._experts is not None:
                 step = replace(step, experts=self._experts[:tokens])
             if self._images:
                 step = self._images.decode_step(step, self._inputs.field("owners", tokens))
             hidden = self._model(token_ids, step)
             self._sample(self._model.logits(hidden, self._ops))
+        if isinstance(step.recur, Verification):
+            assert isinstance(self._inputs, DraftedInputs)
+            step.recur.accept(self._inputs.accepted_drafts(tokens))
         self._hidden[:tokens] = hidden
 
     def _sample(self, logits: torch.Tensor) -> None:
@@ -266,4 +271,4 @@ class ModelRunner:
         )
         self._write(batch)
         _, attends = self._cache.plan_decode(batch, shape, self._inputs.runs)
-        return partial(self._decode_on_device, shape.tokens, attends)
+        return partial(self._decode_on_device, shape, attends)

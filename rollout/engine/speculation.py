@@ -1,6 +1,5 @@
 """Settles what the `speculation` keyword means for a model and a back end."""
 
-import logging
 import math
 from numbers import Integral
 from typing import Any
@@ -12,8 +11,6 @@ from rollout.models.decoder import EMBEDDING
 from rollout.models.description import chosen_share_of
 from rollout.models.interface import Model
 from rollout.ops.drafts import MOST_DRAFT_TOKENS
-
-logger = logging.getLogger(__name__)
 
 AUTO_DRAFT_TOKENS = 7
 CHEAP_TOKENS = 256  # about where multiplying starts to take longer than reading the weights
@@ -32,12 +29,8 @@ def read_speculation(value: object, name: str = "speculation") -> str | int:
     )
 
 
-def choose_draft_tokens(speculation: str | int, backend: str, is_hybrid: bool) -> int:
+def choose_draft_tokens(speculation: str | int, backend: str) -> int:
     if speculation == 0 or (speculation == "auto" and backend == "reference"):
-        return 0
-    if is_hybrid:
-        level = logging.INFO if speculation == "auto" else logging.WARNING
-        logger.log(level, "Speculation is off: this model's recurrent state cannot take back a wrong draft.")
         return 0
     return AUTO_DRAFT_TOKENS if speculation == "auto" else int(speculation)
 
@@ -71,4 +64,5 @@ def step_cost_of(config: Any, model: Model, layout: CacheLayout) -> StepCost:
         kv_bytes_per_token=layout.bytes_per_token(sliding=False),
         window_bytes_per_token=layout.bytes_per_token(sliding=True),
         window=layout.window or 0,
+        state_bytes=layout.recurrent.bytes_per_state if layout.recurrent else 0,
     )

@@ -290,8 +290,13 @@ class Ops(Protocol):
         histories: torch.Tensor,
         slots: torch.Tensor,
         is_new: torch.Tensor,
+        runs: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The SiLU of a causal convolution, for one token a row, which then joins `histories[slots]`."""
+        """The SiLU of a causal convolution, for one token a row, which then joins `histories[slots]`.
+
+        `runs` gives each row its first token, its count of tokens, and how many of those join. That is at
+        least one, unless the row has none.
+        """
 
     def delta_chunks(
         self, inputs: DeltaInputs, states: torch.Tensor, starts: np.ndarray
@@ -299,9 +304,14 @@ class Ops(Protocol):
         """The gated delta rule over runs of tokens, each from its own state. Returns the final states too."""
 
     def delta_step(
-        self, inputs: DeltaInputs, states: torch.Tensor, slots: torch.Tensor, is_new: torch.Tensor
+        self,
+        inputs: DeltaInputs,
+        states: torch.Tensor,
+        slots: torch.Tensor,
+        is_new: torch.Tensor,
+        runs: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The same for one token a row, in place on `states[slots]`. A new row starts from zero."""
+        """The same, in place on `states[slots]`, for rows as in `convolve_step`. A new one starts at 0."""
 
     def rotate_and_store(
         self, qkv: torch.Tensor, norms: HeadNorms | None, token_positions: TokenPositions, kv: torch.Tensor

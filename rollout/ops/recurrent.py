@@ -55,7 +55,7 @@ class RecurrentState:
         return partial(self._prefill, [self._plan_wave(each) for each in members])
 
     def plan_decode(self, slots: torch.Tensor, positions: torch.Tensor) -> Recur:
-        return partial(self._decode, slots, positions == 0)
+        return partial(self.decode, slots, positions == 0, None)
 
     def _plan_wave(self, members: list[tuple[PrefillChunk, int]]) -> _Wave:
         chunks, history = [chunk for chunk, _ in members], self._history
@@ -93,16 +93,43 @@ class RecurrentState:
             )
         return output
 
-    def _decode(
+    def decode(
         self,
         slots: torch.Tensor,
         is_new: torch.Tensor,
+        runs: torch.Tensor | None,
         layer: int,
         weights: torch.Tensor,
         inputs: DeltaInputs,
     ) -> torch.Tensor:
-        channels = self._ops.convolve_step(inputs.channels, weights, self._histories[layer], slots, is_new)
-        return self._ops.delta_step(inputs._replace(channels=channels), self._matrices[layer], slots, is_new)
+        rows = slots, is_new, runs
+        channels = self._ops.convolve_step(inputs.channels, weights, self._histories[layer], *rows)
+        return self._ops.delta_step(inputs._replace(channels=channels), self._matrices[layer], *rows)
+
+
+class Verification:
+    """The `Recur` of a step with drafts. A state takes its row's first token, and drafts only once accepted.
+
+    Running those again costs far less than keeping a state after each draft would.
+    """
+
+    def __init__(self, state: RecurrentState, slots: torch.Tensor, runs: torch.Tensor) -> None:
+        """`runs` is the table of `Runs`."""
+        self._state, self._slots = state, slots.contiguous()
+        self._firsts, counts, positions = runs.T
+        self._is_new = positions == 0
+        self._runs = torch.stack([self._firsts, counts, torch.ones_like(counts)], dim=1)
+        self._layers: list[tuple[int, torch.Tensor, DeltaInputs]] = []
+
+    def __call__(self, layer: int, weights: torch.Tensor, inputs: DeltaInputs) -> torch.Tensor:
+        self._layers.append((layer, weights, inputs))
+        return self._state.decode(self._slots, self._is_new, self._runs, layer, weights, inputs)
+
+    def accept(self, drafts: torch.Tensor) -> None:
+        """How many of each row's."""
+        runs, is_new = torch.stack([self._firsts + 1, drafts, drafts], dim=1), torch.zeros_like(self._is_new)
+        for arguments in self._layers:
+            self._state.decode(self._slots, is_new, runs, *arguments)
 
 
 def _read(states: torch.Tensor, slots: torch.Tensor, is_new: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,9 @@
 """The back end in plain PyTorch. It runs the CPU, and is what the GPU kernels are tested against."""
 
 import math
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -102,7 +104,14 @@ class ReferenceOps:
         histories: torch.Tensor,
         slots: torch.Tensor,
         is_new: torch.Tensor,
+        runs: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        if runs is not None:
+
+            def step(tokens: torch.Tensor, *rows: Any) -> torch.Tensor:
+                return self.convolve_step(channels[tokens], weights, *rows)
+
+            return _token_by_token(step, torch.zeros_like(channels), histories, slots, is_new, runs)
         window = torch.cat(
             [histories[slots].masked_fill_(is_new[:, None, None], 0), channels[:, None]], dim=1
         )
@@ -113,17 +122,25 @@ class ReferenceOps:
         self, inputs: DeltaInputs, states: torch.Tensor, starts: np.ndarray
     ) -> tuple[torch.Tensor, torch.Tensor]:
         states, lengths = states.clone(), np.diff(starts)
-        output = inputs.channels.new_empty(len(inputs.channels), states.shape[1], states.shape[3])
-        for offset in range(lengths.max()):
-            running = np.flatnonzero(lengths > offset)
-            slots, tokens = (upload(each, states.device) for each in (running, starts[running] + offset))
-            step = DeltaInputs(*(each[tokens] for each in inputs))
-            output[tokens] = self.delta_step(step, states, slots, slots < 0)
-        return output, states
+        slots = torch.arange(len(lengths), device=states.device)
+        runs = upload(np.column_stack([starts[:-1], lengths, lengths]), states.device)
+        return self.delta_step(inputs, states, slots, slots < 0, runs), states
 
     def delta_step(
-        self, inputs: DeltaInputs, states: torch.Tensor, slots: torch.Tensor, is_new: torch.Tensor
+        self,
+        inputs: DeltaInputs,
+        states: torch.Tensor,
+        slots: torch.Tensor,
+        is_new: torch.Tensor,
+        runs: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        if runs is not None:
+
+            def step(tokens: torch.Tensor, *rows: Any) -> torch.Tensor:
+                return self.delta_step(DeltaInputs(*(each[tokens] for each in inputs)), *rows)
+
+            output = inputs.channels.new_zeros(len(inputs.channels), states.shape[1], states.shape[3])
+            return _token_by_token(step, output, states, slots, is_new, runs)
         *vectors, value = (each.float() for each in inputs.split(states))
         query, key = (
             (each / (each.square().sum(-1, keepdim=True) + NORM_EPS).sqrt())
@@ -307,3 +324,23 @@ def _concatenated(runs: list[Attend], sizes: list[int]) -> Attend:
     return lambda query, kv, scoring=PLAIN_SCORING: torch.cat(
         [run(part, kv, scoring) for run, part in zip(runs, query.split(sizes), strict=True)]
     )
+
+
+def _token_by_token(
+    step: Callable[..., torch.Tensor],
+    output: torch.Tensor,
+    states: torch.Tensor,
+    slots: torch.Tensor,
+    is_new: torch.Tensor,
+    runs: torch.Tensor,
+) -> torch.Tensor:
+    """Runs of tokens, by a `step` that takes one for each row. They work on copies of their states."""
+    firsts, counts, kept = runs.long().T
+    copies = states[slots]
+    for offset in range(int(counts.max())):
+        rows = (counts > offset).nonzero()[:, 0]
+        tokens = firsts[rows] + offset
+        output[tokens] = step(tokens, copies, rows, is_new[rows] & (offset == 0))
+        last_kept = rows[kept[rows] == offset + 1]
+        states[slots[last_kept]] = copies[last_kept]
+    return output

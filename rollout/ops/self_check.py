@@ -217,20 +217,27 @@ class KernelCheck:
         def chunks(ops: Ops, states: torch.Tensor, *inputs: torch.Tensor) -> Any:
             return ops.delta_chunks(DeltaInputs(*inputs), states, starts)
 
-        def step(ops: Ops, states: torch.Tensor, slots: torch.Tensor, *inputs: torch.Tensor) -> Any:
-            return [
-                ops.delta_step(DeltaInputs(*(each[:2] for each in inputs)), states, slots, slots == 0),
-                states,
-            ]
-
-        def convolve(ops: Ops, histories: torch.Tensor, slots: torch.Tensor, *inputs: torch.Tensor) -> Any:
-            return [ops.convolve_step(inputs[0], inputs[1], histories, slots, slots == 0), histories]
+        def step(
+            runs: torch.Tensor | None,
+            ops: Ops,
+            histories: torch.Tensor,
+            states: torch.Tensor,
+            slots: torch.Tensor,
+            weights: torch.Tensor,
+            *inputs: torch.Tensor,
+        ) -> Any:
+            given = DeltaInputs(*(each[: len(slots) if runs is None else 5] for each in inputs))
+            rows = slots, slots == 0, None if runs is None else runs.to(slots.device)
+            convolved = ops.convolve_step(given.channels, weights, histories, *rows)
+            return [convolved, histories, ops.delta_step(given, states, *rows), states]
 
         slots, weights = _on_cpu([2, 0], dtype=torch.int32), random(shape.history[1], shape.taps)
-        histories = random(3, *shape.history).float()
-        yield self._compare("convolution step", convolve, histories, slots, inputs[0][:2], weights)
+        arguments = random(3, *shape.history).float(), states, slots, weights, *inputs
         yield self._compare("delta rule over chunks", chunks, states, *inputs)
-        yield self._compare("delta rule step", step, states, slots, *inputs)
+        yield self._compare("convolution and delta rule step", partial(step, None), *arguments)
+        if self.draft_tokens:
+            runs = _on_cpu([[0, 3, 2], [3, 2, 1]], dtype=torch.int32)
+            yield self._compare("convolution and delta rule over drafts", partial(step, runs), *arguments)
 
     def _sampling(self, logits: torch.Tensor) -> KernelResult:
         def draw(ops: Ops, device: torch.device) -> torch.Tensor:

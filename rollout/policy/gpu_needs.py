@@ -98,7 +98,7 @@ class GpuNeeds:
         """The engines to choose from, with ever less working memory. What the user has set is in each."""
         engine, built, dtype = self._config.engine, self._engine_model, self._dtype
         length = context_length(self.model, engine.max_model_len, "engine.max_model_len")
-        speculation = 0 if built.recurrent else read_speculation(engine.speculation)
+        speculation = read_speculation(engine.speculation)
         largest = EngineSizing(
             built.activation_sizes,
             CacheLayout.of(built, dtype, engine.page_size, engine.kv_cache_dtype == "fp8", length),
@@ -109,7 +109,7 @@ class GpuNeeds:
             max_batch_size=DEFAULT_BATCH_SIZE,
             prefill_chunk_tokens=DEFAULT_PREFILL_TOKENS,
             tensor_parallel=self._config.tensor_parallel,
-            draft_tokens=choose_draft_tokens(speculation, engine.backend, is_hybrid=False),
+            draft_tokens=choose_draft_tokens(speculation, engine.backend),
             budgets_drafts=speculation == "auto",
         )
         given = engine.keywords()

@@ -1,6 +1,5 @@
 """Speculation changes how many steps a sample takes, and none of its tokens."""
 
-import logging
 from dataclasses import replace
 
 import pytest
@@ -173,12 +172,46 @@ def test_auto_matches_transformers_and_repeats_itself(tiny, device, monkeypatch,
         assert_as_accurate_as_transformers(folder, groups, engine.dtype, device, quantile=quantile)
 
 
-def test_a_hybrid_model_says_that_it_is_off(tiny, caplog):
-    with caplog.at_level(logging.WARNING):
-        engine = Engine(tiny("qwen3_5"), device="cpu", speculation=3)
-    assert "Speculation is off" in caplog.text
-    engine.generate(PROMPTS[:2], replace(PARAMS, max_tokens=8))
-    assert engine.counters.drafted_tokens == 0
+@pytest.mark.parametrize(
+    ("architecture", "draft_tokens", "options"),
+    [
+        ("qwen3_5", 3, {}),
+        pytest.param("qwen3_next", 7, {}, marks=pytest.mark.thorough),
+        pytest.param(
+            "qwen3_5_moe", 4, {"kv_cache_tokens": 176, "max_model_len": 176}, marks=pytest.mark.thorough
+        ),
+    ],
+)
+def test_a_hybrid_model_takes_back_wrong_drafts(tiny, architecture, draft_tokens, options):
+    """Also through a sleep, which leaves every state NaN."""
+    folder, params = tiny(architecture, **FEW_TOKENS), replace(PARAMS, n=3, max_tokens=100 if options else 24)
+    expected = Engine(folder, device="cpu", max_batch_size=16).generate(PROMPTS, params)
+    engine = Engine(
+        folder, device="cpu", max_batch_size=16, speculation=draft_tokens, poison_on_wake=True, **options
+    )
+    requests, ended = [engine.submit(prompt, params) for prompt in PROMPTS], {}
+    for _ in range(8):
+        ended |= engine.step()
+    engine.sleep()
+    engine.wake_up()
+    ended |= run_to_end(engine)
+    assert_same([ended[request] for request in requests], expected, engine)
+    assert engine.counters.accepted_tokens < engine.counters.drafted_tokens
+    assert (engine.counters.preemptions > 0, engine.audit()) == (bool(options), [])
+
+
+@pytest.mark.thorough
+def test_a_hybrid_models_drafts_match_transformers(tiny, device):
+    folder = tiny("qwen3_5", **FEW_TOKENS)
+    with Engine(folder, device=device, max_batch_size=32, speculation=5, poison_on_wake=True) as engine:
+        engine.sleep()
+        engine.wake_up()
+        groups = engine.generate(PROMPTS, replace(PARAMS, temperature=1.0, top_k=2))
+        assert 0 < engine.counters.accepted_tokens < engine.counters.drafted_tokens
+    if device == "cpu":
+        assert logprob_errors(load_reference(folder), groups).max() < 1e-3
+    else:
+        assert_as_accurate_as_transformers(folder, groups, engine.dtype, device)
 
 
 @pytest.mark.parametrize("value", ["on", True, None, -1, 17, 2.0, "3"])

@@ -83,8 +83,9 @@ def test_several_ranks_equal_one(tiny, on_ranks, size):
     for each in ("llama", "gpt_oss"):
         cases.append((tiny(each, **uneven_heads), tiny(each, seed=1, **uneven_heads), {}))
     few_tokens = {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 0}  # so that drafts are often right
-    models = tiny("llama", **few_tokens), tiny("llama", seed=1, **few_tokens)
-    cases.append((*models, {"speculation": 3}, random_prompts([1, 17, 50], vocab=8)))
+    for each in ("llama", "qwen3_5"):
+        models = tiny(each, **few_tokens), tiny(each, seed=1, **few_tokens)
+        cases.append((*models, {"speculation": 3}, random_prompts([1, 17, 50], vocab=8)))
     for case, results in zip(cases, on_ranks(size, cases), strict=True):
         expected, _, whole_bytes = whole_life(*case)
         groups, _, held_bytes = results[0]

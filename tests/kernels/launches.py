@@ -195,9 +195,10 @@ def engine_rest():
     rows = SamplingRows(whole, whole, real, whole, real, real, whole)
     GpuOps.sample(single(ROWS, VOCAB), rows, VOCAB - 267, (whole, real))
     GpuOps.logprobs_of(single(ROWS, VOCAB), whole, real, VOCAB - 267)
-    GpuOps.convolve_step(half(ROWS, 8192), half(8192, 4), single(4, 3, 8192), whole, is_new)
     inputs = DeltaInputs(half(ROWS, 8192), single(ROWS, 32), single(ROWS, 32))
-    GpuOps.delta_step(inputs, single(4, 32, 128, 128), whole, is_new)
+    for runs in None, integers(ROWS, 3):
+        GpuOps.convolve_step(half(ROWS, 8192), half(8192, 4), single(4, 3, 8192), whole, is_new, runs)
+        GpuOps.delta_step(inputs, single(4, 32, 128, 128), whole, is_new, runs)
 
 
 def drafter():

@@ -85,6 +85,12 @@ def test_auto_drafts_less_as_the_batch_grows_or_the_drafts_fail():
     assert budget_after(512, right=0.4, kv_tokens=10) == 0 < budget_after(512, right=0.4, kv_tokens=2000)
 
 
+def test_auto_counts_the_states_that_accepted_drafts_rewrite():
+    hybrid = StepCost(32, 8_400_000_000, 0, 0.0, 8.4e9, 32_768, state_bytes=52_000_000)  # Qwen3.5-4B
+    assert budget_after(8, right=0.6, cost=hybrid) > 0
+    assert budget_after(256, right=0.6, cost=hybrid) == 0 < budget_after(256, right=0.6)
+
+
 def test_auto_counts_the_experts_that_drafts_would_read():
     experts = StepCost(48, 3 * 10**9, 58 * 10**9, 8 / 128, 6e9, 98_304)
     assert budget_after(1, right=0.6, cost=experts) == 0 < budget_after(1, right=0.6)

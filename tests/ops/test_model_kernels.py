@@ -143,6 +143,38 @@ def test_a_delta_step_touches_only_its_slots_and_never_reads_a_new_one():
     torch.testing.assert_close(states, expected_states)
 
 
+@pytest.mark.parametrize("kind", ["convolution", "delta"])
+@pytest.mark.parametrize("is_kernel", [False, True])
+def test_a_state_takes_only_the_tokens_that_its_run_keeps(kind, is_kernel):
+    """A token that is not kept may be NaN, and a row with no tokens may name any slot."""
+    inputs = DeltaInputs(
+        normal(9, 4 * 24 + 2 * 40), -normal(9, 2).float().abs(), normal(9, 2).float().sigmoid()
+    )
+    weights = normal(176, 4)
+    states = normal(4, 3, 176).float() if kind == "convolution" else normal(4, 2, 24, 40).float()
+    states[1] = inputs.channels[7] = torch.nan
+    slots, runs = (
+        torch.tensor(each, dtype=torch.int32, device=DEVICE)
+        for each in ([3, 3, 1], [[0, 5, 4], [5, 0, 0], [5, 3, 1]])
+    )
+
+    def step(ops, tokens, states, slots, is_new, *runs):
+        own = DeltaInputs(*(each[tokens] for each in inputs))
+        if kind == "convolution":
+            return ops[0].convolve_step(own.channels, weights, states, slots, is_new, *runs)
+        return ops[1].delta_step(own, states, slots, is_new, *runs)
+
+    plain, running, expected, outputs = (REFERENCE, REFERENCE), states.clone(), states.clone(), []
+    for token in range(7):
+        slot = slots[:1] if token < 5 else slots[2:]
+        outputs.append(step(plain, [token], running, slot, torch.tensor([token == 5], device=DEVICE)))
+        if token in (3, 5):
+            expected[slot] = running[slot]
+    found = step((convolution, delta) if is_kernel else plain, slice(None), states, slots, slots == 1, runs)
+    assert_close(found[:7], torch.cat(outputs).float())
+    torch.testing.assert_close(states, expected)
+
+
 def test_a_norm_whose_gain_is_centred_on_zero():
     hidden, gain = normal(3, 100), normal(100)
     assert_close(norm.rms_norm(hidden, gain, 1e-6, 1.0), REFERENCE.rms_norm(hidden.float(), gain, 1e-6, 1.0))

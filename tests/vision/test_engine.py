@@ -125,7 +125,9 @@ def test_a_groups_samples_share_their_image_and_no_other_groups(start, seeing, r
     assert engine.counters.prefilled_tokens < 3 * len(groups[0].prompt_ids)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", "gemma3", pytest.param("qwen3_5", marks=pytest.mark.thorough)]
+)
 def test_speculation_and_preemption_change_no_token(start, seeing, reference, family):
     params = SamplingParams(n=3, max_tokens=60, temperature=0.3, ignore_eos=True, seed=0)
     plain = start(seeing(family), speculation="off").generate(CHATS, params)

@@ -31,6 +31,8 @@ class StepCost:
     """Of the full layers, and next, of the sliding ones."""
     window_bytes_per_token: int = 0
     window: int = 0
+    state_bytes: int = 0
+    """Of a row's recurrent state."""
 
     def weight_bytes(self, tokens: np.ndarray) -> np.ndarray:
         """Those that a step reads, if experts are chosen evenly."""
@@ -41,7 +43,9 @@ class StepCost:
         products = np.hypot(reading, tokens * self.flops_per_token / FLOPS)  # they overlap, but not perfectly
         in_windows = min(kv_tokens, rows * self.window) * self.window_bytes_per_token
         attention = (kv_tokens * self.kv_bytes_per_token + in_windows) / KV_BYTES_PER_SECOND
-        return products + attention + self.layers * LAYER_SECONDS
+        # A state is read and written once, and again if its row accepts a draft.
+        states = 2 * self.state_bytes * np.minimum(tokens, 2 * rows) / KV_BYTES_PER_SECOND
+        return products + attention + states + self.layers * LAYER_SECONDS
 
 
 class DraftBudget:

@@ -1,4 +1,4 @@
-"""One token of Gated DeltaNet's short convolution, on histories that stay in their slots."""
+"""A decode step of Gated DeltaNet's short convolution, on histories that stay in their slots."""
 
 import torch
 import triton
@@ -13,14 +13,20 @@ def convolve_step(
     histories: torch.Tensor,
     slots: torch.Tensor,
     is_new: torch.Tensor,
+    runs: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    rows, width = channels.shape
-    output = channels.new_empty(rows, width)
-    _convolve_step[rows, triton.cdiv(width, CHANNELS_PER_PROGRAM)](
-        *(channels, weights, histories, slots, is_new, output),
+    output, width = channels.new_empty(channels.shape), channels.shape[1]
+    _convolve_step[len(slots), triton.cdiv(width, CHANNELS_PER_PROGRAM)](
+        *(channels, weights, histories, slots, is_new, runs, output),
         *(channels.stride(0), histories.stride(0), width, weights.shape[1], CHANNELS_PER_PROGRAM),
     )
     return output
+
+
+@triton.jit
+def read_run(runs, row):
+    """Its first token, its count of tokens, and how many of those the state keeps."""
+    return tl.load(runs + 3 * row).to(tl.int64), tl.load(runs + 3 * row + 1), tl.load(runs + 3 * row + 2)
 
 
 @triton.jit
@@ -30,6 +36,7 @@ def _convolve_step(
     histories,
     slots,
     is_new,
+    runs,
     output,
     ROW_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
@@ -38,16 +45,31 @@ def _convolve_step(
     BLOCK: tl.constexpr,
 ):
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if runs is None:
+        first, count, kept = row, 1, 1
+    else:
+        first, count, kept = read_run(runs, row)
+        if count == 0:
+            return
     exists = channel < WIDTH
     histories += tl.load(slots + row).to(tl.int64) * SLOT_STRIDE + channel
-    value = tl.load(channels + row * ROW_STRIDE + channel, mask=exists).to(tl.float32)
-    total = value * tl.load(weights + channel * TAPS + TAPS - 1, mask=exists)
-    for tap in tl.static_range(TAPS - 2, -1, -1):
-        older = tl.where(tl.load(is_new + row), 0.0, tl.load(histories + tap * WIDTH, mask=exists))
-        tl.debug_barrier()  # another thread may write the place that this one has read
-        tl.store(histories + tap * WIDTH, value, mask=exists)
-        total += older * tl.load(weights + channel * TAPS + tap, mask=exists)
-        value = older
-    tl.store(
-        output + row * WIDTH + channel, (total * tl.sigmoid(total)).to(output.dtype.element_ty), mask=exists
-    )
+    earlier = ()
+    for tap in tl.static_range(TAPS - 1):
+        held = tl.where(tl.load(is_new + row), 0.0, tl.load(histories + tap * WIDTH, mask=exists))
+        earlier += (held,)  # type: ignore[assignment]
+    tl.debug_barrier()  # another thread may write the place that this one has read
+
+    for step in range(count):
+        value = tl.load(channels + (first + step) * ROW_STRIDE + channel, mask=exists).to(tl.float32)
+        total = value * tl.load(weights + channel * TAPS + TAPS - 1, mask=exists)
+        later = ()
+        for tap in tl.static_range(TAPS - 2, -1, -1):
+            later = (value,) + later  # type: ignore[assignment]  # noqa: RUF005
+            value = earlier[tap]
+            total += value * tl.load(weights + channel * TAPS + tap, mask=exists)
+        earlier = later
+        if step + 1 == kept:
+            for tap in tl.static_range(TAPS - 1):
+                tl.store(histories + tap * WIDTH, earlier[tap], mask=exists)
+        result = (total * tl.sigmoid(total)).to(output.dtype.element_ty)
+        tl.store(output + (first + step) * WIDTH + channel, result, mask=exists)
