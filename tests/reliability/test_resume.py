@@ -84,7 +84,7 @@ def test_a_run_goes_on_with_more_workers_and_keeps_the_newest(job, whole_run, st
 
 
 def test_a_flipped_bit_in_a_checkpoint_is_refused(job, stored):
-    [path] = (stored / "checkpoints/step-6/optimizer").glob("*.safetensors")
+    path = stored / "checkpoints/step-6/optimizer/exp_avg.safetensors"
     content = bytearray(path.read_bytes())
     content[-5000] ^= 1
     path.write_bytes(content)
