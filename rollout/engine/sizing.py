@@ -90,10 +90,9 @@ class EngineSizing:
             total += config.hidden_size * max(self._qkv, 2 * self._mlp // 3) * shape.dtype.itemsize
         if self.draft_tokens:  # attention's fp32 parts: one of a row's own keys, and one of its prompt
             total += 2 * rows * (1 + self.draft_tokens) * shape.query_heads * shape.head_dim * 4
-        if recurrent := self.layout.recurrent:  # every layer's inputs wait until drafts are accepted
-            values = (
-                recurrent.history[1] + recurrent.value_heads * recurrent.value_dim
-            )  # with the output's gate
+        if recurrent := self.layout.recurrent:
+            # Every layer's inputs, and the output's gate beside them, wait until drafts are accepted.
+            values = recurrent.history[1] + recurrent.value_heads * recurrent.value_dim
             kept = values * shape.dtype.itemsize + 2 * recurrent.value_heads * 4
             total += self.verified_tokens * recurrent.layers * kept
         return total + (self.tensor_parallel > 1) * NCCL_BYTES

@@ -60,6 +60,13 @@ def _linear(
     return product.unflatten(0, hidden.shape[:-1])
 
 
+def sort_by_expert(choices: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor, Product]:
+    """Each sorted row's expert, its place among the choices, and the grouped product of such rows."""
+    experts, order = choices.flatten().sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(count, device=experts.device), right=True, out_int32=True)
+    return experts, order, partial(F.grouped_mm, offs=ends)
+
+
 def _experts(
     module: Any,
     name: str,
@@ -70,9 +77,7 @@ def _experts(
     shares: torch.Tensor,
 ) -> torch.Tensor:
     """A grouped product cannot add to another's sums, so the two meet in fp32."""
-    experts, order = choices.flatten().sort()
-    numbers = torch.arange(module.num_experts, device=experts.device)
-    multiply = partial(F.grouped_mm, offs=torch.searchsorted(experts, numbers, right=True, out_int32=True))
+    experts, order, multiply = sort_by_expert(choices, module.num_experts)
 
     def product(kind: str, rows: torch.Tensor) -> torch.Tensor:
         values = getattr(module, kind)

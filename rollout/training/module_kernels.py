@@ -12,6 +12,7 @@ from rollout.models.layers import GELU
 from rollout.models.registry import ARCHITECTURES
 from rollout.ops.kernels.training_gate import Gate
 from rollout.ops.kernels.training_norm import RmsNorm
+from rollout.training.frozen_layers import sort_by_expert
 from rollout.training.structure import Structure, has_clamped_experts
 
 
@@ -60,9 +61,7 @@ def _mlp(module: Any, mlp: Mlp, hidden: torch.Tensor) -> torch.Tensor:
 
 
 def _experts(module: Any, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    experts, order = choices.flatten().sort(stable=True)
-    numbers = torch.arange(len(module.down_proj), device=experts.device)
-    multiply = partial(F.grouped_mm, offs=torch.searchsorted(experts, numbers, right=True, out_int32=True))
+    _, order, multiply = sort_by_expert(choices, len(module.down_proj))
     tokens, rows = order // choices.shape[1], order.argsort().view(choices.shape)
     product = multiply(_ToExperts.apply(hidden, tokens, rows), module.gate_up_proj.mT)
     # The shares go in where rows are narrowest, and so the last product's need not be kept.

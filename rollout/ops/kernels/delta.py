@@ -23,9 +23,8 @@ def delta_step(
     _, heads, key_dim, value_dim = states.shape
     tokens, width = inputs.channels.shape
     # Padding is in no run, and must stay finite.
-    output = (inputs.channels.new_empty if runs is None else inputs.channels.new_zeros)(
-        tokens, heads, value_dim
-    )
+    allocate = inputs.channels.new_empty if runs is None else inputs.channels.new_zeros
+    output = allocate(tokens, heads, value_dim)
     _delta_step[triton.cdiv(value_dim, VALUES_PER_PROGRAM), heads, len(slots)](
         *(each.contiguous() for each in inputs),
         states,
